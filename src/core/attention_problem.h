@@ -1,0 +1,141 @@
+// One validated description of dense, packed and paged attention, shared by every back end.
+// It is plain data, so kernels take it by value.
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.h"
+#include "tilewright/tensor.h"
+
+namespace tilewright {
+
+/// The most rows, or keys, that a call may have. Sums of two positions then fit an int.
+inline constexpr int kMaxLength = (1 << 30) - (1 << 16);
+inline constexpr int kMaxDim = 576;
+inline constexpr int kMaxValueDim = 512;
+
+/// A tensor as (batch, head, row, column), with strides in elements. The stride of a dimension
+/// that is absent or broadcast, or has one element, is 0; a lone column's is 1. In a paged cache,
+/// `batch` counts pages.
+struct Strided {
+  void* data = nullptr;  ///< Null if the tensor was not given.
+  std::int64_t batch = 0, head = 0, row = 0, column = 1;
+  DType dtype = DType::kFloat32;
+
+  [[nodiscard]] TW_HOST_DEVICE std::int64_t offset(std::int64_t b, std::int64_t h,
+                                                   std::int64_t r = 0, std::int64_t c = 0) const {
+    return (b * batch) + (h * head) + (r * row) + (c * column);
+  }
+};
+
+/// An int32 or int64 vector or table, whose values nobody has checked.
+struct Indices {
+  const void* data = nullptr;
+  std::int64_t row = 0, column = 0;
+  bool wide = false;
+
+  [[nodiscard]] TW_HOST_DEVICE std::int64_t at(std::int64_t r, std::int64_t c = 0) const {
+    const std::int64_t offset = (r * row) + (c * column);
+    return wide ? static_cast<const std::int64_t*>(data)[offset]
+                : static_cast<const std::int32_t*>(data)[offset];
+  }
+  [[nodiscard]] TW_HOST_DEVICE int clamped(std::int64_t r, int lowest, int highest) const {
+    return static_cast<int>(clamp<std::int64_t>(at(r), lowest, highest));
+  }
+};
+
+/// A quantisation scale: one number, or fp32 values by request and KV head.
+struct HeadScale {
+  const float* data = nullptr;
+  std::int64_t batch = 0, head = 0;
+  float value = 1.0F;
+
+  [[nodiscard]] TW_HOST_DEVICE float at(int request, int kv_head) const {
+    return data != nullptr ? data[(request * batch) + (kv_head * head)] : value;
+  }
+  [[nodiscard]] TW_HOST_DEVICE bool is_one() const { return data == nullptr && value == 1.0F; }
+};
+
+/// The half-open range [begin, end). It is empty if end <= begin.
+struct Range {
+  int begin = 0, end = 0;
+
+  [[nodiscard]] TW_HOST_DEVICE constexpr int size() const { return end > begin ? end - begin : 0; }
+};
+
+/// Where one request's rows lie. Both starts are 0 in a dense problem, `kv_start` in a paged one.
+struct Request {
+  int q_start = 0, q_len = 0, kv_start = 0, kv_len = 0;
+
+  [[nodiscard]] TW_HOST_DEVICE constexpr int position(int query) const {
+    return kv_len - q_len + query;
+  }
+};
+
+/// The keys around its own position that a query sees. Causal attention has `right` = 0.
+struct Band {
+  static constexpr int kOpen = kMaxLength;
+
+  int left = kOpen, right = kOpen;
+
+  [[nodiscard]] TW_HOST_DEVICE constexpr Range keys(int position, int kv_len) const {
+    return {.begin = max(position - left, 0), .end = min(position + right + 1, kv_len)};
+  }
+};
+
+enum class KvLayout : std::uint8_t { kDense, kPacked, kPaged };
+
+struct AttentionProblem {
+  KvLayout layout = KvLayout::kDense;
+  int batch = 0, heads = 0, kv_heads = 0, dim = 0, value_dim = 0;
+  int q_rows = 0;   ///< Dense: in each request. Otherwise: in all, padding included.
+  int kv_rows = 0;  ///< Dense: in each request. Packed: in all. Paged: the most that a table spans.
+
+  Strided q, k, v, out;
+  Strided lse;           ///< fp32, by (batch, head, row).
+  Strided mask;          ///< Bool or any float type; its columns are keys. Dense only.
+  Strided sinks;         ///< Any float type, by head.
+  Strided alibi_slopes;  ///< Any float type, by (batch, head).
+
+  Indices cu_seqlens_q, cu_seqlens_k;
+  Indices kv_lens, block_table;
+  int page_size = 0, pages = 0;
+  HeadScale q_scale, k_scale, v_scale, out_scale;
+
+  Band band;
+  double scale = 1.0;
+  float softcap = 0.0F;  ///< 0 if there is none.
+  bool batch_invariant = false;
+
+  /// Query heads for each KV head.
+  [[nodiscard]] TW_HOST_DEVICE int group_size() const { return heads / kv_heads; }
+
+  /// Whatever the index tensors hold, the rows returned lie inside the data tensors.
+  [[nodiscard]] TW_HOST_DEVICE Request request(int index) const {
+    if (layout == KvLayout::kDense) return {.q_len = q_rows, .kv_len = kv_rows};
+    Request result;
+    result.q_start = cu_seqlens_q.clamped(index, 0, q_rows);
+    result.q_len = cu_seqlens_q.clamped(index + 1, result.q_start, q_rows) - result.q_start;
+    if (layout == KvLayout::kPaged) {
+      result.kv_len = kv_lens.clamped(index, 0, kv_rows);
+    } else {
+      result.kv_start = cu_seqlens_k.clamped(index, 0, kv_rows);
+      result.kv_len = cu_seqlens_k.clamped(index + 1, result.kv_start, kv_rows) - result.kv_start;
+    }
+    return result;
+  }
+
+  /// The packed rows that belong to requests. The others are padding: zeros, with an LSE of -inf.
+  [[nodiscard]] TW_HOST_DEVICE Range used_rows() const {
+    const int begin = cu_seqlens_q.clamped(0, 0, q_rows);
+    return {.begin = begin, .end = cu_seqlens_q.clamped(batch, begin, q_rows)};
+  }
+
+  /// The pool page in a column of a request's table, or -1 if the entry names none.
+  [[nodiscard]] TW_HOST_DEVICE int page(int request, int column) const {
+    const std::int64_t entry = block_table.at(request, column);
+    return entry >= 0 && entry < pages ? static_cast<int>(entry) : -1;
+  }
+};
+
+}  // namespace tilewright

@@ -1,0 +1,36 @@
+// Host-side helpers that every CUDA launcher shares.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+
+#include "core/operator.h"
+
+namespace tilewright::cuda {
+
+/// Throws DeviceError, naming the action, unless the status is success.
+void check(cudaError_t status, const char* action);
+
+struct LaunchShape {
+  dim3 grid;
+  int threads = 0;
+  int shared_bytes = 0;
+  int cluster = 1;
+  /// Lets the kernel start while its predecessor in the stream drains (sm_90 and later). It must
+  /// then call ptx::wait_for_predecessor() before it touches global memory.
+  bool starts_early = false;
+};
+
+/// Launches a kernel that takes one struct by value. The first launch on a device raises the
+/// kernel's shared-memory limit.
+void launch_kernel(const void* kernel, const LaunchShape& shape, const Launch& launch,
+                   const void* params);
+
+template <class Params>
+void launch_kernel(void (*kernel)(Params), const LaunchShape& shape, const Launch& launch,
+                   const Params& params) {
+  launch_kernel(reinterpret_cast<const void*>(kernel), shape, launch, &params);
+}
+
+}  // namespace tilewright::cuda
