@@ -1,0 +1,11 @@
+// The whole public API.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "tilewright/attention.h"
+#include "tilewright/context.h"
+#include "tilewright/error.h"
+#include "tilewright/info.h"
+#include "tilewright/operators.h"
+#include "tilewright/tensor.h"
+// IWYU pragma: end_exports
