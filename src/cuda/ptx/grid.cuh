@@ -1,0 +1,23 @@
+// Dependent launch: a kernel may set itself up while its predecessor in the stream drains.
+// Before sm_90 kernels never overlap, and both calls are empty.
+#pragma once
+
+#include "core/host_device.h"
+
+namespace tilewright::ptx {
+
+/// Returns when all earlier kernels in the stream have ended and their writes are visible.
+TW_DEVICE void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Once every block has called this or ended, a successor that starts early may be scheduled.
+TW_DEVICE void admit_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace tilewright::ptx

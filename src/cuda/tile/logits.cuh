@@ -1,0 +1,110 @@
+// What happens to a block of scores between Q K and the softmax: the band of visible keys, and the
+// rarer options that reshape logits (softcap, ALiBi, a mask).
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/attention_problem.h"
+#include "cuda/ptx/math.cuh"
+#include "cuda/tile/element.cuh"
+#include "cuda/tile/fragment.cuh"
+
+namespace tilewright::cuda {
+
+/// Whether a logit is more than a positive multiple of its score. If not, the softmax takes raw
+/// scores and folds the scale into its FMA. If so, call shape_logits() and give it log2(e).
+TW_HOST_DEVICE bool needs_shaping(const AttentionProblem& problem) {
+  constexpr double kSmallestScale = 1e-20;
+  constexpr double kLargestScale = 1e20;
+  return problem.softcap != 0.0F || problem.alibi_slopes.data != nullptr ||
+         problem.mask.data != nullptr || problem.scale < kSmallestScale ||
+         problem.scale > kLargestScale;
+}
+
+/// Sets to -inf the scores of one of the thread's rows that lie outside `visible`.
+template <int Keys>
+TW_DEVICE void hide_outside(Accumulator<Keys>& scores, int half, int first_key, Range visible) {
+  // As bits, both edges cost one select a score: ptxas unpacks seven predicates at a time.
+  const std::uint32_t keep = values_left_of(lane_index(), visible.end - first_key) &
+                             ~values_left_of(lane_index(), visible.begin - first_key);
+  TW_UNROLL for (int i = 0; i < Keys / 4; ++i) {
+    if ((keep & (1U << i)) == 0) scores.at(half, i) = -INFINITY;
+  }
+}
+
+/// One of a thread's two rows. For a row that pads a tile, name any row that exists.
+struct QueryRow {
+  int request, head, query;
+  int position;
+};
+
+namespace detail {
+
+/// Folds a row of the mask into the logits with combine(logit, stored value).
+template <class Stored, int Keys, class Combine>
+TW_DEVICE void apply_mask_row(Accumulator<Keys>& logits, int half, const AttentionProblem& problem,
+                              const QueryRow& row, int first_key, Combine combine) {
+  const Strided& mask = problem.mask;
+  const int key = first_key + fragment_column(lane_index(), 0);
+  const Stored* pair =
+      static_cast<const Stored*>(mask.data) + mask.offset(row.request, row.head, row.query, key);
+  const std::uint32_t exists = values_left_of(lane_index(), problem.kv_rows - first_key);
+  TW_UNROLL for (int i = 0; i < Keys / 4; ++i) {
+    const Stored stored = (exists & (1U << i)) != 0 ? __ldg(pair + (i % 2 * mask.column)) : Stored{};
+    logits.at(half, i) = combine(logits.at(half, i), stored);
+    if (i % 2 == 1) pair += 8 * mask.column;
+  }
+}
+
+/// The choice of type is made once for the row, so that its loads are all in flight together.
+template <int Keys>
+TW_DEVICE void apply_mask(Accumulator<Keys>& logits, int half, const AttentionProblem& problem,
+                          const QueryRow& row, int first_key) {
+  const DType dtype = problem.mask.dtype;
+  if (dtype == DType::kBool) {
+    apply_mask_row<std::uint8_t>(logits, half, problem, row, first_key,
+                                 [](float x, std::uint8_t keep) { return keep ? x : -INFINITY; });
+  } else if (dtype == DType::kFloat32) {
+    apply_mask_row<float>(logits, half, problem, row, first_key,
+                          [](float x, float bias) { return x + bias; });
+  } else if (dtype == DType::kFloat64) {
+    apply_mask_row<double>(logits, half, problem, row, first_key,
+                           [](float x, double bias) { return x + narrow(bias); });
+  } else {
+    apply_mask_row<std::uint16_t>(
+        logits, half, problem, row, first_key, [dtype](float x, std::uint16_t bits) {
+          return x + (dtype == DType::kFloat16 ? __half2float(__ushort_as_half(bits))
+                                               : __bfloat162float(__ushort_as_bfloat16(bits)));
+        });
+  }
+}
+
+}  // namespace detail
+
+/// Turns one row's scores into logits. They stay in base e, where a mask's lowest finite value
+/// is still finite. Call hide_outside() afterwards.
+template <int Keys>
+TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const AttentionProblem& problem,
+                            const QueryRow& row, int first_key, float scale) {
+  if (problem.softcap != 0.0F) {
+    const float inner = scale * ptx::reciprocal(problem.softcap);
+    TW_UNROLL for (int i = 0; i < Keys / 4; ++i) {
+      scores.at(half, i) = problem.softcap * ptx::tanh(scores.at(half, i) * inner);
+    }
+  } else {
+    TW_UNROLL for (int i = 0; i < Keys / 4; ++i) scores.at(half, i) *= scale;
+  }
+  if (problem.alibi_slopes.data != nullptr) {
+    const Strided& slopes = problem.alibi_slopes;
+    const float slope = load_float(slopes, slopes.offset(row.request, row.head));
+    const auto distance =
+        static_cast<float>(row.position - first_key - fragment_column(lane_index(), 0));
+    TW_UNROLL for (int i = 0; i < Keys / 4; ++i) {
+      scores.at(half, i) -= slope * fabsf(distance - static_cast<float>(fragment_column(0, i)));
+    }
+  }
+  if (problem.mask.data != nullptr) detail::apply_mask(scores, half, problem, row, first_key);
+}
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,143 @@
+// An online softmax that is exact for any finite logits, yet keeps no running maximum.
+//
+// Softmax may subtract any reference from a row; the maximum only serves to keep exp() in range.
+// So the first block's maximum stays the reference for as long as it will do. Later blocks go
+// straight to exp(), and their sum, which we need anyway, shows whether a probability outgrew its
+// 16-bit type. Only then is the block done again, from its true maximum. The common path has no
+// maximum and no rescaling of the output: about a third fewer instructions.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/ptx/math.cuh"
+#include "cuda/tile/element.cuh"
+#include "cuda/tile/fragment.cuh"
+
+namespace tilewright::cuda {
+
+/// What turns a row of accumulated P V into the result.
+struct RowTotal {
+  float factor;  ///< 0 for a row that saw no key.
+  float lse;
+
+  /// One more logit in the denominator.
+  TW_DEVICE void add_sink(float sink) {
+    const float lesser = lse == sink ? 1.0F : ptx::exp2(-fabsf(lse - sink) * ptx::kLog2E);
+    factor *= (lse >= sink ? 1.0F : lesser) * ptx::reciprocal(1.0F + lesser);
+    lse = fmaxf(lse, sink) + (ptx::log2(1.0F + lesser) * ptx::kLn2);
+  }
+};
+
+/// The state of a warp's 16 rows. In every call, `scale` x score is the logit in base 2; it is
+/// positive, and the same throughout. Hidden scores are -inf.
+template <class Element>
+class Softmax {
+ public:
+  /// Takes the rows' first block.
+  template <int Keys, int Room>
+  TW_DEVICE void start(Accumulator<Keys>& scores, float scale, Operand<Room>& probabilities) {
+    TW_UNROLL for (int half = 0; half < 2; ++half) reference_[half] = row_max(scores, half);
+    exponentiate_with_care(scores, scale, probabilities, sum_);
+  }
+
+  /// Takes a further block. `output` holds the products of all earlier blocks.
+  template <int Keys, int Dim>
+  TW_DEVICE void update(Accumulator<Keys>& scores, float scale, Operand<Keys>& probabilities,
+                        Accumulator<Dim>& output) {
+    float block_sum[2];
+    exponentiate(scores, scale, offset_, probabilities, block_sum);
+    const bool fits = block_sum[0] + block_sum[1] <= kLargestProbability;  // NaN does not.
+    if (!__all_sync(kAllLanes, fits)) [[unlikely]] {
+      raise_reference(scores, scale, output);
+      exponentiate_with_care(scores, scale, probabilities, block_sum);
+    }
+    sum_[0] += block_sum[0];
+    sum_[1] += block_sum[1];
+  }
+
+  [[nodiscard]] TW_DEVICE RowTotal total(int half, float scale) const {
+    const float sum = sum_across_row(sum_[half]);
+    return {.factor = sum > 0.0F ? ptx::reciprocal(sum) : 0.0F,
+            .lse = (reference_[half] * (scale * ptx::kLn2)) + (ptx::log2(sum) * ptx::kLn2)};
+  }
+
+ private:
+  /// bf16 could hold more, but the sums of P V need headroom.
+  static constexpr float kLargestProbability = kIsHalf<Element> ? 0x1p15F : 0x1p24F;
+
+  /// Rounding `reference x scale` shifts a whole row. Up to this size the shift is under 2^-14.
+  static constexpr float kLargestOffset = 0x1p10F;
+
+  template <int Keys>
+  static TW_DEVICE float row_max(const Accumulator<Keys>& scores, int half) {
+    float even = scores.at(half, 0);
+    float odd = scores.at(half, 1);
+    TW_UNROLL for (int i = 2; i < Keys / 4; i += 2) {
+      even = fmaxf(even, scores.at(half, i));
+      odd = fmaxf(odd, scores.at(half, i + 1));
+    }
+    return max_across_row(fmaxf(even, odd));
+  }
+
+  /// Subtracting -inf from a hidden score would make NaN.
+  static TW_DEVICE float finite_or_zero(float x) { return x == -INFINITY ? 0.0F : x; }
+
+  /// Leaves the scores as they are, for a second try.
+  template <int Keys, int Room>
+  static TW_DEVICE void exponentiate(const Accumulator<Keys>& scores, float scale,
+                                     const float (&offset)[2], Operand<Room>& probabilities,
+                                     float (&sum)[2]) {
+    TW_UNROLL for (int i = 0; i < Keys / 4; i += 2) {
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        const float even = ptx::exp2(fmaf(scores.at(half, i), scale, -offset[half]));
+        const float odd = ptx::exp2(fmaf(scores.at(half, i + 1), scale, -offset[half]));
+        probabilities.at(half, i) = pack<Element>(even, odd);
+        sum[half] = i == 0 ? even + odd : sum[half] + (even + odd);
+      }
+    }
+  }
+
+  /// For a reference that is at least the block's maximum. One that is huge cannot be folded into
+  /// an FMA, and one that is -inf is none yet. Such a row subtracts first, and its offset of -inf
+  /// makes the next block's first try fail, so that it comes here again.
+  template <int Keys, int Room>
+  TW_DEVICE void exponentiate_with_care(Accumulator<Keys>& scores, float scale,
+                                        Operand<Room>& probabilities, float (&sum)[2]) {
+    float offset[2];
+    bool folds[2];
+    TW_UNROLL for (int half = 0; half < 2; ++half) {
+      offset[half] = offset_[half] = reference_[half] * scale;
+      folds[half] = fabsf(offset[half]) <= kLargestOffset;
+    }
+    if (!__all_sync(kAllLanes, folds[0] && folds[1])) [[unlikely]] {
+      float subtrahend[2] = {0.0F, 0.0F};
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        if (folds[half]) continue;
+        subtrahend[half] = finite_or_zero(reference_[half]);
+        offset[half] = 0.0F;
+        offset_[half] = -INFINITY;
+      }
+      scores.for_each([&](float& score, int half, int) { score -= subtrahend[half]; });
+    }
+    exponentiate(scores, scale, offset, probabilities, sum);
+  }
+
+  template <int Keys, int Dim>
+  TW_DEVICE void raise_reference(const Accumulator<Keys>& scores, float scale,
+                                 Accumulator<Dim>& output) {
+    float factor[2];
+    TW_UNROLL for (int half = 0; half < 2; ++half) {
+      const float raised = fmaxf(reference_[half], row_max(scores, half));
+      factor[half] = ptx::exp2((reference_[half] - finite_or_zero(raised)) * scale);
+      reference_[half] = raised;
+      sum_[half] *= factor[half];
+    }
+    output.for_each([&](float& value, int half, int) { value *= factor[half]; });
+  }
+
+  float reference_[2];  ///< A score of the row, or -inf while it has seen no key.
+  float offset_[2];     ///< reference x scale, or -inf.
+  float sum_[2];        ///< Of this thread's part of the row.
+};
+
+}  // namespace tilewright::cuda
