@@ -1,0 +1,15 @@
+# One GoogleTest program, built only by name so that installing does not wait for it.
+enable_testing()
+find_package(GTest)
+if(NOT GTest_FOUND)
+  add_custom_target(tilewright_tests)
+  add_test(NAME cpp_tests_need_googletest COMMAND sh -c "exit 77")
+  set_tests_properties(cpp_tests_need_googletest PROPERTIES SKIP_RETURN_CODE 77)
+  return()
+endif()
+
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+add_executable(tilewright_tests EXCLUDE_FROM_ALL ${test_sources})
+target_include_directories(tilewright_tests PRIVATE tests/cpp)
+target_link_libraries(tilewright_tests PRIVATE ${parts} GTest::gtest_main)
+add_test(NAME cpp_tests COMMAND tilewright_tests --gtest_brief=1)

@@ -1,0 +1,77 @@
+"""The kinds of argument that calls take: what each accepts, and its form in a torch op's schema.
+
+These checks word the errors that C++ cannot, as it never sees a Python type. A direct call runs
+them only after it has failed.
+"""
+
+import enum
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_INTEGER = (int, Integral, torch.SymInt)
+_NUMBER = (float, *_INTEGER, Real, torch.SymFloat)
+
+
+class Kind(enum.Enum):
+    """A value is the kind's declaration in a schema. A schema has no unions, so a scale is two."""
+
+    TENSOR = "Tensor {0}"
+    WRITTEN_TENSOR = "Tensor({0}!) {0}"
+    OPTIONAL_TENSOR = "Tensor? {0}"
+    SCALE = "Tensor? {0}, float? {0}_value"
+    NUMBER = "float? {0}"
+    FLAG = "bool {0}"
+    WINDOW = "SymInt[]? {0}"
+    NAME = "str? {0}"
+
+
+_ACCEPTED: dict[Kind, tuple[tuple[type, ...], str]] = {
+    Kind.TENSOR: ((Tensor,), "a torch.Tensor"),
+    Kind.WRITTEN_TENSOR: ((Tensor,), "a torch.Tensor"),
+    Kind.OPTIONAL_TENSOR: ((Tensor, type(None)), "a torch.Tensor or None"),
+    Kind.SCALE: ((Tensor, type(None), *_NUMBER), "a float, a torch.Tensor or None"),
+    Kind.NUMBER: ((type(None), *_NUMBER), "a float or None"),
+    Kind.FLAG: ((bool, *_INTEGER), "a bool"),
+    Kind.WINDOW: ((tuple, list, type(None)), "a pair (left, right) of ints or None"),
+    Kind.NAME: ((str, type(None)), "a str or None"),
+}
+
+
+def check(name: str, kind: Kind, value: Any) -> None:
+    """Raises TypeError for a wrong kind of object, and ValueError for one that C++ cannot read."""
+    types, wanted = _ACCEPTED[kind]
+    if not isinstance(value, types):
+        raise TypeError(f"{name} must be {wanted}, not {_type_name(value)}") from None
+    if isinstance(value, Tensor):
+        _check_tensor(name, value)
+    elif kind is Kind.WINDOW and value is not None:
+        _check_window(name, value)
+
+
+def _type_name(value: object) -> str:
+    kind = type(value)
+    return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
+
+
+def _check_tensor(name: str, tensor: Tensor) -> None:
+    if tensor.is_nested:
+        raise ValueError(f"{name} is a nested tensor, but must be a plain one") from None
+    if tensor.layout != torch.strided:
+        raise ValueError(f"{name} has layout {tensor.layout}, but must be dense") from None
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is on {tensor.device}, but must be on cpu or cuda") from None
+    if tensor.is_quantized:
+        raise ValueError(f"{name} has type {tensor.dtype}, but must not be quantized") from None
+
+
+def _check_window(name: str, window: Any) -> None:
+    if len(window) != 2:
+        raise ValueError(f"{name} is {window}, but must be a pair (left, right)") from None
+    for side in window:
+        if not isinstance(side, _INTEGER):
+            raise TypeError(f"{name} must hold ints, not {_type_name(side)}") from None
+        if isinstance(side, int) and not -(2**63) <= side < 2**63:
+            raise ValueError(f"{name} is {window}, but its sides must fit 64 bits") from None

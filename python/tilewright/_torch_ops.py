@@ -1,0 +1,161 @@
+"""The calls as operators in torch.ops.tilewright, for compilers, tracers and autograd.
+
+torch's dispatcher costs more than a whole direct call may, so only calls that need it come here.
+The attention operators are functional: under them, `out` receives a copy.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright import _calls
+from tilewright._calls import Call, Inputs
+from tilewright._parameters import Kind
+
+_LIBRARY = torch.library.Library("tilewright", "DEF")
+_OPS = torch.ops.tilewright
+
+
+def attend(
+    call: Call, inputs: Inputs, out: Tensor | None, return_lse: bool, backend: str | None
+) -> Any:
+    call.check(inputs, out, backend)
+    q, v = inputs[0], inputs[2]
+    if out is not None:
+        shape = (*q.shape[:-1], v.shape[-1])
+        if out.shape != shape:
+            raise ValueError(f"out has shape {list(out.shape)}, but must have {list(shape)}")
+        if out.device != q.device:
+            raise ValueError(f"out is on {out.device}, but must be on {q.device} with q")
+    dtype = None if out is None else out.dtype
+    operator = getattr(_OPS, call.name)
+    result, lse = operator(*_to_schema(call, inputs), backend, dtype, bool(return_lse))
+    if out is not None:
+        result = out.copy_(result)
+    return (result, lse) if return_lse else result
+
+
+def write_kv_cache(inputs: Inputs, backend: str | None) -> None:
+    _calls.WRITE_KV_CACHE.check(inputs, None, backend)
+    values = _to_schema(_calls.WRITE_KV_CACHE, inputs)
+    # A cache is storage, and takes no part in a graph of gradients.
+    _OPS.write_kv_cache(*[x.detach() if isinstance(x, Tensor) else x for x in values], backend)
+
+
+def merge_attention(inputs: Inputs, backend: str | None) -> tuple[Tensor, Tensor]:
+    _calls.MERGE_ATTENTION.check(inputs, None, backend)
+    out, lse = _OPS.merge_attention(*inputs, backend)
+    return out, lse
+
+
+def _to_schema(call: Call, inputs: Inputs) -> list[Any]:
+    values: list[Any] = []
+    for kind, value in zip(call.parameters.values(), inputs, strict=True):
+        if kind is Kind.SCALE:
+            values += [value, None] if isinstance(value, Tensor) else [None, value]
+        else:
+            values.append(bool(value) if kind is Kind.FLAG else value)
+    return values
+
+
+def _from_schema(call: Call, values: Inputs) -> list[Any]:
+    remaining = iter(values)
+    inputs = []
+    for kind in call.parameters.values():
+        value = next(remaining)
+        if kind is Kind.SCALE:
+            number = next(remaining)
+            value = number if value is None else value
+        inputs.append(value)
+    return inputs
+
+
+def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tilewright::{name}", fake, lib=_LIBRARY)
+
+
+def _declare(call: Call) -> str:
+    inputs = (kind.value.format(name) for name, kind in call.parameters.items())
+    return f"{', '.join(inputs)}, str? backend"
+
+
+def _refuse_gradients(call: Call) -> None:
+    """A compiler traces backward along with forward, so the refusal waits inside an operator."""
+
+    def remember(ctx: Any, inputs: Inputs, output: Any) -> None:
+        ctx.layouts = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(
+            _OPS.no_backward(gradient, call.name, *layout) if layout and needed else None
+            for layout, needed in zip(ctx.layouts, ctx.needs_input_grad, strict=True)
+        )
+
+    torch.library.register_autograd(
+        f"tilewright::{call.name}", backward, setup_context=remember, lib=_LIBRARY
+    )
+
+
+def _define_attention(call: Call) -> None:
+    def fake(*values: Any) -> tuple[Tensor, Tensor]:
+        q, _, v, *_, dtype, return_lse = values
+        lse = _calls.new_lse(q) if return_lse else q.new_empty(0, dtype=torch.float32)
+        return _calls.new_output(q, v, dtype), lse
+
+    def real(*values: Any) -> tuple[Tensor, Tensor]:
+        *inputs, backend, _, return_lse = values
+        out, lse = fake(*values)
+        outputs = (out, lse if return_lse else None)
+        call.run(*_from_schema(call, inputs), *outputs, backend, torch.get_num_threads())
+        return out, lse
+
+    schema = f"({_declare(call)}, ScalarType? out_dtype, bool return_lse) -> (Tensor, Tensor)"
+    _define(call.name, schema, real, fake)
+    _refuse_gradients(call)
+
+
+def _define_write_kv_cache(call: Call) -> None:
+    def real(*values: Any) -> None:
+        *inputs, backend = values
+        call.run(*_from_schema(call, inputs), backend, torch.get_num_threads())
+        torch.autograd.graph.increment_version(inputs[2:4])
+
+    _define(call.name, f"({_declare(call)}) -> ()", real, lambda *_: None)
+
+
+def _define_merge_attention(call: Call) -> None:
+    def fake(out_a: Tensor, lse_a: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        return torch.empty_like(out_a), torch.empty_like(lse_a)
+
+    def real(*values: Any) -> tuple[Tensor, Tensor]:
+        *inputs, backend = values
+        outputs = fake(*inputs)
+        call.run(*inputs, *outputs, backend, torch.get_num_threads())
+        return outputs
+
+    _define(call.name, f"({_declare(call)}) -> (Tensor, Tensor)", real, fake)
+    _refuse_gradients(call)
+
+
+def _no_backward(gradient: Tensor, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    raise RuntimeError(
+        f"tilewright.{name} is forward only, and has no backward pass. "
+        "Detach its result, or train with another attention."
+    )
+
+
+_define(
+    "no_backward",
+    "(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _no_backward,
+    lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)
+_define_attention(_calls.ATTENTION)
+_define_attention(_calls.VARLEN_ATTENTION)
+_define_attention(_calls.PAGED_ATTENTION)
+_define_write_kv_cache(_calls.WRITE_KV_CACHE)
+_define_merge_attention(_calls.MERGE_ATTENTION)

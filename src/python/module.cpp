@@ -1,0 +1,155 @@
+// What Python can call. Each operation takes its inputs in the order of
+// python/tilewright/_calls.py, then its outputs, the back end and the thread count. tvm-ffi
+// releases the GIL around all of them.
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/error.h>
+#include <tvm/ffi/function.h>
+
+#include <cstdint>
+#include <string>
+
+#include "python/reader.h"
+#include "tilewright/tilewright.h"
+
+namespace tilewright::python {
+namespace {
+
+using Record = ffi::Map<ffi::String, ffi::Any>;
+
+void read(Reader& reader, AttentionArguments& arguments) {
+  arguments.q = reader.tensor("q");
+  arguments.k = reader.tensor("k");
+  arguments.v = reader.tensor("v");
+  arguments.mask = reader.optional_tensor("mask");
+  arguments.options = reader.attention_options();
+  arguments.out = reader.tensor("out");
+  arguments.lse = reader.optional_tensor("lse");
+}
+
+void read(Reader& reader, VarlenAttentionArguments& arguments) {
+  arguments.q = reader.tensor("q");
+  arguments.k = reader.tensor("k");
+  arguments.v = reader.tensor("v");
+  arguments.cu_seqlens_q = reader.tensor("cu_seqlens_q");
+  arguments.cu_seqlens_k = reader.tensor("cu_seqlens_k");
+  arguments.options = reader.attention_options();
+  arguments.out = reader.tensor("out");
+  arguments.lse = reader.optional_tensor("lse");
+}
+
+void read(Reader& reader, PagedAttentionArguments& arguments) {
+  arguments.q = reader.tensor("q");
+  arguments.k_cache = reader.tensor("k_cache");
+  arguments.v_cache = reader.tensor("v_cache");
+  arguments.cu_seqlens_q = reader.tensor("cu_seqlens_q");
+  arguments.kv_lens = reader.tensor("kv_lens");
+  arguments.block_table = reader.tensor("block_table");
+  arguments.q_scale = reader.scale("q_scale");
+  arguments.k_scale = reader.scale("k_scale");
+  arguments.v_scale = reader.scale("v_scale");
+  arguments.out_scale = reader.scale("out_scale");
+  arguments.options = reader.attention_options();
+  arguments.out = reader.tensor("out");
+  arguments.lse = reader.optional_tensor("lse");
+}
+
+void read(Reader& reader, WriteKvCacheArguments& arguments) {
+  arguments.k = reader.tensor("k");
+  arguments.v = reader.tensor("v");
+  arguments.k_cache = reader.tensor("k_cache");
+  arguments.v_cache = reader.tensor("v_cache");
+  arguments.slots = reader.tensor("slots");
+  arguments.k_scale = reader.scale("k_scale");
+  arguments.v_scale = reader.scale("v_scale");
+}
+
+void read(Reader& reader, MergeAttentionArguments& arguments) {
+  arguments.out_a = reader.tensor("out_a");
+  arguments.lse_a = reader.tensor("lse_a");
+  arguments.out_b = reader.tensor("out_b");
+  arguments.lse_b = reader.tensor("lse_b");
+  arguments.out = reader.tensor("out");
+  arguments.lse = reader.tensor("lse");
+}
+
+/// A function that reads an operation's arguments for `action`, and gives errors their Python type.
+template <class Arguments, class Action>
+ffi::Function with_arguments(Action action) {
+  return ffi::Function::FromPacked([action](ffi::PackedArgs packed, ffi::Any* result) {
+    try {
+      Reader reader(packed);
+      Arguments arguments;
+      read(reader, arguments);
+      *result = action(arguments, reader.context());
+    } catch (const InvalidArgument& error) {
+      throw ffi::Error("ValueError", error.what(), "");
+    } catch (const DeviceError& error) {
+      throw ffi::Error("RuntimeError", error.what(), "");
+    }
+  });
+}
+
+template <class Arguments>
+ffi::Array<Record> list_operators(const Arguments& arguments, const Context& context) {
+  ffi::Array<Record> records;
+  for (const OperatorDescription& found : get_operators(arguments, context)) {
+    records.push_back({{"name", found.name},
+                       {"backend", found.backend},
+                       {"tile_rows", found.tile_rows},
+                       {"tile_columns", found.tile_columns},
+                       {"workspace_bytes", static_cast<std::int64_t>(found.workspace_bytes)}});
+  }
+  return records;
+}
+
+template <class Arguments>
+Record bind(void (*operation)(const Arguments&, const Context&)) {
+  const auto run = [operation](const Arguments& arguments, const Context& context) {
+    operation(arguments, context);
+    return nullptr;
+  };
+  return {{"run", with_arguments<Arguments>(run)},
+          {"list_operators", with_arguments<Arguments>(list_operators<Arguments>)}};
+}
+
+Record operations() {
+  return {{"attention", bind(attention)},
+          {"varlen_attention", bind(varlen_attention)},
+          {"paged_attention", bind(paged_attention)},
+          {"write_kv_cache", bind(write_kv_cache)},
+          {"merge_attention", bind(merge_attention)}};
+}
+
+Record describe_build() {
+  const BuildInfo build = build_info();
+  return {{"version", build.version},
+          {"compiler", build.compiler},
+          {"cuda_version", build.cuda_version},
+          {"cuda_architectures", build.cuda_architectures},
+          {"cpu_instruction_set", build.cpu_instruction_set}};
+}
+
+ffi::Array<Record> describe_devices() {
+  ffi::Array<Record> records;
+  for (const DeviceInfo& info : devices()) {
+    ffi::Array<ffi::String> backends;
+    for (const std::string& backend : info.backends) backends.push_back(backend);
+    const bool is_cpu = info.device.kind == Device::Kind::kCpu;
+    records.push_back(
+        {{"device", is_cpu ? std::string("cpu") : "cuda:" + std::to_string(info.device.index)},
+         {"name", info.name},
+         {"sm", info.sm},
+         {"processors", info.processors},
+         {"backends", backends}});
+  }
+  return records;
+}
+
+}  // namespace
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(operations, operations)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(build_info, describe_build)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(devices, describe_devices)
+
+}  // namespace tilewright::python
