@@ -49,6 +49,8 @@ def check(name: str, kind: Kind, value: Any) -> None:
         _check_tensor(name, value)
     elif kind is Kind.WINDOW and value is not None:
         _check_window(name, value)
+    else:
+        _check_width(name, value)
 
 
 def _type_name(value: object) -> str:
@@ -73,5 +75,9 @@ def _check_window(name: str, window: Any) -> None:
     for side in window:
         if not isinstance(side, _INTEGER):
             raise TypeError(f"{name} must hold ints, not {_type_name(side)}") from None
-        if isinstance(side, int) and not -(2**63) <= side < 2**63:
-            raise ValueError(f"{name} is {window}, but its sides must fit 64 bits") from None
+        _check_width(name, side)
+
+
+def _check_width(name: str, value: object) -> None:
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} has {value.bit_length()} bits, but must fit an int64") from None

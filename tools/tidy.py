@@ -1,0 +1,70 @@
+"""Runs clang-tidy on every C++ and CUDA source of a configured build, and on the examples.
+
+usage: python tools/tidy.py BUILD_FOLDER [SOURCE ...]
+"""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def clang_flags(source: Path, command: list[str]) -> list[str]:
+    """The part of a g++ or nvcc command that changes what the code means, in clang's words."""
+    flags = ["-std=c++20", "-Wall", "-Wextra", "-Wno-missing-field-initializers"]
+    for previous, word in zip(["", *command], command, strict=False):
+        if word.startswith(("-I", "-D", "-m", "-isystem", "-fopenmp")) or previous == "-isystem":
+            flags.append(word)
+    if source.suffix == ".cu":
+        toolkit = Path(command[0]).resolve().parents[1]
+        flags += ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"]
+        flags += [f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
+        flags += ["-isystem", str(toolkit / "include" / "cccl")]
+    return flags
+
+
+def tidy(source: Path, command: list[str]) -> bool:
+    start = time.monotonic()
+    result = subprocess.run(
+        ["clang-tidy", "--quiet", source, "--", *clang_flags(source, command)],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    print(f"{time.monotonic() - start:4.0f} s  {source.relative_to(ROOT)}", flush=True)
+    if result.returncode != 0:
+        print(result.stdout + result.stderr, flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Run clang-tidy.")
+    parser.add_argument("build", type=Path, help="CMake's build folder")
+    parser.add_argument("sources", type=Path, nargs="*", help="by default, all")
+    args = parser.parse_args()
+
+    entries = json.loads((args.build / "compile_commands.json").read_text())
+    commands = {Path(each["file"]).resolve(): shlex.split(each["command"]) for each in entries}
+    commands |= {source: [f"-I{ROOT / 'include'}"] for source in ROOT.glob("examples/cpp/*.cpp")}
+    sources = [source.resolve() for source in args.sources] or sorted(
+        {*ROOT.glob("src/**/*.c*"), *ROOT.glob("tests/cpp/**/*.cpp"), *commands}
+        - {*ROOT.glob("src/**/*.cuh")}
+    )
+    for source in sources:
+        if source not in commands:
+            print(f"SKIPPED {os.path.relpath(source)}: not in this build")
+    built = [source for source in sources if source in commands]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = list(pool.map(tidy, built, [commands[source] for source in built]))
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
