@@ -1,0 +1,77 @@
+#include "api/operator_lists.h"
+
+#include <limits>
+#include <memory>
+#include <string_view>
+
+#include "cpu/operators.h"
+#include "reference/reference.h"
+
+#if TILEWRIGHT_WITH_CUDA
+#include "cuda/attention/operators.h"
+#endif
+
+namespace tilewright {
+namespace {
+
+template <class Problem>
+class ReferenceOperator final : public Operator<Problem> {
+ public:
+  ReferenceOperator()
+      : Operator<Problem>({.name = "reference.fp64",
+                           .backend = Backend::kReference,
+                           .tile_rows = 1,
+                           .tile_columns = 1}) {}
+
+  [[nodiscard]] std::string_view refusal(const Problem& /*problem*/,
+                                         const Target& /*target*/) const override {
+    return {};
+  }
+  [[nodiscard]] double cost(const Problem& /*problem*/, const Target& /*target*/) const override {
+    return std::numeric_limits<double>::max();
+  }
+  void run(const Problem& problem, const Launch& /*launch*/) const override {
+    reference::run(problem);
+  }
+};
+
+#if TILEWRIGHT_WITH_CUDA
+void add_cuda_operators(OperatorList<AttentionProblem>& list) {
+  cuda::add_hopper_operators(list);
+  cuda::add_portable_operators(list);
+}
+void add_cuda_operators(OperatorList<CacheWriteProblem>& list) {
+  cuda::add_cache_write_operators(list);
+}
+void add_cuda_operators(OperatorList<MergeProblem>& list) { cuda::add_merge_operators(list); }
+#else
+template <class Problem>
+void add_cuda_operators(OperatorList<Problem>& /*list*/) {}
+#endif
+
+}  // namespace
+
+template <class Problem>
+const OperatorList<Problem>& operators_on(Device::Kind kind) {
+  if (kind == Device::Kind::kCuda) {
+    static const OperatorList<Problem> kCudaOperators = [] {
+      OperatorList<Problem> list;
+      add_cuda_operators(list);
+      return list;
+    }();
+    return kCudaOperators;
+  }
+  static const OperatorList<Problem> kCpuOperators = [] {
+    OperatorList<Problem> list;
+    cpu::add_operators(list);
+    list.push_back(std::make_unique<ReferenceOperator<Problem>>());
+    return list;
+  }();
+  return kCpuOperators;
+}
+
+template const OperatorList<AttentionProblem>& operators_on(Device::Kind);
+template const OperatorList<CacheWriteProblem>& operators_on(Device::Kind);
+template const OperatorList<MergeProblem>& operators_on(Device::Kind);
+
+}  // namespace tilewright

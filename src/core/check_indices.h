@@ -1,0 +1,13 @@
+// Checks the values in a problem's index tensors, which must be in host memory. A wrong one throws
+// InvalidArgument with its place, its value and the range that it must lie in.
+#pragma once
+
+#include "core/attention_problem.h"
+#include "core/cache_write_problem.h"
+
+namespace tilewright {
+
+void check_indices(const AttentionProblem& problem);
+void check_indices(const CacheWriteProblem& problem);
+
+}  // namespace tilewright

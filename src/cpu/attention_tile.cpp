@@ -1,0 +1,252 @@
+#include "cpu/attention_tile.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "core/floats.h"
+#include "core/host_device.h"
+#include "cpu/rows.h"
+
+namespace tilewright::cpu {
+namespace {
+
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
+constexpr int kMinLanes = 4;
+/// A narrow panel uses each key only a few times, so its blocks stay in the L1 cache.
+constexpr int kNarrowBlockKeys = 32;
+
+/// An odd number of cache lines, so that a column of a block spreads over all the cache's sets.
+int padded(int dim) { return (ceil_div(dim, kMaxLanes) | 1) * kMaxLanes; }
+
+/// Where each buffer starts in a thread's scratch memory.
+struct ScratchLayout {
+  explicit ScratchLayout(const AttentionProblem& problem) {
+    const std::int64_t most_rows = std::int64_t{problem.q_rows} * problem.group_size();
+    const std::size_t rows =
+        min<std::int64_t>(round_up<std::int64_t>(most_rows, kMaxLanes), kMaxTileRows);
+    const std::size_t block = min(problem.kv_rows, kBlockKeys);
+    sums = rows * padded(problem.dim);
+    keys = sums + (rows * padded(problem.value_dim));
+    values = keys + (block * padded(problem.dim));
+    scores = values + (block * padded(problem.value_dim));
+    bias = scores + (block * kMaxPanelRows);
+    end = bias + (block * kMaxPanelRows);
+  }
+
+  std::size_t queries = 0, sums, keys, values, scores, bias, end;
+};
+
+/// Where a row of a panel lies in `queries` or `sums`.
+struct PanelRow {
+  PanelRow(const Panel& panel, float* matrix, int row, int dim)
+      : data(matrix + (panel.narrow ? row * padded(dim) : row)),
+        stride(panel.narrow ? 1 : panel.width) {}
+
+  float& operator[](int column) const { return data[column * stride]; }
+
+  float* data;
+  std::ptrdiff_t stride;
+};
+
+class TileRunner {
+ public:
+  TileRunner(const AttentionProblem& problem, const Kernels& kernels, const Tile& tile,
+             float* scratch)
+      : p_(problem),
+        kernels_(kernels),
+        tile_(tile),
+        scratch_(scratch),
+        layout_(problem),
+        panel_rows_(kPanelVectors * kernels.lanes),
+        narrow_(2 * std::int64_t{tile.request.q_len} * problem.group_size() <= kernels.lanes) {
+    for (int row = 0; row < tile.rows; ++row) {
+      const std::int64_t index = tile.first_row + row;
+      queries_[row] = static_cast<int>(index / p_.group_size());
+      heads_[row] = (tile.kv_head * p_.group_size()) + static_cast<int>(index % p_.group_size());
+    }
+    // A small scale's power of two goes into Q, exactly, so q.k cannot overflow if the logit fits.
+    const double scale = p_.scale * p_.q_scale.at(tile.batch, tile.kv_head) *
+                         p_.k_scale.at(tile.batch, tile.kv_head);
+    query_scale_ = scale == 0 ? 0 : std::ldexp(1.0F, clamp(std::ilogb(scale), -126, 0));
+    logit_scale_ = scale == 0 ? 0 : static_cast<float>(scale / query_scale_);
+  }
+
+  void run() {
+    const int panels = ceil_div(tile_.rows, panel_rows_);
+    for (int i = 0; i < panels; ++i) start(panels_[i], i * panel_rows_);
+
+    // Blocks start at fixed keys, so the order of a row's sums does not depend on its tile.
+    const int block_keys = narrow_ ? kNarrowBlockKeys : kBlockKeys;
+    const Range seen = keys_seen(0, tile_.rows);
+    for (int begin = seen.begin; begin < seen.end;) {
+      const Range block{.begin = begin, .end = min(round_up(begin + 1, block_keys), seen.end)};
+      gather(p_.k, p_.dim, block, scratch_ + layout_.keys);
+      gather(p_.v, p_.value_dim, block, scratch_ + layout_.values);
+      for (int i = 0; i < panels; ++i) step(panels_[i], i * panel_rows_, block);
+      begin = block.end;
+    }
+
+    for (int i = 0; i < panels; ++i) finish(panels_[i], i * panel_rows_);
+  }
+
+ private:
+  [[nodiscard]] int position(int row) const { return tile_.request.position(queries_[row]); }
+  [[nodiscard]] Range band(int row) const {
+    return p_.band.keys(position(row), tile_.request.kv_len);
+  }
+
+  /// Some row sees each key in this range. Memory outside it is never read.
+  [[nodiscard]] Range keys_seen(int first_row, int rows) const {
+    return {.begin = band(first_row).begin, .end = band(first_row + rows - 1).end};
+  }
+
+  [[nodiscard]] std::int64_t row_offset(const Strided& tensor, int row) const {
+    return tensor.offset(tile_.batch, heads_[row], tile_.request.q_start + queries_[row]);
+  }
+
+  void start(Panel& panel, int first_row) {
+    panel = {.rows = min(panel_rows_, tile_.rows - first_row), .narrow = narrow_};
+    panel.width = round_up(panel.rows, kernels_.lanes);
+    panel.queries = scratch_ + layout_.queries + (std::ptrdiff_t{first_row} * padded(p_.dim));
+    panel.sums = scratch_ + layout_.sums + (std::ptrdiff_t{first_row} * padded(p_.value_dim));
+    panel.maximum.fill(kHidden);
+    std::fill_n(panel.queries, panel.width * padded(p_.dim), 0.0F);
+    std::fill_n(panel.sums, panel.width * padded(p_.value_dim), 0.0F);
+
+    for (int row = 0; row < panel.rows; ++row) {
+      kernels_.read(row_of(p_.q, row_offset(p_.q, first_row + row), p_.dim), line_.data());
+      const PanelRow query(panel, panel.queries, row, p_.dim);
+      const float scale = query_scale_;
+      for (int d = 0; d < p_.dim; ++d) query[d] = line_[d] * scale;
+      if (const Strided& slopes = p_.alibi_slopes; slopes.data != nullptr) {
+        panel.slope[row] = static_cast<float>(
+            host::load(slopes, slopes.offset(tile_.batch, heads_[first_row + row])));
+      }
+    }
+  }
+
+  /// Converts a block of K or V to fp32. Only this knows about pages, strides and types.
+  void gather(const Strided& tensor, int dim, Range block, float* to) const {
+    const bool paged = p_.layout == KvLayout::kPaged;
+    const int whole_vectors = round_up(dim, kernels_.lanes);
+    for (int key = block.begin; key < block.end; ++key, to += padded(dim)) {
+      const std::int64_t offset =
+          paged ? tensor.offset(p_.page(tile_.batch, key / p_.page_size), tile_.kv_head,
+                                key % p_.page_size)
+                : tensor.offset(tile_.batch, tile_.kv_head, tile_.request.kv_start + key);
+      kernels_.read(row_of(tensor, offset, dim), to);
+      std::fill(to + dim, to + whole_vectors, 0.0F);
+    }
+  }
+
+  /// Lays the mask out like the scores. Returns whether it leaves any key visible.
+  bool gather_mask(const Panel& panel, int first_row, Range keys, float* bias) {
+    const int count = keys.size();
+    if (panel.rows < panel.width) std::fill_n(bias, count * panel.width, 0.0F);
+    int visible = 0;
+    for (int row = 0; row < panel.rows; ++row) {
+      const Row mask = row_of(
+          p_.mask, row_offset(p_.mask, first_row + row) + (keys.begin * p_.mask.column), count);
+      if (mask.dtype == DType::kBool) {
+        constexpr std::array kBiases{kHidden, 0.0F};
+        const auto* keep = static_cast<const std::uint8_t*>(mask.data);
+        for (int key = 0; key < count; ++key)
+          line_[key] = kBiases[keep[key * mask.stride] != 0 ? 1 : 0];
+      } else {
+        kernels_.read(mask, line_.data());
+      }
+      for (int key = 0; key < count; ++key) visible += line_[key] != kHidden ? 1 : 0;
+      for (int key = 0; key < count; ++key) bias[(key * panel.width) + row] = line_[key];
+    }
+    return visible > 0;
+  }
+
+  void step(Panel& panel, int first_row, Range block) {
+    const Range seen = keys_seen(first_row, panel.rows);
+    const Range keys{.begin = max(seen.begin, block.begin), .end = min(seen.end, block.end)};
+    if (keys.size() == 0) return;
+    float* bias = p_.mask.data != nullptr ? scratch_ + layout_.bias : nullptr;
+    if (bias != nullptr && !gather_mask(panel, first_row, keys, bias)) return;
+
+    const Logits logits{
+        .scale = logit_scale_,
+        .softcap = p_.softcap,
+        .alibi = p_.alibi_slopes.data != nullptr,
+        .banded =
+            band(first_row + panel.rows - 1).begin > keys.begin || band(first_row).end < keys.end,
+        .bias = bias,
+    };
+    if (logits.alibi || logits.banded) {
+      for (int row = 0; row < panel.rows; ++row) {
+        const Range own = band(first_row + row);
+        panel.position[row] = static_cast<float>(position(first_row + row) - keys.begin);
+        panel.first_key[row] = static_cast<float>(own.begin - keys.begin);
+        panel.end_key[row] = static_cast<float>(max(own.end, 0) - keys.begin);
+      }
+    }
+
+    const auto part = [&](std::size_t buffer, int dim) {
+      const std::ptrdiff_t skipped = keys.begin - block.begin;
+      return Block{.data = scratch_ + buffer + (skipped * padded(dim)),
+                   .stride = padded(dim),
+                   .keys = keys.size(),
+                   .dim = dim};
+    };
+    float* scores = scratch_ + layout_.scores;
+    kernels_.score(panel, part(layout_.keys, p_.dim), scores);
+    kernels_.softmax(panel, logits, keys.size(), scores);
+    kernels_.accumulate(panel, part(layout_.values, p_.value_dim), scores);
+  }
+
+  void finish(const Panel& panel, int first_row) {
+    const double scale = double{p_.v_scale.at(tile_.batch, tile_.kv_head)} /
+                         p_.out_scale.at(tile_.batch, tile_.kv_head);
+    for (int row = 0; row < panel.rows; ++row) {
+      const double sink = p_.sinks.data != nullptr
+                              ? host::load(p_.sinks, p_.sinks.offset(0, heads_[first_row + row]))
+                              : kHidden;
+      double lse = sink;
+      float factor = 0;
+      if (panel.total[row] != 0) {
+        const double maximum = max<double>(panel.maximum[row], sink);
+        const double rescale = std::exp(panel.maximum[row] - maximum);
+        const double total = (panel.total[row] * rescale) + std::exp(sink - maximum);
+        lse = maximum + std::log(total);
+        factor = static_cast<float>(scale * rescale / total);
+      }
+
+      const PanelRow sums(panel, panel.sums, row, p_.value_dim);
+      for (int d = 0; d < p_.value_dim; ++d) line_[d] = sums[d] * factor;
+      kernels_.write(line_.data(),
+                     row_of(p_.out, row_offset(p_.out, first_row + row), p_.value_dim));
+      if (p_.lse.data != nullptr) host::store(p_.lse, row_offset(p_.lse, first_row + row), lse);
+    }
+  }
+
+  // NOLINTBEGIN(cppcoreguidelines-avoid-const-or-ref-data-members): it lives for one call.
+  const AttentionProblem& p_;
+  const Kernels& kernels_;
+  const Tile& tile_;
+  // NOLINTEND(cppcoreguidelines-avoid-const-or-ref-data-members)
+  float* scratch_;
+  ScratchLayout layout_;
+  int panel_rows_;
+  bool narrow_;
+  float query_scale_, logit_scale_;
+  std::array<int, kMaxTileRows> queries_, heads_;
+  std::array<Panel, kMaxTileRows / (kPanelVectors * kMinLanes)> panels_;
+  std::array<float, max(kMaxDim, kBlockKeys)> line_;
+};
+
+}  // namespace
+
+std::size_t scratch_floats(const AttentionProblem& problem) { return ScratchLayout(problem).end; }
+
+void attend(const AttentionProblem& problem, const Kernels& kernels, const Tile& tile,
+            float* scratch) {
+  TileRunner(problem, kernels, tile, scratch).run();
+}
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,87 @@
+// The inner loops of the CPU back end, as a table of functions for each instruction set.
+//
+// Only these loops are built with wide instructions. Their code all has internal linkage, and calls
+// nothing that is not inlined, so the linker can never hand a wide copy of a shared function to
+// code that runs on an older processor.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "tilewright/tensor.h"
+
+namespace tilewright::cpu {
+
+/// Vectors across a panel. Three by four accumulators and their operands fill 16 registers.
+inline constexpr int kPanelVectors = 3;
+inline constexpr int kMaxLanes = 16;
+inline constexpr int kMaxPanelRows = kPanelVectors * kMaxLanes;
+
+/// Elements of a caller's tensor, of any float type.
+struct Row {
+  void* data;
+  DType dtype;
+  std::int64_t stride;
+  int count;
+};
+
+/// Keys or values in fp32, one a row. Rows are padded with zeros to whole vectors.
+struct Block {
+  const float* data;
+  int stride, keys, dim;
+};
+
+/// A few query rows and their running softmax. Scores are stored as [key][width], with a lane for
+/// each query, so that softmax never reduces across a vector.
+struct Panel {
+  using ByRow = std::array<float, kMaxPanelRows>;
+
+  int rows;
+  int width;  ///< `rows`, rounded up to whole vectors.
+
+  /// Normally `queries` and `sums` are [dim][width] too. A narrow panel would leave most lanes
+  /// idle, so it stores them as [row][the block's stride], and its products run along the head dim.
+  bool narrow;
+  float* queries;
+  float* sums;  ///< Of exp(logit - maximum) * value.
+
+  ByRow maximum;
+  ByRow total;    ///< Of exp(logit - maximum).
+  ByRow rescale;  ///< What the last change of `maximum` has yet to do to `sums`.
+
+  // Relative to the current block's first key.
+  ByRow position, first_key, end_key;
+  ByRow slope;
+};
+
+/// How a block's dot products become logits.
+struct Logits {
+  float scale;
+  float softcap;      ///< 0 if there is none.
+  bool alibi;         ///< Whether the panel's `position` and `slope` apply.
+  bool banded;        ///< Whether its `first_key` and `end_key` do.
+  const float* bias;  ///< Laid out like the scores; -inf hides a key. Null if there is none.
+};
+
+struct Kernels {
+  int lanes;
+
+  /// Converts to fp32. A finite fp64 value stays finite.
+  void (*read)(const Row& from, float* to);
+  void (*write)(const float* from, const Row& to);
+
+  /// scores = keys . queries
+  void (*score)(const Panel& panel, const Block& keys, float* scores);
+  /// Turns scores into exp(logit - maximum), and updates `maximum`, `total` and `rescale`.
+  void (*softmax)(Panel& panel, const Logits& logits, int keys, float* scores);
+  /// sums = sums * rescale + weights . values
+  void (*accumulate)(const Panel& panel, const Block& values, const float* weights);
+};
+
+extern const Kernels kBaselineKernels;
+#ifdef __x86_64__
+extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512Kernels;
+#endif
+
+}  // namespace tilewright::cpu

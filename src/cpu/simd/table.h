@@ -1,0 +1,21 @@
+// The kernels for the instruction set being compiled for. One source file for each set includes it.
+#pragma once
+
+#include "cpu/simd/convert.h"
+#include "cpu/simd/kernels.h"
+#include "cpu/simd/products.h"
+#include "cpu/simd/softmax.h"
+#include "cpu/simd/vector.h"
+
+namespace tilewright::cpu {
+
+constexpr Kernels kTable{
+    .lanes = kLanes,
+    .read = read,
+    .write = write,
+    .score = score,
+    .softmax = softmax,
+    .accumulate = accumulate,
+};
+
+}  // namespace tilewright::cpu
