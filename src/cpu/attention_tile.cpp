@@ -141,34 +141,27 @@ class TileRunner {
     }
   }
 
-  /// Lays the mask out like the scores. Returns whether it leaves any key visible.
-  bool gather_mask(const Panel& panel, int first_row, Range keys, float* bias) {
-    const int count = keys.size();
-    if (panel.rows < panel.width) std::fill_n(bias, count * panel.width, 0.0F);
-    int visible = 0;
+  MaskEffect gather_mask(const Panel& panel, int first_row, Range keys) const {
+    float* rows = scratch_ + layout_.scores;  // Free until the next product.
     for (int row = 0; row < panel.rows; ++row) {
-      const Row mask = row_of(
-          p_.mask, row_offset(p_.mask, first_row + row) + (keys.begin * p_.mask.column), count);
-      if (mask.dtype == DType::kBool) {
-        constexpr std::array kBiases{kHidden, 0.0F};
-        const auto* keep = static_cast<const std::uint8_t*>(mask.data);
-        for (int key = 0; key < count; ++key)
-          line_[key] = kBiases[keep[key * mask.stride] != 0 ? 1 : 0];
-      } else {
-        kernels_.read(mask, line_.data());
-      }
-      for (int key = 0; key < count; ++key) visible += line_[key] != kHidden ? 1 : 0;
-      for (int key = 0; key < count; ++key) bias[(key * panel.width) + row] = line_[key];
+      const std::int64_t offset =
+          row_offset(p_.mask, first_row + row) + (keys.begin * p_.mask.column);
+      kernels_.read(row_of(p_.mask, offset, keys.size()),
+                    rows + (std::ptrdiff_t{row} * keys.size()));
     }
-    return visible > 0;
+    return kernels_.arrange_mask(panel, rows, keys.size(), scratch_ + layout_.bias);
   }
 
   void step(Panel& panel, int first_row, Range block) {
     const Range seen = keys_seen(first_row, panel.rows);
     const Range keys{.begin = max(seen.begin, block.begin), .end = min(seen.end, block.end)};
     if (keys.size() == 0) return;
-    float* bias = p_.mask.data != nullptr ? scratch_ + layout_.bias : nullptr;
-    if (bias != nullptr && !gather_mask(panel, first_row, keys, bias)) return;
+    const float* bias = nullptr;
+    if (p_.mask.data != nullptr) {
+      const MaskEffect effect = gather_mask(panel, first_row, keys);
+      if (effect == MaskEffect::kHidesAll) return;
+      if (effect == MaskEffect::kMixed) bias = scratch_ + layout_.bias;
+    }
 
     const Logits logits{
         .scale = logit_scale_,
@@ -237,7 +230,7 @@ class TileRunner {
   float query_scale_, logit_scale_;
   std::array<int, kMaxTileRows> queries_, heads_;
   std::array<Panel, kMaxTileRows / (kPanelVectors * kMinLanes)> panels_;
-  std::array<float, max(kMaxDim, kBlockKeys)> line_;
+  std::array<float, kMaxDim> line_;
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Moves rows between a caller's tensors and fp32. The compiler vectorises the unit-stride loops.
 #pragma once
 
+#include <bit>
+#include <cstdint>
 #include <limits>
 #include <type_traits>
 
@@ -15,7 +17,10 @@ namespace tilewright::cpu {
 
 template <class T>
 [[gnu::always_inline]] static inline float widen(T value) {
-  if constexpr (std::is_same_v<T, double>) {
+  if constexpr (std::is_same_v<T, std::uint8_t>) {
+    return std::bit_cast<float>(
+        host::choose(value != 0, 0, host::kFloatInfinity | ~host::kFloatMagnitude));
+  } else if constexpr (std::is_same_v<T, double>) {
     // An fp64 mask of the lowest finite value lowers a logit, but does not hide its key.
     constexpr double kLargest = std::numeric_limits<float>::max();
     constexpr double kEndless = std::numeric_limits<double>::infinity();
@@ -37,7 +42,7 @@ static int read_natively([[maybe_unused]] const T* from, [[maybe_unused]] int co
       const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done));
       _mm256_storeu_ps(to + done, _mm256_cvtph_ps(halves));
     }
-  } else if constexpr (sizeof(T) == 1) {
+  } else if constexpr (std::is_same_v<T, host::Float8E4M3> || std::is_same_v<T, host::Float8E5M2>) {
     for (; done + 8 <= count; done += 8) {
       const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from + done));
       __m128i halves = _mm_unpacklo_epi8(_mm_setzero_si128(), bytes);  // e5m2 is fp16's upper byte.
@@ -59,15 +64,18 @@ static int read_natively([[maybe_unused]] const T* from, [[maybe_unused]] int co
 }
 
 static void read(const Row& from, float* to) {
-  host::with_floats(from.dtype, from.data,
-                    [to, count = from.count, stride = from.stride](const auto* data) {
-                      if (stride == 1) {
-                        for (int i = read_natively(data, count, to); i < count; ++i)
-                          to[i] = widen(data[i]);
-                      } else {
-                        for (int i = 0; i < count; ++i) to[i] = widen(data[i * stride]);
-                      }
-                    });
+  const auto convert = [to, count = from.count, stride = from.stride](const auto* data) {
+    if (stride == 1) {
+      for (int i = read_natively(data, count, to); i < count; ++i) to[i] = widen(data[i]);
+    } else {
+      for (int i = 0; i < count; ++i) to[i] = widen(data[i * stride]);
+    }
+  };
+  if (from.dtype == DType::kBool) {
+    convert(static_cast<const std::uint8_t*>(from.data));
+  } else {
+    host::with_floats(from.dtype, from.data, convert);
+  }
 }
 
 static void write(const float* from, const Row& to) {

@@ -17,7 +17,7 @@ inline constexpr int kPanelVectors = 3;
 inline constexpr int kMaxLanes = 16;
 inline constexpr int kMaxPanelRows = kPanelVectors * kMaxLanes;
 
-/// Elements of a caller's tensor, of any float type.
+/// Elements of a caller's tensor.
 struct Row {
   void* data;
   DType dtype;
@@ -63,13 +63,17 @@ struct Logits {
   const float* bias;  ///< Laid out like the scores; -inf hides a key. Null if there is none.
 };
 
+enum class MaskEffect : std::uint8_t { kNone, kHidesAll, kMixed };
+
 struct Kernels {
   int lanes;
 
-  /// Converts to fp32. A finite fp64 value stays finite.
+  /// Converts to fp32. A finite fp64 value stays finite, and a bool becomes a bias: 0 or -inf.
   void (*read)(const Row& from, float* to);
   void (*write)(const float* from, const Row& to);
 
+  /// Judges a mask's [row][key] biases and, if they are mixed, lays them out like the scores.
+  MaskEffect (*arrange_mask)(const Panel& panel, const float* rows, int keys, float* bias);
   /// scores = keys . queries
   void (*score)(const Panel& panel, const Block& keys, float* scores);
   /// Turns scores into exp(logit - maximum), and updates `maximum`, `total` and `rescale`.

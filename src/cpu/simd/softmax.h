@@ -5,12 +5,38 @@
 // into the scale would overflow at a mask of the lowest finite float.
 #pragma once
 
+#include <array>
 #include <cstddef>
 
+#include "core/host_device.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/vector.h"
 
 namespace tilewright::cpu {
+
+static MaskEffect arrange_mask(const Panel& panel, const float* rows, int keys, float* bias) {
+  const int count = panel.rows * keys;
+  int zeros = 0;
+  int hidden = 0;
+  for (int i = 0; i < count; ++i) {
+    zeros += rows[i] == 0 ? 1 : 0;
+    hidden += rows[i] == -kInfinity ? 1 : 0;
+  }
+  if (zeros == count) return MaskEffect::kNone;
+  if (hidden == count) return MaskEffect::kHidesAll;
+
+  const std::ptrdiff_t width = panel.width;
+  for (int lane = 0; lane < width; lane += kLanes) {
+    // Idle lanes repeat the last row.
+    std::array<const float*, kLanes> starts;
+    for (int i = 0; i < kLanes; ++i)
+      starts[i] = rows + (std::ptrdiff_t{keys} * min(lane + i, panel.rows - 1));
+    for (int key = 0; key < keys; ++key) {
+      store(Vector([&](auto i) { return starts[i][key]; }), bias + (key * width) + lane);
+    }
+  }
+  return MaskEffect::kMixed;
+}
 
 /// Turns one vector's column of scores into logits, and returns the largest.
 template <bool kPlain>

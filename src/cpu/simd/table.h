@@ -13,6 +13,7 @@ constexpr Kernels kTable{
     .lanes = kLanes,
     .read = read,
     .write = write,
+    .arrange_mask = arrange_mask,
     .score = score,
     .softmax = softmax,
     .accumulate = accumulate,

@@ -19,16 +19,23 @@ constexpr int kLanes = Vector::size();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 static_assert(kLanes <= kMaxLanes);
 
-static Vector load(const float* from) { return {from, stdx::element_aligned}; }
-static void store(Vector value, float* to) { value.copy_to(to, stdx::element_aligned); }
+[[gnu::always_inline]] static inline Vector load(const float* from) {
+  return {from, stdx::element_aligned};
+}
+[[gnu::always_inline]] static inline void store(Vector value, float* to) {
+  value.copy_to(to, stdx::element_aligned);
+}
 
-static Vector select(Vector::mask_type condition, Vector yes, Vector no) {
+[[gnu::always_inline]] static inline Vector select(Vector::mask_type condition, Vector yes,
+                                                   Vector no) {
   stdx::where(condition, no) = yes;
   return no;
 }
 
 /// If either is NaN, the first.
-static Vector larger(Vector first, Vector second) { return select(first < second, second, first); }
+[[gnu::always_inline]] static inline Vector larger(Vector first, Vector second) {
+  return select(first < second, second, first);
+}
 
 /// e^x = power * (1 + excess), where `power` is the nearest power of two.
 struct Exponential {
