@@ -1,0 +1,23 @@
+"""Random attention problems, and a check of any result against fp64.
+
+The test suite and the benchmarks both use it, on any device::
+
+    problem = dense_problem(2, 300, 300, Spec(heads=8, kv_heads=2), causal=True)
+    fault = Expectation(problem).fault(*problem.run(return_lse=True))
+    assert fault is None, fault
+"""
+
+from tilewright.testing.accuracy import Expectation
+from tilewright.testing.builders import Spec, dense_problem, packed_problem, paged_problem
+from tilewright.testing.oracle import Sample
+from tilewright.testing.problem import Problem
+
+__all__ = [
+    "Expectation",
+    "Problem",
+    "Sample",
+    "Spec",
+    "dense_problem",
+    "packed_problem",
+    "paged_problem",
+]

@@ -1,0 +1,151 @@
+"""Runs one case on every operator that supports it, and reports all their faults together.
+
+Time on a GPU is dear, so one run should tell as much as it can. An operator that faults or hangs
+takes its process's CUDA context with it. It is then named in a file that all workers share, and
+the rest of the run leaves it out.
+
+TILEWRIGHT_TEST_OPERATORS, a regular expression, narrows the operators that are run.
+"""
+
+import os
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+
+from tilewright.testing import Expectation
+from tilewright.testing.memory import guards_intact, poisoned, poisoned_allocations
+
+# The scalar reference takes about a tenth of a second for this many multiplications.
+REFERENCE_WORK = 4e7
+FAULTS_SHOWN = 3
+
+
+@dataclass
+class Ledger:
+    """What this process is doing, and what it has found in the current test."""
+
+    casualties: Path | None = None
+    operator: str | None = None
+    outcomes: list[tuple[str, bool]] = field(default_factory=list)
+
+    def retire(self, cause):
+        with self.casualties.open("a") as file:
+            print(self.operator or "(no operator)", cause, file=file)
+
+    def retired(self):
+        lines = self.casualties.read_text().splitlines() if self.casualties.exists() else []
+        return {line.split()[0] for line in lines}
+
+
+LEDGER = Ledger()
+
+
+def device_error():
+    """The error that has ended this process's CUDA context, if one has."""
+    if not torch.cuda.is_initialized():
+        return None
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None
+
+
+def each_operator(names, case, check):
+    """Calls `check(name)`, which returns a fault or None, and fails with all the faults."""
+    assert names, f"no operator supports {case}"
+    pattern, retired = os.environ.get("TILEWRIGHT_TEST_OPERATORS", ""), LEDGER.retired()
+    names = [name for name in names if re.search(pattern, name or "") and name not in retired]
+    if not names:
+        pytest.skip("every operator for this case is filtered out, or has crashed before")
+    title = str(case)  # Describing a problem reads its lengths, which a crash would prevent.
+    faults = defaultdict(list)
+    for name in names:
+        LEDGER.operator = name
+        try:
+            fault = check(name)
+        except (RuntimeError, ValueError) as error:
+            fault = f"{type(error).__name__}: {str(error).splitlines()[0]}"
+        if lost := device_error():
+            LEDGER.retire(f"crashed ({lost}) on {title}")
+            fault = f"crashed, so the operators after it did not run: {lost}"
+        LEDGER.outcomes.append((name or "(default)", not fault))
+        if fault:
+            faults[fault].append(name or "(default)")
+        if lost:
+            break
+    LEDGER.operator = None
+    if faults:
+        lines = [f"[{', '.join(names)}] {fault}" for fault, names in faults.items()]
+        others = [name for names in list(faults.values())[FAULTS_SHOWN:] for name in names]
+        more = [f"also wrong: {', '.join(others)}"] if others else []
+        pytest.fail("\n".join([*lines[:FAULTS_SHOWN], *more, f"case: {title}"]), pytrace=False)
+
+
+def operators_of(problem, **options):
+    """The operators that a call can choose, and the reference where it is quick enough."""
+    names = problem.operators(**options)
+    if problem.q.is_cpu:
+        pairs = sum(request.q_len * request.kv_len for request in problem.requests())
+        if pairs * problem.heads * (problem.q.shape[-1] + problem.v.shape[-1]) <= REFERENCE_WORK:
+            names += problem.operators(backend="reference", **options)
+    return names
+
+
+def verify(problem, *, out_layout="contiguous", out_dtype=None, lse=True, sample=None, rows=None):
+    """Checks every operator against fp64, in poisoned memory.
+
+    With no `out_layout`, the call allocates its output. `rows` gives answers that are known
+    without the oracle: a value for each row, or for some as a dict, in the order of packed rows.
+    """
+    expectation = Expectation(problem, sample)
+
+    def destination():
+        if out_layout is None:
+            return None
+        dtype = out_dtype or problem.compute_dtype
+        return poisoned(problem.out_shape, dtype, problem.q.device, out_layout)
+
+    def check(name):
+        out = destination()
+        with poisoned_allocations():
+            result = problem.run(backend=name, out=out, return_lse=lse)
+        results = result if lse else (result,)
+        if out is not None and not guards_intact(out):
+            return f"wrote outside of out ({out_layout}); {expectation.fault(*results)}"
+        if out is not None and results[0].data_ptr() != out.data_ptr():
+            return "returned another tensor than out"
+        return expectation.fault(*results) or (rows_fault(results[0], rows) if rows else None)
+
+    each_operator(operators_of(problem, out=destination()), problem, check)
+
+
+def rows_fault(out, rows):
+    """Whether each of these rows holds its one value throughout, to within rounding."""
+    packed = out.transpose(1, 2).flatten(0, 1) if out.dim() == 4 else out
+    rows = rows if isinstance(rows, dict) else dict(enumerate(rows))
+    got = packed.float()[list(rows)].flatten(1).cpu()
+    wanted = torch.tensor(list(rows.values()), dtype=torch.float32)[:, None]
+    if ((got - wanted).abs() <= torch.finfo(out.dtype).eps * wanted.abs()).all():
+        return None
+    return f"rows lie between {got.amin(1).tolist()} and {got.amax(1).tolist()}, not at {rows}"
+
+
+def record(call, device):
+    """A function that repeats the call: on a GPU, as a graph that poisons its own allocations."""
+    if device.type == "cpu":
+        return call
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), poisoned_allocations():
+        result = call()
+
+    def replay():
+        graph.replay()
+        return result
+
+    return replay

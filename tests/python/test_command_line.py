@@ -1,0 +1,44 @@
+"""The parts of the `tilewright` command that every subcommand shares, and `info`."""
+
+import subprocess
+import sys
+
+import pytest
+
+import tilewright
+from tilewright import cli
+from tilewright.cli import info
+
+
+@pytest.mark.parametrize("words", [["--help"], ["--version"], *([c, "-h"] for c in cli.COMMANDS)])
+def test_help_does_not_wait_for_torch(words):
+    command = [sys.executable, "-X", "importtime", "-m", "tilewright", *words]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "tilewright" in done.stdout
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert "torch" not in imported
+
+
+@pytest.mark.parametrize("words", [[], ["nonsense"], ["info", "--nonsense"]])
+def test_a_wrong_command_is_a_usage_error(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(words)
+    assert "error:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("error", [ValueError, FileNotFoundError])
+def test_a_users_error_is_one_line(error, monkeypatch, capsys):
+    def fail(args):
+        raise error("the cause")
+
+    monkeypatch.setattr(info, "run", fail)
+    assert cli.main(["info"]) == 2
+    assert capsys.readouterr().err == "tilewright info: error: the cause\n"
+
+
+def test_info_shows_the_build_and_the_cpu(capsys):
+    assert cli.main(["info"]) == 0
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert rows["tilewright"].startswith(tilewright.__version__)
+    assert rows["cpu"].endswith("back ends: cpu, reference")
