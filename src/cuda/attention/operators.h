@@ -1,12 +1,16 @@
-// What the CUDA back ends add to the list of attention operators.
+// What the CUDA back ends add to the lists of operators for attention and its two helpers.
 #pragma once
 
 #include "core/attention_problem.h"
+#include "core/cache_write_problem.h"
+#include "core/merge_problem.h"
 #include "core/operator.h"
 
 namespace tilewright::cuda {
 
 void add_hopper_operators(OperatorList<AttentionProblem>& list);
 void add_portable_operators(OperatorList<AttentionProblem>& list);
+void add_merge_operators(OperatorList<MergeProblem>& list);
+void add_cache_write_operators(OperatorList<CacheWriteProblem>& list);
 
 }  // namespace tilewright::cuda

@@ -1,0 +1,157 @@
+// The portable attention operators: which kernel takes which problem, and at what cost.
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "cuda/attention/operators.h"
+#include "cuda/attention/portable/config.h"
+#include "cuda/attention/portable/fma_attention.cuh"
+#include "cuda/attention/portable/mma_attention.cuh"
+#include "cuda/attention/portable/plan.h"
+#include "cuda/runtime.h"
+
+namespace tilewright::cuda {
+namespace portable {
+
+template <class Attention>
+__global__ void __launch_bounds__(Attention::kThreads, Attention::kBlocksPerProcessor)
+    attention_kernel(const __grid_constant__ Plan plan) {
+  extern __shared__ __align__(128) std::byte shared[];
+  const Tile tile = plan.tile(plan.first_block + blockIdx.x);
+  if (tile.rows == 0) return;
+  Attention attention(plan, tile, reinterpret_cast<Attention::Shared&>(shared));
+  attention.attend();
+  attention.store();
+}
+
+namespace {
+
+/// Rough rates on an H100, which only have to rank these kernels and put them behind Hopper's.
+constexpr double kPlainTeraflops = 300;
+constexpr double kGeneralTeraflops = 200;
+constexpr double kFmaTeraflops = 20;
+
+template <class Attention>
+class PortableOperator : public Operator<AttentionProblem> {
+ public:
+  PortableOperator(const std::string& name, int rows, int keys, int slice_columns)
+      : Operator({.name = "portable." + name,
+                  .backend = Backend::kPortable,
+                  .tile_rows = rows,
+                  .tile_columns = keys}),
+        slice_columns_(slice_columns) {}
+
+  void run(const AttentionProblem& problem, const Launch& launch) const override {
+    constexpr std::int64_t kLargestGrid = std::numeric_limits<int>::max();
+    for (Plan plan = plan_for(problem); plan.first_block < plan.blocks();
+         plan.first_block += kLargestGrid) {
+      const auto blocks =
+          static_cast<unsigned>(min(plan.blocks() - plan.first_block, kLargestGrid));
+      const LaunchShape shape{.grid = dim3(blocks),
+                              .threads = Attention::kThreads,
+                              .shared_bytes = sizeof(typename Attention::Shared)};
+      launch_kernel(attention_kernel<Attention>, shape, launch, plan);
+    }
+  }
+
+ protected:
+  /// Lengths lie on the device, so this counts every tile as whole and every key as visible.
+  [[nodiscard]] double microseconds(const AttentionProblem& problem, const Target& target,
+                                    int columns, double teraflops) const {
+    constexpr double kOverhead = 5;
+    constexpr double kH100Processors = 132;
+    const auto waves = ceil_div<std::int64_t>(plan_for(problem).blocks(), target.processors);
+    const int keys = round_up(problem.kv_rows, info().tile_columns);
+    const double tile_flops = 2.0 * info().tile_rows * keys * columns;
+    return kOverhead +
+           (static_cast<double>(waves) * tile_flops * kH100Processors / teraflops / 1e6);
+  }
+
+ private:
+  [[nodiscard]] Plan plan_for(const AttentionProblem& problem) const {
+    return make_plan(problem, info().tile_rows, slice_columns_);
+  }
+
+  int slice_columns_;
+};
+
+/// Why a problem needs a general kernel, or an empty view if it does not.
+std::string_view need_for_general(const AttentionProblem& problem) {
+  if (problem.layout == KvLayout::kPaged) return "takes no paged cache";
+  if (needs_shaping(problem)) return "takes no softcap, ALiBi, mask or unusual scale";
+  if (!is_chunked(problem.q, problem.dim) || !is_chunked(problem.k, problem.dim) ||
+      !is_chunked(problem.v, problem.value_dim)) {
+    return "needs the rows of q, k and v to be contiguous multiples of 16 bytes, aligned to 16";
+  }
+  return {};
+}
+
+template <class Element, Config kConfig>
+class MmaOperator final : public PortableOperator<MmaAttention<Element, kConfig>> {
+ public:
+  MmaOperator()
+      : MmaOperator::PortableOperator(std::string(kIsHalf<Element> ? "mma_fp16_d" : "mma_bf16_d") +
+                                          std::to_string(kConfig.dim) +
+                                          (kConfig.general ? "_general" : ""),
+                                      kConfig.rows(), kConfig.keys, kConfig.value_dim()) {}
+
+  [[nodiscard]] std::string_view refusal(const AttentionProblem& problem,
+                                         const Target& target) const override {
+    if (target.sm < 80) return "needs a GPU of compute capability 8.0 or later";
+    const DType dtype = problem.q.dtype;
+    if (kIsHalf<Element> && dtype != DType::kFloat16) return "needs float16 queries";
+    if (!kIsHalf<Element> && dtype != DType::kBFloat16 && dtype != DType::kFloat8E4M3) {
+      return "needs bfloat16 or fp8 queries";
+    }
+    if (width_for(problem.dim, problem.value_dim) != kConfig.dim) return "is for other head dims";
+    return kConfig.general ? std::string_view() : need_for_general(problem);
+  }
+
+  [[nodiscard]] double cost(const AttentionProblem& problem, const Target& target) const override {
+    return this->microseconds(problem, target, kConfig.dim + kConfig.value_dim(),
+                              kConfig.general ? kGeneralTeraflops : kPlainTeraflops);
+  }
+};
+
+class FmaOperator final : public PortableOperator<FmaAttention> {
+ public:
+  FmaOperator()
+      : PortableOperator("fma_fp32", FmaAttention::kSide, FmaAttention::kSide, kWidestSlice) {}
+
+  [[nodiscard]] std::string_view refusal(const AttentionProblem& problem,
+                                         const Target& target) const override {
+    if (target.sm < 80) return "needs a GPU of compute capability 8.0 or later";
+    return problem.q.dtype == DType::kFloat32 ? "" : "needs float32 queries";
+  }
+
+  [[nodiscard]] double cost(const AttentionProblem& problem, const Target& target) const override {
+    const int columns = round_up(problem.dim, FmaAttention::kSide) +
+                        round_up(min(problem.value_dim, kWidestSlice), FmaAttention::kSide);
+    return microseconds(problem, target, columns, kFmaTeraflops);
+  }
+};
+
+template <Config kConfig>
+void add_mma_operators(OperatorList<AttentionProblem>& list) {
+  list.push_back(std::make_unique<MmaOperator<Half, kConfig>>());
+  list.push_back(std::make_unique<MmaOperator<BFloat16, kConfig>>());
+}
+
+}  // namespace
+}  // namespace portable
+
+void add_portable_operators(OperatorList<AttentionProblem>& list) {
+  portable::add_mma_operators<portable::kPlain64>(list);
+  portable::add_mma_operators<portable::kPlain128>(list);
+  portable::add_mma_operators<portable::kPlain256>(list);
+  portable::add_mma_operators<portable::kGeneral64>(list);
+  portable::add_mma_operators<portable::kGeneral128>(list);
+  portable::add_mma_operators<portable::kGeneral256>(list);
+  portable::add_mma_operators<portable::kGeneral576>(list);
+  list.push_back(std::make_unique<portable::FmaOperator>());
+}
+
+}  // namespace tilewright::cuda

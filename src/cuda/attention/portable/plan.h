@@ -1,0 +1,238 @@
+// Which block computes which rows, and where those rows lie. No length is read on the host, so the
+// grid is an upper bound and every block finds its own work. All of this also runs on the host.
+#pragma once
+
+#include <cstdint>
+
+#include "core/attention_problem.h"
+#include "core/host_device.h"
+
+namespace tilewright::cuda::portable {
+
+/// Divides an int that is not negative by a fixed one, with a multiplication.
+class Divisor {
+ public:
+  explicit constexpr Divisor(int divisor = 1) {
+    while ((std::int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
+    multiplier_ =
+        static_cast<std::uint32_t>(ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, divisor));
+  }
+
+  [[nodiscard]] TW_HOST_DEVICE constexpr int divide(int value) const {
+    return static_cast<int>((std::uint64_t{static_cast<std::uint32_t>(value)} * multiplier_) >>
+                            shift_);
+  }
+
+ private:
+  std::uint32_t multiplier_ = 0;
+  int shift_ = 31;
+};
+
+/// One block's work. Its rows run through the query heads of one KV head, and then on to the next
+/// query, so that a decode step reads each key once for all of those heads.
+struct Tile {
+  int request = 0;  ///< -1 for rows that pad a packed batch.
+  Request span;
+  int kv_head = 0;
+  int first_query = 0;
+  int first_member = 0;  ///< The first row's head, counted within its group.
+  int rows = 0;          ///< That exist. A block with none has nothing to do.
+  int first_column = 0;  ///< Of V and the output.
+
+  [[nodiscard]] TW_HOST_DEVICE bool is_padding() const { return request < 0; }
+};
+
+struct Row {
+  int head = 0, query = 0;
+};
+
+/// The start of a row in its tensor, in elements. A row that does not exist reads as zeros.
+struct RowStart {
+  std::int64_t offset = 0;
+  bool exists = false;
+};
+
+/// A kernel's only argument.
+struct Plan {
+  AttentionProblem problem;
+  float scale = 1.0F;
+  /// Whether all of a tensor's chunks are whole and aligned, as cp.async needs.
+  bool q_is_chunked = false, k_is_chunked = false, v_is_chunked = false;
+
+  int tile_rows = 0, slice_columns = 0, slices = 0;
+  int group_size = 1;
+  Divisor by_group_size, by_page_size;
+
+  /// A strand is the tiles that read the same K and V: one slice of one KV head, in one dense
+  /// request or in a whole packed batch. A section is the strands that run together.
+  std::int64_t strands = 0, strand_tiles = 0, section_strands = 0;
+  std::int64_t first_block = 0;  ///< Of this launch, should one grid not hold them all.
+
+  [[nodiscard]] std::int64_t blocks() const { return strands * strand_tiles; }
+
+  /// Within a section the last tiles go first, as they are the longest under a causal mask.
+  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t block) const {
+    const std::int64_t first_strand = block / (section_strands * strand_tiles) * section_strands;
+    const std::int64_t within = block - (first_strand * strand_tiles);
+    const std::int64_t width = min(section_strands, strands - first_strand);
+    const std::int64_t strand = first_strand + (within % width);
+    std::int64_t index = strand_tiles - 1 - (within / width);
+
+    Tile result;
+    result.first_column = static_cast<int>(strand % slices) * slice_columns;
+    result.kv_head = static_cast<int>(strand / slices % problem.kv_heads);
+    if (problem.layout == KvLayout::kDense) {
+      result.request = static_cast<int>(strand / slices / problem.kv_heads);
+      result.span = problem.request(result.request);
+    } else {
+      const int segment = segment_of(index);
+      const bool pads = segment == 0 || segment > problem.batch;
+      result.request = pads ? -1 : segment - 1;
+      result.span = pads ? padding(segment) : problem.request(result.request);
+      index -= first_tile_of(segment);
+    }
+
+    const std::int64_t first_row = index * tile_rows;
+    const std::int64_t rows_left = (std::int64_t{result.span.q_len} * group_size) - first_row;
+    result.rows = static_cast<int>(clamp<std::int64_t>(rows_left, 0, tile_rows));
+    result.first_query = static_cast<int>(first_row / group_size);
+    result.first_member = static_cast<int>(first_row % group_size);
+    return result;
+  }
+
+  /// A row past the tile's last stands for that last one.
+  [[nodiscard]] TW_HOST_DEVICE Row row(const Tile& tile, int index) const {
+    const int member = tile.first_member + min(index, tile.rows - 1);
+    const int queries = by_group_size.divide(member);
+    return {.head = ((tile.kv_head - queries) * group_size) + member,
+            .query = tile.first_query + queries};
+  }
+
+  [[nodiscard]] TW_HOST_DEVICE Range visible_keys(const Tile& tile, int index) const {
+    return problem.band.keys(tile.span.position(row(tile, index).query), tile.span.kv_len);
+  }
+
+  /// The keys that any row of the tile sees. No other is read, as it might hold NaN.
+  [[nodiscard]] TW_HOST_DEVICE Range needed_keys(const Tile& tile) const {
+    return {.begin = visible_keys(tile, 0).begin, .end = visible_keys(tile, tile.rows - 1).end};
+  }
+
+  /// For Q, the output and the LSE.
+  [[nodiscard]] TW_HOST_DEVICE RowStart query_start(const Strided& tensor, const Tile& tile,
+                                                    int index) const {
+    const auto [head, query] = row(tile, index);
+    return {.offset = tensor.offset(tile.request, head, tile.span.q_start + query),
+            .exists = index < tile.rows};
+  }
+
+  /// For K and V, unless they are paged.
+  [[nodiscard]] static TW_HOST_DEVICE RowStart unpaged_key_start(const Strided& tensor,
+                                                                 const Tile& tile, Range needed,
+                                                                 int key) {
+    return {.offset = tensor.offset(tile.request, tile.kv_head, tile.span.kv_start + key),
+            .exists = key >= needed.begin && key < needed.end};
+  }
+
+  /// For K and V. `needed` is not empty.
+  [[nodiscard]] TW_HOST_DEVICE RowStart key_start(const Strided& tensor, const Tile& tile,
+                                                  Range needed, int key) const {
+    if (problem.layout != KvLayout::kPaged) return unpaged_key_start(tensor, tile, needed, key);
+    const int nearest = clamp(key, needed.begin, needed.end - 1);  // Stays inside the table.
+    const int column = by_page_size.divide(nearest);
+    const int page = problem.page(tile.request, column);
+    return {.offset = tensor.offset(page, tile.kv_head, nearest - (column * problem.page_size)),
+            .exists = nearest == key && page >= 0};
+  }
+
+  /// What turns a product of stored Q and K into a logit.
+  [[nodiscard]] TW_HOST_DEVICE float logit_scale(const Tile& tile) const {
+    if (tile.is_padding()) return scale;
+    return scale * problem.q_scale.at(tile.request, tile.kv_head) *
+           problem.k_scale.at(tile.request, tile.kv_head);
+  }
+
+  /// What turns a mean of stored V into a stored output.
+  [[nodiscard]] TW_HOST_DEVICE float output_scale(const Tile& tile) const {
+    if (tile.is_padding()) return 1.0F;
+    return problem.v_scale.at(tile.request, tile.kv_head) /
+           problem.out_scale.at(tile.request, tile.kv_head);
+  }
+
+  /// Every slice finds the same LSE, and the first writes it.
+  TW_HOST_DEVICE void store_lse(const Tile& tile, int index, float lse) const {
+    if (problem.lse.data == nullptr || tile.first_column != 0 || index >= tile.rows) return;
+    static_cast<float*>(problem.lse.data)[query_start(problem.lse, tile, index).offset] = lse;
+  }
+
+ private:
+  // Packed rows fall into batch + 2 segments: padding, the requests, and padding again.
+
+  [[nodiscard]] TW_HOST_DEVICE Request padding(int segment) const {
+    const Range used = problem.used_rows();
+    if (segment == 0) return {.q_len = used.begin};
+    return {.q_start = used.end, .q_len = problem.q_rows - used.end};
+  }
+
+  /// One spare tile for each earlier segment leaves room for all, with no prefix sum.
+  [[nodiscard]] TW_HOST_DEVICE std::int64_t first_tile_of(int segment) const {
+    if (segment == 0) return 0;
+    const std::int64_t start = problem.cu_seqlens_q.clamped(segment - 1, 0, problem.q_rows);
+    return (start * group_size / tile_rows) + segment;
+  }
+
+  /// Even if the starts are out of order, the segment found begins at or before the tile.
+  [[nodiscard]] TW_HOST_DEVICE int segment_of(std::int64_t index) const {
+    int low = 0;
+    int high = problem.batch + 1;
+    while (low < high) {
+      const int middle = high - ((high - low) / 2);
+      if (first_tile_of(middle) <= index) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+};
+
+/// Whether rows of this width consist of whole chunks of eight elements, each aligned to its size.
+inline bool is_chunked(const Strided& tensor, int width) {
+  const auto chunk_bytes = static_cast<std::uintptr_t>(size_of(tensor.dtype)) * 8;
+  return tensor.column == 1 && (width | tensor.batch | tensor.head | tensor.row) % 8 == 0 &&
+         reinterpret_cast<std::uintptr_t>(tensor.data) % chunk_bytes == 0;
+}
+
+inline Plan make_plan(const AttentionProblem& problem, int tile_rows, int slice_columns) {
+  Plan plan;
+  plan.problem = problem;
+  plan.scale = static_cast<float>(problem.scale);
+  plan.q_is_chunked = is_chunked(problem.q, problem.dim);
+  plan.k_is_chunked = is_chunked(problem.k, problem.dim);
+  plan.v_is_chunked = is_chunked(problem.v, problem.value_dim);
+  plan.tile_rows = tile_rows;
+  plan.slice_columns = slice_columns;
+  plan.slices = ceil_div(problem.value_dim, slice_columns);
+  plan.group_size = problem.group_size();
+  plan.by_group_size = Divisor(plan.group_size);
+  plan.by_page_size = Divisor(max(problem.page_size, 1));
+
+  const std::int64_t rows = std::int64_t{problem.q_rows} * plan.group_size;
+  plan.strands = std::int64_t{problem.kv_heads} * plan.slices;
+  if (problem.layout != KvLayout::kDense) {
+    plan.strand_tiles = (rows / tile_rows) + problem.batch + 2;
+    plan.section_strands = plan.strands;
+    return plan;
+  }
+
+  // A section's K and V should stay in L2 until its last tile has read them.
+  constexpr std::int64_t kSectionBytes = 8 << 20;
+  const std::int64_t head_bytes = std::int64_t{max(problem.kv_rows, 1)} *
+                                  (problem.dim + problem.value_dim) * size_of(problem.k.dtype);
+  plan.strands *= problem.batch;
+  plan.strand_tiles = ceil_div<std::int64_t>(rows, tile_rows);
+  plan.section_strands = max<std::int64_t>(kSectionBytes / head_bytes, 1) * plan.slices;
+  return plan;
+}
+
+}  // namespace tilewright::cuda::portable
