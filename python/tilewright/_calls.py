@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
 from tilewright._native import library
 from tilewright._parameters import Kind, check
 
 Inputs = Sequence[Any]
-_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,11 @@ MERGE_ATTENTION = _describe("merge_attention", "out_a lse_a out_b lse_b")
 
 def new_output(q: Tensor, v: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Attention's output, with its dimensions in memory in the order of q's."""
-    if dtype is None and q.dtype in _FLOAT8:
+    if dtype is None and q.dtype in FLOAT8:
         dtype = torch.bfloat16
     shape, value_dim = q.shape, v.shape[-1]
     if shape[-1] == value_dim:
-        return empty_like(q) if dtype is None else empty_like(q, dtype=dtype)
+        return torch.empty_like(q, dtype=dtype)
     # Symbolic sizes cannot be hashed, and only a subclass has them.
     layout = _output_layout if type(q) is Tensor else _output_layout.__wrapped__
     return q.new_empty_strided(*layout(shape, q.stride(), value_dim), dtype=dtype)
@@ -108,6 +108,8 @@ def _output_layout(
 
 def new_lse(q: Tensor) -> Tensor:
     """[B,H,Sq] for dense queries, and [H,Tq] for packed ones."""
-    shape = q.shape
-    rows = (shape[1], shape[0]) if len(shape) == 3 else shape[:-1]
-    return q.new_empty(rows, dtype=torch.float32)
+    *rows, _ = q.shape
+    if len(rows) == 2:
+        rows.reverse()
+    # torch parses a size more quickly when it is named.
+    return q.new_empty(size=rows, dtype=torch.float32)

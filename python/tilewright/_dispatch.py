@@ -12,7 +12,15 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
 from tilewright import _torch_ops
-from tilewright._calls import MERGE_ATTENTION, WRITE_KV_CACHE, Call, Inputs, new_lse, new_output
+from tilewright._calls import (
+    FLOAT8,
+    MERGE_ATTENTION,
+    WRITE_KV_CACHE,
+    Call,
+    Inputs,
+    new_lse,
+    new_output,
+)
 from tilewright._parameters import Kind, check
 
 
@@ -27,7 +35,7 @@ def _is_direct(operands: Inputs) -> bool:
         if kind is Tensor or kind is Parameter:
             if operand.is_neg() or (operand.requires_grad and is_grad_enabled()):
                 return False
-        elif kind is not float:
+        elif kind is not float and kind is not int:
             return False
     return True
 
@@ -41,7 +49,7 @@ def _explain(error: Exception, call: Call, inputs: Inputs, out: Any, backend: An
 
 def attend(
     call: Call,
-    inputs: Inputs,
+    inputs: tuple[Any, ...],
     operands: Inputs,
     out: Tensor | None,
     return_lse: bool,
@@ -53,9 +61,15 @@ def attend(
     if not _is_direct(operands):
         return _torch_ops.attend(call, inputs, out, return_lse, backend)
     try:
-        result = new_output(inputs[0], inputs[2]) if out is None else out
-        lse = new_lse(inputs[0]) if return_lse else None
-        call.run(*inputs, result, lse, backend, get_num_threads())
+        q = inputs[0]
+        if out is not None:
+            result = out
+        elif inputs[1].shape == inputs[2].shape and q.dtype not in FLOAT8:
+            result = empty_like(q)  # What new_output gives when K and V match, in half the time.
+        else:
+            result = new_output(q, inputs[2])
+        lse = new_lse(q) if return_lse else None
+        call.run(*inputs + (result, lse, backend, get_num_threads()))
     except Exception as error:
         _explain(error, call, inputs, out, backend)
         raise

@@ -10,9 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 _INTEGER = (int, Integral, torch.SymInt)
 _NUMBER = (float, *_INTEGER, Real, torch.SymFloat)
+_DTYPES = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+    *(torch.bool, torch.int8, torch.int32, torch.int64),
+)
 
 
 class Kind(enum.Enum):
@@ -46,7 +52,7 @@ def check(name: str, kind: Kind, value: Any) -> None:
     if not isinstance(value, types):
         raise TypeError(f"{name} must be {wanted}, not {_type_name(value)}") from None
     if isinstance(value, Tensor):
-        _check_tensor(name, value)
+        _check_tensor(name, kind, value)
     elif kind is Kind.WINDOW and value is not None:
         _check_window(name, value)
     else:
@@ -58,15 +64,21 @@ def _type_name(value: object) -> str:
     return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
 
 
-def _check_tensor(name: str, tensor: Tensor) -> None:
+def _check_tensor(name: str, kind: Kind, tensor: Tensor) -> None:
     if tensor.is_nested:
         raise ValueError(f"{name} is a nested tensor, but must be a plain one") from None
     if tensor.layout != torch.strided:
         raise ValueError(f"{name} has layout {tensor.layout}, but must be dense") from None
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} is on {tensor.device}, but must be on cpu or cuda") from None
-    if tensor.is_quantized:
-        raise ValueError(f"{name} has type {tensor.dtype}, but must not be quantized") from None
+    if tensor.dtype not in _DTYPES:
+        raise ValueError(
+            f"{name} has dtype {tensor.dtype}, which no call takes: data must be float16, "
+            "bfloat16, float32, float8_e4m3fn or float8_e5m2, indices int32 or int64, and masks "
+            "bool or float"
+        ) from None
+    if kind is Kind.WRITTEN_TENSOR and not is_dynamo_compiling() and tensor.is_neg():
+        raise ValueError(f"{name} is a lazily negated view, but must be plain memory") from None
 
 
 def _check_window(name: str, window: Any) -> None:

@@ -2,7 +2,6 @@
 #include "python/reader.h"
 
 #include <tvm/ffi/container/tuple.h>
-#include <tvm/ffi/dtype.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
@@ -44,9 +43,7 @@ DType dtype_of(DLDataType type, std::string_view name) {
       return known.dtype;
     }
   }
-  refuse(name, "has type " + std::string(ffi::DLDataTypeToString(type)) +
-                   ", which no call takes: data must be float16, bfloat16, float32, float8_e4m3fn "
-                   "or float8_e5m2, indices int32 or int64, and masks bool or float");
+  refuse(name, "has a dtype that no call takes");
 }
 
 Device device_of(DLDevice device, std::string_view name) {
@@ -66,11 +63,6 @@ TensorView view_of(const DLTensor& tensor, std::string_view name) {
                   .rank = tensor.ndim};
   std::copy_n(tensor.shape, tensor.ndim, view.shape.begin());
   std::copy_n(tensor.strides, tensor.ndim, view.strides.begin());
-  const auto* const shape_end = tensor.shape + tensor.ndim;
-  if (tensor.data == nullptr &&
-      std::find<const std::int64_t*>(tensor.shape, shape_end, 0) == shape_end) {
-    refuse(name, "has elements, but no memory that holds them");
-  }
   return view;
 }
 
