@@ -32,7 +32,7 @@ class StepSum {
   };
 
   // Long steps come first, and leave few choices from which the shorter ones can finish.
-  bool search(int index, std::int64_t target, std::int64_t reach) {  // NOLINT(misc-no-recursion)
+  bool search(int index, std::int64_t target, std::int64_t reach) {
     if (target < 0 || target > reach) return false;
     if (index == count_) return true;
     const auto [step, most] = terms_[index];

@@ -17,8 +17,6 @@
 namespace tilewright::cpu {
 namespace {
 
-constexpr std::size_t kCacheLine = 64;
-
 /// Tall tiles convert K and V least often, but every thread needs a few tiles.
 int tile_rows_for(const AttentionProblem& problem, int threads) {
   int rows = kMaxTileRows;

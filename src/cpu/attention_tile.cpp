@@ -16,6 +16,8 @@ constexpr float kHidden = -std::numeric_limits<float>::infinity();
 constexpr int kMinLanes = 4;
 /// A narrow panel uses each key only a few times, so its blocks stay in the L1 cache.
 constexpr int kNarrowBlockKeys = 32;
+/// One head's keys may lie far apart, where the processor would not fetch ahead by itself.
+constexpr int kPrefetchKeys = 16;
 
 /// An odd number of cache lines, so that a column of a block spreads over all the cache's sets.
 int padded(int dim) { return (ceil_div(dim, kMaxLanes) | 1) * kMaxLanes; }
@@ -66,6 +68,7 @@ class TileRunner {
       queries_[row] = static_cast<int>(index / p_.group_size());
       heads_[row] = (tile.kv_head * p_.group_size()) + static_cast<int>(index % p_.group_size());
     }
+    seen_ = keys_seen(0, tile.rows);
     // A small scale's power of two goes into Q, exactly, so q.k cannot overflow if the logit fits.
     const double scale = p_.scale * p_.q_scale.at(tile.batch, tile.kv_head) *
                          p_.k_scale.at(tile.batch, tile.kv_head);
@@ -79,9 +82,8 @@ class TileRunner {
 
     // Blocks start at fixed keys, so the order of a row's sums does not depend on its tile.
     const int block_keys = narrow_ ? kNarrowBlockKeys : kBlockKeys;
-    const Range seen = keys_seen(0, tile_.rows);
-    for (int begin = seen.begin; begin < seen.end;) {
-      const Range block{.begin = begin, .end = min(round_up(begin + 1, block_keys), seen.end)};
+    for (int begin = seen_.begin; begin < seen_.end;) {
+      const Range block{.begin = begin, .end = min(round_up(begin + 1, block_keys), seen_.end)};
       gather(p_.k, p_.dim, block, scratch_ + layout_.keys);
       gather(p_.v, p_.value_dim, block, scratch_ + layout_.values);
       for (int i = 0; i < panels; ++i) step(panels_[i], i * panel_rows_, block);
@@ -127,16 +129,21 @@ class TileRunner {
     }
   }
 
-  /// Converts a block of K or V to fp32. Only this knows about pages, strides and types.
+  [[nodiscard]] Row key_row(const Strided& tensor, int dim, int key) const {
+    if (p_.layout != KvLayout::kPaged) {
+      return row_of(tensor, tensor.offset(tile_.batch, tile_.kv_head, tile_.request.kv_start + key),
+                    dim);
+    }
+    const int page = p_.page(tile_.batch, key / p_.page_size);
+    return row_of(tensor, tensor.offset(page, tile_.kv_head, key % p_.page_size), dim);
+  }
+
+  /// Converts a block of K or V to fp32. Nothing after this knows about pages, strides or types.
   void gather(const Strided& tensor, int dim, Range block, float* to) const {
-    const bool paged = p_.layout == KvLayout::kPaged;
     const int whole_vectors = round_up(dim, kernels_.lanes);
     for (int key = block.begin; key < block.end; ++key, to += padded(dim)) {
-      const std::int64_t offset =
-          paged ? tensor.offset(p_.page(tile_.batch, key / p_.page_size), tile_.kv_head,
-                                key % p_.page_size)
-                : tensor.offset(tile_.batch, tile_.kv_head, tile_.request.kv_start + key);
-      kernels_.read(row_of(tensor, offset, dim), to);
+      if (key + kPrefetchKeys < seen_.end) prefetch(key_row(tensor, dim, key + kPrefetchKeys));
+      kernels_.read(key_row(tensor, dim, key), to);
       std::fill(to + dim, to + whole_vectors, 0.0F);
     }
   }
@@ -218,15 +225,14 @@ class TileRunner {
     }
   }
 
-  // NOLINTBEGIN(cppcoreguidelines-avoid-const-or-ref-data-members): it lives for one call.
   const AttentionProblem& p_;
   const Kernels& kernels_;
   const Tile& tile_;
-  // NOLINTEND(cppcoreguidelines-avoid-const-or-ref-data-members)
   float* scratch_;
   ScratchLayout layout_;
   int panel_rows_;
   bool narrow_;
+  Range seen_;
   float query_scale_, logit_scale_;
   std::array<int, kMaxTileRows> queries_, heads_;
   std::array<Panel, kMaxTileRows / (kPanelVectors * kMinLanes)> panels_;

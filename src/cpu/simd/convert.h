@@ -31,12 +31,12 @@ template <class T>
 }
 
 /// Converts what it can with the processor's own fp16 instructions, and says how many that was.
+/// std::experimental::simd has no 16-bit floats.
 template <class T>
 static int read_natively([[maybe_unused]] const T* from, [[maybe_unused]] int count,
                          [[maybe_unused]] float* to) {
   int done = 0;
 #ifdef __F16C__
-  // NOLINTBEGIN(portability-simd-intrinsics): std::experimental::simd has no 16-bit floats.
   if constexpr (std::is_same_v<T, host::Float16>) {
     for (; done + 8 <= count; done += 8) {
       const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done));
@@ -58,7 +58,6 @@ static int read_natively([[maybe_unused]] const T* from, [[maybe_unused]] int co
       }
     }
   }
-  // NOLINTEND(portability-simd-intrinsics)
 #endif
   return done;
 }
