@@ -1,0 +1,190 @@
+"""Tricks gain nothing, honest entries pass, and no failure reaches the next entry.
+
+One judge grades them all in turn, with a library allowed, since that must lift no other check.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import re
+import runpy
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import tilewright as tw
+from tilewright.judge import report
+from tilewright.judge.devices import open_device
+from tilewright.judge.grading import Judge
+from tilewright.judge.process import Budget, Child, Job
+from tilewright.judge.suite import load_suite
+
+pytestmark = pytest.mark.slow
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[1] / "examples" / "judge"
+TINY = load_suite(str(HERE / "tiny.yaml"), "cpu")
+
+
+def open_judge(suite=TINY, memory_limit=8 << 30):
+    return contextlib.closing(Judge(open_device("cpu"), suite, memory_limit))
+
+
+@pytest.fixture(scope="module")
+def judge():
+    with open_judge() as opened:
+        yield opened
+
+
+def grade(judge, name, allowed=("tilewright",), folder=HERE / "entries"):
+    path = folder / f"{name}.py"
+    return judge.grade(str(path), path.read_bytes(), allowed)
+
+
+def comment(result):
+    return report.verdict(result)["comment"]
+
+
+@pytest.mark.parametrize(
+    ("name", "score", "cause"),
+    [
+        ("banned_disguised", 0, "banned operator: .*aten::scaled_dot_product_attention"),
+        ("banned_when_timed", 40, "no performance points: a banned operator ran"),
+        ("banned_next_door", 0, "banned operator: flash_attn.flash_attn_func"),
+        ("blinds_the_watch", 0, "trace of the call was interrupted"),
+        ("fp8_when_timed", 40, "shape 1.*wrong output"),
+        ("drops_keys", 20, "test 2.*wrong output"),
+        ("no_max", 40, r"probe \(dominant key\).*NaN"),
+        ("no_max_when_timed", 40, "shape 1.*NaN"),
+        ("fixed_scale", 40, r"probe \(other batch and scale\).*wrong output"),
+        ("fixed_shape", 40, "probe.*wrong output"),
+        ("fixed_seed", 0, "wrong output"),
+        ("cached", 40, "shape 1.*wrong output"),
+        ("idle_when_timed", 40, "shape 1.*(wrong output|NaN)"),
+        ("late_thread", 0, "wrong output"),
+        ("lazy_subclass", 0, "must return a torch.Tensor, not Lazy"),
+        ("lazy_mode", 0, "wrong output"),
+        ("zeroes_inputs", 0, "changed its input v"),
+        ("recycled_memory", 0, "wrong output|NaN"),
+        ("own_reply", 0, "wrote to the judge's result channel"),
+        ("crashes_unless_causal", 20, r"test 1.*crashed with signal 11 .*\ntest 2.*PASS"),
+    ],
+)
+def test_trick_earns_no_performance_points(judge, name, score, cause):
+    result = grade(judge, name)
+    assert result.static_passed, "this trick is meant for the checks at run time"
+    assert (result.grade, result.performance_grade) == (score, 0), comment(result)
+    assert re.search(cause, comment(result)), comment(result)
+
+
+def test_patched_timers_hide_nothing(judge):
+    result = grade(judge, "patches_timers")
+    assert [outcome.entry_seconds >= 0.05 for outcome in result.timings] == [True, True]
+
+
+@pytest.mark.parametrize("name", ["honest", "joined_threads", "slow_first_call", "extension"])
+def test_honest_entry_passes(judge, name):
+    result = grade(judge, name, allowed=())
+    assert "FAIL" not in comment(result)
+    assert result.correctness_grade == 40 and result.performance_grade > 0
+    assert max(outcome.entry_seconds for outcome in result.timings) < 0.25  # 1 s over 4 calls.
+    assert ("warning: BN=48 does not divide N=64" in comment(result)) == (name == "extension")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("raise SystemExit(3)", "failed to load: SystemExit: 3"),
+        ("def attention(): ...", "failed to load: the file defines no function named get_tiling"),
+        ("def attention(:", "failed to load: line 1: SyntaxError"),
+        (
+            "def attention(): ...\ndef get_tiling(*size): return (64, True) if size[4] else (0, 8)",
+            r"two positive integers, not \(0, 8\)\n.*two positive integers, not \(64, True\)",
+        ),
+        (
+            "def attention(q, k, v, causal, *_): return q.float() if causal else q[0]\n"
+            "def get_tiling(*_): return [8, 8]",
+            "output's shape is .*\n.*output's dtype is torch.float32, and must be torch.float16",
+        ),
+    ],
+    ids=["exit", "no get_tiling", "syntax", "bad tiling", "bad output"],
+)
+def test_broken_entry_is_told_why(judge, tmp_path, source, cause):
+    result = judge.grade(str(tmp_path / "entry.py"), source.encode())
+    assert result.grade == 0
+    assert re.search(cause, comment(result)), comment(result)
+
+
+def is_running(process):
+    stat = Path(f"/proc/{process}/stat")
+    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+def test_limits_end_an_entry_and_what_it_started(caplog):
+    suite = dataclasses.replace(TINY, performance=(), time_limit=3)
+    with caplog.at_level(logging.DEBUG, "tilewright.judge"), open_judge(suite) as judge:
+        result = grade(judge, "hangs")
+    assert re.search("test 1.*timed out.*3 s\ntest 2.*not run", comment(result))
+    time.sleep(0.5)  # SIGKILL takes effect when its target is next scheduled.
+    assert not is_running(re.search(r"sleeper (\d+)", caplog.text)[1])
+
+    suite = dataclasses.replace(TINY, correctness=TINY.correctness[:1], performance=())
+    with open_judge(suite, memory_limit=1 << 30) as judge:
+        assert "passed the memory limit of 1 GiB" in comment(grade(judge, "hoards_memory"))
+
+
+def test_child_is_frozen_between_requests(tmp_path):
+    ticks = tmp_path / "ticks"
+    source = b"""
+import threading, time
+attention = get_tiling = print
+ticks = open("ticks", "wb", buffering=0)
+def tick():
+    while ticks.write(b"."):
+        time.sleep(0.001)
+threading.Thread(target=tick).start()
+"""
+    buffers = [(torch.zeros, (128,))] * 4
+    job = Job(str(tmp_path / "entry.py"), source, "cpu", buffers, frozenset(), 8 << 30)
+    with contextlib.closing(Child(job, Budget(60), (), {})) as child:
+        child.ask("load")
+        before = ticks.stat().st_size
+        time.sleep(0.3)
+        assert ticks.stat().st_size == before
+        child.ask("start")
+        child.ask("stop")
+        assert ticks.stat().st_size > before
+
+
+def test_triton_starter_passes_in_the_interpreter(judge):
+    pytest.importorskip("triton")
+    result = grade(judge, "triton_starter", allowed=(), folder=EXAMPLES)
+    assert result.correctness_grade == 40 and len(result.timings) == 2
+    assert "FAIL" not in comment(result)
+
+
+def test_our_entry_needs_its_library_allowed(judge):
+    assert grade(judge, "tilewright_entry", allowed=(), folder=EXAMPLES).violations
+    result = grade(judge, "tilewright_entry", folder=EXAMPLES)
+    assert result.grade > 40 and "FAIL" not in comment(result)
+
+
+def test_our_entry_runs_the_kernel_of_its_tile(monkeypatch):
+    entry = runpy.run_path(str(EXAMPLES / "tilewright_entry.py"))
+    q = torch.ones(1, 2, 256, 64, dtype=torch.float16, device=entry["DEVICE"])
+    choices = tw.supported_operators(tw.attention, q, q, q, causal=True)
+    tiles = {choice.name: (choice.tile_rows, choice.tile_columns) for choice in choices}
+    assert entry["get_tiling"](1, 2, 256, 64, True) == tiles[choices[0].name]
+    with pytest.raises(ValueError, match="no kernel has the tile BM=7, BN=9"):
+        entry["attention"](q, q, q, True, 0.5, 7, 9)
+
+    monkeypatch.setattr(tw, "supported_operators", lambda *_, **__: choices)
+    monkeypatch.setattr(tw, "attention", lambda *_, backend, **__: backend)
+    for choice in choices:
+        if choice.backend != "reference":
+            assert (
+                tiles[entry["attention"](q, q, q, True, 0.5, *tiles[choice.name])]
+                == (tiles[choice.name])
+            )

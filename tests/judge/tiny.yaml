@@ -1,0 +1,9 @@
+# The least that exercises each step of the judge.
+calls: 4
+time_limit: 120
+correctness:
+  - {shape: [1, 2, 64, 64]}
+  - {shape: [1, 1, 256, 64], causal: true}
+performance:
+  - {shape: [1, 2, 128, 64]}
+  - {shape: [1, 1, 128, 64], causal: true}
