@@ -36,19 +36,24 @@ def ledger(request, tmp_path_factory):
     """Passes each operator's outcomes on to the summary, and ends the process if a GPU hangs."""
     base = tmp_path_factory.getbasetemp()
     LEDGER.casualties = (base.parent if IS_WORKER else base) / CASUALTIES
-    LEDGER.outcomes = []
+    LEDGER.suspect, LEDGER.outcomes = request.node.originalname, []
+    if LEDGER.suspect in LEDGER.retired():
+        pytest.skip("another case of this test has crashed or hung")
 
     def give_up():
         LEDGER.retire(f"hung in {request.node.nodeid}")
         with request.config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
-            print(f"\n{LEDGER.operator} hung in {request.node.nodeid}", file=sys.stderr, flush=True)
+            print(f"\n{LEDGER.suspect} hung in {request.node.nodeid}", file=sys.stderr, flush=True)
         os._exit(1)
 
     watchdog = threading.Timer(PATIENCE, give_up)
     if request.node.get_closest_marker("gpu"):
         watchdog.start()
     yield
-    if not device_error() and torch.cuda.memory_reserved() > 1 << 32:
+    error = device_error()
+    if error and LEDGER.suspect:
+        LEDGER.retire(f"crashed ({error}) in {request.node.nodeid}")
+    if not error and torch.cuda.memory_reserved() > 1 << 32:
         torch.cuda.empty_cache()  # Other workers share the GPU.
     watchdog.cancel()
     request.node.user_properties.append(("operators", LEDGER.outcomes))
@@ -82,6 +87,6 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line(f"{name}: {counts[name, True]} right{wrong}")
     for file in map(Path, files - {None}):
         if file.exists():
-            terminalreporter.section("operators left out after a crash or a hang", red=True)
+            terminalreporter.section("left out after a crash or a hang", red=True)
             first = {line.split()[0]: line for line in reversed(file.read_text().splitlines())}
             terminalreporter.line("\n".join(reversed(first.values())))

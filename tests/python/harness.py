@@ -22,6 +22,7 @@ from tilewright.testing.memory import guards_intact, poisoned, poisoned_allocati
 # The scalar reference takes about a tenth of a second for this many multiplications.
 REFERENCE_WORK = 4e7
 FAULTS_SHOWN = 3
+DEFAULT = "(default)"
 
 
 @dataclass
@@ -29,12 +30,12 @@ class Ledger:
     """What this process is doing, and what it has found in the current test."""
 
     casualties: Path | None = None
-    operator: str | None = None
+    suspect: str = ""  # The operator that is running, or else the test function.
     outcomes: list[tuple[str, bool]] = field(default_factory=list)
 
     def retire(self, cause):
         with self.casualties.open("a") as file:
-            print(self.operator or "(no operator)", cause, file=file)
+            print(self.suspect, cause, file=file)
 
     def retired(self):
         lines = self.casualties.read_text().splitlines() if self.casualties.exists() else []
@@ -56,29 +57,34 @@ def device_error():
 
 
 def each_operator(names, case, check):
-    """Calls `check(name)`, which returns a fault or None, and fails with all the faults."""
+    """Calls `check(name)`, which returns a fault or None, and fails with all the faults.
+
+    The name None stands for the library's own choice.
+    """
     assert names, f"no operator supports {case}"
     pattern, retired = os.environ.get("TILEWRIGHT_TEST_OPERATORS", ""), LEDGER.retired()
-    names = [name for name in names if re.search(pattern, name or "") and name not in retired]
+    names = [name or DEFAULT for name in names]
+    names = [name for name in names if re.search(pattern, name) and name not in retired]
     if not names:
         pytest.skip("every operator for this case is filtered out, or has crashed before")
     title = str(case)  # Describing a problem reads its lengths, which a crash would prevent.
-    faults = defaultdict(list)
+    faults, test = defaultdict(list), LEDGER.suspect
     for name in names:
-        LEDGER.operator = name
+        LEDGER.suspect = name
         try:
-            fault = check(name)
+            fault = check(None if name == DEFAULT else name)
         except (RuntimeError, ValueError) as error:
             fault = f"{type(error).__name__}: {str(error).splitlines()[0]}"
         if lost := device_error():
             LEDGER.retire(f"crashed ({lost}) on {title}")
+            test = ""  # The blame is placed.
             fault = f"crashed, so the operators after it did not run: {lost}"
-        LEDGER.outcomes.append((name or "(default)", not fault))
+        LEDGER.outcomes.append((name, not fault))
         if fault:
-            faults[fault].append(name or "(default)")
+            faults[fault].append(name)
         if lost:
             break
-    LEDGER.operator = None
+    LEDGER.suspect = test
     if faults:
         lines = [f"[{', '.join(names)}] {fault}" for fault, names in faults.items()]
         others = [name for names in list(faults.values())[FAULTS_SHOWN:] for name in names]

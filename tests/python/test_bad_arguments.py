@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from cases import BF16, E4M3, E5M2, FP32, FP64, build
+from harness import each_operator
 
 from tilewright.testing import Expectation, Spec
 from tilewright.testing.memory import bits, guards_intact, poisoned
@@ -84,7 +85,8 @@ class Call:
 
     def refuses_then_works(self, error, name, value):
         self.refuses(error, name, **{name: value})
-        assert Expectation(self.problem).fault(self.problem.call(**self.arguments)) is None
+        expectation = Expectation(self.problem)
+        each_operator([None], self.problem, lambda _: expectation.fault(self.problem.run()))
 
 
 def cases(table):

@@ -75,6 +75,8 @@ class Expectation:
         exact = (rows.exact / scale).clamp(stored.min, stored.max)
         plain = bits((rows.plain / scale).clamp(stored.min, stored.max).float().to(out.dtype))
         got = self._gather(out)
+        if not is_fp8(out.dtype):  # Only fp8 saturates. The other types overflow to infinity.
+            got = torch.where(exact.abs() == stored.max, got.clamp(stored.min, stored.max), got)
         peak = exact.abs().amax(dim=-1, keepdim=True)
 
         # Rounding the probabilities adds independent errors, which grow as their L2 norm. The
