@@ -67,7 +67,12 @@ def attention_kernel(
 
 def get_tiling(Z, H, N_CTX, HEAD_DIM, causal):
     """Queries and keys in a tile. Wide heads take smaller ones, to fit in shared memory."""
-    return (min(128, triton.next_power_of_2(max(16, N_CTX))), 64) if HEAD_DIM <= 128 else (64, 32)
+    if not torch.cuda.is_available():  # The interpreter's time goes by the number of tiles.
+        rows, columns = 256, 128
+    else:
+        rows, columns = (128, 64) if HEAD_DIM <= 128 else (64, 32)
+    most = max(16, triton.next_power_of_2(N_CTX))
+    return min(rows, most), min(columns, most)
 
 
 def attention(q, k, v, causal, sm_scale, BM, BN):

@@ -135,6 +135,15 @@ def test_limits_end_an_entry_and_what_it_started(caplog):
         assert "passed the memory limit of 1 GiB" in comment(grade(judge, "hoards_memory"))
 
 
+def test_entry_that_always_crashes_is_given_up_on(tmp_path):
+    suite = dataclasses.replace(TINY, correctness=TINY.correctness * 2, performance=())
+    with open_judge(suite) as judge:
+        source = b"import os\nattention = get_tiling = lambda *_: os._exit(7)"
+        result = judge.grade(str(tmp_path / "entry.py"), source)
+    errors = ["the process exited with status 7"] * 3 + ["not run: the entry keeps crashing"]
+    assert [outcome.error for outcome in result.cases] == errors
+
+
 def test_child_is_frozen_between_requests(tmp_path):
     ticks = tmp_path / "ticks"
     source = b"""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch.autograd import ProfilerActivity
+from torch._C._profiler import ProfilerActivity
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -77,6 +77,7 @@ class Cpu(Device):
     environment: ClassVar[dict[str, str]] = {
         "CUDA_VISIBLE_DEVICES": "",
         "KINETO_LOG_LEVEL": "6",  # The profiler would report the lack of a GPU as an error.
+        "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads make times erratic on a shared machine.
         "TRITON_INTERPRET": "1",
     }
 

@@ -37,7 +37,7 @@ def probes(suite: Suite) -> list[tuple[str, Case, Pattern]]:
         case = replace(case, shape=(1, 3, *case.shape[2:]))
         found.append(("dominant key", case, Pattern.DOMINANT_KEY))
     found.append(("very negative logits", case, Pattern.VERY_NEGATIVE))
-    shape = (1 + secrets.randbelow(2), secrets.choice((3, 5)), *case.shape[2:])
+    shape = (*secrets.choice(((1, 3), (1, 5), (2, 3))), *case.shape[2:])
     scale = case.sm_scale * secrets.choice((0.25, 0.375, 0.625, 0.75))
     found.append(
         ("other batch and scale", replace(case, shape=shape, sm_scale=scale), Pattern.NORMAL)
@@ -74,7 +74,7 @@ class Table:
             torch.empty_like(tensor).normal_(0, case.std, generator=self._generator)
             for tensor in shared
         ]
-        _imprint(pattern, *self._inputs[:2], case.sm_scale)
+        _imprint(pattern, self._inputs[0], self._inputs[1], case.sm_scale)
         for tensor, original in zip(shared, self._inputs, strict=True):
             tensor.copy_(original)
         self._device.synchronize()

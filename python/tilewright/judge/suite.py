@@ -91,7 +91,7 @@ def _parse_suite(name: str, document: object, device_kind: str) -> Suite:
         raise ValueError("correctness must list at least one case")
     calls = fields.get("calls", 30)
     if type(calls) is not int or not 1 <= calls <= _MOST_CALLS:
-        raise ValueError(f"calls must be an integer from 1 to {_MOST_CALLS}")
+        raise ValueError(f"calls must be an integer from 1 to {_MOST_CALLS}, without quotes")
     time_limit = _positive(fields.get("time_limit", 600), "time_limit")
     if device_kind == "cpu" and on_cpu:
         performance = on_cpu

@@ -1,5 +1,5 @@
 # A few seconds on two CPU cores. Lengths above 128 make a kernel cross from tile to tile.
-calls: 10
+calls: 8
 time_limit: 90
 
 correctness:
@@ -8,10 +8,10 @@ correctness:
   - {shape: [1, 1, 128, 128], causal: true}
   - {shape: [1, 2, 256, 64]}
   - {shape: [1, 1, 256, 64], dtype: bf16}
-  - {shape: [1, 1, 256, 128], causal: true}
-  - {shape: [1, 1, 512, 64]}
+  - {shape: [1, 1, 256, 64], causal: true}
+  - {shape: [1, 1, 128, 128]}
   - {shape: [1, 1, 512, 64], causal: true}
 
 performance:
-  - {shape: [1, 1, 512, 64]}
-  - {shape: [1, 2, 256, 128], causal: true}
+  - {shape: [1, 1, 256, 128]}
+  - {shape: [1, 2, 256, 64], causal: true}
