@@ -6,13 +6,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/host_device.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/vector.h"
 
 namespace tilewright::cpu {
 
 /// What a product does with the result's old value.
-enum class Update : std::uint8_t { kReplace, kRescaleColumns, kRescaleRows };
+enum class Update : std::uint8_t { kReplace, kAdd, kRescaleColumns, kRescaleRows };
 
 /// result[row][column] = sum over k of scalars(row, k) * vectors[k][column]
 struct Product {
@@ -47,7 +48,9 @@ template <Update kUpdate, int kRows, int kVectors>
     for (int v = 0; v < kVectors; ++v) {
       float* result = product.result + ((first_row + row) * product.stride) + (v * kLanes);
       Vector sum = sums[row][v];
-      if constexpr (kUpdate == Update::kRescaleColumns) {
+      if constexpr (kUpdate == Update::kAdd) {
+        sum += load(result);
+      } else if constexpr (kUpdate == Update::kRescaleColumns) {
         sum += load(result) * load(product.rescale + (v * kLanes));
       } else if constexpr (kUpdate == Update::kRescaleRows) {
         sum += load(result) * product.rescale[first_row + row];
@@ -102,15 +105,20 @@ static void score(const Panel& panel, const Block& keys, float* scores) {
     for (; key < keys.keys; ++key) score_narrow<1>(panel, keys, key, scores);
     return;
   }
-  multiply<Update::kReplace>({.scalars = keys.data,
-                              .scalar_row = keys.stride,
-                              .scalar_step = 1,
-                              .vectors = panel.queries,
-                              .result = scores,
-                              .stride = panel.width,
-                              .rows = keys.keys,
-                              .depth = keys.dim},
-                             panel.width);
+  // One running sum over a wide head would lose more to rounding than a BLAS does.
+  constexpr int kChunk = 128;
+  const auto chunk = [&](int d) {
+    return Product{.scalars = keys.data + d,
+                   .scalar_row = keys.stride,
+                   .scalar_step = 1,
+                   .vectors = panel.queries + (d * panel.width),
+                   .result = scores,
+                   .stride = panel.width,
+                   .rows = keys.keys,
+                   .depth = min(kChunk, keys.dim - d)};
+  };
+  multiply<Update::kReplace>(chunk(0), panel.width);
+  for (int d = kChunk; d < keys.dim; d += kChunk) multiply<Update::kAdd>(chunk(d), panel.width);
 }
 
 static void accumulate(const Panel& panel, const Block& values, const float* weights) {
