@@ -50,7 +50,8 @@ def verify_merge(*parts):
         right_lse = lse.double().isclose(exact_lse, rtol=1e-6, atol=2e-6)
         if right.all() and right_lse.all():
             return None
-        return f"out is wrong at {(~right).nonzero()[:3].tolist()}, lse at {(~right_lse).nonzero()[:3].tolist()}"
+        places = [(~mask).nonzero()[:3].tolist() for mask in (right, right_lse)]
+        return f"out is wrong at {places[0]}, lse at {places[1]}"
 
     names = [choice.name for choice in tw.supported_operators(tw.merge_attention, *parts)]
     each_operator(names, f"merge {parts[0].dtype} {parts[0].shape} {parts[0].stride()}", check)

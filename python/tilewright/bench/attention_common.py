@@ -1,0 +1,119 @@
+"""What the dense and the paged suite share: heads and types, our contenders, and the check."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from tilewright.bench.suite import Case, Contender, Shape
+from tilewright.testing import Expectation, Problem, Sample, Spec
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionShape(Shape):
+    heads: int
+    kv_heads: int | None = None
+    dim: int
+    value_dim: int | None = None
+    dtype: torch.dtype = torch.bfloat16
+    causal: bool = False
+    window: int | None = None  # A query sees at most this many keys to its left.
+    softcap: float | None = None
+    scale: float | None = None
+    std: float = 1.0
+
+    def __post_init__(self) -> None:
+        if self.heads % (self.kv_heads or self.heads):
+            raise ValueError(
+                f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})"
+            )
+        if self.std < 0:
+            raise ValueError(f"std is {self.std}, but cannot be negative")
+
+    @property
+    def width(self) -> int:
+        """The columns of a key and of a value, together."""
+        return self.dim + (self.value_dim or self.dim)
+
+    def spec(self, device: torch.device, seed: int) -> Spec:
+        return Spec(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            dim=self.dim,
+            value_dim=self.value_dim,
+            dtype=self.dtype,
+            device=device,
+            deviation=self.std,
+            seed=seed,
+        )
+
+    def options(self) -> dict[str, Any]:
+        window = None if self.window is None else (self.window, -1)
+        options = {"window": window, "softcap": self.softcap, "scale": self.scale}
+        return {"causal": self.causal} | {k: v for k, v in options.items() if v is not None}
+
+    def fa3_options(self) -> dict[str, Any]:
+        return {
+            "causal": self.causal,
+            "window_size": (self.window or -1, -1),
+            "softcap": self.softcap or 0.0,
+            "softmax_scale": self.scale,
+        }
+
+    def request_flops(self, q_len: int, kv_len: int) -> float:
+        """Two products for each key that a query sees."""
+        pairs = _triangle(kv_len) - _triangle(kv_len - q_len) if self.causal else q_len * kv_len
+        if self.window is not None:
+            behind = kv_len - 1 - self.window  # The keys left of the last query's window.
+            pairs -= _triangle(behind) - _triangle(behind - q_len)
+        return 2.0 * pairs * self.heads * self.width
+
+    def keys_read(self, q_len: int, kv_len: int) -> int:
+        return kv_len if self.window is None else min(kv_len, q_len + self.window)
+
+
+def _triangle(count: int) -> int:
+    return count * (count + 1) // 2 if count > 0 else 0
+
+
+@cache
+def flash_attention_3() -> Any:
+    """Its module, or None if it is not installed."""
+    try:
+        return importlib.import_module("flash_attn_interface")
+    except ImportError:
+        return None
+
+
+def ours(
+    problems: Sequence[Problem], backend: str | None, name: str | None = None, **options: Any
+) -> list[Contender]:
+    """Our contender for a back end, or one for each operator."""
+    label = name or backend or "tilewright"
+    try:
+        operators = problems[0].operators(backend=None if backend == "each" else backend, **options)
+    except ValueError as error:
+        return [Contender(label, [], refusal=str(error))]
+    if backend == "each":
+        return [one for operator in operators for one in ours(problems, operator, **options)]
+    if not operators:
+        return [Contender(label, [], refusal="no operator supports this shape")]
+    calls = [
+        partial(p.call, p.q, p.k, p.v, *p.indices, backend=backend, **p.options | options)
+        for p in problems
+    ]
+    return [Contender(label, calls, operators[0])]
+
+
+def case_of(problem: Problem, contenders: Sequence[Contender]) -> Case:
+    """Checks a sample against fp64, and that the whole output is finite."""
+    expectation = cache(lambda: Expectation(problem, Sample.spread(problem)))
+
+    def fault(contender: Contender, out: torch.Tensor) -> str | None:
+        wrong = expectation().fault(out, strict=contender.operator is not None)
+        return wrong or (None if out.isfinite().all() else "out holds NaN or infinity")
+
+    return Case(contenders, fault)

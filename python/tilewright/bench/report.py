@@ -1,0 +1,168 @@
+"""Results as a table with a summary, and as JSON."""
+
+import statistics
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tilewright import __version__
+from tilewright.bench.device import Ceilings
+from tilewright.bench.runner import Entry, Results, Row
+from tilewright.bench.shapes import as_entry
+from tilewright.bench.suite import Shape
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Our speed over another contender's, on the rows of a group where both have a time."""
+
+    group: str
+    contender: str
+    rows: int
+    mean: float
+    geometric_mean: float
+    worst: float
+    worst_row: str
+
+
+@dataclass(frozen=True)
+class Rates:
+    tflops: float
+    gbps: float
+    ceiling: str  # The one that this shape would reach first: "matmul" or "read".
+    share_of_ceiling: float
+
+
+def rates(shape: Shape, microseconds: float, ceilings: Ceilings) -> Rates:
+    tflops, gbps = shape.flops() / microseconds / 1e6, shape.traffic() / microseconds / 1e3
+    share, ceiling = max(
+        (tflops / ceilings.matmul_tflops, "matmul"), (gbps / ceilings.read_gbps, "read")
+    )
+    return Rates(tflops, gbps, ceiling, share)
+
+
+def label(entry: Entry) -> str:
+    return f"{entry.name} (recorded)" if entry.recorded else entry.name
+
+
+def comparisons(results: Results) -> list[Comparison]:
+    found = defaultdict(list)
+    for row in results.rows:
+        for entry in row.entries[1:]:
+            if speedup := row.speedup(entry):
+                found[row.shape.group, label(entry)].append((speedup, row.shape.name))
+    summary = []
+    for (group, contender), pairs in found.items():
+        speedups = [speedup for speedup, _ in pairs]
+        means = statistics.mean(speedups), statistics.geometric_mean(speedups)
+        summary.append(Comparison(group, contender, len(pairs), *means, *min(pairs)))
+    return summary
+
+
+def speedup_over_other_row(results: Results, row: Row) -> float | None:
+    other = next((other for other in results.rows if other.shape.name == row.shape.versus), None)
+    return other.time / row.time if other and other.time and row.time else None
+
+
+def figure(value: float) -> str:
+    """At least three significant digits."""
+    return f"{value:.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.3g}"
+
+
+def _table(results: Results) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for heading in ("shape", "contender"):
+        table.add_column(heading, overflow="fold")
+    for heading in ("us", "TFLOP/s", "GB/s", "of ceiling", "speed-up"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for row in results.rows:
+        if not row.entries:
+            table.add_row(Text(row.shape.name), "FAILED" if row.error else "skipped")
+        for index, entry in enumerate(row.entries):
+            who = label(entry)
+            if entry.operator:
+                is_plain = index == 0 or entry.operator.startswith(entry.name)
+                who = entry.operator if is_plain else f"{who}: {entry.operator}"
+            cells = ["refused"]
+            if entry.microseconds:
+                rate = rates(row.shape, entry.microseconds, results.ceilings)
+                speedup = row.speedup(entry) if index else None
+                cells = [
+                    *map(figure, (entry.microseconds, rate.tflops, rate.gbps)),
+                    f"{rate.share_of_ceiling:.1%} {rate.ceiling}",
+                    "WRONG" if entry.fault else f"{speedup:.3f}" if speedup else "",
+                ]
+            style = "red" if entry.fault else "" if index else "bold"
+            table.add_row(*map(Text, ("" if index else row.shape.name, who, *cells)), style=style)
+    return table
+
+
+def _summary(results: Results) -> list[str]:
+    lines = []
+    for one in comparisons(results):
+        lines.append(
+            f"{one.group}, over {one.contender}: mean {one.mean:.3f}, geometric"
+            f" {one.geometric_mean:.3f}, worst {one.worst:.3f} ({one.worst_row}), of {one.rows}"
+        )
+    for row in results.rows:
+        if speedup := speedup_over_other_row(results, row):
+            lines.append(f"{row.shape.name}, over {row.shape.versus}: {speedup:.3f}")
+    if lines:
+        lines.insert(0, "Speed-up is our speed over the other's; below 1, we are slower.")
+    if any(entry.recorded for row in results.rows for entry in row.entries):
+        lines.append("Recorded times come from another H100, not from this run.")
+    if results.host_microseconds:
+        times = (f"{name} {time:.1f} us" for name, time in results.host_microseconds.items())
+        lines.append(f"Host time of a call: {', '.join(times)}")
+    for row in results.rows:
+        notes = [("skipped", row.skipped), ("FAILED", row.error)]
+        for entry in row.entries:
+            notes += [
+                (f"{entry.name} refused", entry.refusal),
+                (f"{entry.name} is WRONG", entry.fault),
+            ]
+        lines += [f"{row.shape.name}: {what}: {why}" for what, why in notes if why]
+    return lines
+
+
+def show(results: Results, console: Console) -> None:
+    ceilings = results.ceilings
+    console.print(f"{results.suite} on {results.device}")
+    console.print(
+        f"Measured ceilings: {figure(ceilings.matmul_tflops)} TFLOP/s in a sustained"
+        f" {ceilings.matmul_dtype} matmul, {figure(ceilings.read_gbps)} GB/s in a plain read\n"
+    )
+    console.print(_table(results))
+    console.print("", *_summary(results), sep="\n", soft_wrap=True)
+
+
+def as_json(results: Results) -> dict[str, Any]:
+    def contender(row: Row, entry: Entry) -> dict[str, Any]:
+        time = entry.microseconds
+        measured = asdict(rates(row.shape, time, results.ceilings)) if time else {}
+        return asdict(entry) | measured | {"speedup": row.speedup(entry)}
+
+    return {
+        "suite": results.suite,
+        "device": results.device,
+        "versions": {"tilewright": __version__, "torch": str(torch.__version__)},
+        "ceilings": asdict(results.ceilings),
+        "host_microseconds": results.host_microseconds,
+        "rows": [
+            {
+                "shape": as_entry(row.shape),
+                "skipped": row.skipped,
+                "error": row.error,
+                "speedup_over_versus": speedup_over_other_row(results, row),
+                "contenders": [contender(row, entry) for entry in row.entries],
+            }
+            for row in results.rows
+        ],
+        "summary": [asdict(one) for one in comparisons(results)],
+    }

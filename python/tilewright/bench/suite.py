@@ -1,0 +1,74 @@
+"""What a suite gives the runner. Nothing here, or in the runner, knows about attention."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+
+Call = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """One row of a benchmark. A subclass's fields are the keys that users write."""
+
+    name: str
+    group: str = "own"  # Means are taken over each group.
+    versus: str | None = None  # Another row, to compare our two times.
+
+    def flops(self) -> float:
+        """The arithmetic that the result needs."""
+        raise NotImplementedError
+
+    def traffic(self) -> float:
+        """The bytes that must be read or written at least once."""
+        raise NotImplementedError
+
+    def footprint(self) -> float:
+        """The bytes that one set of inputs and its output occupy."""
+        return self.traffic()
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to compute a row. Of several with one name, the fastest counts."""
+
+    name: str
+    calls: Sequence[Call]  # One for each set of inputs.
+    operator: str | None = None  # Ours name the operator that runs; peers do not.
+    context: Callable[[], AbstractContextManager[object]] = nullcontext
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Case:
+    """A shape with its inputs made. The first contender is the one that others are compared to."""
+
+    contenders: Sequence[Contender]
+    fault: Callable[[Contender, torch.Tensor], str | None]  # Checks the first call's result.
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """Who takes part, and where."""
+
+    device: torch.device
+    backends: Sequence[str | None]  # "each" stands for every operator that supports the shape.
+    peers: Sequence[str]
+
+
+S = TypeVar("S", bound=Shape)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Suite(Generic[S]):
+    name: str
+    shape_type: type[S]
+    prepare: Callable[[S, Lineup, int], Case]  # Makes this many sets of inputs.
+    peers: Callable[[torch.device], Sequence[str]]  # Those that can be had on a device.
+    # By device type, a shape for timing the host. A CPU does the work too, so it gets very little.
+    probes: Mapping[str, S]
+    # Microseconds on an H100 80GB HBM3 by peer and built-in row, for peers that are not installed.
+    recorded: Mapping[str, Mapping[str, float]] = field(default_factory=dict)

@@ -1,0 +1,75 @@
+"""`tilewright bench`: checks results, then times them beside the peers. See docs/bench.md."""
+
+import argparse
+from pathlib import Path
+
+from tilewright.bench import SUITES
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def milliseconds(text: str) -> float:
+    if not 0 < (value := float(text)) <= 60_000:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most 60000, not {text}")
+    return value
+
+
+def _rounds(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 1000:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 1000, not {text}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add_list(flag: str, text: str) -> None:
+        parser.add_argument(
+            flag, type=_names, action="extend", default=[], metavar="A,B", help=text
+        )
+
+    parser.add_argument(
+        "suite", nargs="?", choices=SUITES, default=SUITES[0], help="default: %(default)s"
+    )
+    add_list("--only", "run only these rows: names, patterns such as 'llama-*', or groups")
+    add_list("--peers", "time only these peers, or 'none'")
+    add_list("--backend", "force these back ends or operators; 'each' times every operator")
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE,...",
+        help="a shape of your own, such as heads=32,kv_heads=8,seq=4096,dim=128,causal=true",
+    )
+    parser.add_argument(
+        "--shapes",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="shapes in YAML or JSON",
+    )
+    parser.add_argument(
+        "--window",
+        type=milliseconds,
+        metavar="MS",
+        help="length of one timing (default: 350; 40 for memory-bound rows; 100 on a CPU)",
+    )
+    parser.add_argument(
+        "--rounds",
+        type=_rounds,
+        default=4,
+        metavar="N",
+        help="timings of each contender (default: 4)",
+    )
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure to a file")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw a chart: .png, .svg or .pdf"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from tilewright.bench import command
+
+    return command.run(args)
