@@ -19,7 +19,7 @@ list(FILTER hopper_sources INCLUDE REGEX "/src/cuda/[^/]+/hopper/.*\\.cu$")
 list(REMOVE_ITEM cuda_sources ${hopper_sources})
 
 tilewright_add_part(tilewright_cuda ${cuda_sources})
-target_link_libraries(tilewright_cuda PUBLIC CUDA::cudart_static)
+target_link_libraries(tilewright_cuda PUBLIC CUDA::toolkit)
 
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 tilewright_add_part(tilewright_hopper ${hopper_sources})

@@ -22,6 +22,12 @@ def clang_flags(source: Path, command: list[str]) -> list[str]:
     for previous, word in zip(["", *command], command, strict=False):
         if word.startswith(("-I", "-D", "-m", "-isystem", "-fopenmp")) or previous == "-isystem":
             flags.append(word)
+    # libstdc++ 12 calls its own deprecated functions, and clang blames the caller.
+    flags.append("-Wno-deprecated-declarations")
+    if "-fopenmp" in flags:
+        # clang-tidy's wheel has no omp.h, so it borrows the compiler's.
+        headers = subprocess.check_output([command[0], "-print-file-name=include"], text=True)
+        flags += ["-idirafter", headers.strip()]
     if source.suffix == ".cu":
         toolkit = Path(command[0]).resolve().parents[1]
         flags += ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"]

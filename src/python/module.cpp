@@ -148,8 +148,10 @@ ffi::Array<Record> describe_devices() {
 
 }  // namespace
 
+// NOLINTBEGIN(clang-diagnostic-unused-parameter): the macro leaves one unused.
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(operations, operations)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(build_info, describe_build)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(devices, describe_devices)
+// NOLINTEND(clang-diagnostic-unused-parameter)
 
 }  // namespace tilewright::python
