@@ -25,17 +25,20 @@ class FmaAttention {
 
   struct alignas(16) Shared {
     Square left, right;  ///< Q and K, then P and V.
+    Tile tile;
   };
 
-  TW_DEVICE FmaAttention(const Plan& plan, const Tile& tile, Shared& shared)
-      : plan_(plan), problem_(plan.problem), tile_(tile), shared_(shared) {}
+  TW_DEVICE FmaAttention(const Plan& plan, Shared& shared)
+      : plan_(plan), problem_(plan.problem), tile_(shared.tile), shared_(shared) {}
 
   TW_DEVICE void attend() {
     const Range needed = plan_.needed_keys(tile_);
     if (needed.size() == 0) return;
     for (int key = needed.begin / kSide * kSide; key < needed.end; key += kSide) {
       const auto key_starts = [&](const Strided& tensor) {
-        return [&, key](int row) { return plan_.key_start(tensor, tile_, needed, key + row); };
+        return [&, key](int row) {
+          return plan_.key_place(tile_, needed, key + row).start(tensor, tile_.kv_head);
+        };
       };
 
       Patch scores{};
@@ -49,7 +52,9 @@ class FmaAttention {
       }
 
       __syncthreads();
-    TW_UNROLL for (int i = 0; i < kPatch; ++i) softmax_row(scores[i], i, key);
+      for_each_place([&](int i, int j) { own_score(i, j) = scores[i][j]; });
+      make_logits(key);
+    TW_UNROLL for (int i = 0; i < kPatch; ++i) softmax_row(i);
 
       TW_UNROLL for (int square = 0; square < kSquares; ++square) {
         if (value_column(square) >= problem_.value_dim) break;
@@ -67,14 +72,14 @@ class FmaAttention {
     TW_UNROLL for (int i = 0; i < kPatch; ++i) factors[i] = finish_row(i);
 
     const Strided& out = problem_.out;
-    TW_UNROLL for (int square = 0; square < kSquares; ++square) {
+    TW_NO_UNROLL for (int square = 0; square < kSquares; ++square) {
       if (value_column(square) >= problem_.value_dim) break;
       __syncthreads();
-      TW_UNROLL for (int i = 0; i < kPatch; ++i) {
-        TW_UNROLL for (int j = 0; j < kPatch; ++j) {
-          shared_.left[own_row(i)][own_column(j)] = output_[square][i][j] * factors[i];
-        }
-      }
+      for_each_place([&](int i, int j) {
+        shared_.left[own_row(i)][own_column(j)] = output_[0][i][j] * factors[i];
+        // Registers cannot be indexed, so the later squares move up.
+        TW_UNROLL for (int s = 1; s < kSquares; ++s) output_[s - 1][i][j] = output_[s][i][j];
+      });
       __syncthreads();
       for_each_chunk([&](int row, int column) {
         const RowStart start = plan_.query_start(out, tile_, row);
@@ -178,9 +183,8 @@ class FmaAttention {
     if (key < visible.begin || key >= visible.end) return -INFINITY;
     const auto [head, query] = plan_.row(tile_, index);
 
-    // Rounded here, or an FMA with the maximum would leave a residue in a huge logit.
-    float x = __fmul_rn(score, logit_scale_);
-    if (problem_.softcap != 0.0F) x = __fmul_rn(problem_.softcap, tanhf(x / problem_.softcap));
+    float x = score * logit_scale_;
+    if (problem_.softcap != 0.0F) x = problem_.softcap * tanhf(x / problem_.softcap);
     if (const Strided& slopes = problem_.alibi_slopes; slopes.data != nullptr) {
       const auto distance = static_cast<float>(tile_.span.position(query) - key);
       x -= load_float(slopes, slopes.offset(tile_.request, head)) * fabsf(distance);
@@ -197,19 +201,28 @@ class FmaAttention {
     return logit == -INFINITY ? 0.0F : expf(logit - maximum);
   }
 
-  /// Turns the thread's i-th row of scores into probabilities, in the left square.
-  TW_DEVICE void softmax_row(float (&scores)[kPatch], int i, int first_key) {
-    float maximum = maximum_[i];
-    TW_UNROLL for (int j = 0; j < kPatch; ++j) {
-      scores[j] = logit(scores[j], own_row(i), first_key + own_key(j));
-      maximum = fmaxf(maximum, scores[j]);
+  TW_DEVICE float& own_score(int i, int j) { return shared_.left[own_row(i)][own_key(j)]; }
+
+  /// In shared memory, so that the code for every option exists once and not for each register.
+  TW_DEVICE void make_logits(int first_key) {
+    TW_NO_UNROLL for (int i = 0; i < kPatch; ++i) {
+      TW_NO_UNROLL for (int j = 0; j < kPatch; ++j) {
+        own_score(i, j) = logit(own_score(i, j), own_row(i), first_key + own_key(j));
+      }
     }
+  }
+
+  /// Turns the thread's i-th row of logits into probabilities.
+  TW_DEVICE void softmax_row(int i) {
+    float maximum = maximum_[i];
+    TW_UNROLL for (int j = 0; j < kPatch; ++j) maximum = fmaxf(maximum, own_score(i, j));
     maximum = across_row(maximum, [](float a, float b) { return fmaxf(a, b); });
 
     const float factor = weight(maximum_[i], maximum);
     float sum = 0.0F;
     TW_UNROLL for (int j = 0; j < kPatch; ++j) {
-      sum += shared_.left[own_row(i)][own_key(j)] = weight(scores[j], maximum);
+      own_score(i, j) = weight(own_score(i, j), maximum);
+      sum += own_score(i, j);
       TW_UNROLL for (auto& patch : output_) patch[i][j] *= factor;
     }
     sum_[i] = fmaf(sum_[i], factor, sum);

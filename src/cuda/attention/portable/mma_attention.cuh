@@ -31,20 +31,28 @@ class MmaAttention {
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kBlocksPerProcessor = kConfig.blocks_per_processor;
 
-  union Shared {
-    struct {
-      SharedTile<Element, kConfig.rows(), kConfig.dim> q;
-      SharedTile<Element, kKeys, kConfig.dim> k;
-      SharedTile<Element, kKeys, kValueDim> v;
-      Range visible[kConfig.rows()];  ///< Kept here, as the main loop has no registers to spare.
-    } in;
-    float out[kConfig.rows()][kValueDim];
+  struct Inputs {
+    SharedTile<Element, kConfig.rows(), kConfig.dim> q;
+    SharedTile<Element, kKeys, kConfig.dim> k;
+    SharedTile<Element, kKeys, kValueDim> v;
   };
-  static_assert(sizeof(Shared) <= kSharedMemoryLimit && kConfig.rows() <= Config::kThreads);
 
-  TW_DEVICE MmaAttention(const Plan& plan, const Tile& tile, Shared& shared)
-      : plan_(plan), problem_(plan.problem), tile_(tile), shared_(shared) {
-    logit_scale_ = kConfig.general ? plan.logit_scale(tile) : plan.scale;
+  struct Shared {
+    union {
+      Inputs in;
+      float out[kConfig.rows()][kValueDim];
+    };
+    // The main loop has no registers to spare for these.
+    Range visible[kConfig.rows()];
+    KeyPlace places[2][kConfig.general ? kKeys : 1];  ///< For this step and the next.
+    Tile tile;
+  };
+  static_assert(sizeof(Shared) <= kSharedMemoryLimit);
+  static_assert(kConfig.rows() <= kThreads && kKeys <= kThreads && (kKeys & (kKeys - 1)) == 0);
+
+  TW_DEVICE MmaAttention(const Plan& plan, Shared& shared)
+      : plan_(plan), problem_(plan.problem), tile_(shared.tile), shared_(shared) {
+    logit_scale_ = kConfig.general ? plan.logit_scale(tile_) : plan.scale;
     // A quantisation scale lies in device memory, and may be zero or negative.
     shapes_logits_ = kConfig.general && (needs_shaping(problem_) || !(logit_scale_ > 0.0F));
     softmax_scale_ = shapes_logits_ ? ptx::kLog2E : logit_scale_ * ptx::kLog2E;
@@ -59,38 +67,35 @@ class MmaAttention {
   }
 
   TW_DEVICE void attend() {
-    const Range needed = plan_.needed_keys(tile_);
-    if (needed.size() == 0) return;
-    const Range top = plan_.visible_keys(tile_, first_row());
-    const Range bottom = plan_.visible_keys(tile_, first_row() + kWarpRows - 1);
-    const Range seen_by_any{top.begin, first_row() < tile_.rows ? bottom.end : 0};
-    const Range seen_by_all{bottom.begin, top.end};
+    if (plan_.needed_keys(tile_).size() == 0) return;
+    fetch_q();
+    if (const int row = static_cast<int>(threadIdx.x); row < kConfig.rows()) {
+      shared_.visible[row] = plan_.visible_keys(tile_, row);
+    }
+    __syncthreads();
 
     // Steps start at multiples of kKeys, so a row's result does not depend on the tile's height.
-    int key = needed.begin / kKeys * kKeys;
-    fetch_q();
-    fetch_k(needed, key);
-    if (const int row = static_cast<int>(threadIdx.x); row < kConfig.rows()) {
-      shared_.in.visible[row] = plan_.visible_keys(tile_, row);
-    }
+    int key = needed().begin / kKeys * kKeys;
     if constexpr (kConfig.general) {
-      ptx::wait_for_copies();
-      shared_.in.q.widen(problem_.q);
+      find_keys(key);
+      receive(shared_.in.q, problem_.q);
     }
-    TW_NO_UNROLL for (; key < needed.end; key += kKeys) {
-      const bool has_work = key < seen_by_any.end && key + kKeys > seen_by_any.begin;
-      Scores scores{};
-
+    fetch_k(key);
+    TW_NO_UNROLL for (; key < needed().end; key += kKeys) {
       receive(shared_.in.k, problem_.k);
-      fetch_v(needed, key);
-      if (has_work) multiply_q_k(scores);
+      fetch_v(key);
+      if constexpr (kConfig.general) find_keys(key + kKeys);
+      const bool has_work = sees_any(key);
+      Scores scores{};
+      if (has_work) {
+        multiply_q_k(scores);
+        if (shapes_logits_) shape(scores, key);
+        if (!sees_all(key)) hide(scores, key);
+      }
 
       receive(shared_.in.v, problem_.v);
-      if (key + kKeys < needed.end) fetch_k(needed, key + kKeys);
+      if (key + kKeys < needed().end) fetch_k(key + kKeys);
       if (!has_work) continue;
-
-      if (shapes_logits_) shape(scores, key);
-      if (key < seen_by_all.begin || key + kKeys > seen_by_all.end) hide(scores, key);
       Probabilities probabilities;
       TW_UNROLL for (int f = 0; f < kFragments; ++f) {
         softmax_[f].update(scores[f], softmax_scale_, probabilities[f], output_[f]);
@@ -101,8 +106,8 @@ class MmaAttention {
 
   /// Results pass through shared memory, which turns a fragment's pairs into whole chunks.
   TW_DEVICE void store() {
-    const float output_scale = kConfig.general ? plan_.output_scale(tile_) : 1.0F;
     __syncthreads();
+    const float output_scale = kConfig.general ? plan_.output_scale(tile_) : 1.0F;
     for_each_row([&](int f, int half, int row) {
       const float factor = finish_row(softmax_[f].total(half, softmax_scale_), row) * output_scale;
       TW_UNROLL for (int i = 0; i < kValueDim / 4; i += 2) {
@@ -133,8 +138,23 @@ class MmaAttention {
   }
 
  private:
-  static TW_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / 32); }
-  static TW_DEVICE int first_row() { return warp_index() * kWarpRows; }
+  static TW_DEVICE int first_row() { return static_cast<int>(threadIdx.x / 32) * kWarpRows; }
+
+  [[nodiscard]] TW_DEVICE Range needed() const {
+    return {.begin = shared_.visible[0].begin, .end = shared_.visible[kConfig.rows() - 1].end};
+  }
+
+  // Whether the warp's rows see a step's keys. The first and the last row bound the others.
+
+  [[nodiscard]] TW_DEVICE bool sees_any(int key) const {
+    const Range* rows = shared_.visible + first_row();
+    return first_row() < tile_.rows && key + kKeys > rows[0].begin && key < rows[kWarpRows - 1].end;
+  }
+
+  [[nodiscard]] TW_DEVICE bool sees_all(int key) const {
+    const Range* rows = shared_.visible + first_row();
+    return key >= rows[kWarpRows - 1].begin && key + kKeys <= rows[0].end;
+  }
 
   /// Calls visit(fragment, half, row in the tile) for each row of which the thread has a part.
   template <class Visit>
@@ -146,16 +166,6 @@ class MmaAttention {
     }
   }
 
-  template <class Buffer, class StartOf>
-  static TW_DEVICE void fetch(Buffer& buffer, const Strided& tensor, bool is_chunked, int width,
-                              StartOf start_of) {
-    if constexpr (kConfig.general) {
-      buffer.fetch(tensor, is_chunked, width, start_of);
-    } else {
-      buffer.fetch_chunks(tensor, width, start_of);
-    }
-  }
-
   /// After this barrier the buffer is full, and no warp still reads the other one.
   template <class Buffer>
   static TW_DEVICE void receive(Buffer& buffer, const Strided& tensor) {
@@ -164,35 +174,58 @@ class MmaAttention {
     __syncthreads();
   }
 
-  [[nodiscard]] TW_DEVICE RowStart key_start(const Strided& tensor, Range needed, int key) const {
-    return kConfig.general ? plan_.key_start(tensor, tile_, needed, key)
-                           : Plan::unpaged_key_start(tensor, tile_, needed, key);
+  /// Looks up each key of a step once, for all the threads that will fetch a part of it. The last
+  /// warps do so, as they are the ones without rows in a decode step.
+  TW_DEVICE void find_keys(int key) {
+    const int row = static_cast<int>(threadIdx.x) - (kThreads - kKeys);
+    if (row >= 0) places(key)[row] = plan_.key_place(tile_, needed(), key + row);
+  }
+
+  [[nodiscard]] TW_DEVICE KeyPlace* places(int key) const {
+    return shared_.places[(key & kKeys) != 0 ? 1 : 0];
   }
 
   TW_DEVICE void fetch_q() {
-    fetch(shared_.in.q, problem_.q, plan_.q_is_chunked, problem_.dim,
-          [&](int row) { return plan_.query_start(problem_.q, tile_, row); });
+    const auto start_of = [&, tile = tile_](int row) {
+      return plan_.query_start(problem_.q, tile, row);
+    };
+    if constexpr (kConfig.general) {
+      shared_.in.q.fetch(problem_.q, plan_.q_is_chunked, problem_.dim, start_of);
+    } else {
+      shared_.in.q.fetch_chunks(problem_.q, problem_.dim, start_of);
+    }
   }
 
-  TW_DEVICE void fetch_k(Range needed, int key) {
-    fetch(shared_.in.k, problem_.k, plan_.k_is_chunked, problem_.dim,
-          [&](int row) { return key_start(problem_.k, needed, key + row); });
+  TW_DEVICE void fetch_k(int key) {
+    fetch_step(shared_.in.k, problem_.k, plan_.k_is_chunked, {0, problem_.dim}, key);
   }
 
-  TW_DEVICE void fetch_v(Range needed, int key) {
-    const int width = problem_.value_dim - tile_.first_column;
-    fetch(shared_.in.v, problem_.v, plan_.v_is_chunked, width, [&](int row) {
-      RowStart start = key_start(problem_.v, needed, key + row);
-      start.offset += tile_.first_column * problem_.v.column;
-      return start;
-    });
+  TW_DEVICE void fetch_v(int key) {
+    const int first = kValueDim == kWidestSlice ? tile_.first_column : 0;
+    fetch_step(shared_.in.v, problem_.v, plan_.v_is_chunked, {first, problem_.value_dim}, key);
+  }
+
+  template <class Buffer>
+  TW_DEVICE void fetch_step(Buffer& buffer, const Strided& tensor, bool is_chunked, Range columns,
+                            int key) {
+    const int width = columns.end - columns.begin;
+    if constexpr (kConfig.general) {
+      buffer.fetch(tensor, is_chunked, width, [&](int row) {
+        return places(key)[row].start(tensor, tile_.kv_head, columns.begin);
+      });
+    } else {
+      const std::int64_t origin =
+          tensor.offset(tile_.request, tile_.kv_head, tile_.span.kv_start) + columns.begin;
+      buffer.fetch_run(static_cast<const Element*>(tensor.data) + origin, tensor.row, key, needed(),
+                       width);
+    }
   }
 
   TW_DEVICE void multiply_q_k(Scores& scores) const {
     TW_UNROLL for (int step = 0; step < kConfig.dim / 16; ++step) {
       std::uint32_t q[kFragments][4];
       TW_UNROLL for (int f = 0; f < kFragments; ++f) {
-        shared_.in.q.read_left(q[f], (warp_index() * kFragments) + f, step);
+        shared_.in.q.read_left(q[f], first_row(), f, step);
       }
       TW_UNROLL for (int square = 0; square < kKeys / 16; ++square) {
         std::uint32_t k[4];
@@ -235,7 +268,7 @@ class MmaAttention {
 
   TW_DEVICE void hide(Scores& scores, int key) const {
     for_each_row([&](int f, int half, int row) {
-      hide_outside(scores[f], half, key, shared_.in.visible[row]);
+      hide_outside(scores[f], half, key, shared_.visible[row]);
     });
   }
 
@@ -252,7 +285,8 @@ class MmaAttention {
   /// Swizzled against bank conflicts, both for pairs from four rows and for a row's chunks.
   template <class Vector>
   TW_DEVICE Vector& staged(int row, int column) {
-    return reinterpret_cast<Vector&>(shared_.out[row][column ^ (row % 4 * 8) ^ (column / 32 % 2 * 4)]);
+    return reinterpret_cast<Vector&>(
+        shared_.out[row][column ^ (row % 4 * 8) ^ (column / 32 % 2 * 4)]);
   }
 
   const Plan& plan_;

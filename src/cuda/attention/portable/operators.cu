@@ -20,9 +20,11 @@ template <class Attention>
 __global__ void __launch_bounds__(Attention::kThreads, Attention::kBlocksPerProcessor)
     attention_kernel(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(128) std::byte shared[];
-  const Tile tile = plan.tile(plan.first_block + blockIdx.x);
-  if (tile.rows == 0) return;
-  Attention attention(plan, tile, reinterpret_cast<Attention::Shared&>(shared));
+  auto& memory = reinterpret_cast<Attention::Shared&>(shared);
+  if (threadIdx.x == 0) memory.tile = plan.tile(plan.first_block + blockIdx.x);
+  __syncthreads();
+  if (memory.tile.rows == 0) return;
+  Attention attention(plan, memory);
   attention.attend();
   attention.store();
 }
@@ -31,7 +33,7 @@ namespace {
 
 /// Rough rates on an H100, which only have to rank these kernels and put them behind Hopper's.
 constexpr double kPlainTeraflops = 300;
-constexpr double kGeneralTeraflops = 200;
+constexpr double kGeneralTeraflops = 160;
 constexpr double kFmaTeraflops = 20;
 
 template <class Attention>
@@ -61,13 +63,13 @@ class PortableOperator : public Operator<AttentionProblem> {
   /// Lengths lie on the device, so this counts every tile as whole and every key as visible.
   [[nodiscard]] double microseconds(const AttentionProblem& problem, const Target& target,
                                     int columns, double teraflops) const {
-    constexpr double kOverhead = 5;
+    constexpr int kTileOverheadKeys = 256;  // Finding the tile, loading Q and storing the output.
+    const double overhead = problem.layout == KvLayout::kDense ? 5 : 10;
     constexpr double kH100Processors = 132;
     const auto waves = ceil_div<std::int64_t>(plan_for(problem).blocks(), target.processors);
-    const int keys = round_up(problem.kv_rows, info().tile_columns);
+    const int keys = round_up(problem.kv_rows, info().tile_columns) + kTileOverheadKeys;
     const double tile_flops = 2.0 * info().tile_rows * keys * columns;
-    return kOverhead +
-           (static_cast<double>(waves) * tile_flops * kH100Processors / teraflops / 1e6);
+    return overhead + (static_cast<double>(waves) * tile_flops * kH100Processors / teraflops / 1e6);
   }
 
  private:

@@ -52,6 +52,17 @@ struct RowStart {
   bool exists = false;
 };
 
+/// Where a key lies in both K and V.
+struct alignas(8) KeyPlace {
+  int batch = 0, row = 0;  ///< `batch` is a page in a paged cache.
+
+  /// `batch` is negative for a key that must not be read.
+  [[nodiscard]] TW_HOST_DEVICE RowStart start(const Strided& tensor, int kv_head,
+                                              int column = 0) const {
+    return {.offset = tensor.offset(batch, kv_head, row, column), .exists = batch >= 0};
+  }
+};
+
 /// A kernel's only argument.
 struct Plan {
   AttentionProblem problem;
@@ -125,23 +136,14 @@ struct Plan {
             .exists = index < tile.rows};
   }
 
-  /// For K and V, unless they are paged.
-  [[nodiscard]] static TW_HOST_DEVICE RowStart unpaged_key_start(const Strided& tensor,
-                                                                 const Tile& tile, Range needed,
-                                                                 int key) {
-    return {.offset = tensor.offset(tile.request, tile.kv_head, tile.span.kv_start + key),
-            .exists = key >= needed.begin && key < needed.end};
-  }
-
-  /// For K and V. `needed` is not empty.
-  [[nodiscard]] TW_HOST_DEVICE RowStart key_start(const Strided& tensor, const Tile& tile,
-                                                  Range needed, int key) const {
-    if (problem.layout != KvLayout::kPaged) return unpaged_key_start(tensor, tile, needed, key);
-    const int nearest = clamp(key, needed.begin, needed.end - 1);  // Stays inside the table.
-    const int column = by_page_size.divide(nearest);
-    const int page = problem.page(tile.request, column);
-    return {.offset = tensor.offset(page, tile.kv_head, nearest - (column * problem.page_size)),
-            .exists = nearest == key && page >= 0};
+  /// A key outside `needed` is not even looked up, as its column may lie outside the table.
+  [[nodiscard]] TW_HOST_DEVICE KeyPlace key_place(const Tile& tile, Range needed, int key) const {
+    if (key < needed.begin || key >= needed.end) return {.batch = -1};
+    if (problem.layout != KvLayout::kPaged) {
+      return {.batch = tile.request, .row = tile.span.kv_start + key};
+    }
+    const int column = by_page_size.divide(key);
+    return {.batch = problem.page(tile.request, column), .row = key - (column * problem.page_size)};
   }
 
   /// What turns a product of stored Q and K into a logit.

@@ -23,19 +23,27 @@ class SharedTile {
   /// RowStart. An fp8 chunk fills half of its place, until widen().
   template <class Stored = Element, class StartOf>
   TW_DEVICE void fetch_chunks(const Strided& tensor, int width, StartOf start_of) {
-    RowStart starts[kPasses];  // Found first, so that reads of a page table overlap.
-    TW_UNROLL for (int pass = 0; pass < kPasses; ++pass) starts[pass] = start_of(own_row(pass));
     TW_UNROLL for (int pass = 0; pass < kPasses; ++pass) {
-      const Stored* row = static_cast<const Stored*>(tensor.data) + starts[pass].offset;
-      TW_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::copy_async<sizeof(Chunk<Stored>)>(ptx::shared_address(bytes_) + own_place(pass, panel),
-                                               row + own_column(0) + (panel * kPanelColumns),
-                                               starts[pass].exists && own_column(panel) < width);
-      }
+      const RowStart start = start_of(own_row(pass));
+      copy_row(pass, static_cast<const Stored*>(tensor.data) + start.offset + own_column(0),
+               start.exists, width);
     }
   }
 
-  /// The same for a tensor of Element or fp8 with any strides.
+  /// The same for evenly spaced rows, whose addresses cost one addition each. The tile gets rows
+  /// `first` and on, of which those outside `existing` are zeros.
+  TW_DEVICE void fetch_run(const Element* origin, std::int64_t stride, int first, Range existing,
+                           int width) {
+    const int row = first + own_row(0);
+    const Element* from = origin + (row * stride) + own_column(0);
+    TW_UNROLL for (int pass = 0; pass < kPasses; ++pass, from += kPassRows * stride) {
+      const int ahead = row - existing.begin + (pass * kPassRows);
+      copy_row(pass, from, static_cast<unsigned>(ahead) < static_cast<unsigned>(existing.size()),
+               width);
+    }
+  }
+
+  /// As fetch_chunks(), for a tensor of Element or fp8 with any strides.
   template <class StartOf>
   TW_DEVICE void fetch(const Strided& tensor, bool is_chunked, int width, StartOf start_of) {
     if (is_float8(tensor)) {
@@ -63,9 +71,10 @@ class SharedTile {
 
   // Each of these reads the square of 16 x 16 at (16 * down, 16 * across).
 
-  /// As a left operand.
-  TW_DEVICE void read_left(std::uint32_t (&to)[4], int down, int across) const {
-    ptx::load_matrices(to, square(lane_index() % 16, lane_index() / 16, down, across));
+  /// As a left operand, counting from a warp's first row.
+  TW_DEVICE void read_left(std::uint32_t (&to)[4], int first_row, int down, int across) const {
+    ptx::load_matrices(to,
+                       square(first_row + (lane_index() % 16), lane_index() / 16, down, across));
   }
 
   /// As two right operands, for the left and the right eight columns.
@@ -105,8 +114,19 @@ class SharedTile {
            (((panel * Rows) + (pass * kPassRows)) * kRowBytes);
   }
   [[nodiscard]] TW_DEVICE std::uint32_t square(int row, int chunk, int down, int across) const {
-    return ptx::shared_address(bytes_) + (place_of(row, chunk) ^ (across % 4 * 2 * kChunkBytes)) +
+    // The XOR covers the tile's aligned base too, or each square would get its own register.
+    const std::uint32_t first = ptx::shared_address(bytes_) + place_of(row, chunk);
+    return (first ^ (across % 4 * 2 * kChunkBytes)) +
            (((across / 4 * Rows) + (16 * down)) * kRowBytes);
+  }
+
+  template <class Stored>
+  TW_DEVICE void copy_row(int pass, const Stored* own_first_chunk, bool exists, int width) {
+    TW_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::copy_async<sizeof(Chunk<Stored>)>(ptx::shared_address(bytes_) + own_place(pass, panel),
+                                             own_first_chunk + (panel * kPanelColumns),
+                                             exists && own_column(panel) < width);
+    }
   }
 
   static TW_DEVICE bool is_float8(const Strided& tensor) {
