@@ -36,17 +36,11 @@ std::vector<Target> read_targets() {
 
 // The runtime cannot say that a thread has no context. It answers "device 0", and going back to
 // that device would create a context there, which takes hundreds of megabytes.
-struct ContextFunctions {
-  decltype(&cuCtxGetCurrent) get;
-  decltype(&cuCtxSetCurrent) set;
-};
-
-const ContextFunctions& context_functions() {
-  static const ContextFunctions functions{
-      .get = reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent")),
-      .set = reinterpret_cast<decltype(&cuCtxSetCurrent)>(driver_function("cuCtxSetCurrent")),
-  };
-  return functions;
+CUcontext current_context() {
+  static auto* const get =
+      reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
+  CUcontext context = nullptr;
+  return get(&context) == CUDA_SUCCESS ? context : nullptr;
 }
 
 }  // namespace
@@ -83,19 +77,22 @@ void* driver_function(const char* name) {
 }
 
 DeviceGuard::DeviceGuard(int device) {
-  CUcontext context = nullptr;
-  if (context_functions().get(&context) == CUDA_SUCCESS && context != nullptr) {
+  static void* const set_context = driver_function("cuCtxSetCurrent");
+  CUcontext context = current_context();
+  if (context != nullptr) {
     int current = 0;
     check(cudaGetDevice(&current), "reading the current device");
     if (current == device) return;
   }
   check(cudaSetDevice(device), "selecting the tensors' device");
   previous_context_ = context;
-  switched_ = true;
+  set_context_ = set_context;
 }
 
 DeviceGuard::~DeviceGuard() {
-  if (switched_) context_functions().set(static_cast<CUcontext>(previous_context_));
+  if (set_context_ == nullptr) return;
+  reinterpret_cast<decltype(&cuCtxSetCurrent)>(set_context_)(
+      static_cast<CUcontext>(previous_context_));
 }
 
 StreamBuffer::StreamBuffer(std::size_t bytes, void* stream) : stream_(stream) {

@@ -32,7 +32,7 @@ class DeviceGuard {
 
  private:
   void* previous_context_ = nullptr;
-  bool switched_ = false;
+  void* set_context_ = nullptr;  ///< cuCtxSetCurrent, if there is anything to put back.
 };
 
 /// Memory on the current device, for the work that enters `stream` during this object's life.
