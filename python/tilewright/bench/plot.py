@@ -41,7 +41,8 @@ def _panel(
     axes.axvline(factor * limit, color="#555555", linestyle="--", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(rows)), [row.shape.name for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_xlabel(f"{unit} (dashed: the measured {ceiling} ceiling, {factor * limit:.0f})")
+    source = "a plain read" if by_memory else "torch's sustained matmul"
+    axes.set_xlabel(f"{unit} (dashed: {source}, {factor * limit:.0f})")
     axes.margins(x=0.08)
     axes.spines[["top", "right"]].set_visible(False)
 

@@ -135,7 +135,7 @@ def show(results: Results, console: Console) -> None:
     ceilings = results.ceilings
     console.print(f"{results.suite} on {results.device}")
     console.print(
-        f"Measured ceilings: {figure(ceilings.matmul_tflops)} TFLOP/s in a sustained"
+        f"Measured ceilings: {figure(ceilings.matmul_tflops)} TFLOP/s in torch's sustained"
         f" {ceilings.matmul_dtype} matmul, {figure(ceilings.read_gbps)} GB/s in a plain read\n"
     )
     console.print(_table(results))

@@ -6,7 +6,8 @@ import math
 import reprlib
 import types
 import typing
-from collections.abc import Iterable
+import unicodedata
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,16 @@ class _Loader(yaml.BaseLoader):
     """Leaves scalars as text, since YAML's own guesses turn 010 into 8 and 1e-2 into a string."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        return _mapping(
+        mapping = _mapping(
             (self.construct_scalar(key), self.construct_object(value, deep))
             for key, value in node.value
         )
+        merged = mapping.pop("<<", [])
+        for defaults in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(defaults, dict):
+                raise ValueError("<< must merge a mapping, or a list of them")
+            mapping = defaults | mapping
+        return mapping
 
 
 def built_in(suite: Suite[S], device: torch.device) -> list[S]:
@@ -119,40 +126,41 @@ def _convert(key: str, value: object, kind: Any) -> Any:
             raise ValueError(f"{key} has {reprlib.repr(value)} where it needs {needed}")
         return tuple(_convert(key, item, part) for item, part in zip(value, parts, strict=True))
 
-    if not isinstance(value, list | dict):
-        text = str(value).strip()
-        if kind is str and text.isprintable():
-            return text
-        if kind is bool and text.lower() in _FLAGS:
-            return _FLAGS[text.lower()]
-        if kind is torch.dtype and text.lower() in _DTYPE_SPELLINGS:
-            return _DTYPE_SPELLINGS[text.lower()]
-        number = _number(text)
-        if kind is float and math.isfinite(number):
-            return number
-        # 1.000 may be a thousand, so a whole number has no decimal point, unless it ends in ".0".
-        if (
-            kind is int
-            and "." not in text.removesuffix(".0")
-            and 1 <= number <= LARGEST_NUMBER
-            and number.is_integer()
-        ):
-            return int(number)
-    needed = {
-        str: "one line of text",
-        bool: "true or false",
-        torch.dtype: f"one of {', '.join(DTYPES)}",
-        float: "a number",
-        int: f"a whole number from 1 to {LARGEST_NUMBER}",
-    }[kind]
+    read, needed = _SCALARS[kind]
+    try:
+        if not isinstance(value, list | dict):
+            return read(str(value).strip())
+    except (ValueError, KeyError):
+        pass
     raise ValueError(f"{key} is {reprlib.repr(value)}, but must be {needed}")
 
 
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
+def _line(text: str) -> str:
+    if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
+        raise ValueError(text)
+    return text
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
+
+
+def _count(text: str) -> int:
+    # Spreadsheets write 64.0 for 64, but 1.000 may be a thousand.
+    if not 1 <= (number := int(text.removesuffix(".0"))) <= LARGEST_NUMBER:
+        raise ValueError(text)
+    return number
+
+
+_SCALARS: dict[type, tuple[Callable[[str], object], str]] = {
+    str: (_line, "one line of text"),
+    float: (_finite, "a number"),
+    int: (_count, f"a whole number from 1 to {LARGEST_NUMBER}"),
+    bool: (lambda text: _FLAGS[text.lower()], "true or false"),
+    torch.dtype: (lambda text: _DTYPE_SPELLINGS[text.lower()], f"one of {', '.join(DTYPES)}"),
+}
 
 
 def as_entry(shape: Any) -> dict[str, Any]:

@@ -18,7 +18,8 @@
 - {name: llama-512, group: model, heads: 32, kv_heads: 8, seq: 512, dim: 128, causal: true}
 - {name: llama-2k, group: model, heads: 32, kv_heads: 8, seq: 2048, dim: 128, causal: true}
 - {name: llama-16k, group: model, heads: 32, kv_heads: 8, seq: 16384, dim: 128, causal: true}
-- {name: gptoss-4k, group: model, batch: 2, heads: 64, kv_heads: 8, seq: 4096, dim: 64, causal: true}
+- {name: gptoss-4k, group: model, batch: 2, heads: 64, kv_heads: 8, seq: 4096, dim: 64,
+   causal: true}
 - {name: gemma-8k, group: model, heads: 16, kv_heads: 8, seq: 8192, dim: 256, causal: true}
 - {name: vit-729, group: model, batch: 64, heads: 16, seq: 729, dim: 72}
 - {name: video-32k, group: model, heads: 12, seq: 32760, dim: 128}

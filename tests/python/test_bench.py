@@ -1,0 +1,171 @@
+"""`tilewright bench`: its arithmetic, its output, and what it does with wrong or refused work."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tilewright
+from tilewright.bench import attention, command, paged, shapes, timing
+from tilewright.bench.device import Ceilings
+from tilewright.cli import main
+
+SMALL = "heads=2,seq=40,dim=16"
+SMALL_PAGED = "heads=2,dim=16,requests=[[2,1,70],[1,9,20]]"
+
+
+@pytest.fixture
+def bench(device, tmp_path, capsys, monkeypatch):
+    """Runs the command briefly, under fixed ceilings. Gives its status, its text and its JSON."""
+    monkeypatch.setattr(command, "measure_ceilings", lambda *_: Ceilings(1.0, "fp32", 100.0))
+
+    def run(*words):
+        path = tmp_path / "results.json"
+        path.unlink(missing_ok=True)
+        flags = ["--window", "1", "--rounds", "2", "--json", str(path)]
+        status = main(["bench", *flags, *words, *["--cpu"] * (device.type == "cpu")])
+        text = "".join(capsys.readouterr())
+        return status, text, json.loads(path.read_text()) if path.exists() else None
+
+    return run
+
+
+def test_figures_follow_from_the_times(bench, device, tmp_path):
+    name = "[bold]$a_$:smile:"
+    picture = tmp_path / "chart.png"
+    shape = f"name='{name}',{SMALL},causal=true"
+    status, text, results = bench("--shape", shape, "--shape", SMALL, "--plot", str(picture))
+    assert status == 0, text
+    assert name in text
+    assert ("on the CPU" in text) == (device.type == "cpu")
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+    ours, peer, *_ = results["rows"][0]["contenders"]
+    assert ours["operator"] in text
+    assert ours["microseconds"] == pytest.approx(sum(ours["rounds"]) / 2)
+    assert ours["tflops"] == pytest.approx(4 * 2 * 16 * (40 * 41 / 2) / ours["microseconds"] / 1e6)
+    assert ours["gbps"] == pytest.approx(4 * 2 * 40 * 16 * 2 / ours["microseconds"] / 1e3)
+    assert peer["speedup"] == pytest.approx(peer["microseconds"] / ours["microseconds"])
+    speedups = [row["contenders"][1]["speedup"] for row in results["rows"]]
+    assert results["summary"][0]["mean"] == pytest.approx(sum(speedups) / 2)
+    assert results["summary"][0]["worst"] == min(speedups)
+    assert results["host_microseconds"]["tilewright"] > 0
+
+
+def test_a_wrong_result_fails_and_earns_no_ratio(bench, monkeypatch):
+    right = tilewright.attention
+
+    def wrong(q, k, v, **options):
+        return right(q, k[:, :, :-8], v[:, :, :-8], **options)
+
+    monkeypatch.setattr("tilewright.testing.Problem.operators", lambda *_, **__: ["broken"])
+    monkeypatch.setattr(tilewright, "attention", wrong)
+    monkeypatch.setattr(command, "time_the_host", lambda *_: {})
+    status, text, results = bench("--shape", SMALL)
+    assert status == 1
+    assert "tilewright is WRONG" in text
+    assert results["summary"] == []
+
+
+def test_refusals_and_shapes_that_are_too_big_let_the_rest_go_on(bench):
+    entries = [
+        "name=huge,batch=60000,heads=60000,seq=1,dim=128",
+        "name=endless,heads=1,seq=10000000,dim=8",
+        "name=wide,heads=1,seq=8,dim=600",
+        f"name=capped,{SMALL},softcap=5",
+        f"name=unequal,{SMALL},value_dim=512,dtype=fp32",
+        f"name=plain,{SMALL}",
+    ]
+    status, text, results = bench(*(word for entry in entries for word in ("--shape", entry)))
+    assert status == 0, text
+    for words in ("huge: skipped: needs", "endless: skipped: one call", "wide: skipped", "576"):
+        assert words in text
+    for row in results["rows"][3:5]:
+        assert row["contenders"][0]["microseconds"]
+        assert row["contenders"][1]["refusal"]
+    assert results["summary"][0]["rows"] == 1
+
+
+def test_each_operator_can_be_timed(bench):
+    _, _, results = bench("--shape", SMALL, "--backend", "each", "--peers", "none")
+    contenders = results["rows"][0]["contenders"]
+    assert contenders
+    assert all(one["name"] == one["operator"] and one["microseconds"] for one in contenders)
+
+
+@pytest.mark.paged
+def test_paged_rows_compare_with_each_other_and_with_the_invariant_mode(bench):
+    fp8 = f"name=b,{SMALL_PAGED},cache_dtype=e4m3,versus=a"
+    words = ["--shape", f"name=a,{SMALL_PAGED}", "--shape", fp8, "--peers", "invariant"]
+    status, text, results = bench("paged", *words)
+    assert status == 0, text
+    first, second = (row["contenders"][0]["microseconds"] for row in results["rows"])
+    assert results["rows"][1]["speedup_over_versus"] == pytest.approx(first / second)
+    assert results["summary"][0]["contender"] == "invariant"
+
+
+@pytest.mark.paged
+@pytest.mark.parametrize("card", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
+def test_recorded_times_stand_in_only_on_their_card_and_their_shapes(bench, monkeypatch, card):
+    monkeypatch.setattr(command, "device_name", lambda _: card)
+    monkeypatch.setattr(paged, "flash_attention_3", lambda: None)
+    _, text, results = bench("paged", "--only", "mixed-small")
+    recorded = [one["microseconds"] for one in results["rows"][0]["contenders"] if one["recorded"]]
+    assert recorded == ([15.1] if "H100" in card else [])
+    assert ("fa3 (recorded)" in text) == ("H100" in card)
+    assert "recorded" not in bench("paged", "--shape", f"name=mixed-small,{SMALL_PAGED}")[1]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--only", "lama"], "--only 'lama'"),
+        (["--peers", "abacus"], "--peers 'abacus'"),
+        (["--shape", SMALL, "--backend", "abacus"], "abacus"),
+        (["--plot", "chart.txt"], "--plot"),
+        (["--json", "no/such/folder.json"], "--json"),
+        (["--shapes", "no-such-file.yaml"], "no-such-file.yaml"),
+        (["--shape", f"name=a,{SMALL}"] * 2, "two shapes"),
+        (["--shape", f"{SMALL},versus=b"], "versus"),
+    ],
+    ids=str,
+)
+def test_bad_flags_are_named(bench, words, cause):
+    status, text, _ = bench(*words)
+    assert status == 2
+    assert cause in text
+
+
+def test_ceilings_are_measured(device):
+    ceilings = command.measure_ceilings(device, 1)
+    assert 1e-4 < ceilings.matmul_tflops < 1e4
+    assert 1e-2 < ceilings.read_gbps < 2e4
+
+
+def test_contenders_take_turns_in_windows_of_equal_length():
+    log = []
+    timers = [lambda passes, time=time: log.append((time, passes)) or time for time in (10, 50)]
+    assert timing.race(timers, calls=2, window_ms=4, rounds=2) == [[10, 10], [50, 50]]
+    turns = [[(10, 50), (10, 200)], [(50, 10), (50, 40)]]
+    assert log[4:] == turns[0] + turns[1] + turns[1] + turns[0]
+
+
+@pytest.mark.parametrize("window", [None, 1, 7, 100])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("q_len", "kv_len"), [(1, 30), (9, 30), (30, 30), (30, 9)])
+def test_only_visible_keys_count_as_work(q_len, kv_len, causal, window):
+    shape = attention.DenseShape(name="", heads=1, dim=1, seq=q_len, kv_seq=kv_len)
+    distance = torch.arange(kv_len - q_len, kv_len)[:, None] - torch.arange(kv_len)
+    seen = ((distance >= 0) | (not causal)) & (distance <= (window or 999))
+    assert replace(shape, causal=causal, window=window).flops() == 4 * seen.sum()
+
+
+def test_the_gpu_workloads():
+    dense, steps = (shapes.built_in(m.SUITE, torch.device("cuda")) for m in (attention, paged))
+    assert [shape.group for shape in dense] == ["judge"] * 6 + ["model"] * 7
+    assert [s.name for s in steps if s.group == "serving"] == list(paged.SUITE.recorded["fa3"])
+    traffic = {shape.name: shape.traffic() for shape in steps}
+    assert traffic["decode-64x4k"] == 2**30 + 2**20
+    assert traffic["decode-64x4k-fp8"] == 2**29 + 2**20
+    assert traffic["mla-16"] == 2 * 64 * (4096 * 576 + 16 * (576 + 512))
