@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -65,15 +66,14 @@ class Candidates {
     if (std::ranges::none_of(operators(),
                              [&](const auto& candidate) { return allowed(*candidate); }))
       fail();
-    std::vector<const Operator<Problem>*> found;
+    std::multimap<double, const Operator<Problem>*> found;
     for (const auto& candidate : operators()) {
-      if (supports(*candidate)) found.push_back(candidate.get());
+      if (supports(*candidate)) found.emplace(cost(*candidate), candidate.get());
     }
-    std::ranges::stable_sort(found, {}, [&](const auto* candidate) { return cost(*candidate); });
 
     std::vector<OperatorDescription> descriptions;
     descriptions.reserve(found.size());
-    for (const Operator<Problem>* candidate : found) {
+    for (const auto& [price, candidate] : found) {
       const OperatorInfo& info = candidate->info();
       descriptions.push_back({
           .name = info.name,

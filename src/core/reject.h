@@ -43,7 +43,7 @@ inline std::ostream& operator<<(std::ostream& stream, Device device) {
 
 /// Throws InvalidArgument with the parts, end to end, as its message.
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void reject(Parts... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void reject(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
   throw InvalidArgument(message.str());

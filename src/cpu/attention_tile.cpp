@@ -206,7 +206,7 @@ class TileRunner {
     for (int row = 0; row < panel.rows; ++row) {
       const double sink = p_.sinks.data != nullptr
                               ? host::load(p_.sinks, p_.sinks.offset(0, heads_[first_row + row]))
-                              : kHidden;
+                              : -std::numeric_limits<double>::infinity();
       double lse = sink;
       float factor = 0;
       if (panel.total[row] != 0) {
