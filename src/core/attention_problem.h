@@ -138,4 +138,14 @@ struct AttentionProblem {
   }
 };
 
+/// Whether a logit is more than a positive multiple of its score. If not, a softmax can take raw
+/// scores, and fold the scale into its FMA.
+TW_HOST_DEVICE bool needs_shaping(const AttentionProblem& problem) {
+  constexpr double kSmallestScale = 1e-20;
+  constexpr double kLargestScale = 1e20;
+  return problem.softcap != 0.0F || problem.alibi_slopes.data != nullptr ||
+         problem.mask.data != nullptr || problem.scale < kSmallestScale ||
+         problem.scale > kLargestScale;
+}
+
 }  // namespace tilewright

@@ -1,5 +1,7 @@
-// Special-function instructions, each one operation of the SFU.
+// Arithmetic instructions that CUDA C++ does not expose as they are.
 #pragma once
+
+#include <cstdint>
 
 #include "core/host_device.h"
 
@@ -33,6 +35,13 @@ TW_DEVICE float tanh(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+/// A word's two low bytes, or its two high ones, each extended by its sign to 16 bits.
+TW_DEVICE std::uint32_t sign_extend_bytes(std::uint32_t word, bool high) {
+  std::uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(high ? 0xB3A2 : 0x9180));
+  return pair;
 }
 
 }  // namespace tilewright::ptx

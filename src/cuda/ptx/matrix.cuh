@@ -13,6 +13,14 @@ TW_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+/// Read anew each time. The compiler would otherwise compute every address that depends on the
+/// lane once, and keep them all in registers throughout the main loop.
+TW_DEVICE int fresh_lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 TW_DEVICE void load_matrices(std::uint32_t* to, std::uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])

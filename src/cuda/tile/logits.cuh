@@ -12,16 +12,6 @@
 
 namespace tilewright::cuda {
 
-/// Whether a logit is more than a positive multiple of its score. If not, the softmax takes raw
-/// scores and folds the scale into its FMA. If so, call shape_logits() and give it log2(e).
-TW_HOST_DEVICE bool needs_shaping(const AttentionProblem& problem) {
-  constexpr double kSmallestScale = 1e-20;
-  constexpr double kLargestScale = 1e20;
-  return problem.softcap != 0.0F || problem.alibi_slopes.data != nullptr ||
-         problem.mask.data != nullptr || problem.scale < kSmallestScale ||
-         problem.scale > kLargestScale;
-}
-
 /// Sets to -inf the scores of one of the thread's rows that lie outside `visible`.
 template <int Keys>
 TW_DEVICE void hide_outside(Accumulator<Keys>& scores, int half, int first_key, Range visible) {
@@ -83,8 +73,8 @@ TW_DEVICE void apply_mask(Accumulator<Keys>& logits, int half, const AttentionPr
 }  // namespace detail
 
 /// Turns one row's scores into logits. They stay in base e, where a mask's lowest finite value
-/// is still finite. Call hide_outside() afterwards.
-template <int Keys>
+/// is still finite, so the softmax's scale is log2(e). Call hide_outside() afterwards.
+template <bool MayHaveMask = true, int Keys>
 TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const AttentionProblem& problem,
                             const QueryRow& row, int first_key, float scale) {
   if (problem.softcap != 0.0F) {
@@ -104,7 +94,9 @@ TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const Attention
       scores.at(half, i) -= slope * fabsf(distance - static_cast<float>(fragment_column(0, i)));
     }
   }
-  if (problem.mask.data != nullptr) detail::apply_mask(scores, half, problem, row, first_key);
+  if constexpr (MayHaveMask) {
+    if (problem.mask.data != nullptr) detail::apply_mask(scores, half, problem, row, first_key);
+  }
 }
 
 }  // namespace tilewright::cuda

@@ -15,16 +15,39 @@
 
 namespace tilewright::cuda {
 
+/// A row's denominator, exp(peak) x sum. The parts are kept apart because a huge peak would
+/// swallow log(sum).
+struct alignas(8) Denominator {
+  float peak;
+  float sum;
+};
+
 /// What turns a row of accumulated P V into the result.
 struct RowTotal {
   float factor;  ///< 0 for a row that saw no key.
   float lse;
+
+  static TW_DEVICE RowTotal of(Denominator denominator) {
+    const auto [peak, sum] = denominator;
+    return {.factor = sum > 0.0F ? ptx::reciprocal(sum) : 0.0F,
+            .lse = peak + (ptx::log2(sum) * ptx::kLn2)};
+  }
 
   /// One more logit in the denominator.
   TW_DEVICE void add_sink(float sink) {
     const float lesser = lse == sink ? 1.0F : ptx::exp2(-fabsf(lse - sink) * ptx::kLog2E);
     factor *= (lse >= sink ? 1.0F : lesser) * ptx::reciprocal(1.0F + lesser);
     lse = fmaxf(lse, sink) + (ptx::log2(1.0F + lesser) * ptx::kLn2);
+  }
+};
+
+/// What a thread's two rows of the output were multiplied by, when their reference rose.
+struct alignas(8) Rescaling {
+  float factor[2] = {1.0F, 1.0F};
+
+  template <int Dim>
+  TW_DEVICE void apply(Accumulator<Dim>& output) const {
+    output.for_each([&](float& value, int half, int) { value *= factor[half]; });
   }
 };
 
@@ -42,23 +65,28 @@ class Softmax {
 
   /// Takes a further block. `output` holds the products of all earlier blocks.
   template <int Keys, int Dim>
-  TW_DEVICE void update(Accumulator<Keys>& scores, float scale, Operand<Keys>& probabilities,
-                        Accumulator<Dim>& output) {
+  TW_DEVICE Rescaling update(Accumulator<Keys>& scores, float scale, Operand<Keys>& probabilities,
+                             Accumulator<Dim>& output) {
+    Rescaling rescaling;
     float block_sum[2];
     exponentiate(scores, scale, offset_, probabilities, block_sum);
     const bool fits = block_sum[0] + block_sum[1] <= kLargestProbability;  // NaN does not.
     if (!__all_sync(kAllLanes, fits)) [[unlikely]] {
-      raise_reference(scores, scale, output);
+      rescaling = raise_reference(scores, scale);
+      rescaling.apply(output);
       exponentiate_with_care(scores, scale, probabilities, block_sum);
     }
     sum_[0] += block_sum[0];
     sum_[1] += block_sum[1];
+    return rescaling;
+  }
+
+  [[nodiscard]] TW_DEVICE Denominator denominator(int half, float scale) const {
+    return {.peak = reference_[half] * (scale * ptx::kLn2), .sum = sum_across_row(sum_[half])};
   }
 
   [[nodiscard]] TW_DEVICE RowTotal total(int half, float scale) const {
-    const float sum = sum_across_row(sum_[half]);
-    return {.factor = sum > 0.0F ? ptx::reciprocal(sum) : 0.0F,
-            .lse = (reference_[half] * (scale * ptx::kLn2)) + (ptx::log2(sum) * ptx::kLn2)};
+    return RowTotal::of(denominator(half, scale));
   }
 
  private:
@@ -122,17 +150,16 @@ class Softmax {
     exponentiate(scores, scale, offset, probabilities, sum);
   }
 
-  template <int Keys, int Dim>
-  TW_DEVICE void raise_reference(const Accumulator<Keys>& scores, float scale,
-                                 Accumulator<Dim>& output) {
-    float factor[2];
+  template <int Keys>
+  TW_DEVICE Rescaling raise_reference(const Accumulator<Keys>& scores, float scale) {
+    Rescaling rescaling;
     TW_UNROLL for (int half = 0; half < 2; ++half) {
       const float raised = fmaxf(reference_[half], row_max(scores, half));
-      factor[half] = ptx::exp2((reference_[half] - finite_or_zero(raised)) * scale);
+      rescaling.factor[half] = ptx::exp2((reference_[half] - finite_or_zero(raised)) * scale);
       reference_[half] = raised;
-      sum_[half] *= factor[half];
+      sum_[half] *= rescaling.factor[half];
     }
-    output.for_each([&](float& value, int half, int) { value *= factor[half]; });
+    return rescaling;
   }
 
   float reference_[2];  ///< A score of the row, or -inf while it has seen no key.

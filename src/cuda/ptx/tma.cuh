@@ -1,0 +1,66 @@
+// The tensor memory accelerator: copies a box of a tensor between global and shared memory.
+// Whatever part of the box lies outside the tensor loads as zeros, and is not stored.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace tilewright::ptx {
+
+/// L2 eviction priorities, as `createpolicy.fractional` encodes them for all of an access.
+enum class CachePolicy : std::uint64_t {
+  kNormal = 0x1000000000000000,
+  kEvictFirst = 0x12F0000000000000,  ///< For data that is touched once.
+};
+
+TW_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+/// `corner` holds the box's first coordinates, the contiguous one first.
+TW_DEVICE void tma_load(std::uint32_t to, const CUtensorMap& map, int4 corner, Mbarrier& full,
+                        CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      :
+      : "r"(to), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+        "r"(full.address()), "l"(static_cast<std::uint64_t>(policy))
+      : "memory");
+}
+
+/// One read fills the same place, and counts on the same barrier, in every block of the cluster.
+template <int Cluster>
+TW_DEVICE void tma_multicast(std::uint32_t to, const CUtensorMap& map, int4 corner,
+                             Mbarrier& full) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      :
+      : "r"(to), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+        "r"(full.address()), "h"(static_cast<std::uint16_t>((1 << Cluster) - 1))
+      : "memory");
+}
+
+TW_DEVICE void tma_store(const CUtensorMap& map, int4 corner, std::uint32_t from,
+                         CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3, %4}], [%5], %6;"
+      :
+      : "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(from),
+        "l"(static_cast<std::uint64_t>(policy))
+      : "memory");
+}
+
+TW_DEVICE void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Returns when this thread's committed stores have read their shared memory.
+TW_DEVICE void tma_wait_for_sources() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+}  // namespace tilewright::ptx

@@ -1,0 +1,113 @@
+// Warpgroup instructions (sm_90a): the asynchronous 64 x N x 16 product, and register budgets.
+#pragma once
+
+#include <cstdint>
+
+#include "core/host_device.h"
+
+namespace tilewright::ptx {
+
+template <int Registers>
+TW_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+TW_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+/// Between ordinary use of a register and a wgmma that names it.
+TW_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+TW_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Returns when all but the latest `Pending` committed groups have ended.
+template <int Pending>
+TW_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+/// The compiler takes a wgmma's result to be ready at once. These emit nothing, but stop it from
+/// moving work on the registers across the fence or wait beside them.
+template <int Count>
+TW_DEVICE void pin(float (&registers)[Count]) {
+  TW_UNROLL for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int Count>
+TW_DEVICE void pin(std::uint32_t (&registers)[Count]) {
+  TW_UNROLL for (std::uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+}
+
+/// Starts a new life for registers that the next wgmma overwrites, so that no copies are kept.
+template <int Count>
+TW_DEVICE void discard(float (&registers)[Count]) {
+  TW_UNROLL for (float& value : registers) asm volatile("" : "=f"(value));
+}
+
+/// d = a b, or d += a b. `a` is four registers or a descriptor, and `b` is a descriptor of
+/// [N, 16] values or, if transposed, of [16, N].
+template <int N>
+struct Wgmma;
+
+// An asm statement cannot expand an array, so each width spells out its registers.
+// clang-format off
+#define TW_BIND_16(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
+                      "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define TW_BIND_64(i) TW_BIND_16(i), TW_BIND_16((i) + 8), TW_BIND_16((i) + 16), TW_BIND_16((i) + 24)
+#define TW_OUTPUTS_64 TW_BIND_64(0)
+#define TW_OUTPUTS_80 TW_OUTPUTS_64, TW_BIND_16(32)
+#define TW_OUTPUTS_96 TW_OUTPUTS_80, TW_BIND_16(40)
+#define TW_OUTPUTS_128 TW_OUTPUTS_64, TW_BIND_64(32)
+#define TW_OUTPUTS_192 TW_OUTPUTS_128, TW_BIND_64(64)
+#define TW_OUTPUTS_256 TW_OUTPUTS_192, TW_BIND_64(96)
+
+#define TW_NAMES_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+                    "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define TW_NAMES_80 TW_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define TW_NAMES_96 TW_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define TW_NAMES_128 TW_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TW_NAMES_192 TW_NAMES_128 \
+    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define TW_NAMES_256 TW_NAMES_192 \
+    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define TW_WGMMA(N, TYPE, ADD, OPERANDS, ...)                                                     \
+  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #ADD ", 0;\n"                             \
+               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                    \
+               " {" TW_NAMES_##N "}, " OPERANDS ";\n}"                                            \
+               : TW_OUTPUTS_##N                                                                   \
+               : "r"(static_cast<int>(add)), "l"(b), "n"(TransposedB ? 1 : 0), __VA_ARGS__)
+
+#define TW_WGMMA_OF_TYPE(N, ...)                           \
+  if constexpr (IsHalf) TW_WGMMA(N, "f16", __VA_ARGS__);   \
+  else TW_WGMMA(N, "bf16", __VA_ARGS__)
+
+// The arguments after N number the inputs, which follow the N / 2 outputs.
+#define TW_DEFINE_WGMMA(N, ADD, B, TRANSPOSED, A0, A1, A2, A3)                                    \
+  template <>                                                                                     \
+  struct Wgmma<N> {                                                                               \
+    template <bool IsHalf, bool TransposedB>                                                      \
+    static TW_DEVICE void issue(float* d, std::uint64_t a, std::uint64_t b, bool add) {           \
+      TW_WGMMA_OF_TYPE(N, ADD, "%" #A0 ", %" #B ", add, 1, 1, 0, %" #TRANSPOSED, "l"(a));         \
+    }                                                                                             \
+    template <bool IsHalf, bool TransposedB>                                                      \
+    static TW_DEVICE void issue(float* d, const std::uint32_t* a, std::uint64_t b, bool add) {    \
+      TW_WGMMA_OF_TYPE(N, ADD,                                                                    \
+                       "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, %" #TRANSPOSED, \
+                       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                               \
+    }                                                                                             \
+  }
+
+TW_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38);
+TW_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46);
+TW_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54);
+TW_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70);
+TW_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102);
+TW_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134);
+// clang-format on
+
+}  // namespace tilewright::ptx

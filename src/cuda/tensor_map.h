@@ -1,0 +1,27 @@
+// Describes a tensor to TMA.
+#pragma once
+
+#include <cuda.h>
+
+#include <array>
+#include <cstdint>
+
+namespace tilewright::cuda {
+
+/// One of the outer dimensions of a tensor whose rows are contiguous.
+struct TensorMapAxis {
+  std::int64_t size = 1;
+  std::int64_t stride = 0;  ///< In bytes.
+  int box = 1;              ///< How much of the axis one copy moves.
+};
+
+/// Whether TMA takes this as an address's low bits or as a stride.
+constexpr bool tma_accepts(std::int64_t bytes) {
+  return bytes >= 0 && bytes % 16 == 0 && bytes < (std::int64_t{1} << 40);
+}
+
+/// A map of 16-bit values, whose boxes are one panel of a SharedTile wide.
+CUtensorMap make_tensor_map(std::uintptr_t address, int columns,
+                            const std::array<TensorMapAxis, 3>& axes);
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,49 @@
+// Widens fp8 values to 16 bits, exactly, and rounds results to fp8.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include <cstdint>
+
+#include "cuda/ptx/math.cuh"
+#include "cuda/tile/element.cuh"
+
+namespace tilewright::cuda {
+
+/// Two of a word's four fp8 values: its low pair or its high one.
+template <class Element, bool IsE4M3>
+TW_DEVICE std::uint32_t widen_pair(std::uint32_t word, bool high) {
+  if constexpr (kIsHalf<Element> && IsE4M3) {
+    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(high ? word >> 16 : word, __NV_E4M3);
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  } else if constexpr (kIsHalf<Element>) {
+    return __byte_perm(word, 0, high ? 0x3424 : 0x1404);  // e5m2 is the top byte of an fp16.
+  } else {
+    // No instruction converts to bf16. Moving the bits into place gives the value under bf16's
+    // larger exponent bias, subnormals too, and one product corrects that. NaN comes out finite.
+    constexpr int kShift = IsE4M3 ? 4 : 5;
+    constexpr std::uint32_t kKept = (0x8000U | (0x7FU << kShift)) * 0x10001U;
+    constexpr std::uint32_t kCorrection = (IsE4M3 ? 0x7B80U : 0x7780U) * 0x10001U;  // 2^120, 2^112
+    const std::uint32_t placed = (ptx::sign_extend_bytes(word, high) << kShift) & kKept;
+    const std::uint32_t correction = kCorrection;
+    const __nv_bfloat162 pair = __hmul2(reinterpret_cast<const __nv_bfloat162&>(placed),
+                                        reinterpret_cast<const __nv_bfloat162&>(correction));
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  }
+}
+
+/// Eight values: a 16-byte chunk of a shared tile.
+template <class Element, bool IsE4M3>
+TW_DEVICE uint4 widen(std::uint32_t low, std::uint32_t high) {
+  return {widen_pair<Element, IsE4M3>(low, false), widen_pair<Element, IsE4M3>(low, true),
+          widen_pair<Element, IsE4M3>(high, false), widen_pair<Element, IsE4M3>(high, true)};
+}
+
+/// Saturates at the type's largest finite value.
+TW_DEVICE std::uint16_t pack_float8(float low, float high, DType dtype) {
+  return dtype == DType::kFloat8E4M3
+             ? __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3)
+             : __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E5M2);
+}
+
+}  // namespace tilewright::cuda

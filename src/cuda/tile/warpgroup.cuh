@@ -1,0 +1,85 @@
+// Products of whole tiles by a warpgroup: four warps, with 16 rows each. They run in the
+// background, and their registers are not to be touched until finish() names them.
+#pragma once
+
+#include "cuda/ptx/matrix.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/element.cuh"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/shared_tile.cuh"
+
+namespace tilewright::cuda {
+
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupRows = 64;
+
+/// The shuffle tells the compiler that all lanes agree, which frees the uniform registers for use.
+TW_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+/// A left operand in shared memory, with a copy of its first `Held` columns in registers. wgmma
+/// reads shared memory anew for every product, so holding what is used often saves power.
+template <int Columns, int Held>
+class HeldOperand {
+ public:
+  static constexpr bool kAllHeld = Held == Columns;
+
+  explicit TW_DEVICE HeldOperand(const SharedTile<kWarpgroupRows, Columns>& tile) : tile_(tile) {}
+
+  TW_DEVICE void load(int warp) {
+    if constexpr (Held > 0) {
+      const std::uint32_t first = tile_.fragment_address(16 * warp);
+      TW_UNROLL for (int step = 0; step < Held / 16; ++step) {
+        ptx::load_matrices(held_.step(step), tile_.shifted(first, 16 * step));
+      }
+      ptx::pin(held_.pairs);
+    }
+  }
+
+  /// Issues result = this x the transpose of b's first N rows.
+  template <class Element, int N, int Rows>
+  TW_DEVICE void times_transposed(const SharedTile<Rows, Columns>& b, Accumulator<N>& result) {
+    const Descriptor left = tile_.descriptor();
+    const Descriptor right = b.descriptor();
+    ptx::discard(result.values);
+    ptx::wgmma_fence();
+    TW_UNROLL for (int step = 0; step < Columns / 16; ++step) {
+      const auto issue = [&](auto a) {
+        ptx::Wgmma<N>::template issue<kIsHalf<Element>, false>(
+            result.values, a, right.at(b.offset(0, 16 * step)), step > 0);
+      };
+      step < Held / 16 ? issue(held_.step(step)) : issue(left.at(tile_.offset(0, 16 * step)));
+    }
+    ptx::wgmma_commit();
+  }
+
+ private:
+  const SharedTile<kWarpgroupRows, Columns>& tile_;
+  Operand<max(Held, 16)> held_;
+};
+
+/// Issues result = a x b, or result += a x b. If `halved`, only over the first half of K.
+template <class Element, int K, int N>
+TW_DEVICE void multiply(Operand<K>& a, const SharedTile<K, N>& b, Accumulator<N>& result, bool add,
+                        bool halved) {
+  const Descriptor right = b.descriptor();
+  const auto issue = [&](int first, int end) {
+    ptx::wgmma_fence();
+    TW_UNROLL for (int step = first; step < end; ++step) {
+      ptx::Wgmma<N>::template issue<kIsHalf<Element>, true>(
+          result.values, a.step(step), right.at(b.offset(16 * step, 0)), add || step > 0);
+    }
+    ptx::wgmma_commit();
+  };
+  ptx::pin(a.pairs);
+  ptx::pin(result.values);
+  halved ? issue(0, K / 32) : issue(0, K / 16);
+}
+
+/// Waits for all but the latest `Pending` products. `result` is that of the last one to end.
+template <int Pending, int N>
+TW_DEVICE void finish(Accumulator<N>& result) {
+  ptx::wgmma_wait<Pending>();
+  ptx::pin(result.values);
+}
+
+}  // namespace tilewright::cuda
