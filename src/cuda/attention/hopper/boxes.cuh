@@ -1,0 +1,127 @@
+// Transport::kBoxes: Q, K, V and the output move as whole TMA boxes, and TMA clips the edges.
+//
+// That holds for packed requests too. Their maps start one whole tensor early and step by a row
+// along both of their last axes. A request is placed so that its rows end where the row axis does,
+// and the other axis shifts it to its true address. So a neighbour's rows, which may be NaN, are
+// out of bounds: never read, and never written.
+#pragma once
+
+#include "cuda/attention/hopper/params.h"
+#include "cuda/attention/hopper/storage.cuh"
+#include "cuda/attention/hopper/warp_rows.cuh"
+#include "cuda/ptx/tma.cuh"
+
+namespace tilewright::cuda::hopper {
+
+/// TMA coordinates of a request's row 0.
+struct Origin {
+  int row, request;
+};
+
+TW_DEVICE Origin query_origin(const AttentionProblem& problem, const Tile& tile) {
+  const Request& request = tile.request;
+  return {.row = problem.q_rows - request.q_len,
+          .request = problem.layout == KvLayout::kDense ? tile.request_index
+                                                        : request.q_start + request.q_len};
+}
+
+TW_DEVICE Origin key_origin(const AttentionProblem& problem, const Tile& tile) {
+  const Request& request = tile.request;
+  return {.row = problem.kv_rows - request.kv_len,
+          .request = problem.layout == KvLayout::kDense ? tile.request_index
+                                                        : request.kv_start + request.kv_len};
+}
+
+template <Config C, class Element>
+struct Boxes {
+  /// One thread does all of a loader's work.
+  static constexpr bool kNeedsWholeWarp = false;
+
+  static TW_DEVICE void load_queries(const Params& params, const Tile& tile, int first_row,
+                                     typename Storage<C>::QueryTile& to, ptx::Mbarrier& full) {
+    const Origin origin = query_origin(params.problem, tile);
+    const int query = origin.row + (first_row / params.tiling.pack);
+    full.arrive_expecting(to.kBytes);
+    TW_UNROLL for (int column = 0; column < C.dim; column += kPanelColumns) {
+      ptx::tma_load(to.address() + to.offset(0, column), params.q,
+                    {column, tile.first_head, query, origin.request}, full,
+                    ptx::CachePolicy::kEvictFirst);
+    }
+  }
+
+  /// Loads a tile's K or V. In a cluster, each block fetches a slice of the keys for all.
+  template <class Buffer>
+  static TW_DEVICE void load_blocks(const Params& params, const Tile& tile, const CUtensorMap& map,
+                                    const Strided& /*tensor*/, int /*columns*/,
+                                    Pipeline<Buffer, C.stages>& pipeline) {
+    const Origin origin = key_origin(params.problem, tile);
+    const int slice = block_rank<C>() * (C.keys / C.cluster);
+    const int lowest = origin.row + tile.first_key + slice;
+    const int head = tile.kv_head;
+    TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest; key -= C.keys) {
+      const std::uint32_t to = pipeline.wait_until_free().address() + (slice * kPanelRowBytes);
+      pipeline.full().arrive_expecting(Buffer::kBytes);
+      TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
+        const int4 corner{panel * kPanelColumns, key, head, origin.request};
+        const std::uint32_t address = to + (panel * Buffer::kPanelBytes);
+        if constexpr (C.cluster == 1) {
+          ptx::tma_load(address, map, corner, pipeline.full(), ptx::CachePolicy::kNormal);
+        } else {
+          ptx::tma_multicast<C.cluster>(address, map, corner, pipeline.full());
+        }
+      }
+      pipeline.advance();
+    }
+  }
+
+  /// wgmma sees what TMA wrote without a fence.
+  static TW_DEVICE void fence_loads() {}
+
+  /// Each warp stages and stores its own 16 rows, so the warpgroup need not meet.
+  static TW_DEVICE void store_output(const WarpRows<C>& rows, const Accumulator<C.value_dim>& output,
+                                     const Rescaling& normaliser, Storage<C>& storage, int consumer,
+                                     int warp) {
+    const auto& [params, tile, first_row] = rows;
+    auto& stage = storage.out[consumer][warp];
+    constexpr int kStageColumns = Storage<C>::OutputTile::kPanels * kPanelColumns;
+    const Origin origin = query_origin(params.problem, tile);
+    const int query = origin.row + (first_row / params.tiling.pack);
+    const int head = tile.first_head;
+    const std::uint32_t fragment = stage.fragment_address(0);
+
+    TW_UNROLL for (int first = 0; first < C.value_dim; first += kStageColumns) {
+      const int end = min(first + kStageColumns, C.value_dim);
+      if (lane_index() == 0) ptx::tma_wait_for_sources();
+      __syncwarp();
+      TW_UNROLL for (int column = first; column < end; column += 16) {
+        Operand<16> rounded;
+        TW_UNROLL for (int pair = 0; pair < 4; ++pair) {
+          const int half = pair % 2;
+          const int i = (column / 4) + (pair / 2 * 2);
+          const float factor = normaliser.factor[half];
+          rounded.pairs[pair] =
+              pack<Element>(output.at(half, i) * factor, output.at(half, i + 1) * factor);
+        }
+        ptx::store_matrices(stage.shifted(fragment, column - first), rounded.pairs);
+      }
+      ptx::fence_async_proxy();
+      __syncwarp();
+      if (lane_index() == 0) {
+        TW_UNROLL for (int column = first; column < end; column += kPanelColumns) {
+          ptx::tma_store(params.out, {column, head, query, origin.request},
+                         stage.address() + stage.offset(0, column - first),
+                         ptx::CachePolicy::kEvictFirst);
+        }
+        ptx::tma_commit_stores();
+      }
+      __syncwarp();  // Or ptxas takes the main loop to be divergent, and shuns uniform registers.
+    }
+  }
+
+  /// Shared memory must outlive the stores that read it.
+  static TW_DEVICE void finish_stores() {
+    if (lane_index() == 0) ptx::tma_wait_for_sources();
+  }
+};
+
+}  // namespace tilewright::cuda::hopper

@@ -1,0 +1,117 @@
+// Which problems a Hopper attention kernel takes, and how long it would need.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+
+#include "cuda/attention/hopper/operator.h"
+#include "cuda/tensor_map.h"
+
+namespace tilewright::cuda::hopper {
+namespace {
+
+bool is_aligned(const Strided& tensor, int columns) {
+  const std::int64_t bytes = size_of(tensor.dtype);
+  return tensor.column == 1 && reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0 &&
+         tma_accepts(columns * bytes) && tma_accepts(tensor.row * bytes) &&
+         tma_accepts(tensor.head * bytes) && tma_accepts(tensor.batch * bytes);
+}
+
+bool values_are_keys(const AttentionProblem& problem) {
+  const Strided& k = problem.k;
+  const Strided& v = problem.v;
+  return k.data == v.data && k.batch == v.batch && k.head == v.head && k.row == v.row &&
+         problem.value_dim <= problem.dim;
+}
+
+/// The sizes of a typical request. Lengths on the device are unknown, so they are taken as equal.
+struct Typical {
+  double queries, keys;
+};
+
+Typical typical_request(const AttentionProblem& problem) {
+  const double requests = problem.batch;
+  return {.queries = problem.q_rows / (problem.layout == KvLayout::kDense ? 1 : requests),
+          .keys = problem.kv_rows / (problem.layout == KvLayout::kPacked ? requests : 1)};
+}
+
+}  // namespace
+
+int pack_of(const Config& config, const AttentionProblem& problem) {
+  const int group = problem.group_size();
+  // A box must hold whole queries, and the smallest is a warp's 16 rows.
+  return config.transport == Transport::kBoxes ? std::min(group & -group, 16) : group;
+}
+
+std::string_view refusal(const Config& config, const AttentionProblem& problem,
+                         const Target& target) {
+  if (target.sm != 90) return "it needs compute capability 9.0";
+  if (problem.dim > config.dim || problem.value_dim > config.value_dim) {
+    return "the head dims are larger than its own";
+  }
+  if (config.wide() && problem.dim <= 256 && problem.value_dim <= 256) {
+    return "it is for head dims over 256";
+  }
+  if (size_of(problem.k.dtype) != (config.widens() ? 1 : 2)) {
+    return config.widens() ? "it needs an fp8 cache" : "it needs fp16 or bf16 keys";
+  }
+  if (config.transport == Transport::kBoxes && problem.layout == KvLayout::kPaged) {
+    return "it does not read pages";
+  }
+  if (!config.shapes_logits && (needs_shaping(problem) || !problem.q_scale.is_one() ||
+                                !problem.k_scale.is_one() || size_of(problem.out.dtype) == 1)) {
+    return "it has no softcap, ALiBi, mask, fp8 output or unusual scale";
+  }
+  if (config.values_in_keys && !values_are_keys(problem)) return "it needs V to be a view of K";
+  if (problem.batch == 0 || problem.kv_rows == 0 || problem.k.data == nullptr) {
+    return "there are no keys";
+  }
+  if (!is_aligned(problem.q, problem.dim) || !is_aligned(problem.k, problem.dim) ||
+      !is_aligned(problem.v, problem.value_dim) || !is_aligned(problem.out, problem.value_dim)) {
+    return "it needs contiguous rows whose addresses and lengths are multiples of 16 bytes";
+  }
+  const double requests = problem.layout == KvLayout::kDense ? problem.batch : 1;
+  const double rows = static_cast<double>(problem.q_rows) * problem.heads;
+  const double tiles = (requests * rows / kStripRows) + (1.0 * problem.batch * problem.heads);
+  if (rows > kMaxLength || tiles > kMaxLength) return "there are more rows than it can count";
+  return {};
+}
+
+double cost(const Kernel& kernel, const AttentionProblem& problem, const Target& target) {
+  constexpr double kReferenceProcessors = 132;
+  constexpr double kBytesPerMicrosecond = 3.0e6;
+  constexpr double kTileOverheadKeys = 128;
+  constexpr double kLaunchMicroseconds = 3;
+  constexpr double kPlanningMicroseconds = 4;
+
+  const Config& config = kernel.config;
+  const auto [queries, keys] = typical_request(problem);
+  const int pack = pack_of(config, problem);
+  const double groups = 1.0 * problem.batch * problem.heads / pack;
+  const double tiles = groups * std::ceil(queries * pack / config.rows());
+  const double workers = 1.0 * target.processors / config.cluster;
+
+  // A tile walks the keys of its last query, and a band's edge crosses it.
+  const double span = std::min(1.0 * config.rows() / pack, queries);
+  const double band = 1.0 * problem.band.left + problem.band.right + span;
+  const bool slopes = problem.band.right < queries;
+  const double longest = std::min(keys, band);
+  const double average = slopes ? std::min(keys - ((std::min(queries, keys) - span) / 2), band) : longest;
+  const auto time_of = [&](double tile_keys) {
+    const double flop = 2.0 * kStripRows * config.strips() * (config.dim + config.value_dim);
+    const double walked = std::max(tile_keys, 1.0 * config.keys) + kTileOverheadKeys;
+    return walked * flop * kReferenceProcessors / (kernel.teraflops * 1e6);
+  };
+
+  const double memory = groups * longest * (problem.dim + problem.value_dim) *
+                        size_of(problem.k.dtype) / kBytesPerMicrosecond;
+  if (config.transport != Transport::kBoxes) {  // Splitting spreads any work evenly.
+    const double products = std::max(tiles * time_of(average) / workers, time_of(0));
+    return kLaunchMicroseconds + kPlanningMicroseconds + std::max(products, memory) +
+           (products / 16);  // Among kernels that wait for memory, the smallest is the best.
+  }
+  const double rounds = slopes ? tiles / workers : std::ceil(tiles / workers);
+  const double products = std::max(rounds * time_of(average), time_of(longest));
+  return kLaunchMicroseconds + std::max(products, memory) + (products / 16);
+}
+
+}  // namespace tilewright::cuda::hopper

@@ -1,0 +1,205 @@
+// The main loop. A consumer is a warpgroup that owns a strip of 64 query rows. In each of its turns
+// on the tensor cores it issues one block's Q K and the previous block's P V. It then does the
+// softmax during the others' turns:
+//
+//     consumer 0   | QK(1) PV(0) | softmax(1)  | QK(2) PV(1) | softmax(2)  |
+//     consumer 1   | softmax(0)  | QK(1) PV(0) | softmax(1)  | QK(2) PV(1) |
+#pragma once
+
+#include "cuda/attention/hopper/storage.cuh"
+#include "cuda/attention/hopper/warp_rows.cuh"
+#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/warpgroup.cuh"
+
+namespace tilewright::cuda::hopper {
+
+template <Config C, class Element, class Mover>
+class Consumer {
+ public:
+  TW_DEVICE Consumer(const Params& params, Storage<C>& storage, int index, int warp)
+      : params_(params),
+        storage_(storage),
+        index_(index),
+        warp_(warp),
+        keys_(storage.k, storage.k_barriers),
+        values_(storage.v, storage.v_barriers),
+        turns_(index),
+        queries_(storage.q[index]) {}
+
+  TW_DEVICE void run() {
+    bool begun = false;  // Whether the strip's top block went out with the tile before.
+    for (open_tile(); !ended_;) {
+      if (!begun) {
+        pass_over_blocks();
+        if (blocks_left_ == 0) {
+          pass_over_queries();
+          open_tile();
+          continue;
+        }
+        top_block</*Owes=*/false>();
+      }
+      TW_NO_UNROLL while (blocks_left_ > 0) next_block();
+
+      const WarpRows<C> done = rows();
+      const Rescaling normaliser = done.close(softmax_);
+      open_tile();
+      begun = C.overlaps_tiles && !ended_ && skipped_ == 0;
+      if (begun) {
+        top_block</*Owes=*/true>();
+      } else {
+        issue_values();
+        finish_values();
+      }
+      Mover::store_output(done, output_, normaliser, storage_, index_, warp_);
+    }
+    turns_.close();
+    Mover::finish_stores();
+  }
+
+ private:
+  static constexpr bool kHoldsAllQueries = C.held_columns == C.dim;
+
+  /// The block whose P V has yet to be issued. The top block's starts the output afresh.
+  enum class Owed : std::uint8_t { kNarrowTop, kTop, kLater };
+
+  /// The strip's first block, which is its highest. The tile before may still owe its last P V.
+  template <bool Owes>
+  TW_DEVICE void top_block() {
+    storage_.q_barriers.full[index_].wait(tile_number_ % 2);
+    queries_.load(warp_);
+    if constexpr (kHoldsAllQueries) release_queries(true);
+
+    const auto process = [&](auto scores, Owed owed) {
+      multiply_in_turn<Owes>(scores);
+      if (has_rows()) {
+        rows().to_logits(scores, key_, clear_);
+        softmax_.start(scores, rows().exponent_scale(), probabilities_);
+      }
+      owed_ = owed;
+    };
+    if constexpr (C.trims) {
+      if (narrow_) return process(Accumulator<C.keys / 2>(), Owed::kNarrowTop);
+    }
+    process(Accumulator<C.keys>(), Owed::kTop);
+  }
+
+  TW_DEVICE void next_block() {
+    Accumulator<C.keys> scores;
+    multiply_in_turn</*Owes=*/true>(scores);
+    if (has_rows()) {
+      rows().to_logits(scores, key_, clear_);
+      softmax_.update(scores, rows().exponent_scale(), probabilities_, output_);
+    }
+    owed_ = Owed::kLater;
+  }
+
+  /// Gets the next block's scores, and adds the owed block's P V to the output.
+  template <bool Owes, int Keys>
+  TW_DEVICE void multiply_in_turn(Accumulator<Keys>& scores) {
+    --blocks_left_;
+    key_ -= C.keys;
+    const auto& keys = keys_.wait_until_full();
+    Mover::fence_loads();
+    if constexpr (C.variant != 1) turns_.wait();
+    queries_.template times_transposed<Element>(keys, scores);
+    if constexpr (C.variant == 2) turns_.pass();
+    if constexpr (Owes) issue_values();
+    if constexpr (C.variant == 0 || C.variant > 2) turns_.pass();
+
+    finish<(Owes ? 1 : 0)>(scores);
+    keys_.template release<C.cluster>(warp_);
+    if constexpr (!kHoldsAllQueries) release_queries(blocks_left_ == 0);
+    if constexpr (Owes) finish_values();
+  }
+
+  TW_DEVICE void issue_values() {
+    const auto& values = values_.wait_until_full();
+    Mover::fence_loads();
+    multiply<Element>(probabilities_, values, output_, /*add=*/owed_ == Owed::kLater,
+                      /*halved=*/C.trims && owed_ == Owed::kNarrowTop);
+  }
+
+  TW_DEVICE void finish_values() {
+    finish<0>(output_);
+    ptx::pin(probabilities_.pairs);
+    values_.template release<C.cluster>(warp_);
+  }
+
+  TW_DEVICE void open_tile() {
+    const Tile& tile = storage_.ring.wait(++tile_number_);
+    const Strip strip = params_.tiling.strip(tile, strip_number());
+    const int tile_blocks = uniform(tile.blocks);
+    ended_ = tile_blocks == 0;
+    blocks_left_ = uniform(strip.blocks);
+    skipped_ = tile_blocks - blocks_left_;
+    key_ = uniform(tile.first_key) + (blocks_left_ * C.keys);
+    narrow_ = uniform(strip.narrow);
+    clear_ = {.begin = uniform(strip.clear.begin), .end = uniform(strip.clear.end)};
+    has_rows_ = uniform(rows().first_row < params_.tiling.rows_of(tile.request));
+    if (skipped_ > 0) give_up_turn();  // At once, or the others would wait for our epilogue.
+  }
+
+  /// Blocks above this strip's diagonal still have to be released, and their turns passed on.
+  TW_DEVICE void pass_over_blocks() {
+    TW_NO_UNROLL for (int block = 0; block < skipped_; ++block) {
+      if (block > 0) give_up_turn();
+      keys_.wait_until_full();
+      values_.wait_until_full();
+      turns_.sync_group();  // Or a slow warp could miss the phase, once the slots are refilled.
+      keys_.template release<C.cluster>(warp_);
+      values_.template release<C.cluster>(warp_);
+    }
+  }
+
+  TW_DEVICE void give_up_turn() {
+    if constexpr (C.variant == 1) return;
+    turns_.wait();
+    turns_.pass();
+  }
+
+  TW_DEVICE void pass_over_queries() {
+    storage_.q_barriers.full[index_].wait(tile_number_ % 2);
+    release_queries(true);
+  }
+
+  TW_DEVICE void release_queries(bool condition) {
+    storage_.q_barriers.free[index_].arrive(condition && lane_index() == 0);
+  }
+
+  /// In decode most warps have none. They must join in the products, but can skip the rest.
+  [[nodiscard]] TW_DEVICE bool has_rows() const {
+    return C.transport == Transport::kBoxes || has_rows_;
+  }
+
+  [[nodiscard]] TW_DEVICE int strip_number() const {
+    return strip_index(index_, block_rank<C>(), C.cluster);
+  }
+
+  [[nodiscard]] TW_DEVICE WarpRows<C> rows() const {
+    const Tile& tile = storage_.ring.tiles[tile_number_ % TileRing::kSlots];
+    return {params_, tile, tile.first_row + (strip_number() * kStripRows) + (16 * warp_)};
+  }
+
+  const Params& params_;
+  Storage<C>& storage_;
+  const int index_;
+  const int warp_;
+  Pipeline<typename Storage<C>::KeyTile, C.stages> keys_;
+  Pipeline<typename Storage<C>::ValueTile, C.stages> values_;
+  Turns<C.consumers> turns_;
+
+  unsigned tile_number_ = ~0U;
+  bool ended_, narrow_, has_rows_;
+  Range clear_;
+  int skipped_;      ///< Blocks of the tile above the strip's.
+  int blocks_left_;  ///< Whose Q K has yet to be issued.
+  int key_;          ///< The first of the latest block.
+  Owed owed_;
+
+  HeldOperand<C.dim, C.held_columns> queries_;
+  Softmax<Element> softmax_{};
+  Operand<C.keys> probabilities_{};
+  Accumulator<C.value_dim> output_;
+};
+
+}  // namespace tilewright::cuda::hopper

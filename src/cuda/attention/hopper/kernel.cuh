@@ -1,0 +1,113 @@
+// The Hopper attention kernel. One block stays on each SM for the whole launch, and each of its
+// warps has one job:
+//
+//     scheduler --tiles--> Q, K and V loaders --shared memory--> consumers --> output
+//
+// docs/attention.md explains the design. The main loop is in consumer.cuh.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/attention/hopper/boxes.cuh"
+#include "cuda/attention/hopper/consumer.cuh"
+#include "cuda/attention/hopper/rows.cuh"
+#include "cuda/attention/hopper/scheduler.cuh"
+#include "cuda/attention/hopper/wide_consumer.cuh"
+#include "cuda/attention/hopper/widener.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace tilewright::cuda::hopper {
+
+template <Config C, class Mover>
+TW_DEVICE void load_queries(const Params& params, Storage<C>& storage) {
+  for_each_tile(storage.ring, [&](const Tile& tile, unsigned n) {
+    TW_NO_UNROLL for (int consumer = 0; consumer < C.strips(); ++consumer) {
+      const int strip = strip_index(consumer, block_rank<C>(), C.cluster);
+      storage.q_barriers.free[consumer].wait(~n % 2);
+      Mover::load_queries(params, tile, tile.first_row + (strip * kStripRows), storage.q[consumer],
+                          storage.q_barriers.full[consumer]);
+    }
+  });
+}
+
+template <Config C, class Mover>
+TW_DEVICE void load_keys(const Params& params, Storage<C>& storage) {
+  auto keys = storage.arriving_keys();
+  for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
+    storage.ring.begun.arrive(lane_index() == 0);
+    Mover::load_blocks(params, tile, params.k, params.problem.k, params.problem.dim, keys);
+  });
+}
+
+template <Config C, class Mover>
+TW_DEVICE void load_values(const Params& params, Storage<C>& storage) {
+  auto values = storage.arriving_values();
+  for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
+    Mover::load_blocks(params, tile, params.v, params.problem.v, params.problem.value_dim, values);
+  });
+}
+
+template <Config C, class Mover>
+TW_DEVICE void produce(const Params& params, Storage<C>& storage, int warp) {
+  if (warp == 0) return Scheduler<C>(params, storage.ring).run();
+  if (!Mover::kNeedsWholeWarp && lane_index() != 0) return;
+  if (C.transport == Transport::kBoxes || (warp > 1 && params.box_keys > 0)) {
+    ptx::prefetch_tensor_map(warp == 1 ? params.q : warp == 2 ? params.k : params.v);
+  }
+  ptx::wait_for_predecessor();
+  ptx::admit_successor();  // Only now, so that the merge of shares may read the plan early.
+
+  if (warp == 1) {
+    load_queries<C, Mover>(params, storage);
+  } else if (warp == 2) {
+    load_keys<C, Mover>(params, storage);
+  } else if constexpr (!C.values_in_keys) {
+    load_values<C, Mover>(params, storage);
+  }
+}
+
+/// nvcc 13.0 writes a broken host stub for a kernel whose own template argument is a Config.
+template <Config C, class ElementType>
+struct Instance {
+  static constexpr Config kConfig = C;
+  using Element = ElementType;
+};
+
+template <class Instance>
+__global__ void __launch_bounds__(Instance::kConfig.threads(), 1)
+    attention_kernel(const __grid_constant__ Params params) {
+  constexpr Config C = Instance::kConfig;
+  using Element = Instance::Element;
+  using Mover =
+      std::conditional_t<C.transport == Transport::kBoxes, Boxes<C, Element>, Rows<C, Element>>;
+  using MainLoop =
+      std::conditional_t<C.wide(), WideConsumer<C, Element, Mover>, Consumer<C, Element, Mover>>;
+
+  extern __shared__ __align__(1024) std::byte shared_memory[];
+  auto& storage = *reinterpret_cast<Storage<C>*>(shared_memory);
+  const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
+
+  if (threadIdx.x == 0) storage.init_barriers();
+  C.cluster == 1 ? __syncthreads() : ptx::cluster_sync();
+
+  if (warpgroup < C.producers()) {
+    ptx::give_up_registers<C.producer_registers>();
+    if (warpgroup == 0) {
+      produce<C, Mover>(params, storage, warp);
+    } else if constexpr (C.widens()) {
+      run_widener<C, Element>(params, storage, warp);
+    }
+  } else {
+    ptx::claim_registers<C.consumer_registers()>();
+    ptx::wait_for_predecessor();
+    MainLoop(params, storage, warpgroup - C.producers(), warp).run();
+  }
+
+  if constexpr (C.cluster > 1) {  // The other block may yet arrive on our barriers.
+    __syncwarp();
+    ptx::cluster_sync();
+  }
+}
+
+}  // namespace tilewright::cuda::hopper

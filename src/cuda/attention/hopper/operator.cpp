@@ -1,0 +1,252 @@
+// Launches a Hopper attention kernel: its schedule, its workspace and its tensor maps.
+#include "cuda/attention/hopper/operator.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <numbers>
+#include <numeric>
+#include <string>
+
+#include "cuda/attention/hopper/splitting.h"
+#include "cuda/attention/operators.h"
+#include "cuda/attention/planning/planning.h"
+#include "cuda/runtime.h"
+#include "cuda/tensor_map.h"
+
+namespace tilewright::cuda::hopper {
+namespace {
+
+/// Such as "hopper.d128.m256n128" or "hopper.rows.d192v128.m128n128.shaped".
+std::string name_of(const Config& config) {
+  using std::to_string;
+  std::string name = "hopper.";
+  if (config.transport != Transport::kBoxes) name += config.widens() ? "fp8." : "rows.";
+  name += "d" + to_string(config.dim);
+  if (config.value_dim != config.dim) name += "v" + to_string(config.value_dim);
+  name += ".m" + to_string(config.rows()) + "n" + to_string(config.keys);
+  if (config.values_in_keys) name += ".mla";
+  if (config.shapes_logits) name += ".shaped";
+  return name;
+}
+
+/// The keys in one TMA box of a row kernel: a power of two that tiles the pages, or 0 if that
+/// would be less than the eight rows over which the swizzle repeats.
+int box_keys_of(const Config& config, const AttentionProblem& problem) {
+  if (problem.layout != KvLayout::kPaged) return config.keys;
+  const int keys = std::gcd(problem.page_size, config.keys);
+  return keys >= 8 && config.variant != 4 ? keys : 0;
+}
+
+Tiling tiling_of(const Config& config, const AttentionProblem& problem) {
+  const int pack = pack_of(config, problem);
+  const bool paged = problem.layout == KvLayout::kPaged;
+  return {.rows = Divisor(config.rows()),
+          .keys = Divisor(config.keys),
+          .pack = Divisor(pack),
+          .groups = Divisor(problem.heads / pack),
+          .groups_per_kv_head = Divisor(problem.group_size() / pack),
+          .key_alignment = paged ? std::max(box_keys_of(config, problem), 1) : 1,
+          .band = problem.band};
+}
+
+/// The room for partial results: enough for any lengths under batch_invariant, where a request's
+/// split is fixed, and otherwise a bounded amount that the planner keeps within.
+int partial_rows_of(const Config& config, const AttentionProblem& problem, const Tiling& tiling,
+                    int workers) {
+  constexpr std::int64_t kMostBytes = std::int64_t{60} << 20;
+  if (config.transport == Transport::kBoxes) return 0;
+  const bool dense = problem.layout == KvLayout::kDense;
+  std::int64_t queries = std::int64_t{problem.q_rows} * (dense ? problem.batch : 1);
+  const std::int64_t reach = std::int64_t{problem.band.left} + problem.band.right + config.rows();
+  Demand longest;
+  longest.longest = tiling.blocks_over(
+      static_cast<int>(std::min<std::int64_t>(problem.kv_rows, reach + tiling.key_alignment)));
+  longest.decodes = true;
+
+  if (problem.batch_invariant) {
+    const int shares = Splitting::invariant(tiling, workers).shares(longest);
+    queries = std::min(queries, std::int64_t{problem.batch} * (kStripRows / tiling.pack));
+    if (dense && problem.q_rows > kStripRows / tiling.pack) return 0;
+    const std::int64_t rows = shares > 1 ? queries * problem.heads * shares : 0;
+    return static_cast<int>(std::min<std::int64_t>(rows, kMaxLength / 16));
+  }
+  const int shares = Splitting::candidate(1, 0).shares(longest);
+  const std::int64_t row_bytes = (problem.value_dim + 2) * std::int64_t{sizeof(float)};
+  return shares > 1 ? static_cast<int>(std::min(
+                          std::min(queries * problem.heads, kMostBytes) * shares, kMostBytes / row_bytes))
+                    : 0;
+}
+
+/// How a launch finds its work.
+struct Schedule {
+  Tiling tiling;
+  int workers = 0;
+  bool planned = false;
+  bool claims = false;  ///< Workers take items from a counter.
+  TileOrder order;
+  int partial_rows = 0;
+
+  Schedule(const Config& config, const AttentionProblem& problem, const Target& target)
+      : tiling(tiling_of(config, problem)),
+        workers(target.processors / config.cluster),
+        planned(problem.layout != KvLayout::kDense || config.transport != Transport::kBoxes),
+        claims(planned),
+        partial_rows(partial_rows_of(config, problem, tiling, workers)) {
+    if (planned) return;
+    order = {.tiles = tiling.tiles_of(problem.request(0)),
+             .groups = problem.batch * tiling.groups.value()};
+    const int tiles = order.tiles * order.groups;
+    workers = std::min(workers, tiles);
+    const bool all_alike = order.tiles == 1 || (problem.band.right >= problem.q_rows &&
+                                                problem.band.left >= problem.kv_rows);
+    if (all_alike) return;
+    // A few rounds are balanced by sorting them all, which saves the launch that resets a counter.
+    claims = tiles > 2 * kSortedRounds * workers;
+    order.sorted_groups = claims ? ceil_div(kSortedRounds * workers, order.tiles) : order.groups;
+  }
+
+  [[nodiscard]] std::size_t plan_bytes(const AttentionProblem& problem) const {
+    return claims ? Plan::bytes(planned ? problem.batch : 0) : 0;
+  }
+  [[nodiscard]] std::size_t partial_bytes(int floats_in_a_row) const {
+    return sizeof(float) * partial_rows * floats_in_a_row;
+  }
+};
+
+/// A tensor's rows and requests as TMA axes. boxes.cuh explains the packed form.
+struct RowAxes {
+  std::uintptr_t address;
+  TensorMapAxis rows, requests;
+
+  RowAxes(const Strided& tensor, int row_count, int request_count, bool clips_requests)
+      : address(reinterpret_cast<std::uintptr_t>(tensor.data)),
+        rows{.size = row_count, .stride = tensor.row * size_of(tensor.dtype)},
+        requests{.size = request_count, .stride = tensor.batch * size_of(tensor.dtype)} {
+    if (!clips_requests) return;
+    address -= rows.size * rows.stride;
+    requests = {.size = rows.size + 1, .stride = rows.stride};
+  }
+};
+
+CUtensorMap query_map(const AttentionProblem& problem, const Strided& tensor, int columns, int pack,
+                      int box_rows) {
+  RowAxes axes(tensor, problem.q_rows, problem.batch, problem.layout == KvLayout::kPacked);
+  axes.rows.box = box_rows / pack;
+  const TensorMapAxis heads{.size = problem.heads, .stride = tensor.head * 2, .box = pack};
+  return make_tensor_map(axes.address, columns, {heads, axes.rows, axes.requests});
+}
+
+CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const Strided& tensor,
+                    int columns, int box_keys) {
+  const bool paged = problem.layout == KvLayout::kPaged;
+  RowAxes axes(tensor, paged ? problem.page_size : problem.kv_rows,
+               paged ? problem.pages : problem.batch,
+               problem.layout == KvLayout::kPacked && config.transport == Transport::kBoxes);
+  axes.rows.box = box_keys;
+  const int bytes = size_of(tensor.dtype);
+  const TensorMapAxis heads{.size = problem.kv_heads, .stride = tensor.head * bytes};
+  return make_tensor_map(axes.address, columns * bytes / 2, {axes.rows, heads, axes.requests});
+}
+
+void describe_tensors(const Config& config, Params& params) {
+  const AttentionProblem& problem = params.problem;
+  if (config.transport == Transport::kBoxes) {
+    const int pack = params.tiling.pack.value();
+    params.q = query_map(problem, problem.q, problem.dim, pack, kStripRows);
+    params.out = query_map(problem, problem.out, problem.value_dim, pack, 16);
+    params.box_keys = config.keys / config.cluster;
+  } else {
+    params.page_size = Divisor(std::max(problem.page_size, 1));
+    params.box_keys = box_keys_of(config, problem);
+  }
+  if (params.box_keys == 0) return;
+  params.k = key_map(config, problem, problem.k, problem.dim, params.box_keys);
+  params.v = key_map(config, problem, problem.v, problem.value_dim, params.box_keys);
+}
+
+class HopperOperator final : public Operator<AttentionProblem> {
+ public:
+  explicit HopperOperator(const Kernel& kernel)
+      : Operator({.name = name_of(kernel.config) + kernel.tag,
+                  .backend = Backend::kHopper,
+                  .tile_rows = kernel.config.rows(),
+                  .tile_columns = kernel.config.keys,
+                  .stages = kernel.config.stages,
+                  .cluster = kernel.config.cluster}),
+        kernel_(kernel) {}
+
+  [[nodiscard]] std::string_view refusal(const AttentionProblem& problem,
+                                         const Target& target) const override {
+    if (*kernel_.tag && !std::getenv("TW_LAB")) return "lab";
+    return hopper::refusal(kernel_.config, problem, target);
+  }
+
+  [[nodiscard]] double cost(const AttentionProblem& problem, const Target& target) const override {
+    return hopper::cost(kernel_, problem, target);
+  }
+
+  [[nodiscard]] std::size_t workspace_size(const AttentionProblem& problem,
+                                           const Target& target) const override {
+    const Schedule schedule(kernel_.config, problem, target);
+    return schedule.plan_bytes(problem) + schedule.partial_bytes(problem.value_dim + 2);
+  }
+
+  void run(const AttentionProblem& problem, const Launch& launch) const override {
+    const Config& config = kernel_.config;
+    const Schedule schedule(config, problem, launch.target);
+    auto* workspace = static_cast<std::byte*>(launch.workspace);
+    std::byte* values = workspace + schedule.plan_bytes(problem);
+    std::byte* denominators = values + schedule.partial_bytes(problem.value_dim);
+
+    Params params{{.problem = problem,
+                   .tiling = schedule.tiling,
+                   .workers = schedule.workers,
+                   .plan = schedule.claims ? reinterpret_cast<Plan*>(workspace) : nullptr,
+                   .partials = {.values = reinterpret_cast<float*>(values),
+                                .denominators = reinterpret_cast<Denominator*>(denominators),
+                                .rows = schedule.partial_rows}}};
+    params.scale = static_cast<float>(problem.scale);
+    params.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
+    params.planned = schedule.planned;
+    params.order = schedule.order;
+    describe_tensors(config, params);
+
+    if (schedule.planned) {
+      planning::make_plan(params, launch);
+    } else if (schedule.claims) {
+      planning::reset_counter(params.plan, launch);
+    }
+    launch_kernel(problem.q.dtype == DType::kFloat16 ? kernel_.for_half : kernel_.for_bfloat16,
+                  {.grid = dim3(schedule.workers * config.cluster),
+                   .threads = config.threads(),
+                   .shared_bytes = kernel_.shared_bytes,
+                   .cluster = config.cluster,
+                   .starts_early = true},
+                  launch, params);
+    if (schedule.partial_rows > 0) planning::merge_shares(params, launch);
+  }
+
+ private:
+  Kernel kernel_;
+};
+
+}  // namespace
+
+void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel) {
+  list.push_back(std::make_unique<HopperOperator>(kernel));
+}
+
+}  // namespace tilewright::cuda::hopper
+
+namespace tilewright::cuda {
+
+void add_hopper_operators(OperatorList<AttentionProblem>& list) {
+  hopper::add_box_kernels(list);
+  hopper::add_shaped_box_kernels(list);
+  hopper::add_row_kernels(list);
+  hopper::add_shaped_row_kernels(list);
+  hopper::add_lab_kernels(list);
+  hopper::add_lab_kernels2(list);
+}
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,40 @@
+// The host side of one Hopper attention kernel: what it supports, what it costs, and its launch.
+#pragma once
+
+#include "core/attention_problem.h"
+#include "core/operator.h"
+#include "cuda/attention/hopper/config.h"
+#include "cuda/attention/hopper/params.h"
+
+namespace tilewright::cuda::hopper {
+
+struct Kernel {
+  Config config;
+  double teraflops;  ///< Sustained on an H100 in long tiles, padding included.
+  int shared_bytes;
+  void (*for_half)(Params);
+  void (*for_bfloat16)(Params);
+  const char* tag;
+};
+
+/// These return an empty view, or the reason why the kernel cannot run the problem.
+std::string_view refusal(const Config& config, const AttentionProblem& problem,
+                         const Target& target);
+
+/// Estimated microseconds.
+double cost(const Kernel& kernel, const AttentionProblem& problem, const Target& target);
+
+/// How many query heads share the rows of a tile.
+int pack_of(const Config& config, const AttentionProblem& problem);
+
+void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel);
+
+// The kernels are spread over several files so that they compile in parallel.
+void add_box_kernels(OperatorList<AttentionProblem>& list);
+void add_shaped_box_kernels(OperatorList<AttentionProblem>& list);
+void add_lab_kernels(OperatorList<AttentionProblem>& list);
+void add_lab_kernels2(OperatorList<AttentionProblem>& list);
+void add_row_kernels(OperatorList<AttentionProblem>& list);
+void add_shaped_row_kernels(OperatorList<AttentionProblem>& list);
+
+}  // namespace tilewright::cuda::hopper

@@ -1,0 +1,98 @@
+// The plan of a launch whose lengths are on the device. A small kernel makes it, in the workspace.
+//
+// Each request becomes a number of items: tiles, or shares of tiles if its keys are split. They
+// go to one of three queues. Workers first take the long items, which must not start late, and
+// then an even blend of the other two, so that memory-bound decode runs beside prefill.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/attention/hopper/work.h"
+
+namespace tilewright::cuda::hopper {
+
+enum Queue : std::uint8_t { kLongQueue, kPrefillQueue, kDecodeQueue, kQueues };
+
+/// Sums over requests.
+struct Counts {
+  int items[kQueues] = {};
+  int split_rows = 0;    ///< (query, head) pairs whose keys are split.
+  int partial_rows = 0;  ///< The same, once for each share.
+
+  friend TW_HOST_DEVICE Counts operator+(Counts a, const Counts& b) {
+    TW_UNROLL for (int queue = 0; queue < kQueues; ++queue) a.items[queue] += b.items[queue];
+    a.split_rows += b.split_rows;
+    a.partial_rows += b.partial_rows;
+    return a;
+  }
+
+  [[nodiscard]] TW_HOST_DEVICE int in(Queue queue) const {
+    return queue == kLongQueue ? items[0] : queue == kPrefillQueue ? items[1] : items[2];
+  }
+  [[nodiscard]] TW_HOST_DEVICE int total() const { return items[0] + items[1] + items[2]; }
+};
+
+struct alignas(16) PlannedRequest {
+  Counts before;  ///< Of all earlier requests.
+  Request request;
+  Queue queue = kLongQueue;
+  int items = 0;
+  int shares = 1;  ///< Into which each tile's keys are split.
+};
+
+struct alignas(16) Plan {
+  Counts counts;
+  int claimed = 0;  ///< Items handed out after every worker's first.
+
+  /// The requests follow in memory.
+  TW_HOST_DEVICE PlannedRequest* requests() { return reinterpret_cast<PlannedRequest*>(this + 1); }
+
+  static constexpr std::size_t bytes(int requests) {
+    return sizeof(Plan) + (static_cast<std::size_t>(requests) * sizeof(PlannedRequest));
+  }
+};
+
+struct QueuePlace {
+  Queue queue;
+  int index;
+};
+
+/// Where the launch's index-th item is.
+TW_HOST_DEVICE QueuePlace queue_place(const Counts& counts, int index) {
+  if (index < counts.items[kLongQueue]) return {.queue = kLongQueue, .index = index};
+  index -= counts.items[kLongQueue];
+  const int decodes = counts.items[kDecodeQueue];
+  const int blended = decodes + counts.items[kPrefillQueue];
+  if (decodes == 0 || decodes == blended) {
+    return {.queue = decodes == 0 ? kPrefillQueue : kDecodeQueue, .index = index};
+  }
+  const std::uint64_t product = std::uint64_t{static_cast<unsigned>(index)} * decodes;
+  const auto earlier_decodes = static_cast<int>(product / static_cast<unsigned>(blended));
+  const auto remainder = static_cast<int>(product % static_cast<unsigned>(blended));
+  if (remainder >= blended - decodes) return {.queue = kDecodeQueue, .index = earlier_decodes};
+  return {.queue = kPrefillQueue, .index = index - earlier_decodes};
+}
+
+/// A request's index-th item. `items_left` counts from the request's end to its queue's.
+TW_HOST_DEVICE Tile planned_tile(const Tiling& tiling, const PlannedRequest& planned,
+                                 int request_index, int index, int items_left, int workers) {
+  const int groups = tiling.groups.value();
+  const int parts = planned.items / tiling.groups;  // Tiles x shares.
+  // A decode's heads go together, as they lie side by side in memory.
+  const int wanted = parts == planned.shares ? planned.items : (kSortedRounds * workers) - items_left;
+  const TileOrder order{.tiles = parts,
+                        .groups = groups,
+                        .sorted_groups = min(ceil_div(max(wanted, 0), parts), groups)};
+  const auto [group, part] = order.at(index);
+  if (planned.shares == 1) return tiling.tile(planned.request, request_index, group, part);
+
+  const int share = part % planned.shares;
+  Tile tile = tiling.tile(planned.request, request_index, group, part / planned.shares);
+  tiling.split(tile, share, planned.shares);
+  tile.partial_row =
+      planned.before.partial_rows + (((share * groups) + group) * tiling.rows_of(planned.request));
+  return tile;
+}
+
+}  // namespace tilewright::cuda::hopper

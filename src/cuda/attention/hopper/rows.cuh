@@ -1,0 +1,211 @@
+// Transport::kRows: every row finds its own address, so pages may have any size and a tile may hold
+// any number of heads. Blocks of keys that are whole and lie in large enough pages still go by TMA.
+// The others go by cp.async, which writes zeros for keys outside the tile's: unused slots may hold
+// NaN, and 0 x NaN would reach the output.
+#pragma once
+
+#include "cuda/attention/hopper/params.h"
+#include "cuda/attention/hopper/storage.cuh"
+#include "cuda/attention/hopper/warp_rows.cuh"
+#include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/tile/float8.cuh"
+
+namespace tilewright::cuda::hopper {
+
+template <Config C, class Element>
+class Rows {
+ public:
+  static constexpr bool kNeedsWholeWarp = true;
+
+  static TW_DEVICE void load_queries(const Params& params, const Tile& tile, int first_row,
+                                     typename Storage<C>::QueryTile& to, ptx::Mbarrier& full) {
+    const AttentionProblem& problem = params.problem;
+    const int rows = params.tiling.rows_of(tile.request);
+    if (first_row >= rows) return full.arrive(lane_index() == 0);
+
+    TW_NO_UNROLL for (int i = lane_index() / kRowLanes; i < kStripRows; i += kRowsAtOnce) {
+      const int row = first_row + i;
+      const std::int64_t offset =
+          problem.q.offset(tile.request_index, tile.first_head + (row % params.tiling.pack),
+                           tile.request.q_start + (row / params.tiling.pack));
+      const int columns = row < rows ? problem.dim : 0;
+      if (C.widens() && problem.q.dtype == DType::kFloat8E4M3) {
+        widen_row(to, i, static_cast<const std::uint8_t*>(problem.q.data) + offset, columns);
+      } else {
+        copy_row(to, i, static_cast<const Element*>(problem.q.data) + offset, columns);
+      }
+    }
+    if constexpr (C.widens()) ptx::fence_async_proxy();
+    arrive_after_copies(full);
+  }
+
+  /// Loads a tile's K or V.
+  template <class Buffer>
+  static TW_DEVICE void load_blocks(const Params& params, const Tile& tile, const CUtensorMap& map,
+                                    const Strided& tensor, int columns,
+                                    Pipeline<Buffer, C.stages>& pipeline) {
+    const int lowest = tile.first_key;
+    TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest; key -= C.keys) {
+      if (params.box_keys > 0 && key >= tile.keys.begin && key + C.keys <= tile.request.kv_len) {
+        load_boxes(params, tile, map, key, pipeline);
+      } else {
+        gather(params, tile, tensor, C.widens() ? columns / 2 : columns, key, pipeline);
+      }
+      pipeline.advance();
+    }
+  }
+
+  /// cp.async writes through the generic proxy, and wgmma reads through the asynchronous one.
+  static TW_DEVICE void fence_loads() {
+    if constexpr (C.variant != 3) ptx::fence_async_proxy();
+  }
+
+  static TW_DEVICE void store_output(const WarpRows<C>& rows, Accumulator<C.value_dim>& output,
+                                     const Rescaling& normaliser, Storage<C>& /*storage*/,
+                                     int /*consumer*/, int /*warp*/) {
+    store_columns(rows, output, normaliser, 0);
+  }
+
+  /// Straight from registers, to the output or to the partial results.
+  template <int Columns>
+  static TW_DEVICE void store_columns(const WarpRows<C>& rows, Accumulator<Columns>& output,
+                                      const Rescaling& normaliser, int first_column) {
+    const AttentionProblem& problem = rows.params.problem;
+    if (rows.first_row >= rows.params.tiling.rows_of(rows.tile.request)) return;
+    normaliser.apply(output);
+    const int column = first_column + fragment_column(lane_index(), 0);
+
+    TW_UNROLL for (int half = 0; half < 2; ++half) {
+      const int width = rows.exists(half) ? problem.value_dim - first_column : 0;
+      const auto store_pairs = [&](auto* to, auto convert) {
+        TW_UNROLL for (int i = 0; i < Columns / 4; i += 2) {
+          if (4 * i < width) to[2 * i] = convert(output.at(half, i), output.at(half, i + 1));
+        }
+      };
+      if (rows.tile.partial_row >= 0) {
+        const std::int64_t row = rows.tile.partial_row + rows.row(half);
+        float* to = rows.params.partials.values + (row * problem.value_dim) + column;
+        store_pairs(reinterpret_cast<float2*>(to), [](float a, float b) { return float2{a, b}; });
+      } else if (C.shapes_logits && size_of(problem.out.dtype) == 1) {
+        auto* to = static_cast<std::uint8_t*>(problem.out.data) + rows.offset_in(problem.out, half);
+        store_pairs(reinterpret_cast<std::uint16_t*>(to + column),
+                    [&](float a, float b) { return pack_float8(a, b, problem.out.dtype); });
+      } else {
+        auto* to = static_cast<Element*>(problem.out.data) + rows.offset_in(problem.out, half);
+        store_rounded(to + first_column, output, half, width);
+      }
+    }
+  }
+
+  static TW_DEVICE void finish_stores() {}
+
+ private:
+  static constexpr int kRowLanes = 8;  ///< Each moves 16 bytes of a panel's row.
+  static constexpr int kRowsAtOnce = 32 / kRowLanes;
+
+  /// A key's place in K or V. A dense request counts as one page.
+  struct Slot {
+    int page, row;
+  };
+
+  static TW_DEVICE Slot locate(const Params& params, const Tile& tile, int key) {
+    if (params.problem.layout != KvLayout::kPaged) {
+      return {.page = params.problem.layout == KvLayout::kDense ? tile.request_index : 0,
+              .row = tile.request.kv_start + key};
+    }
+    return {.page = params.problem.page(tile.request_index, key / params.page_size),
+            .row = key % params.page_size};
+  }
+
+  /// One box a lane. The table is read before the wait, which hides its latency.
+  template <class Buffer>
+  static TW_DEVICE void load_boxes(const Params& params, const Tile& tile, const CUtensorMap& map,
+                                   int key, Pipeline<Buffer, C.stages>& pipeline) {
+    const int row = lane_index() * params.box_keys;
+    const Slot slot = row < C.keys ? locate(params, tile, key + row) : Slot{};
+    const bool read_once = params.tiling.rows_of(tile.request) <= C.rows();
+    const std::uint32_t to = pipeline.wait_until_free().address() + (row * kPanelRowBytes);
+    if (lane_index() == 0) pipeline.full().arrive_expecting(Buffer::kBytes);
+    if (row < C.keys) {
+      TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
+        ptx::tma_load(to + (panel * Buffer::kPanelBytes), map,
+                      {panel * kPanelColumns, slot.row, tile.kv_head, slot.page}, pipeline.full(),
+                      read_once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal);
+      }
+    }
+    __syncwarp();
+  }
+
+  /// Each lane finds every 32nd key, and eight lanes copy each row.
+  template <class Buffer>
+  static TW_DEVICE void gather(const Params& params, const Tile& tile, const Strided& tensor,
+                               int columns, int first_key, Pipeline<Buffer, C.stages>& pipeline) {
+    const Element* sources[C.keys / 32];
+    TW_UNROLL for (int i = 0; i < C.keys / 32; ++i) {
+      const int key = first_key + (32 * i) + lane_index();
+      const bool needed = key >= tile.keys.begin && key < tile.keys.end;
+      const Slot slot = needed ? locate(params, tile, key) : Slot{.page = -1};
+      const std::int64_t offset = tensor.offset(slot.page, tile.kv_head, slot.row);
+      sources[i] = slot.page < 0 ? nullptr
+                                 : static_cast<const Element*>(tensor.data) +
+                                       (C.widens() ? offset / 2 : offset);
+    }
+    Buffer& to = pipeline.wait_until_free();
+    TW_UNROLL for (int i = 0; i < C.keys / 32; ++i) {
+      TW_UNROLL for (int first = 0; first < 32; first += kRowsAtOnce) {
+        const int finder = first + (lane_index() / kRowLanes);
+        const auto* source = reinterpret_cast<const Element*>(
+            __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(sources[i]), finder));
+        copy_row(to, (32 * i) + finder, source, source != nullptr ? columns : 0);
+      }
+    }
+    arrive_after_copies(pipeline.full());
+  }
+
+  /// This lane's part of a row, with zeros after `columns`.
+  template <class Buffer>
+  static TW_DEVICE void copy_row(Buffer& to, int row, const Element* from, int columns) {
+    const int column = lane_index() % kRowLanes * 8;
+    TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
+      ptx::copy_async<16>(to.address() + to.offset(row, column) + (panel * Buffer::kPanelBytes),
+                          from + column + (panel * kPanelColumns),
+                          column + (panel * kPanelColumns) < columns);
+    }
+  }
+
+  template <class Buffer>
+  static TW_DEVICE void widen_row(Buffer& to, int row, const std::uint8_t* from, int columns) {
+    TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
+      const int column = (panel * kPanelColumns) + (lane_index() % kRowLanes * 8);
+      const uint2 stored =
+          column < columns ? __ldg(reinterpret_cast<const uint2*>(from + column)) : uint2{};
+      to.chunk(row, column) = widen<Element, /*IsE4M3=*/true>(stored.x, stored.y);
+    }
+  }
+
+  static TW_DEVICE void arrive_after_copies(ptx::Mbarrier& full) {
+    full.expect_async_copies();
+    __syncwarp();
+    full.arrive(lane_index() == 0);
+  }
+
+  /// Neighbouring lanes trade a pair, so that each store fills a 32-byte sector of its row.
+  template <int Columns>
+  static TW_DEVICE void store_rounded(Element* row, const Accumulator<Columns>& output, int half,
+                                      int width) {
+    const bool odd = lane_index() % 2 == 1;
+    const int column = (lane_index() % 2 * 8) + (lane_index() % 4 / 2 * 4);
+    TW_UNROLL for (int i = 0; i < Columns / 4; i += 4) {
+      const std::uint32_t left = pack<Element>(output.at(half, i), output.at(half, i + 1));
+      const std::uint32_t right = pack<Element>(output.at(half, i + 2), output.at(half, i + 3));
+      const std::uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+      if ((4 * i) + column < width) {
+        *reinterpret_cast<uint2*>(row + (4 * i) + column) =
+            odd ? uint2{traded, right} : uint2{left, traded};
+      }
+    }
+  }
+};
+
+}  // namespace tilewright::cuda::hopper

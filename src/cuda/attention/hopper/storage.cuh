@@ -1,0 +1,139 @@
+// The map of a block's shared memory.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/attention/hopper/config.h"
+#include "cuda/attention/hopper/work.h"
+#include "cuda/tile/pipeline.cuh"
+#include "cuda/tile/shared_tile.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace tilewright::cuda::hopper {
+
+/// Carries tiles from the scheduler to all other warps of the cluster. It needs no `free`
+/// barriers: the scheduler waits for the K loader, which is at most `stages` tiles ahead of the
+/// consumers, and they still need the tile before their current one.
+struct TileRing {
+  static constexpr unsigned kSlots = 8;
+
+  Tile tiles[kSlots];
+  ptx::Mbarrier ready[kSlots];
+  ptx::Mbarrier begun;  ///< The K loader has begun the latest tile.
+
+  TW_DEVICE void init() {
+    TW_UNROLL for (ptx::Mbarrier& barrier : ready) barrier.init(1);
+    begun.init(1);
+  }
+
+  template <int Cluster>
+  TW_DEVICE void publish(unsigned n, const Tile& tile) {
+    if constexpr (Cluster == 1) {
+      tiles[n % kSlots] = tile;
+      ready[n % kSlots].arrive();
+    } else {
+      int4 words[sizeof(Tile) / sizeof(int4)];
+      memcpy(words, &tile, sizeof(Tile));
+      TW_UNROLL for (int rank = 0; rank < Cluster; ++rank) {
+        ready[n % kSlots].send_to_block(rank, &tiles[n % kSlots], words);
+      }
+    }
+  }
+
+  /// The cluster's n-th tile.
+  TW_DEVICE const Tile& wait(unsigned n) {
+    ready[n % kSlots].wait(n / kSlots % 2);
+    return tiles[n % kSlots];
+  }
+};
+
+/// Stands for a member that a kernel does without.
+template <class Member>
+struct Absent {};
+
+template <bool Needed, class Member>
+using Optional = std::conditional_t<Needed, Member, Absent<Member>>;
+
+/// fp8 blocks as they arrive, with two values in the place of each 16-bit one.
+template <Config C>
+struct Float8Tiles {
+  SharedTile<C.keys, C.dim / 2> k[C.stages];
+  SharedTile<C.keys, C.value_dim / 2> v[C.stages];
+};
+
+/// Passes a wide kernel's probabilities from thread to thread, so they need no layout.
+template <Config C>
+struct Mailbox {
+  uint4 probabilities[C.keys / 16][kWarpgroupThreads];
+  Rescaling rescaling[kWarpgroupThreads];
+};
+
+template <Config C>
+struct Storage {
+  static_assert((C.producers() * C.stages) + 3 < TileRing::kSlots);
+
+  using QueryTile = SharedTile<kStripRows, C.dim>;
+  using KeyTile = SharedTile<C.keys, C.dim>;
+  using ValueTile = SharedTile<C.keys, C.value_dim>;
+  using OutputTile = SharedTile<16, min(C.value_dim, C.staged_columns)>;  ///< A warp's.
+
+  QueryTile q[C.strips()];
+  KeyTile k[C.stages];
+  [[no_unique_address]] Optional<!C.values_in_keys, ValueTile[C.stages]> v;
+  [[no_unique_address]] Optional<C.transport == Transport::kBoxes, OutputTile[C.consumers][4]> out;
+  [[no_unique_address]] Optional<C.widens(), Float8Tiles<C>> float8;
+  [[no_unique_address]] Optional<C.wide(), Mailbox<C>> mailbox;
+
+  TileRing ring;
+  StageBarriers<C.strips()> q_barriers;  ///< A slot for each strip.
+  StageBarriers<C.stages> k_barriers, v_barriers;
+  StageBarriers<C.stages> float8_k_barriers, float8_v_barriers;
+
+  /// Where the loaders put their blocks.
+  TW_DEVICE auto arriving_keys() {
+    if constexpr (C.widens()) {
+      return Pipeline(float8.k, float8_k_barriers);
+    } else {
+      return Pipeline(k, k_barriers);
+    }
+  }
+  TW_DEVICE auto arriving_values() {
+    if constexpr (C.widens()) {
+      return Pipeline(float8.v, float8_v_barriers);
+    } else {
+      return Pipeline(v, v_barriers);
+    }
+  }
+
+  TW_DEVICE void init_barriers() {
+    constexpr int kWideningWarps = 2;
+    constexpr int kWriters = C.widens() ? kWideningWarps : 1;
+    constexpr int kKeyReaders = C.values_in_keys ? C.consumers : C.strips();
+    ring.init();
+    q_barriers.init(/*writers=*/1, /*readers=*/4);
+    k_barriers.init(kWriters, kKeyReaders * C.cluster);
+    v_barriers.init(kWriters, C.consumers * C.cluster);
+    if constexpr (C.widens()) {
+      float8_k_barriers.init(1, kWideningWarps);
+      float8_v_barriers.init(1, kWideningWarps);
+    }
+    ptx::fence_mbarrier_init();
+  }
+};
+
+template <class Body>
+TW_DEVICE void for_each_tile(TileRing& ring, Body body) {
+  for (unsigned n = 0;; ++n) {
+    const Tile& tile = ring.wait(n);
+    if (tile.blocks == 0) return;
+    body(tile, n);
+  }
+}
+
+/// This block's place in its cluster.
+template <Config C>
+TW_DEVICE int block_rank() {
+  return static_cast<int>(blockIdx.x % C.cluster);
+}
+
+}  // namespace tilewright::cuda::hopper

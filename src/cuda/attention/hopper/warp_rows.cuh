@@ -1,0 +1,90 @@
+// What a consumer warp does to its 16 rows, apart from products and the softmax.
+#pragma once
+
+#include "cuda/attention/hopper/config.h"
+#include "cuda/attention/hopper/params.h"
+#include "cuda/tile/logits.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace tilewright::cuda::hopper {
+
+/// Made afresh wherever it is needed: the tile stays in shared memory, which spares registers.
+template <Config C>
+struct WarpRows {
+  const Params& params;
+  const Tile& tile;
+  int first_row;
+
+  [[nodiscard]] TW_DEVICE int row(int half) const {
+    return first_row + fragment_row(lane_index(), half);
+  }
+  [[nodiscard]] TW_DEVICE bool exists(int half) const {
+    return row(half) < params.tiling.rows_of(tile.request);
+  }
+  [[nodiscard]] TW_DEVICE int head(int half) const {
+    return tile.first_head + (row(half) % params.tiling.pack);
+  }
+
+  /// Of a row that exists, in Q, the output or the LSE.
+  [[nodiscard]] TW_DEVICE std::int64_t offset_in(const Strided& tensor, int half) const {
+    return tensor.offset(tile.request_index, head(half),
+                         tile.request.q_start + (row(half) / params.tiling.pack));
+  }
+
+  /// What the softmax multiplies by.
+  [[nodiscard]] TW_DEVICE float exponent_scale() const {
+    return C.shapes_logits ? ptx::kLog2E : params.scale_log2;
+  }
+
+  /// Readies a block's scores for the softmax. All rows see the keys in `clear`.
+  template <int Keys>
+  TW_DEVICE void to_logits(Accumulator<Keys>& scores, int first_key, Range clear) const {
+    if constexpr (C.shapes_logits) {
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        const int query = params.tiling.query_of(tile.request, row(half));
+        const QueryRow place{.request = tile.request_index,
+                             .head = head(half),
+                             .query = query,
+                             .position = tile.request.position(query)};
+        shape_logits<!C.widens()>(scores, half, params.problem, place, first_key, tile.scale);
+      }
+    }
+    if (first_key < clear.begin || first_key + Keys > clear.end) {
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        hide_outside(scores, half, first_key, params.tiling.keys_of(tile, row(half)));
+      }
+    }
+  }
+
+  /// Writes the rows' LSE, or their share of it. Returns what turns their output into the result.
+  template <class Element>
+  [[nodiscard]] TW_DEVICE Rescaling close(const Softmax<Element>& softmax) const {
+    const AttentionProblem& problem = params.problem;
+    const Denominator denominators[2] = {softmax.denominator(0, exponent_scale()),
+                                         softmax.denominator(1, exponent_scale())};
+    RowTotal totals[2] = {RowTotal::of(denominators[0]), RowTotal::of(denominators[1])};
+    const bool writes = lane_index() % 4 == 0;
+
+    if (C.transport != Transport::kBoxes && tile.partial_row >= 0) {
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        if (writes && exists(half)) {
+          params.partials.denominators[tile.partial_row + row(half)] = denominators[half];
+        }
+      }
+    } else if (problem.sinks.data != nullptr || problem.lse.data != nullptr) {
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        if (problem.sinks.data != nullptr) {
+          totals[half].add_sink(load_float(problem.sinks, problem.sinks.offset(0, head(half))));
+        }
+        if (problem.lse.data != nullptr && writes && exists(half)) {
+          static_cast<float*>(problem.lse.data)[offset_in(problem.lse, half)] = totals[half].lse;
+        }
+      }
+    }
+
+    const float stored_scale = C.transport == Transport::kBoxes ? 1.0F : tile.output_scale;
+    return {.factor = {totals[0].factor * stored_scale, totals[1].factor * stored_scale}};
+  }
+};
+
+}  // namespace tilewright::cuda::hopper

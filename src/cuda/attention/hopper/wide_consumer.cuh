@@ -1,0 +1,140 @@
+// The main loop for values of up to 512 columns, whose output takes two warpgroups' registers.
+// Both own the same 64 rows. The leader does Q K and the softmax, and mails the probabilities to
+// the follower. Then each multiplies them by its half of V.
+#pragma once
+
+#include "cuda/attention/hopper/storage.cuh"
+#include "cuda/attention/hopper/warp_rows.cuh"
+#include "cuda/tile/softmax.cuh"
+#include "cuda/tile/warpgroup.cuh"
+
+namespace tilewright::cuda::hopper {
+
+template <Config C, class Element, class Mover>
+class WideConsumer {
+ public:
+  TW_DEVICE WideConsumer(const Params& params, Storage<C>& storage, int index, int warp)
+      : params_(params),
+        storage_(storage),
+        index_(index),
+        warp_(warp),
+        keys_(storage.k, storage.k_barriers),
+        values_(value_pipeline(storage)) {}
+
+  TW_DEVICE void run() { index_ == 0 ? lead() : follow(); }
+
+ private:
+  static constexpr int kColumns = C.value_dim / 2;
+  static constexpr int kMailSent = 1;  // Named barriers.
+  static constexpr int kMailRead = 2;
+  static constexpr int kBoth = 2 * kWarpgroupThreads;
+
+  static TW_DEVICE auto value_pipeline(Storage<C>& storage) {
+    if constexpr (C.values_in_keys) {
+      return Pipeline(storage.k, storage.k_barriers);
+    } else {
+      return Pipeline(storage.v, storage.v_barriers);
+    }
+  }
+
+  TW_DEVICE void lead() {
+    HeldOperand<C.dim, C.held_columns> queries(storage_.q[0]);
+    Softmax<Element> softmax{};
+    for_each_tile(storage_.ring, [&](const Tile& tile, unsigned n) {
+      const WarpRows<C> rows = rows_of(tile);
+      const bool has_rows = uniform(rows.first_row < params_.tiling.rows_of(tile.request));
+      const Range clear = params_.tiling.strip(tile, 0).clear;
+      const int top = uniform(tile.blocks) - 1;
+      storage_.q_barriers.full[0].wait(n % 2);
+      queries.load(warp_);
+
+      TW_NO_UNROLL for (int block = top; block >= 0; --block) {
+        Accumulator<C.keys> scores;
+        const auto& keys = keys_.wait_until_full();
+        Mover::fence_loads();
+        queries.template times_transposed<Element>(keys, scores);
+        finish<0>(scores);
+        C.values_in_keys ? keys_.advance() : keys_.template release<1>(warp_);
+        storage_.q_barriers.free[0].arrive(block == 0 && lane_index() == 0);
+
+        Rescaling rescaling;
+        if (has_rows) {
+          rows.to_logits(scores, tile.first_key + (block * C.keys), clear);
+          if (block == top) {
+            softmax.start(scores, rows.exponent_scale(), probabilities_);
+          } else {
+            rescaling = softmax.update(scores, rows.exponent_scale(), probabilities_, output_);
+          }
+        }
+        send(rescaling);
+        add_values(block != top);
+      }
+      const Rescaling normaliser = rows.close(softmax);
+      send(normaliser);
+      Mover::store_columns(rows, output_, normaliser, 0);
+    });
+    ptx::named_sync(kMailRead, kBoth);  // So that no barrier is left half full.
+  }
+
+  TW_DEVICE void follow() {
+    ptx::named_arrive(kMailRead, kBoth);
+    for_each_tile(storage_.ring, [&](const Tile& tile, unsigned) {
+      const int blocks = uniform(tile.blocks);
+      TW_NO_UNROLL for (int block = 0; block < blocks; ++block) {
+        const Rescaling rescaling = receive();
+        if (__any_sync(kAllLanes, rescaling.factor[0] != 1.0F || rescaling.factor[1] != 1.0F)) {
+          rescaling.apply(output_);
+        }
+        add_values(block > 0);
+      }
+      Mover::store_columns(rows_of(tile), output_, receive(), kColumns);
+    });
+  }
+
+  TW_DEVICE void add_values(bool add) {
+    const auto& values = values_.wait_until_full().template columns<kColumns>(index_);
+    Mover::fence_loads();
+    multiply<Element>(probabilities_, values, output_, add, /*halved=*/false);
+    finish<0>(output_);
+    ptx::pin(probabilities_.pairs);
+    values_.template release<1>(warp_);
+  }
+
+  TW_DEVICE void send(const Rescaling& rescaling) {
+    ptx::named_sync(kMailRead, kBoth);
+    TW_UNROLL for (int step = 0; step < C.keys / 16; ++step) {
+      const std::uint32_t* pairs = probabilities_.step(step);
+      storage_.mailbox.probabilities[step][thread()] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+    storage_.mailbox.rescaling[thread()] = rescaling;
+    ptx::named_arrive(kMailSent, kBoth);
+  }
+
+  TW_DEVICE Rescaling receive() {
+    ptx::named_sync(kMailSent, kBoth);
+    TW_UNROLL for (int step = 0; step < C.keys / 16; ++step) {
+      const uint4 pairs = storage_.mailbox.probabilities[step][thread()];
+      memcpy(probabilities_.step(step), &pairs, sizeof(pairs));
+    }
+    const Rescaling rescaling = storage_.mailbox.rescaling[thread()];
+    ptx::named_arrive(kMailRead, kBoth);
+    return rescaling;
+  }
+
+  static TW_DEVICE unsigned thread() { return threadIdx.x % kWarpgroupThreads; }
+
+  [[nodiscard]] TW_DEVICE WarpRows<C> rows_of(const Tile& tile) const {
+    return {params_, tile, tile.first_row + (16 * warp_)};
+  }
+
+  const Params& params_;
+  Storage<C>& storage_;
+  const int index_;
+  const int warp_;
+  Pipeline<typename Storage<C>::KeyTile, C.stages> keys_;
+  Pipeline<SharedTile<C.keys, C.values_in_keys ? C.dim : C.value_dim>, C.stages> values_;
+  Operand<C.keys> probabilities_{};
+  Accumulator<kColumns> output_;
+};
+
+}  // namespace tilewright::cuda::hopper

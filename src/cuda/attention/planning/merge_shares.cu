@@ -1,0 +1,141 @@
+// Merges the partial results of rows whose keys were split among workers. A warp takes 32 columns
+// of a row, and reads four shares at a time. The order of the sums is fixed, and so are the bits.
+#include "cuda/attention/planning/planning.h"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/runtime.h"
+#include "cuda/tile/float8.cuh"
+#include "cuda/tile/softmax.cuh"
+
+namespace tilewright::cuda::planning {
+namespace {
+
+using hopper::Job;
+using hopper::PlannedRequest;
+
+constexpr int kWarps = 8;
+constexpr int kColumnLanes = 8;  // Each has four columns.
+constexpr int kShareLanes = 32 / kColumnLanes;
+constexpr int kWarpColumns = 4 * kColumnLanes;
+
+/// Four columns of a row, over some of its keys.
+struct Share {
+  Denominator denominator{.peak = -INFINITY, .sum = 0.0F};
+  float4 values{};  ///< Not yet divided by the sum.
+
+  TW_DEVICE void add(const Share& other) {
+    const float peak = fmaxf(denominator.peak, other.denominator.peak);
+    if (peak == -INFINITY) return;
+    const float own = ptx::exp2((denominator.peak - peak) * ptx::kLog2E);
+    const float added = ptx::exp2((other.denominator.peak - peak) * ptx::kLog2E);
+    const auto mix = [&](float a, float b) { return (a * own) + (b * added); };
+    denominator = {.peak = peak, .sum = mix(denominator.sum, other.denominator.sum)};
+    values = {mix(values.x, other.values.x), mix(values.y, other.values.y),
+              mix(values.z, other.values.z), mix(values.w, other.values.w)};
+  }
+
+  [[nodiscard]] TW_DEVICE Share of_lane(int lane_mask) const {
+    const auto get = [&](float x) { return __shfl_xor_sync(kAllLanes, x, lane_mask); };
+    return {.denominator = {get(denominator.peak), get(denominator.sum)},
+            .values = {get(values.x), get(values.y), get(values.z), get(values.w)}};
+  }
+};
+
+TW_DEVICE float4 scaled(float4 x, float factor) {
+  return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
+}
+
+/// The last request that starts at or before a split row. The warp tries 32 places at once.
+TW_DEVICE int find_request(const Job& job, int split_row) {
+  int first = 0;
+  for (int span = job.problem.batch; span > 1;) {
+    span = ceil_div(span, 32);
+    const std::int64_t tried = first + (std::int64_t{lane_index()} * span);
+    const bool starts_before =
+        tried < job.problem.batch && job.plan->requests()[tried].before.split_rows <= split_row;
+    first += (__popc(__ballot_sync(kAllLanes, starts_before)) - 1) * span;
+  }
+  return first;
+}
+
+TW_DEVICE Share sum_shares(const Job& job, const PlannedRequest& planned, int row, int column) {
+  constexpr int kBatch = 4;  // Loads in flight.
+  const int rows = planned.request.q_len * job.problem.heads;
+  const int shares = column < job.problem.value_dim ? planned.shares : 0;
+  Share total;
+  for (int first = lane_index() / kColumnLanes; first < shares; first += kBatch * kShareLanes) {
+    Share loaded[kBatch];
+    TW_UNROLL for (int i = 0; i < kBatch; ++i) {
+      const int share = first + (i * kShareLanes);
+      if (share >= shares) continue;
+      const std::int64_t at = planned.before.partial_rows + (share * rows) + row;
+      loaded[i] = {job.partials.denominators[at],
+                   *reinterpret_cast<const float4*>(job.partials.values +
+                                                    (at * job.problem.value_dim) + column)};
+    }
+    TW_UNROLL for (const Share& share : loaded) {
+      total.add({share.denominator, scaled(share.values, share.denominator.sum)});
+    }
+  }
+  TW_UNROLL for (int mask = kColumnLanes; mask < 32; mask *= 2) total.add(total.of_lane(mask));
+  return total;
+}
+
+TW_DEVICE void store(const Strided& out, std::int64_t offset, float4 x) {
+  if (size_of(out.dtype) == 1) {
+    static_cast<ushort2*>(out.data)[offset / 4] = {pack_float8(x.x, x.y, out.dtype),
+                                                   pack_float8(x.z, x.w, out.dtype)};
+  } else {
+    static_cast<uint2*>(out.data)[offset / 4] =
+        out.dtype == DType::kFloat16 ? uint2{pack<Half>(x.x, x.y), pack<Half>(x.z, x.w)}
+                                     : uint2{pack<BFloat16>(x.x, x.y), pack<BFloat16>(x.z, x.w)};
+  }
+}
+
+__global__ void __launch_bounds__(32 * kWarps) merge_shares_kernel(const __grid_constant__ Job job) {
+  ptx::admit_successor();
+  const AttentionProblem& problem = job.problem;
+  const int chunks = ceil_div(problem.value_dim, kWarpColumns);
+  const int tasks = job.plan->counts.split_rows * chunks;
+  const auto warps = static_cast<int>(gridDim.x * kWarps);
+
+  for (auto task = static_cast<int>((threadIdx.x / 32 * gridDim.x) + blockIdx.x); task < tasks;
+       task += warps) {
+    const int request = find_request(job, task / chunks);
+    const PlannedRequest planned = job.plan->requests()[request];
+    const int row = (task / chunks) - planned.before.split_rows;
+    const int column = (task % chunks * kWarpColumns) + (lane_index() % kColumnLanes * 4);
+    const int group_rows = job.tiling.rows_of(planned.request);
+    const int in_group = row % group_rows;
+    const int head = (row / group_rows * job.tiling.pack.value()) + (in_group % job.tiling.pack);
+    const int query = planned.request.q_start + (in_group / job.tiling.pack);
+
+    ptx::wait_for_predecessor();
+    const Share merged = sum_shares(job, planned, row, column);
+    RowTotal total = RowTotal::of(merged.denominator);
+    if (problem.sinks.data != nullptr) {
+      total.add_sink(load_float(problem.sinks, problem.sinks.offset(0, head)));
+    }
+    if (lane_index() >= kColumnLanes || column >= problem.value_dim) continue;
+    store(problem.out, problem.out.offset(request, head, query, column),
+          scaled(merged.values, total.factor));
+    if (problem.lse.data != nullptr && column == 0) {
+      static_cast<float*>(problem.lse.data)[problem.lse.offset(request, head, query)] = total.lse;
+    }
+  }
+  // The next kernel waits only for this one, so this one must not end before the main kernel.
+  if (blockIdx.x == 0) ptx::wait_for_predecessor();
+}
+
+}  // namespace
+
+void merge_shares(const Job& job, const Launch& launch) {
+  constexpr std::int64_t kBlocksPerProcessor = 4;
+  const std::int64_t most_tasks =
+      std::int64_t{job.partials.rows / 2} * ceil_div(job.problem.value_dim, kWarpColumns);
+  const std::int64_t blocks = clamp<std::int64_t>(ceil_div<std::int64_t>(most_tasks, kWarps), 1,
+                                                  kBlocksPerProcessor * launch.target.processors);
+  launch_kernel(merge_shares_kernel,
+                {.grid = dim3(blocks), .threads = 32 * kWarps, .starts_early = true}, launch, job);
+}
+
+}  // namespace tilewright::cuda::planning
