@@ -1,0 +1,164 @@
+"""tilewright works outside the checkout: from a wheel, from a git URL, and as a CMake package."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "build" / "wheel"  # The folder that ./run builds in, so nothing compiles twice.
+
+pytestmark = pytest.mark.slow
+
+ATTENTION = """
+import torch, tilewright
+q = torch.zeros(1, 1, 4, 8)
+v = torch.arange(4.0).view(1, 1, 4, 1)
+out = tilewright.attention(q, q, v, causal=True)
+torch.testing.assert_close(out.flatten(), torch.tensor([0, 0.5, 1, 1.5]))
+print(tilewright.__file__)
+"""
+
+
+def run(*command, cwd=None, succeeds=True, **variables):
+    """The command's output and messages together."""
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | variables
+    done = subprocess.run(
+        command,
+        cwd=cwd,
+        env=environment,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+    assert (done.returncode == 0) == succeeds, done.stdout
+    return done.stdout
+
+
+def install(requirement, folder, **variables):
+    """Installs into a new environment, which borrows torch and the rest from this one."""
+    venv.create(folder, symlinks=True)
+    packages = sysconfig.get_path("purelib")
+    own_packages = folder / Path(packages).relative_to(sys.prefix)
+    pip = (sys.executable, "-m", "pip", "--python", folder / "bin" / "python")
+    log = run(*pip, "install", "--verbose", "--no-deps", requirement, **variables)
+    (own_packages / "borrowed.pth").write_text(packages)
+    return log
+
+
+def check_attention(folder):
+    assert str(folder) in run(folder / "bin" / "python", "-c", ATTENTION, cwd=folder)
+
+
+def check_cpp_example(prefix, folder):
+    run("cmake", "-S", ROOT / "examples" / "cpp", "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", folder)
+    assert run(folder / "attention").split() == ["10", "15", "20", "25"]
+
+
+def hide_nvcc():
+    """A CMake option that makes this machine look like one with no toolkit."""
+    toolkits = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    folders = [f"{toolkit}/bin" for toolkit in [*toolkits, "/opt/cuda"] if toolkit]
+    folders += [folder for folder in os.get_exec_path() if Path(folder, "nvcc").exists()]
+    if "/usr/bin" in folders or "CUDACXX" in os.environ:
+        pytest.skip("this machine's nvcc cannot be hidden")
+    return "-DCMAKE_IGNORE_PATH=" + ";".join(folders)
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    build = (sys.executable, "-m", "build", ROOT, "--wheel", "--no-isolation")
+    run(*build, "--outdir", folder, f"-Cbuild-dir={BUILD}")
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+@pytest.fixture(scope="module")
+def installed(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("from wheel")
+    install(wheel, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def prefix(installed):
+    return Path(run(installed / "bin" / "tilewright", "info", "--cmake-prefix").splitlines()[-1])
+
+
+def test_the_wheel_is_small_and_serves_every_python(wheel):
+    assert wheel.stat().st_size <= 30_000_000
+    assert "-py3-none-" in wheel.name
+
+
+def test_the_wheel_runs_attention(installed):
+    check_attention(installed)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
+@pytest.mark.skipif(os.environ.get("TILEWRIGHT_WITH_CUDA") == "0", reason="CUDA is turned off")
+def test_the_wheel_has_cuda_where_there_is_nvcc(installed):
+    assert "90a" in run(installed / "bin" / "tilewright", "info")
+
+
+@pytest.mark.parametrize("name", ["libtilewright.so", "libtilewright_python.so"])
+def test_libraries_need_no_driver_toolkit_torch_or_python(prefix, name):
+    lines = run("readelf", "--dynamic", prefix / "lib" / name).splitlines()
+    needed = " ".join(line for line in lines if "(NEEDED)" in line)
+    assert "libc.so" in needed
+    for library in ("libcuda", "libtorch", "libc10", "libpython"):
+        assert library not in needed
+
+
+def test_the_library_hides_its_cuda_runtime_and_internals(prefix):
+    symbols = run(
+        "nm", "--dynamic", "--defined-only", "--demangle", prefix / "lib/libtilewright.so"
+    )
+    assert " T tilewright::attention(" in symbols
+    assert " T cuda" not in symbols
+    assert " T tilewright::cuda::" not in symbols
+
+
+def test_cmake_finds_the_installed_wheel(prefix, tmp_path):
+    check_cpp_example(prefix, tmp_path)
+
+
+@pytest.mark.usefixtures("wheel")
+def test_cmake_finds_its_own_installation(tmp_path):
+    run("cmake", "--install", BUILD, "--prefix", tmp_path / "prefix")
+    check_cpp_example(tmp_path / "prefix", tmp_path / "example")
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_a_git_url_installs_without_nvcc(tmp_path):
+    url = f"git+{ROOT.as_uri()}"
+    log = install(url, tmp_path, CMAKE_ARGS=hide_nvcc(), TILEWRIGHT_WITH_CUDA="")
+    assert "building for the CPU only, as there is no nvcc" in log
+    check_attention(tmp_path)
+    assert "CPU only" in run(tmp_path / "bin" / "tilewright", "info")
+
+
+def refused_configuration(folder, *options, **variables):
+    message = run("cmake", "-S", ROOT, "-B", folder, *options, succeeds=False, **variables)
+    return " ".join(message.split())
+
+
+def test_asking_for_cuda_without_nvcc_fails(tmp_path):
+    message = refused_configuration(tmp_path, hide_nvcc(), "-DTILEWRIGHT_WITH_CUDA=1")
+    assert "asks for CUDA, but there is no nvcc" in message
+
+
+def test_an_old_nvcc_is_named(tmp_path):
+    nvcc = tmp_path / "bin" / "nvcc"
+    nvcc.parent.mkdir()
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.8, V11.8.89'\n")
+    nvcc.chmod(0o755)
+    message = refused_configuration(tmp_path / "build", CUDA_HOME=str(tmp_path), CUDACXX="")
+    assert f"{nvcc} is from CUDA 11.8, which is too old" in message
