@@ -23,12 +23,17 @@ def ptxas_faults(log: str) -> list[str]:
     return [line.strip() for line in log.splitlines() if "(C75" in line]
 
 
+def is_hopper(kernel: sass.Kernel) -> bool:
+    """By its own name and namespace: a planner may well take a type from that namespace."""
+    return "hopper" in kernel.name.partition("<")[0]
+
+
 def kernel_faults(kernel: sass.Kernel) -> Iterator[str]:
     for loop in sass.main_loops(kernel):
         spills = [f"{each.address:#x}" for each in loop if each.opcode in ("LDL", "STL")]
         if spills:
             yield f"uses local memory in a main loop, at {', '.join(spills)}"
-    if "hopper" in kernel.name:
+    if is_hopper(kernel):
         opcodes = {instruction.opcode for instruction in kernel.instructions}
         if not opcodes & {"HGMMA", "QGMMA"}:
             yield "has no wgmma (HGMMA)"
@@ -45,7 +50,10 @@ def shared_symbols(object_file: Path) -> list[str]:
 
 
 def disassemble(binary: Path) -> list[sass.Kernel]:
-    return sass.parse(_output("cuobjdump", "-sass", binary))
+    kernels = sass.parse(_output("cuobjdump", "-sass", binary))
+    for kernel in kernels:
+        kernel.name = _output("c++filt", "--no-params", kernel.name).strip()
+    return kernels
 
 
 def _output(*command: str | Path) -> str:
@@ -70,11 +78,11 @@ def build_faults(build: Path) -> Iterator[str]:
         print("SKIPPED the CUDA kernels: this build is CPU only")
         return
     print(f"Read {len(kernels)} CUDA kernels")
-    if not any("hopper" in kernel.name for kernel in kernels):
+    if not any(map(is_hopper, kernels)):
         yield "the build has no Hopper kernel"
     for kernel in kernels:
         for fault in kernel_faults(kernel):
-            yield f"{_output('c++filt', kernel.name).strip()} for {kernel.architecture} {fault}"
+            yield f"{kernel.name} for {kernel.architecture} {fault}"
 
 
 def main() -> int:

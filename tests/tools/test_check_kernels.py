@@ -62,7 +62,7 @@ def test_only_hopper_kernels_need_wgmma_and_tma():
     assert faults("UTMALDG.4D; HGMMA.64x8x16; EXIT", "hopper") == []
     assert faults("UTMALDG.4D; HMMA; EXIT", "hopper") == ["has no wgmma (HGMMA)"]
     assert faults("HGMMA.64x8x16; EXIT", "hopper") == ["has no TMA load (UTMALDG)"]
-    assert faults("EXIT", "planner") == []
+    assert faults("EXIT", "planner<hopper::Plan>") == []
 
 
 def build_faults(folder, name, text, *compiler):
@@ -91,13 +91,18 @@ def test_faults_in_real_compiler_output_are_found(tmp_path):
       }
       store_matrix_sync(out, sums[count % 64], 16, mem_row_major);
     }
-    __global__ void hopper() { asm volatile("setmaxnreg.inc.sync.aligned.u32 240;"); }
+    namespace hopper {
+    struct Plan {};
+    __global__ void empty() { asm volatile("setmaxnreg.inc.sync.aligned.u32 240;"); }
+    }
+    __global__ void planner(hopper::Plan) {}
     """
     found = build_faults(
         tmp_path, "bad.cu", source, "nvcc", "-gencode=arch=compute_90a,code=sm_90a"
     )
-    assert "int) for sm_90a uses local memory in a main loop" in found
-    assert "hopper() for sm_90a has no wgmma" in found
+    assert "spills for sm_90a uses local memory in a main loop" in found
+    assert "hopper::empty for sm_90a has no wgmma" in found
+    assert "planner" not in found
     assert "(C75" in found
 
 
