@@ -10,7 +10,9 @@ from tilewright import cli
 from tilewright.cli import info
 
 
-@pytest.mark.parametrize("words", [["--help"], ["--version"], *([c, "-h"] for c in cli.COMMANDS)])
+@pytest.mark.parametrize(
+    "words", [["--help"], ["--version"], *([c, "--help"] for c in cli.COMMANDS)]
+)
 def test_help_does_not_wait_for_torch(words):
     command = [sys.executable, "-X", "importtime", "-m", "tilewright", *words]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
