@@ -220,4 +220,8 @@ def supported_operators(
         outputs.append(_calls.new_output(inputs[0], inputs[2]) if out is None else out)
         outputs.append(_calls.new_lse(inputs[0]) if given["return_lse"] else None)
     records = described.list_operators(*inputs, *outputs, backend, torch.get_num_threads())
-    return [OperatorChoice(**record) for record in records]
+    # The binding gives long strings as a subclass of its own, which not every pickler takes.
+    return [
+        OperatorChoice(**{**record, "name": str(record["name"]), "backend": str(record["backend"])})
+        for record in records
+    ]
