@@ -1,5 +1,5 @@
-# The CUDA back ends. Hopper kernels use instructions that only sm_90a has. The others are built
-# for sm_80 and sm_90, with PTX for later cards.
+# The CUDA back ends. Hopper kernels use instructions that only sm_90a has, and Blackwell ones
+# those of sm_100a. The others are built for sm_80 and sm_90, with PTX for later cards.
 set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
 set(cuda_architectures "80 90 90a")
 set(CMAKE_CUDA_STANDARD 20)
@@ -16,10 +16,15 @@ target_compile_options(tilewright_settings INTERFACE
 file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
 set(hopper_sources ${cuda_sources})
 list(FILTER hopper_sources INCLUDE REGEX "/src/cuda/[^/]+/hopper/.*\\.cu$")
-list(REMOVE_ITEM cuda_sources ${hopper_sources})
+set(blackwell_sources ${cuda_sources})
+list(FILTER blackwell_sources INCLUDE REGEX "/src/cuda/[^/]+/blackwell/.*\\.cu$")
+list(REMOVE_ITEM cuda_sources ${hopper_sources} ${blackwell_sources})
 
 tilewright_add_part(tilewright_cuda ${cuda_sources})
 target_link_libraries(tilewright_cuda PUBLIC CUDA::toolkit)
 
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 tilewright_add_part(tilewright_hopper ${hopper_sources})
+
+set(CMAKE_CUDA_ARCHITECTURES 100a-real)
+tilewright_add_part(tilewright_blackwell ${blackwell_sources})

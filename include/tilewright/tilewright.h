@@ -7,5 +7,6 @@
 #include "tilewright/error.h"
 #include "tilewright/info.h"
 #include "tilewright/operators.h"
+#include "tilewright/selftest.h"
 #include "tilewright/tensor.h"
 // IWYU pragma: end_exports

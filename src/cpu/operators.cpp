@@ -12,15 +12,7 @@
 #include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {
-namespace {
 
-struct InstructionSet {
-  std::string_view name;
-  const Kernels* kernels;
-  bool available;
-};
-
-/// Widest first.
 std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
@@ -35,6 +27,8 @@ std::vector<InstructionSet> instruction_sets() {
   sets.push_back({.name = "baseline", .kernels = &kBaselineKernels, .available = true});
   return sets;
 }
+
+namespace {
 
 template <class Problem>
 class CpuOperator final : public Operator<Problem> {

@@ -2,10 +2,21 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "core/operator.h"
+#include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {
+
+struct InstructionSet {
+  std::string_view name;
+  const Kernels* kernels;
+  bool available;
+};
+
+/// Widest first.
+std::vector<InstructionSet> instruction_sets();
 
 template <class Problem>
 void add_operators(OperatorList<Problem>& list);

@@ -73,20 +73,27 @@ void read(Reader& reader, MergeAttentionArguments& arguments) {
   arguments.lse = reader.tensor("lse");
 }
 
-/// A function that reads an operation's arguments for `action`, and gives errors their Python type.
+template <class Body>
+void with_python_errors(Body body) {
+  try {
+    body();
+  } catch (const InvalidArgument& error) {
+    throw ffi::Error("ValueError", error.what(), "");
+  } catch (const DeviceError& error) {
+    throw ffi::Error("RuntimeError", error.what(), "");
+  }
+}
+
+/// A function that reads an operation's arguments for `action`.
 template <class Arguments, class Action>
 ffi::Function with_arguments(Action action) {
   return ffi::Function::FromPacked([action](ffi::PackedArgs packed, ffi::Any* result) {
-    try {
+    with_python_errors([&] {
       Reader reader(packed);
       Arguments arguments;
       read(reader, arguments);
       *result = action(arguments, reader.context());
-    } catch (const InvalidArgument& error) {
-      throw ffi::Error("ValueError", error.what(), "");
-    } catch (const DeviceError& error) {
-      throw ffi::Error("RuntimeError", error.what(), "");
-    }
+    });
   });
 }
 
@@ -146,12 +153,37 @@ ffi::Array<Record> describe_devices() {
   return records;
 }
 
+/// The self-test names a device by the index of its GPU, or by -1 for the CPU.
+Device device_at(int gpu) { return gpu < 0 ? Device::cpu() : Device::cuda(gpu); }
+
+ffi::Array<ffi::String> list_selftest_forms(int gpu) {
+  ffi::Array<ffi::String> names;
+  for (const std::string& name : selftest_forms(device_at(gpu))) names.push_back(name);
+  return names;
+}
+
+ffi::Array<Record> run_selftest(int gpu, const std::string& form) {
+  ffi::Array<Record> records;
+  with_python_errors([&] {
+    for (const SelfTestResult& result : selftest(device_at(gpu), form)) {
+      records.push_back({{"stage", result.stage},
+                         {"inputs", result.inputs},
+                         {"error", result.error},
+                         {"limit", result.limit},
+                         {"passed", result.passed()}});
+    }
+  });
+  return records;
+}
+
 }  // namespace
 
 // NOLINTBEGIN(clang-diagnostic-unused-parameter): the macro leaves one unused.
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(operations, operations)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(build_info, describe_build)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(devices, describe_devices)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(selftest_forms, list_selftest_forms)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(selftest, run_selftest)
 // NOLINTEND(clang-diagnostic-unused-parameter)
 
 }  // namespace tilewright::python

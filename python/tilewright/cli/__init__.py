@@ -14,6 +14,7 @@ from tilewright import __version__
 
 COMMANDS = {
     "info": "show the devices, their back ends and the build",
+    "selftest": "check QK, softmax and PV one by one, on each device",
     "bench": "check results, then time them beside the peers",
     "paged": "verify and time one paged attention problem",
     "judge": "check and score a kernel submission",

@@ -8,9 +8,8 @@
 #include "cuda/attention/chunk.cuh"
 #include "cuda/attention/portable/config.h"
 #include "cuda/attention/portable/plan.h"
-#include "cuda/attention/portable/shared_tile.cuh"
+#include "cuda/attention/portable/tiles.cuh"
 #include "cuda/ptx/cp_async.cuh"
-#include "cuda/ptx/mma_sync.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/logits.cuh"
 #include "cuda/tile/softmax.cuh"
@@ -24,18 +23,12 @@ class MmaAttention {
   static constexpr int kValueDim = kConfig.value_dim();
   static constexpr int kWarpRows = kConfig.warp_rows();
 
-  using Scores = Accumulator<kKeys>[kFragments];
-  using Probabilities = Operand<kKeys>[kFragments];
+  using Inputs = Tiles<Element, kConfig>;
+  using Scores = Inputs::Scores;
 
  public:
   static constexpr int kThreads = Config::kThreads;
   static constexpr int kBlocksPerProcessor = kConfig.blocks_per_processor;
-
-  struct Inputs {
-    SharedTile<Element, kConfig.rows(), kConfig.dim> q;
-    SharedTile<Element, kKeys, kConfig.dim> k;
-    SharedTile<Element, kKeys, kValueDim> v;
-  };
 
   struct Shared {
     union {
@@ -88,7 +81,7 @@ class MmaAttention {
       const bool has_work = sees_any(key);
       Scores scores{};
       if (has_work) {
-        multiply_q_k(scores);
+        shared_.in.multiply_q_k(first_row(), scores);
         if (shapes_logits_) shape(scores, key);
         if (!sees_all(key)) hide(scores, key);
       }
@@ -96,11 +89,11 @@ class MmaAttention {
       receive(shared_.in.v, problem_.v);
       if (key + kKeys < needed().end) fetch_k(key + kKeys);
       if (!has_work) continue;
-      Probabilities probabilities;
+      typename Inputs::Probabilities probabilities;
       TW_UNROLL for (int f = 0; f < kFragments; ++f) {
         softmax_[f].update(scores[f], softmax_scale_, probabilities[f], output_[f]);
       }
-      multiply_p_v(probabilities);
+      shared_.in.multiply_p_v(probabilities, output_);
     }
   }
 
@@ -221,40 +214,6 @@ class MmaAttention {
     }
   }
 
-  TW_DEVICE void multiply_q_k(Scores& scores) const {
-    TW_UNROLL for (int step = 0; step < kConfig.dim / 16; ++step) {
-      std::uint32_t q[kFragments][4];
-      TW_UNROLL for (int f = 0; f < kFragments; ++f) {
-        shared_.in.q.read_left(q[f], first_row(), f, step);
-      }
-      TW_UNROLL for (int square = 0; square < kKeys / 16; ++square) {
-        std::uint32_t k[4];
-        shared_.in.k.read_right_transposed(k, square, step);
-        TW_UNROLL for (int f = 0; f < kFragments; ++f) multiply(scores[f], square, q[f], k);
-      }
-    }
-  }
-
-  TW_DEVICE void multiply_p_v(Probabilities& probabilities) {
-    TW_UNROLL for (int step = 0; step < kKeys / 16; ++step) {
-      TW_UNROLL for (int square = 0; square < kValueDim / 16; ++square) {
-        std::uint32_t v[4];
-        shared_.in.v.read_right(v, step, square);
-        TW_UNROLL for (int f = 0; f < kFragments; ++f) {
-          multiply(output_[f], square, probabilities[f].step(step), v);
-        }
-      }
-    }
-  }
-
-  /// Adds a product of two squares to 16 columns of a sum.
-  template <int Columns>
-  static TW_DEVICE void multiply(Accumulator<Columns>& sum, int square, const std::uint32_t* left,
-                                 const std::uint32_t* right) {
-    ptx::mma_sync<Element>(sum.values + (8 * square), left, right);
-    ptx::mma_sync<Element>(sum.values + (8 * square) + 4, left, right + 2);
-  }
-
   TW_DEVICE void shape(Scores& scores, int key) const {
     for_each_row([&](int f, int half, int index) {
       const auto [head, query] = plan_.row(tile_, index);
@@ -296,7 +255,7 @@ class MmaAttention {
   float logit_scale_, softmax_scale_;
   bool shapes_logits_;
   Softmax<Element> softmax_[kFragments];
-  Accumulator<kValueDim> output_[kFragments]{};
+  Inputs::Output output_{};
 };
 
 }  // namespace tilewright::cuda::portable

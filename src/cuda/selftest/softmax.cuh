@@ -1,0 +1,60 @@
+// The softmax stage of the self-test. Hopper and portable kernels share one Softmax, and differ in
+// how they start it.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "cuda/selftest/fragments.cuh"
+#include "cuda/selftest/launchers.h"
+#include "cuda/tile/softmax.cuh"
+
+namespace tilewright::cuda::selftest {
+
+using stages::kSoftmaxKeys;
+
+inline constexpr int kSoftmaxBlock = 64;
+
+struct SoftmaxParams {
+  Operands operands;
+  bool starts_hidden;  ///< From a block that hides all keys, and not from the first real one.
+};
+
+/// Each block is one warp. It walks over all the keys of 16 rows, and keeps the probabilities of
+/// one block of keys where P V would be, so that they are rescaled and normalised as an output is.
+template <class Element>
+__global__ void softmax_kernel(const SoftmaxParams params) {
+  constexpr float kExponentScale = stages::kScale * ptx::kLog2E;
+  const int first = static_cast<int>(blockIdx.x) * 16 * kSoftmaxKeys;
+  const int kept_key = static_cast<int>(blockIdx.y) * kSoftmaxBlock;
+
+  Softmax<Element> softmax{};
+  Operand<kSoftmaxBlock> probabilities;
+  Accumulator<kSoftmaxBlock> scores;
+  Accumulator<kSoftmaxBlock> output{};
+  TW_NO_UNROLL for (int key = params.starts_hidden ? -kSoftmaxBlock : 0, step = 0;
+                    key < kSoftmaxKeys; key += kSoftmaxBlock, ++step) {
+    if (key < 0) {
+      scores.for_each([](float& score, int, int) { score = -INFINITY; });
+    } else {
+      load(scores, static_cast<const float*>(params.operands.left) + first + key, kSoftmaxKeys);
+    }
+    if (step == 0) {
+      softmax.start(scores, kExponentScale, probabilities);
+    } else {
+      softmax.update(scores, kExponentScale, probabilities, output);
+    }
+    if (key != kept_key) continue;
+    output.for_each([&](float& value, int half, int i) {
+      const auto bits = static_cast<std::uint16_t>(probabilities.at(half, i) >> (i % 2 * 16));
+      value = kIsHalf<Element> ? __half2float(__ushort_as_half(bits))
+                               : __bfloat162float(__ushort_as_bfloat16(bits));
+    });
+  }
+  const Rescaling normaliser{
+      {softmax.total(0, kExponentScale).factor, softmax.total(1, kExponentScale).factor}};
+  normaliser.apply(output);
+  store(output, params.operands.result + first + kept_key, kSoftmaxKeys);
+}
+
+}  // namespace tilewright::cuda::selftest
