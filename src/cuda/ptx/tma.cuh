@@ -16,42 +16,46 @@ enum class CachePolicy : std::uint64_t {
   kEvictFirst = 0x12F0000000000000,  ///< For data that is touched once.
 };
 
+/// A box's first coordinates, in the order of its map's axes.
+struct Corner {
+  int column = 0, second = 0, third = 0, fourth = 0, fifth = 0;
+};
+
 TW_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-/// `corner` holds the box's first coordinates, the contiguous one first.
-TW_DEVICE void tma_load(std::uint32_t to, const CUtensorMap& map, int4 corner, Mbarrier& full,
+TW_DEVICE void tma_load(std::uint32_t to, const CUtensorMap& map, Corner corner, Mbarrier& full,
                         CachePolicy policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
       :
-      : "r"(to), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+      : "r"(to), "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third), "r"(corner.fourth), "r"(corner.fifth),
         "r"(full.address()), "l"(static_cast<std::uint64_t>(policy))
       : "memory");
 }
 
 /// One read fills the same place, and counts on the same barrier, in every block of the cluster.
 template <int Cluster>
-TW_DEVICE void tma_multicast(std::uint32_t to, const CUtensorMap& map, int4 corner,
+TW_DEVICE void tma_multicast(std::uint32_t to, const CUtensorMap& map, Corner corner,
                              Mbarrier& full) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
       :
-      : "r"(to), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+      : "r"(to), "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third), "r"(corner.fourth), "r"(corner.fifth),
         "r"(full.address()), "h"(static_cast<std::uint16_t>((1 << Cluster) - 1))
       : "memory");
 }
 
-TW_DEVICE void tma_store(const CUtensorMap& map, int4 corner, std::uint32_t from,
+TW_DEVICE void tma_store(const CUtensorMap& map, Corner corner, std::uint32_t from,
                          CachePolicy policy) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
-      " [%0, {%1, %2, %3, %4}], [%5], %6;"
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3, %4, %5}], [%6], %7;"
       :
-      : "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(from),
+      : "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third), "r"(corner.fourth), "r"(corner.fifth), "r"(from),
         "l"(static_cast<std::uint64_t>(policy))
       : "memory");
 }

@@ -1,9 +1,7 @@
 // Transport::kBoxes: Q, K, V and the output move as whole TMA boxes, and TMA clips the edges.
 //
-// That holds for packed requests too. Their maps start one whole tensor early and step by a row
-// along both of their last axes. A request is placed so that its rows end where the row axis does,
-// and the other axis shifts it to its true address. So a neighbour's rows, which may be NaN, are
-// out of bounds: never read, and never written.
+// That holds for packed requests too, by a choice of axes that params.h explains. So a neighbour's
+// rows, which may be NaN, are out of bounds: never read, and never written.
 #pragma once
 
 #include "cuda/attention/hopper/params.h"
@@ -15,22 +13,20 @@ namespace tilewright::cuda::hopper {
 
 /// TMA coordinates of a request's row 0.
 struct Origin {
-  int row, request;
+  int row, request, wrap;
+
+  static TW_DEVICE Origin of(const AttentionProblem& problem, const Tile& tile, int start,
+                             int length) {
+    if (problem.layout == KvLayout::kDense) return {0, tile.request_index, 0};
+    return {kPackedRowAxis - length, start + length, kPackedRowAxis};
+  }
+  static TW_DEVICE Origin of_queries(const AttentionProblem& problem, const Tile& tile) {
+    return of(problem, tile, tile.request.q_start, tile.request.q_len);
+  }
+  static TW_DEVICE Origin of_keys(const AttentionProblem& problem, const Tile& tile) {
+    return of(problem, tile, tile.request.kv_start, tile.request.kv_len);
+  }
 };
-
-TW_DEVICE Origin query_origin(const AttentionProblem& problem, const Tile& tile) {
-  const Request& request = tile.request;
-  return {.row = problem.q_rows - request.q_len,
-          .request = problem.layout == KvLayout::kDense ? tile.request_index
-                                                        : request.q_start + request.q_len};
-}
-
-TW_DEVICE Origin key_origin(const AttentionProblem& problem, const Tile& tile) {
-  const Request& request = tile.request;
-  return {.row = problem.kv_rows - request.kv_len,
-          .request = problem.layout == KvLayout::kDense ? tile.request_index
-                                                        : request.kv_start + request.kv_len};
-}
 
 template <Config C, class Element>
 struct Boxes {
@@ -39,12 +35,12 @@ struct Boxes {
 
   static TW_DEVICE void load_queries(const Params& params, const Tile& tile, int first_row,
                                      typename Storage<C>::QueryTile& to, ptx::Mbarrier& full) {
-    const Origin origin = query_origin(params.problem, tile);
+    const Origin origin = Origin::of_queries(params.problem, tile);
     const int query = origin.row + (first_row / params.tiling.pack);
     full.arrive_expecting(to.kBytes);
     TW_UNROLL for (int column = 0; column < C.dim; column += kPanelColumns) {
       ptx::tma_load(to.address() + to.offset(0, column), params.q,
-                    {column, tile.first_head, query, origin.request}, full,
+                    {column, tile.first_head, query, origin.request, origin.wrap}, full,
                     ptx::CachePolicy::kEvictFirst);
     }
   }
@@ -54,7 +50,7 @@ struct Boxes {
   static TW_DEVICE void load_blocks(const Params& params, const Tile& tile, const CUtensorMap& map,
                                     const Strided& /*tensor*/, int /*columns*/,
                                     Pipeline<Buffer, C.stages>& pipeline) {
-    const Origin origin = key_origin(params.problem, tile);
+    const Origin origin = Origin::of_keys(params.problem, tile);
     const int slice = block_rank<C>() * (C.keys / C.cluster);
     const int lowest = origin.row + tile.first_key + slice;
     const int head = tile.kv_head;
@@ -62,7 +58,7 @@ struct Boxes {
       const std::uint32_t to = pipeline.wait_until_free().address() + (slice * kPanelRowBytes);
       pipeline.full().arrive_expecting(Buffer::kBytes);
       TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-        const int4 corner{panel * kPanelColumns, key, head, origin.request};
+        const ptx::Corner corner{panel * kPanelColumns, key, head, origin.request, origin.wrap};
         const std::uint32_t address = to + (panel * Buffer::kPanelBytes);
         if constexpr (C.cluster == 1) {
           ptx::tma_load(address, map, corner, pipeline.full(), ptx::CachePolicy::kNormal);
@@ -84,7 +80,7 @@ struct Boxes {
     const auto& [params, tile, first_row] = rows;
     auto& stage = storage.out[consumer][warp];
     constexpr int kStageColumns = Storage<C>::OutputTile::kPanels * kPanelColumns;
-    const Origin origin = query_origin(params.problem, tile);
+    const Origin origin = Origin::of_queries(params.problem, tile);
     const int query = origin.row + (first_row / params.tiling.pack);
     const int head = tile.first_head;
     const std::uint32_t fragment = stage.fragment_address(0);
@@ -108,13 +104,12 @@ struct Boxes {
       __syncwarp();
       if (lane_index() == 0) {
         TW_UNROLL for (int column = first; column < end; column += kPanelColumns) {
-          ptx::tma_store(params.out, {column, head, query, origin.request},
+          ptx::tma_store(params.out, {column, head, query, origin.request, origin.wrap},
                          stage.address() + stage.offset(0, column - first),
                          ptx::CachePolicy::kEvictFirst);
         }
         ptx::tma_commit_stores();
       }
-      __syncwarp();  // Or ptxas takes the main loop to be divergent, and shuns uniform registers.
     }
   }
 

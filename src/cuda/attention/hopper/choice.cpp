@@ -12,7 +12,7 @@ namespace {
 bool is_aligned(const Strided& tensor, int columns) {
   const std::int64_t bytes = size_of(tensor.dtype);
   return tensor.column == 1 && reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0 &&
-         tma_accepts(columns * bytes) && tma_accepts(tensor.row * bytes) &&
+         tma_accepts(columns * bytes) && tma_accepts(tensor.row * bytes) && tensor.row * bytes <= kWrapBytes &&
          tma_accepts(tensor.head * bytes) && tma_accepts(tensor.batch * bytes);
 }
 
@@ -72,7 +72,12 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   const double requests = problem.layout == KvLayout::kDense ? problem.batch : 1;
   const double rows = static_cast<double>(problem.q_rows) * problem.heads;
   const double tiles = (requests * rows / kStripRows) + (1.0 * problem.batch * problem.heads);
-  if (rows > kMaxLength || tiles > kMaxLength) return "there are more rows than it can count";
+  const double invariant_rows = problem.batch_invariant && config.transport != Transport::kBoxes
+                                    ? std::min(1.0 * problem.batch * kStripRows, requests * rows) * target.processors
+                                    : 0;
+  if (rows > kMaxLength || 2 * tiles > Counts::kFull || invariant_rows > kMostPartialRows) {
+    return "there are more rows than it can count";
+  }
   return {};
 }
 

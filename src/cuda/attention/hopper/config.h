@@ -33,8 +33,7 @@ struct Config {
 
   Transport transport = Transport::kBoxes;
   bool values_in_keys = false;  ///< V is K's first columns, and is not loaded again (MLA).
-  int producer_registers = transport != Transport::kBoxes ? 40 : consumers == 2 ? 24 : 32;
-  int variant = 0;
+  int producer_registers = consumers <= 2 ? 40 : consumers == 3 ? 32 : 24;
 
   /// The output does not fit one warpgroup's registers, so two share a strip of 64 rows.
   [[nodiscard]] constexpr bool wide() const { return value_dim > 256; }

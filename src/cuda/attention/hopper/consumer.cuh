@@ -51,6 +51,7 @@ class Consumer {
         finish_values();
       }
       Mover::store_output(done, output_, normaliser, storage_, index_, warp_);
+      __syncwarp();  // Or ptxas takes the whole loop to be divergent, and shuns uniform registers.
     }
     turns_.close();
     Mover::finish_stores();
@@ -100,11 +101,10 @@ class Consumer {
     key_ -= C.keys;
     const auto& keys = keys_.wait_until_full();
     Mover::fence_loads();
-    if constexpr (C.variant != 1) turns_.wait();
+    turns_.wait();
     queries_.template times_transposed<Element>(keys, scores);
-    if constexpr (C.variant == 2) turns_.pass();
     if constexpr (Owes) issue_values();
-    if constexpr (C.variant == 0 || C.variant > 2) turns_.pass();
+    turns_.pass();
 
     finish<(Owes ? 1 : 0)>(scores);
     keys_.template release<C.cluster>(warp_);
@@ -152,7 +152,6 @@ class Consumer {
   }
 
   TW_DEVICE void give_up_turn() {
-    if constexpr (C.variant == 1) return;
     turns_.wait();
     turns_.pass();
   }

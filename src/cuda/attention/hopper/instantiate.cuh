@@ -13,12 +13,7 @@ void add(OperatorList<AttentionProblem>& list, double teraflops) {
                       .teraflops = teraflops,
                       .shared_bytes = sizeof(Storage<C>),
                       .for_half = attention_kernel<Instance<C, Half>>,
-                      .for_bfloat16 = attention_kernel<Instance<C, BFloat16>>, .tag = ""});
-}
-template <Config C, class E>
-void lab(OperatorList<AttentionProblem>& list, const char* tag) {
-  static_assert(sizeof(Storage<C>) <= 227 * 1024, "more shared memory than an H100 has");
-  add_operator(list, {C, 10, sizeof(Storage<C>), attention_kernel<Instance<C, E>>, attention_kernel<Instance<C, E>>, tag});
+                      .for_bfloat16 = attention_kernel<Instance<C, BFloat16>>});
 }
 
 }  // namespace tilewright::cuda::hopper

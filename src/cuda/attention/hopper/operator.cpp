@@ -21,9 +21,9 @@ std::string name_of(const Config& config) {
   using std::to_string;
   std::string name = "hopper.";
   if (config.transport != Transport::kBoxes) name += config.widens() ? "fp8." : "rows.";
-  name += "d" + to_string(config.dim);
-  if (config.value_dim != config.dim) name += "v" + to_string(config.value_dim);
-  name += ".m" + to_string(config.rows()) + "n" + to_string(config.keys);
+  name.append("d").append(to_string(config.dim));
+  if (config.value_dim != config.dim) name.append("v").append(to_string(config.value_dim));
+  name.append(".m").append(to_string(config.rows())).append("n").append(to_string(config.keys));
   if (config.values_in_keys) name += ".mla";
   if (config.shapes_logits) name += ".shaped";
   return name;
@@ -34,7 +34,7 @@ std::string name_of(const Config& config) {
 int box_keys_of(const Config& config, const AttentionProblem& problem) {
   if (problem.layout != KvLayout::kPaged) return config.keys;
   const int keys = std::gcd(problem.page_size, config.keys);
-  return keys >= 8 && config.variant != 4 ? keys : 0;
+  return keys >= 8 ? keys : 0;
 }
 
 Tiling tiling_of(const Config& config, const AttentionProblem& problem) {
@@ -49,32 +49,35 @@ Tiling tiling_of(const Config& config, const AttentionProblem& problem) {
           .band = problem.band};
 }
 
-/// The room for partial results: enough for any lengths under batch_invariant, where a request's
-/// split is fixed, and otherwise a bounded amount that the planner keeps within.
-int partial_rows_of(const Config& config, const AttentionProblem& problem, const Tiling& tiling,
-                    int workers) {
-  constexpr std::int64_t kMostBytes = std::int64_t{60} << 20;
-  if (config.transport == Transport::kBoxes) return 0;
+/// The room for partial results. Under batch_invariant a request's split is fixed, so it is enough
+/// for any lengths. Otherwise it is bounded, and the planner splits no more finely than it allows.
+Partials room_for_partials(const Config& config, const AttentionProblem& problem,
+                           const Tiling& tiling, int workers) {
+  constexpr int kMostBytes = 56 << 20;
+  if (config.transport == Transport::kBoxes) return {};
   const bool dense = problem.layout == KvLayout::kDense;
-  std::int64_t queries = std::int64_t{problem.q_rows} * (dense ? problem.batch : 1);
-  const std::int64_t reach = std::int64_t{problem.band.left} + problem.band.right + config.rows();
-  Demand longest;
-  longest.longest = tiling.blocks_over(
-      static_cast<int>(std::min<std::int64_t>(problem.kv_rows, reach + tiling.key_alignment)));
-  longest.decodes = true;
+  const std::int64_t queries = std::int64_t{problem.q_rows} * (dense ? problem.batch : 1);
+  const int blocks =
+      tiling.blocks_over(tiling.most_keys({.q_len = problem.q_rows, .kv_len = problem.kv_rows}));
+  const auto rows_for = [&](std::int64_t split_queries, int shares, int most) {
+    if (shares < 2) return 0;
+    const std::int64_t rows = std::min<std::int64_t>(split_queries * problem.heads, most);
+    return static_cast<int>(std::min<std::int64_t>(rows * shares, most));
+  };
 
   if (problem.batch_invariant) {
-    const int shares = Splitting::invariant(tiling, workers).shares(longest);
-    queries = std::min(queries, std::int64_t{problem.batch} * (kStripRows / tiling.pack));
-    if (dense && problem.q_rows > kStripRows / tiling.pack) return 0;
-    const std::int64_t rows = shares > 1 ? queries * problem.heads * shares : 0;
-    return static_cast<int>(std::min<std::int64_t>(rows, kMaxLength / 16));
+    const int longest_decode = kStripRows / tiling.pack;
+    if (dense && problem.q_rows > longest_decode) return {};
+    return {.rows = rows_for(std::min(queries, std::int64_t{problem.batch} * longest_decode),
+                             Splitting::invariant(tiling, workers).shares(blocks, true),
+                             kMostPartialRows)};
   }
-  const int shares = Splitting::candidate(1, 0).shares(longest);
-  const std::int64_t row_bytes = (problem.value_dim + 2) * std::int64_t{sizeof(float)};
-  return shares > 1 ? static_cast<int>(std::min(
-                          std::min(queries * problem.heads, kMostBytes) * shares, kMostBytes / row_bytes))
-                    : 0;
+  const int row_bytes = (problem.value_dim + 2) * static_cast<int>(sizeof(float));
+  const int fine_rounds =
+      std::clamp(kMostBytes / (workers * kStripRows * row_bytes), 1, Splitting::kFineRounds);
+  return {.rows = rows_for(queries, blocks / Splitting::kLeastDecodeBlocks,
+                           Splitting::most_partial_rows(workers, fine_rounds, config.rows())),
+          .fine_rounds = fine_rounds};
 }
 
 /// How a launch finds its work.
@@ -84,14 +87,14 @@ struct Schedule {
   bool planned = false;
   bool claims = false;  ///< Workers take items from a counter.
   TileOrder order;
-  int partial_rows = 0;
+  Partials partials;
 
   Schedule(const Config& config, const AttentionProblem& problem, const Target& target)
       : tiling(tiling_of(config, problem)),
         workers(target.processors / config.cluster),
         planned(problem.layout != KvLayout::kDense || config.transport != Transport::kBoxes),
         claims(planned),
-        partial_rows(partial_rows_of(config, problem, tiling, workers)) {
+        partials(room_for_partials(config, problem, tiling, workers)) {
     if (planned) return;
     order = {.tiles = tiling.tiles_of(problem.request(0)),
              .groups = problem.batch * tiling.groups.value()};
@@ -109,22 +112,21 @@ struct Schedule {
     return claims ? Plan::bytes(planned ? problem.batch : 0) : 0;
   }
   [[nodiscard]] std::size_t partial_bytes(int floats_in_a_row) const {
-    return sizeof(float) * partial_rows * floats_in_a_row;
+    return sizeof(float) * partials.rows * floats_in_a_row;
   }
 };
 
-/// A tensor's rows and requests as TMA axes. boxes.cuh explains the packed form.
+/// A tensor's rows and requests as TMA axes. kPackedRowAxis explains the form that clips requests.
 struct RowAxes {
-  std::uintptr_t address;
-  TensorMapAxis rows, requests;
+  TensorMapAxis rows, requests, wrap;
 
   RowAxes(const Strided& tensor, int row_count, int request_count, bool clips_requests)
-      : address(reinterpret_cast<std::uintptr_t>(tensor.data)),
-        rows{.size = row_count, .stride = tensor.row * size_of(tensor.dtype)},
+      : rows{.size = row_count, .stride = tensor.row * size_of(tensor.dtype)},
         requests{.size = request_count, .stride = tensor.batch * size_of(tensor.dtype)} {
     if (!clips_requests) return;
-    address -= rows.size * rows.stride;
-    requests = {.size = rows.size + 1, .stride = rows.stride};
+    rows.size = kPackedRowAxis;
+    requests = {.size = row_count + 1, .stride = rows.stride};
+    wrap = {.size = kPackedRowAxis + 1, .stride = kWrapBytes - rows.stride};
   }
 };
 
@@ -133,7 +135,8 @@ CUtensorMap query_map(const AttentionProblem& problem, const Strided& tensor, in
   RowAxes axes(tensor, problem.q_rows, problem.batch, problem.layout == KvLayout::kPacked);
   axes.rows.box = box_rows / pack;
   const TensorMapAxis heads{.size = problem.heads, .stride = tensor.head * 2, .box = pack};
-  return make_tensor_map(axes.address, columns, {heads, axes.rows, axes.requests});
+  return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns,
+                         {heads, axes.rows, axes.requests, axes.wrap});
 }
 
 CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const Strided& tensor,
@@ -145,7 +148,9 @@ CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const
   axes.rows.box = box_keys;
   const int bytes = size_of(tensor.dtype);
   const TensorMapAxis heads{.size = problem.kv_heads, .stride = tensor.head * bytes};
-  return make_tensor_map(axes.address, columns * bytes / 2, {axes.rows, heads, axes.requests});
+  return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns * bytes / 2,
+                         {axes.rows, heads, axes.requests, axes.wrap},
+                         paged && columns * bytes % 256 == 0 ? 256 : 128);
 }
 
 void describe_tensors(const Config& config, Params& params) {
@@ -167,7 +172,7 @@ void describe_tensors(const Config& config, Params& params) {
 class HopperOperator final : public Operator<AttentionProblem> {
  public:
   explicit HopperOperator(const Kernel& kernel)
-      : Operator({.name = name_of(kernel.config) + kernel.tag,
+      : Operator({.name = name_of(kernel.config),
                   .backend = Backend::kHopper,
                   .tile_rows = kernel.config.rows(),
                   .tile_columns = kernel.config.keys,
@@ -177,7 +182,6 @@ class HopperOperator final : public Operator<AttentionProblem> {
 
   [[nodiscard]] std::string_view refusal(const AttentionProblem& problem,
                                          const Target& target) const override {
-    if (*kernel_.tag && !std::getenv("TW_LAB")) return "lab";
     return hopper::refusal(kernel_.config, problem, target);
   }
 
@@ -204,7 +208,8 @@ class HopperOperator final : public Operator<AttentionProblem> {
                    .plan = schedule.claims ? reinterpret_cast<Plan*>(workspace) : nullptr,
                    .partials = {.values = reinterpret_cast<float*>(values),
                                 .denominators = reinterpret_cast<Denominator*>(denominators),
-                                .rows = schedule.partial_rows}}};
+                                .rows = schedule.partials.rows,
+ .fine_rounds = schedule.partials.fine_rounds}}};
     params.scale = static_cast<float>(problem.scale);
     params.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
     params.planned = schedule.planned;
@@ -223,7 +228,7 @@ class HopperOperator final : public Operator<AttentionProblem> {
                    .cluster = config.cluster,
                    .starts_early = true},
                   launch, params);
-    if (schedule.partial_rows > 0) planning::merge_shares(params, launch);
+    if (schedule.partials.rows > 0) planning::merge_shares(params, launch);
   }
 
  private:
@@ -245,8 +250,6 @@ void add_hopper_operators(OperatorList<AttentionProblem>& list) {
   hopper::add_shaped_box_kernels(list);
   hopper::add_row_kernels(list);
   hopper::add_shaped_row_kernels(list);
-  hopper::add_lab_kernels(list);
-  hopper::add_lab_kernels2(list);
 }
 
 }  // namespace tilewright::cuda

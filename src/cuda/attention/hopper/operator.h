@@ -8,13 +8,15 @@
 
 namespace tilewright::cuda::hopper {
 
+/// Keeps the merge's count of 32-column pieces within an int.
+inline constexpr int kMostPartialRows = 1 << 26;
+
 struct Kernel {
   Config config;
   double teraflops;  ///< Sustained on an H100 in long tiles, padding included.
   int shared_bytes;
   void (*for_half)(Params);
   void (*for_bfloat16)(Params);
-  const char* tag;
 };
 
 /// These return an empty view, or the reason why the kernel cannot run the problem.
@@ -32,8 +34,6 @@ void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel);
 // The kernels are spread over several files so that they compile in parallel.
 void add_box_kernels(OperatorList<AttentionProblem>& list);
 void add_shaped_box_kernels(OperatorList<AttentionProblem>& list);
-void add_lab_kernels(OperatorList<AttentionProblem>& list);
-void add_lab_kernels2(OperatorList<AttentionProblem>& list);
 void add_row_kernels(OperatorList<AttentionProblem>& list);
 void add_shaped_row_kernels(OperatorList<AttentionProblem>& list);
 

@@ -3,6 +3,8 @@
 
 #include <cuda.h>
 
+#include <cstdint>
+
 #include "core/attention_problem.h"
 #include "cuda/attention/hopper/plan.h"
 #include "cuda/attention/hopper/work.h"
@@ -13,11 +15,19 @@ struct Denominator;
 
 namespace tilewright::cuda::hopper {
 
+/// TMA clips a box only at the ends of an axis, so a packed request is placed where the row axis
+/// ends, which is here. The request axis steps by one row as well, and moves the request's end to
+/// its true address. That leaves this many rows too many. The wrap axis takes them off again: its
+/// stride is 2^34 bytes less a row, and this many of those overflow 64 bits to just the right sum.
+inline constexpr int kPackedRowAxis = 1 << 30;
+inline constexpr std::int64_t kWrapBytes = std::int64_t{1} << 34;
+
 /// Results over a share of a row's keys, each normalised by itself.
 struct Partials {
   float* values = nullptr;              ///< [rows, value_dim]
   Denominator* denominators = nullptr;  ///< [rows]
   int rows = 0;                         ///< The room that there is. With none, nothing is split.
+  int fine_rounds = 1;                  ///< The most that the room allows; see Splitting.
 };
 
 /// What the planner, the main kernel and the merge of shares all go by.
@@ -31,8 +41,8 @@ struct Job {
 };
 
 struct Params : Job {
-  CUtensorMap q, out;  ///< (column, head, query, request)
-  CUtensorMap k, v;    ///< (column, key, head, request or page)
+  CUtensorMap q, out;  ///< (column, head, query, request, wrap)
+  CUtensorMap k, v;    ///< (column, key, head, request or page, wrap)
   float scale = 1.0F;       ///< problem.scale
   float scale_log2 = 1.0F;  ///< The same, for exp2.
 

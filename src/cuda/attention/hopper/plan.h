@@ -20,10 +20,14 @@ struct Counts {
   int split_rows = 0;    ///< (query, head) pairs whose keys are split.
   int partial_rows = 0;  ///< The same, once for each share.
 
+  /// Corrupt lengths let requests overlap without bound, so sums stop here.
+  static constexpr int kFull = 1 << 29;
+
   friend TW_HOST_DEVICE Counts operator+(Counts a, const Counts& b) {
-    TW_UNROLL for (int queue = 0; queue < kQueues; ++queue) a.items[queue] += b.items[queue];
-    a.split_rows += b.split_rows;
-    a.partial_rows += b.partial_rows;
+    const auto add = [](int& sum, int term) { sum = min(sum + term, kFull); };
+    TW_UNROLL for (int queue = 0; queue < kQueues; ++queue) add(a.items[queue], b.items[queue]);
+    add(a.split_rows, b.split_rows);
+    add(a.partial_rows, b.partial_rows);
     return a;
   }
 
@@ -78,20 +82,26 @@ TW_HOST_DEVICE QueuePlace queue_place(const Counts& counts, int index) {
 TW_HOST_DEVICE Tile planned_tile(const Tiling& tiling, const PlannedRequest& planned,
                                  int request_index, int index, int items_left, int workers) {
   const int groups = tiling.groups.value();
-  const int parts = planned.items / tiling.groups;  // Tiles x shares.
-  // A decode's heads go together, as they lie side by side in memory.
-  const int wanted = parts == planned.shares ? planned.items : (kSortedRounds * workers) - items_left;
-  const TileOrder order{.tiles = parts,
-                        .groups = groups,
-                        .sorted_groups = min(ceil_div(max(wanted, 0), parts), groups)};
-  const auto [group, part] = order.at(index);
-  if (planned.shares == 1) return tiling.tile(planned.request, request_index, group, part);
+  const int tiles = tiling.tiles_of(planned.request);
+  const auto whole_tile = [&](TileOrder::Place place) {
+    return tiling.tile(planned.request, request_index, place.group, place.tile);
+  };
+  if (tiles > 1 && planned.shares == 1) {
+    const int sorted = ceil_div(max((kSortedRounds * workers) - items_left, 0), tiles);
+    return whole_tile(TileOrder{tiles, groups, min(sorted, groups)}.at(index));
+  }
 
-  const int share = part % planned.shares;
-  Tile tile = tiling.tile(planned.request, request_index, group, part / planned.shares);
-  tiling.split(tile, share, planned.shares);
-  tile.partial_row =
-      planned.before.partial_rows + (((share * groups) + group) * tiling.rows_of(planned.request));
+  // Groups vary fastest, as the heads of a key lie side by side in memory.
+  const int group = index % tiling.groups;
+  const int part = index / tiling.groups;
+  const int rank = tiles == 1 ? 0 : part / planned.shares;
+  const int share = part - (rank * planned.shares);
+  Tile tile = whole_tile({.group = group, .tile = tiles - 1 - rank});
+  if (planned.shares > 1) {
+    tiling.split(tile, share, planned.shares);
+    tile.partial_row = planned.before.partial_rows +
+                       (((share * groups) + group) * tiling.rows_of(planned.request));
+  }
   return tile;
 }
 

@@ -24,31 +24,40 @@ class Rows {
     const int rows = params.tiling.rows_of(tile.request);
     if (first_row >= rows) return full.arrive(lane_index() == 0);
 
-    TW_NO_UNROLL for (int i = lane_index() / kRowLanes; i < kStripRows; i += kRowsAtOnce) {
-      const int row = first_row + i;
+    const void* sources[kStripRows / 32];
+    TW_UNROLL for (int i = 0; i < kStripRows / 32; ++i) {
+      const int row = first_row + (32 * i) + lane_index();
       const std::int64_t offset =
           problem.q.offset(tile.request_index, tile.first_head + (row % params.tiling.pack),
                            tile.request.q_start + (row / params.tiling.pack));
-      const int columns = row < rows ? problem.dim : 0;
-      if (C.widens() && problem.q.dtype == DType::kFloat8E4M3) {
-        widen_row(to, i, static_cast<const std::uint8_t*>(problem.q.data) + offset, columns);
-      } else {
-        copy_row(to, i, static_cast<const Element*>(problem.q.data) + offset, columns);
-      }
+      sources[i] = row < rows ? address_of(problem.q, offset, size_of(problem.q.dtype)) : nullptr;
     }
-    if constexpr (C.widens()) ptx::fence_async_proxy();
+    if (C.widens() && problem.q.dtype == DType::kFloat8E4M3) {
+      widen_rows(to, sources, problem.dim);
+      ptx::fence_async_proxy();
+    } else {
+      copy_rows(to, sources, problem.dim);
+    }
     arrive_after_copies(full);
   }
 
-  /// Loads a tile's K or V.
+  /// Loads a tile's K or V. Each lane looks up one box, so one read of the table serves several
+  /// blocks, and it comes before the wait for a free buffer, which hides its latency.
   template <class Buffer>
   static TW_DEVICE void load_blocks(const Params& params, const Tile& tile, const CUtensorMap& map,
                                     const Strided& tensor, int columns,
                                     Pipeline<Buffer, C.stages>& pipeline) {
     const int lowest = tile.first_key;
+    int looked_up = kMaxLength;  // The first key of lane 0's box.
+    Slot box;
     TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest; key -= C.keys) {
       if (params.box_keys > 0 && key >= tile.keys.begin && key + C.keys <= tile.request.kv_len) {
-        load_boxes(params, tile, map, key, pipeline);
+        if (key < looked_up) {
+          looked_up = key + C.keys - (32 * params.box_keys);
+          box = locate(params, tile, max(looked_up + (lane_index() * params.box_keys), lowest));
+        }
+        load_boxes(params, tile, map, box, looked_up + (lane_index() * params.box_keys) - key,
+                   pipeline);
       } else {
         gather(params, tile, tensor, C.widens() ? columns / 2 : columns, key, pipeline);
       }
@@ -57,9 +66,7 @@ class Rows {
   }
 
   /// cp.async writes through the generic proxy, and wgmma reads through the asynchronous one.
-  static TW_DEVICE void fence_loads() {
-    if constexpr (C.variant != 3) ptx::fence_async_proxy();
-  }
+  static TW_DEVICE void fence_loads() { ptx::fence_async_proxy(); }
 
   static TW_DEVICE void store_output(const WarpRows<C>& rows, Accumulator<C.value_dim>& output,
                                      const Rescaling& normaliser, Storage<C>& /*storage*/,
@@ -106,7 +113,7 @@ class Rows {
 
   /// A key's place in K or V. A dense request counts as one page.
   struct Slot {
-    int page, row;
+    int page = -1, row = 0;
   };
 
   static TW_DEVICE Slot locate(const Params& params, const Tile& tile, int key) {
@@ -118,70 +125,78 @@ class Rows {
             .row = key % params.page_size};
   }
 
-  /// One box a lane. The table is read before the wait, which hides its latency.
+  /// The lanes whose box starts at a `row` inside the block load it.
   template <class Buffer>
   static TW_DEVICE void load_boxes(const Params& params, const Tile& tile, const CUtensorMap& map,
-                                   int key, Pipeline<Buffer, C.stages>& pipeline) {
-    const int row = lane_index() * params.box_keys;
-    const Slot slot = row < C.keys ? locate(params, tile, key + row) : Slot{};
+                                   Slot box, int row, Pipeline<Buffer, C.stages>& pipeline) {
+    const int head = tile.kv_head;
     const bool read_once = params.tiling.rows_of(tile.request) <= C.rows();
     const std::uint32_t to = pipeline.wait_until_free().address() + (row * kPanelRowBytes);
     if (lane_index() == 0) pipeline.full().arrive_expecting(Buffer::kBytes);
-    if (row < C.keys) {
+    if (row >= 0 && row < C.keys) {
       TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
         ptx::tma_load(to + (panel * Buffer::kPanelBytes), map,
-                      {panel * kPanelColumns, slot.row, tile.kv_head, slot.page}, pipeline.full(),
+                      {panel * kPanelColumns, box.row, head, box.page}, pipeline.full(),
                       read_once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal);
       }
     }
     __syncwarp();
   }
 
-  /// Each lane finds every 32nd key, and eight lanes copy each row.
   template <class Buffer>
   static TW_DEVICE void gather(const Params& params, const Tile& tile, const Strided& tensor,
                                int columns, int first_key, Pipeline<Buffer, C.stages>& pipeline) {
-    const Element* sources[C.keys / 32];
+    const void* sources[C.keys / 32];
     TW_UNROLL for (int i = 0; i < C.keys / 32; ++i) {
       const int key = first_key + (32 * i) + lane_index();
       const bool needed = key >= tile.keys.begin && key < tile.keys.end;
-      const Slot slot = needed ? locate(params, tile, key) : Slot{.page = -1};
+      const Slot slot = needed ? locate(params, tile, key) : Slot{};
       const std::int64_t offset = tensor.offset(slot.page, tile.kv_head, slot.row);
-      sources[i] = slot.page < 0 ? nullptr
-                                 : static_cast<const Element*>(tensor.data) +
-                                       (C.widens() ? offset / 2 : offset);
+      sources[i] = slot.page >= 0 ? address_of(tensor, offset, C.widens() ? 1 : 2) : nullptr;
     }
-    Buffer& to = pipeline.wait_until_free();
-    TW_UNROLL for (int i = 0; i < C.keys / 32; ++i) {
-      TW_UNROLL for (int first = 0; first < 32; first += kRowsAtOnce) {
-        const int finder = first + (lane_index() / kRowLanes);
-        const auto* source = reinterpret_cast<const Element*>(
-            __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(sources[i]), finder));
-        copy_row(to, (32 * i) + finder, source, source != nullptr ? columns : 0);
-      }
-    }
+    copy_rows(pipeline.wait_until_free(), sources, columns);
     arrive_after_copies(pipeline.full());
   }
 
-  /// This lane's part of a row, with zeros after `columns`.
-  template <class Buffer>
-  static TW_DEVICE void copy_row(Buffer& to, int row, const Element* from, int columns) {
-    const int column = lane_index() % kRowLanes * 8;
-    TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-      ptx::copy_async<16>(to.address() + to.offset(row, column) + (panel * Buffer::kPanelBytes),
-                          from + column + (panel * kPanelColumns),
-                          column + (panel * kPanelColumns) < columns);
+  static TW_DEVICE const void* address_of(const Strided& tensor, std::int64_t offset, int bytes) {
+    return static_cast<const std::byte*>(tensor.data) + (offset * bytes);
+  }
+
+  /// Each lane has found every 32nd row, or null for a row of zeros. Eight lanes move each row,
+  /// with move(row, source, column).
+  template <int Count, class Move>
+  static TW_DEVICE void for_each_row(const void* (&sources)[Count], Move move) {
+    TW_NO_UNROLL for (int i = 0; i < Count; ++i) {
+      TW_UNROLL for (int first = 0; first < 32; first += kRowsAtOnce) {
+        const int finder = first + (lane_index() / kRowLanes);
+        const auto source = __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(sources[0]), finder);
+        move((32 * i) + finder, reinterpret_cast<const std::byte*>(source), lane_index() % kRowLanes * 8);
+      }
+      // Registers cannot be indexed, and unrolling would make this a third of the kernel.
+      TW_UNROLL for (int next = 1; next < Count; ++next) sources[next - 1] = sources[next];
     }
   }
 
-  template <class Buffer>
-  static TW_DEVICE void widen_row(Buffer& to, int row, const std::uint8_t* from, int columns) {
-    TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-      const int column = (panel * kPanelColumns) + (lane_index() % kRowLanes * 8);
-      const uint2 stored =
-          column < columns ? __ldg(reinterpret_cast<const uint2*>(from + column)) : uint2{};
-      to.chunk(row, column) = widen<Element, /*IsE4M3=*/true>(stored.x, stored.y);
-    }
+  template <class Buffer, int Count>
+  static TW_DEVICE void copy_rows(Buffer& to, const void* (&sources)[Count], int columns) {
+    for_each_row(sources, [&](int row, const std::byte* source, int first) {
+      TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
+        const int column = first + (panel * kPanelColumns);
+        ptx::copy_async<16>(to.address() + to.offset(row, first) + (panel * Buffer::kPanelBytes),
+                            source + (2 * column), source != nullptr && column < columns);
+      }
+    });
+  }
+
+  template <class Buffer, int Count>
+  static TW_DEVICE void widen_rows(Buffer& to, const void* (&sources)[Count], int columns) {
+    for_each_row(sources, [&](int row, const std::byte* source, int first) {
+      TW_NO_UNROLL for (int column = first; column < Buffer::kColumns; column += kPanelColumns) {
+        const bool exists = source != nullptr && column < columns;
+        const uint2 stored = exists ? *reinterpret_cast<const uint2*>(source + column) : uint2{};
+        to.chunk(row, column) = widen<Element, /*IsE4M3=*/true>(stored.x, stored.y);
+      }
+    });
   }
 
   static TW_DEVICE void arrive_after_copies(ptx::Mbarrier& full) {

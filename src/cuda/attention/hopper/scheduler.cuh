@@ -51,8 +51,12 @@ class Scheduler {
 
   /// Each lane looks at one request, and the one that finds the item publishes it.
   TW_DEVICE void follow_plan() {
+    ptx::warm_parameters(static_cast<const Job&>(params_));
     ptx::wait_for_predecessor();
     Plan& plan = *params_.plan;
+    const PlannedRequest& likely = plan.requests()[min(lane_index(), params_.problem.batch - 1)];
+    ptx::prefetch(&likely.before);
+    ptx::prefetch(&likely.shares);
     Counts searched;  // A queue's items come in order, so its search resumes where it stopped.
     for (int n = 0;; ++n) {
       const int claimed = claim(n);

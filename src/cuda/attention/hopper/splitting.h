@@ -1,112 +1,96 @@
-// How finely to split keys among workers, and which queue a request joins. Time is counted in
-// blocks: what one worker takes for one block of keys. Pure arithmetic, tested on the host.
+// How finely to split keys among workers, and which queue a request joins. Every instruction here
+// delays a launch's first load, so the rules are closed forms with no integer division.
 #pragma once
-
-#include <cstdint>
 
 #include "cuda/attention/hopper/plan.h"
 
 namespace tilewright::cuda::hopper {
 
-/// A request before any split.
-struct Demand {
-  int tiles = 0;    ///< Of all groups.
-  int longest = 0;  ///< Blocks in its longest tile.
-  int rows = 0;     ///< Of all groups.
+/// The work of some requests, before any split.
+struct Load {
+  float tiles = 0;
   float blocks = 0;
-  bool decodes = false;  ///< It has so few rows that memory sets its pace.
 
-  Demand() = default;
-  TW_HOST_DEVICE Demand(const Tiling& tiling, const Request& request) {
-    const int group_tiles = tiling.tiles_of(request);
-    if (group_tiles == 0) return;
-    const int first = tiling.tile(request, 0, 0, 0).blocks;
-    const int last = tiling.tile(request, 0, 0, group_tiles - 1).blocks;
-    tiles = group_tiles * tiling.groups.value();
-    longest = max(first, last);
-    rows = tiling.rows_of(request) * tiling.groups.value();
-    blocks = static_cast<float>(tiles) * static_cast<float>(first + last) / 2;
-    decodes = tiling.rows_of(request) <= kStripRows;
+  friend TW_HOST_DEVICE Load operator+(const Load& a, const Load& b) {
+    return {.tiles = a.tiles + b.tiles, .blocks = a.blocks + b.blocks};
   }
 };
 
-/// A rule that splits each request.
+/// One request, before any split.
+struct Demand {
+  int tiles = 0;         ///< Of all groups.
+  int rows = 0;          ///< Of all groups.
+  int longest = 0;       ///< Blocks in its longest tile, but for alignment.
+  bool decodes = false;  ///< It has so few rows that memory sets its pace.
+  Load load;
+
+  TW_HOST_DEVICE Demand(const Tiling& tiling, const Request& request)
+      : tiles(tiling.tiles_of(request) * tiling.groups.value()),
+        rows(tiling.rows_of(request) * tiling.groups.value()),
+        longest(tiling.blocks_over(tiling.most_keys(request))),
+        decodes(tiling.rows_of(request) <= kStripRows) {
+    const int shortest = tiling.blocks_over(tiling.keys_of(request, 0).end);
+    load.tiles = static_cast<float>(tiles);
+    load.blocks = load.tiles * static_cast<float>(longest + min(shortest, longest)) / 2;
+  }
+};
+
+/// A rule that splits each request's keys in proportion to their number.
 struct Splitting {
-  static constexpr int kNever = kMaxLength;
+  /// How many rounds of items a launch is cut into when its last round would be mostly idle.
+  static constexpr int kFineRounds = 6;
 
-  /// The fewest blocks in a share under batch_invariant: fewer would slow large batches down.
-  static constexpr int kInvariantChunk = 4;
+  // Smaller shares would cost more to merge than they save.
+  static constexpr int kLeastDecodeBlocks = 2;
+  static constexpr int kLeastPrefillBlocks = 4;
 
-  int chunk = kNever;  ///< The most blocks in a share,
-  int limit = kNever;  ///< unless there would be more shares than this.
-  bool splits_prefill = true;
+  float decode_density = 0;  ///< Shares for each block.
+  float prefill_density = 0;
+  int limit = kMaxLength;
 
   /// Looks at nothing but the request. One long request still fills the card.
   static TW_HOST_DEVICE Splitting invariant(const Tiling& tiling, int workers) {
-    return {.chunk = kInvariantChunk,
-            .limit = max(workers / tiling.groups, 1),
-            .splits_prefill = false};
+    return {.decode_density = 0.25F, .limit = max(workers / tiling.groups, 1)};
   }
 
-  /// The rules that are tried otherwise: no split, then shares of a worker's fair part of all
-  /// blocks, of half of that, and of a quarter.
-  static constexpr int kCandidates = 4;
-  static TW_HOST_DEVICE Splitting candidate(int index, float fair_part) {
-    if (index == 0) return {};
-    constexpr float kSlack = 1.04F;  // Or rounding up the shares would spill into a new round.
-    const float chunk = min(fair_part * kSlack / static_cast<float>(1 << (index - 1)), 1e9F);
-    return {.chunk = max(static_cast<int>(chunk) + 1, 2)};
+  /// No share is under a worker's fair part of the load, so that a small launch becomes one round.
+  /// But a few rounds with a nearly empty last one are cut into `fine_rounds`.
+  static TW_HOST_DEVICE Splitting balanced(const Load& load, int workers, int fine_rounds) {
+    const float density = static_cast<float>(workers) / max(load.blocks, 1.0F);
+    const int tiles = static_cast<int>(min(load.tiles, static_cast<float>(kMaxLength)));
+    int stragglers = 0;
+    TW_UNROLL for (int rounds = 1; rounds < kFineRounds; ++rounds) {
+      if (tiles >= rounds * workers) stragglers = tiles - (rounds * workers);
+    }
+    const bool ends_idle = stragglers > 0 && 5 * stragglers < 2 * workers;
+    return {.decode_density = ends_idle ? density * static_cast<float>(fine_rounds) : density,
+            .prefill_density = density};
   }
 
-  [[nodiscard]] TW_HOST_DEVICE int shares(const Demand& demand) const {
-    if (demand.longest <= chunk || !(demand.decodes || splits_prefill)) return 1;
-    return min(ceil_div(demand.longest, chunk), limit);
-  }
-};
-
-/// What a rule makes of some requests.
-struct Outcome {
-  float items = 0;
-  float longest = 0;
-  std::int64_t partial_rows = 0;
-
-  static TW_HOST_DEVICE Outcome of(const Demand& demand, const Splitting& splitting) {
-    const int shares = splitting.shares(demand);
-    return {.items = static_cast<float>(demand.tiles) * static_cast<float>(shares),
-            .longest = static_cast<float>(ceil_div(demand.longest, shares)),
-            .partial_rows = shares > 1 ? std::int64_t{demand.rows} * shares : 0};
+  /// The most partial rows that balanced() makes. An average tile is at least half the longest.
+  static constexpr int most_partial_rows(int workers, int fine_rounds, int tile_rows) {
+    return (workers + (workers / 32) + 1) * max(fine_rounds * kStripRows, 2 * tile_rows);
   }
 
-  friend TW_HOST_DEVICE Outcome operator+(const Outcome& a, const Outcome& b) {
-    return {.items = a.items + b.items,
-            .longest = max(a.longest, b.longest),
-            .partial_rows = a.partial_rows + b.partial_rows};
-  }
-
-  /// Of the whole launch, given the fair part.
-  [[nodiscard]] TW_HOST_DEVICE float time(float fair_part, int workers) const {
-    constexpr float kItemOverhead = 0.25F;
-    constexpr float kMergeOverhead = 1.0F;
-    constexpr float kPartialRowsInABlock = 64;
-    constexpr float kShortestLastRound = 0.6F;  // Few workers have the memory, or the power, alone.
-
-    const float rounds = items / static_cast<float>(workers);
-    const auto whole = static_cast<float>(static_cast<int>(rounds));
-    const float last = rounds == whole ? 0 : max(rounds - whole, kShortestLastRound);
-    const float item = (fair_part / max(rounds, 1e-9F)) + kItemOverhead;
-    const float merge = static_cast<float>(partial_rows) / kPartialRowsInABlock;
-    return max((whole + last) * item, longest) +
-           (partial_rows > 0 ? kMergeOverhead + (merge / static_cast<float>(workers)) : 0);
+  [[nodiscard]] TW_HOST_DEVICE int shares(int blocks, bool decodes) const {
+    constexpr float kRoundingSlack = 1.001F;
+    const float wanted = static_cast<float>(blocks) * (decodes ? decode_density : prefill_density);
+    const int most = decodes ? blocks / kLeastDecodeBlocks : blocks / kLeastPrefillBlocks;
+    return max(min(static_cast<int>(wanted * kRoundingSlack), min(most, limit)), 1);
   }
 };
 
 /// All of a request's entry but the counts of those before it.
 TW_HOST_DEVICE PlannedRequest plan_request(const Request& request, const Demand& demand,
-                                           const Splitting& splitting, float fair_part) {
-  const int shares = splitting.shares(demand);
-  const bool is_long = static_cast<float>(3 * demand.longest) > fair_part * static_cast<float>(shares);
+                                           const Splitting& splitting, const Load& load,
+                                           int workers) {
+  const int shares = splitting.shares(demand.longest, demand.decodes);
+  // Long is more than a third of a worker's fair part.
+  const bool is_long = static_cast<float>(demand.longest) * static_cast<float>(3 * workers) >
+                       load.blocks * static_cast<float>(shares);
+  const Queue by_kind = demand.decodes ? kDecodeQueue : kPrefillQueue;
   return {.request = request,
-          .queue = is_long ? kLongQueue : demand.decodes ? kDecodeQueue : kPrefillQueue,
+          .queue = is_long ? kLongQueue : by_kind,
           .items = demand.tiles * shares,
           .shares = shares};
 }

@@ -76,6 +76,11 @@ struct Tiling {
     return band.keys(request.position(query_of(request, row)), request.kv_len);
   }
 
+  /// The most keys that one tile sees.
+  [[nodiscard]] TW_HOST_DEVICE int most_keys(const Request& request) const {
+    return min(request.kv_len, band.left + band.right + min(request.q_len, rows.value()));
+  }
+
   /// Those of a row's keys that are the tile's.
   [[nodiscard]] TW_HOST_DEVICE Range keys_of(const Tile& tile, int row) const {
     const Range seen = keys_of(tile.request, row);
@@ -98,10 +103,12 @@ struct Tiling {
 
   /// Narrows a tile to one of several equal shares of its blocks. A share may be empty.
   TW_HOST_DEVICE void split(Tile& tile, int share, int shares) const {
-    const int least = tile.blocks / shares;
-    const int longer = tile.blocks - (least * shares);
-    const int blocks = least + (share < longer ? 1 : 0);
-    tile.first_key += ((share * least) + min(share, longer)) * keys.value();
+    const float each = static_cast<float>(tile.blocks) / static_cast<float>(shares);
+    const auto start_of = [&](int index) {
+      return index == shares ? tile.blocks : static_cast<int>(each * static_cast<float>(index));
+    };
+    const int blocks = start_of(share + 1) - start_of(share);
+    tile.first_key += start_of(share) * keys.value();
     tile.keys = {.begin = max(tile.keys.begin, tile.first_key),
                  .end = min(tile.keys.end, tile.first_key + (blocks * keys.value()))};
     tile.blocks = max(blocks, 1);

@@ -20,28 +20,20 @@ constexpr int kWarpColumns = 4 * kColumnLanes;
 /// Four columns of a row, over some of its keys.
 struct Share {
   Denominator denominator{.peak = -INFINITY, .sum = 0.0F};
-  float4 values{};  ///< Not yet divided by the sum.
-
-  TW_DEVICE void add(const Share& other) {
-    const float peak = fmaxf(denominator.peak, other.denominator.peak);
-    if (peak == -INFINITY) return;
-    const float own = ptx::exp2((denominator.peak - peak) * ptx::kLog2E);
-    const float added = ptx::exp2((other.denominator.peak - peak) * ptx::kLog2E);
-    const auto mix = [&](float a, float b) { return (a * own) + (b * added); };
-    denominator = {.peak = peak, .sum = mix(denominator.sum, other.denominator.sum)};
-    values = {mix(values.x, other.values.x), mix(values.y, other.values.y),
-              mix(values.z, other.values.z), mix(values.w, other.values.w)};
-  }
-
-  [[nodiscard]] TW_DEVICE Share of_lane(int lane_mask) const {
-    const auto get = [&](float x) { return __shfl_xor_sync(kAllLanes, x, lane_mask); };
-    return {.denominator = {get(denominator.peak), get(denominator.sum)},
-            .values = {get(values.x), get(values.y), get(values.z), get(values.w)}};
-  }
+  float4 values{};
 };
 
 TW_DEVICE float4 scaled(float4 x, float factor) {
   return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
+}
+
+/// Combines a value over the lanes that hold the same columns.
+template <class Combine>
+TW_DEVICE float across_shares(float x, Combine combine) {
+  TW_UNROLL for (int mask = kColumnLanes; mask < 32; mask *= 2) {
+    x = combine(x, __shfl_xor_sync(kAllLanes, x, mask));
+  }
+  return x;
 }
 
 /// The last request that starts at or before a split row. The warp tries 32 places at once.
@@ -57,26 +49,43 @@ TW_DEVICE int find_request(const Job& job, int split_row) {
   return first;
 }
 
+/// Its values are not yet divided by its sum.
 TW_DEVICE Share sum_shares(const Job& job, const PlannedRequest& planned, int row, int column) {
   constexpr int kBatch = 4;  // Loads in flight.
   const int rows = planned.request.q_len * job.problem.heads;
-  const int shares = column < job.problem.value_dim ? planned.shares : 0;
   Share total;
-  for (int first = lane_index() / kColumnLanes; first < shares; first += kBatch * kShareLanes) {
+  auto& [peak, sum] = total.denominator;
+  float4& values = total.values;
+  TW_NO_UNROLL for (int first = 0; first < planned.shares; first += kBatch * kShareLanes) {
     Share loaded[kBatch];
     TW_UNROLL for (int i = 0; i < kBatch; ++i) {
-      const int share = first + (i * kShareLanes);
-      if (share >= shares) continue;
+      const int share = first + (i * kShareLanes) + (lane_index() / kColumnLanes);
       const std::int64_t at = planned.before.partial_rows + (share * rows) + row;
-      loaded[i] = {job.partials.denominators[at],
-                   *reinterpret_cast<const float4*>(job.partials.values +
-                                                    (at * job.problem.value_dim) + column)};
+      if (share < planned.shares && column < job.problem.value_dim) {
+        loaded[i] = {job.partials.denominators[at],
+                     *reinterpret_cast<const float4*>(job.partials.values +
+                                                      (at * job.problem.value_dim) + column)};
+      }
     }
-    TW_UNROLL for (const Share& share : loaded) {
-      total.add({share.denominator, scaled(share.values, share.denominator.sum)});
+    float raised = peak;
+    TW_UNROLL for (const Share& share : loaded) raised = fmaxf(raised, share.denominator.peak);
+    raised = across_shares(raised, [](float a, float b) { return fmaxf(a, b); });
+    const auto weight_of = [&](float own) {
+      return own == raised ? 1.0F : ptx::exp2((own - raised) * ptx::kLog2E);
+    };
+    sum *= weight_of(peak);
+    values = scaled(values, weight_of(peak));
+    peak = raised;
+    TW_UNROLL for (const auto& [denominator, added] : loaded) {
+      const float weight = weight_of(denominator.peak) * denominator.sum;
+      sum += weight;
+      values = {values.x + (weight * added.x), values.y + (weight * added.y),
+                values.z + (weight * added.z), values.w + (weight * added.w)};
     }
   }
-  TW_UNROLL for (int mask = kColumnLanes; mask < 32; mask *= 2) total.add(total.of_lane(mask));
+  const auto add_up = [](float x) { return across_shares(x, [](float a, float b) { return a + b; }); };
+  sum = add_up(sum);
+  values = {add_up(values.x), add_up(values.y), add_up(values.z), add_up(values.w)};
   return total;
 }
 
