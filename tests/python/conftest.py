@@ -6,6 +6,9 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+# Threads that spin make each small operation take milliseconds when the cores are shared.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from harness import LEDGER, device_error

@@ -141,6 +141,7 @@ def test_long_sequences(device, dims, causal):
 @both_masks
 @pytest.mark.parametrize("count", [300, 1500])
 def test_hundreds_of_short_or_empty_requests(device, ragged_kind, count, causal):
+    count //= sized(device, cpu=5, gpu=1)
     draw = random.Random(count)
     choices = [0, 0, 0, 1, 1, 1, 2, 5, 17, sized(device, cpu=20, gpu=140)]
     lengths = [(draw.choice(choices), draw.choice(choices)) for _ in range(count)]

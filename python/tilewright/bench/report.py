@@ -86,7 +86,7 @@ def _table(results: Results) -> Table:
             table.add_row(Text(row.shape.name), "FAILED" if row.error else "skipped")
         for index, entry in enumerate(row.entries):
             who = label(entry)
-            if entry.operator:
+            if entry.operator and (index == 0 or entry.operator != row.entries[0].operator):
                 is_plain = index == 0 or entry.operator.startswith(entry.name)
                 who = entry.operator if is_plain else f"{who}: {entry.operator}"
             cells = ["refused"]
@@ -136,7 +136,8 @@ def show(results: Results, console: Console) -> None:
     console.print(f"{results.suite} on {results.device}")
     console.print(
         f"Measured ceilings: {figure(ceilings.matmul_tflops)} TFLOP/s in torch's sustained"
-        f" {ceilings.matmul_dtype} matmul, {figure(ceilings.read_gbps)} GB/s in a plain read\n"
+        f" {ceilings.matmul_dtype} matmul, {figure(ceilings.read_gbps)} GB/s in a plain read\n",
+        soft_wrap=True,
     )
     console.print(_table(results))
     console.print("", *_summary(results), sep="\n", soft_wrap=True)
