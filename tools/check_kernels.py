@@ -17,15 +17,26 @@ import sass
 # Where the wheels of cuobjdump and of nvdisasm, which it runs, put their programs.
 _CUDA_TOOLS = Path(sysconfig.get_path("platlib")) / "nvidia" / "cu13" / "bin"
 
+# What a tcgen05 product needs, in order, and how the SASS of each step begins.
+_BLACKWELL_STEPS = {
+    "allocation of tensor memory": "UTCATOMSWS.FIND_AND_SET",
+    "TMA load": "UTMALDG",
+    "tcgen05.mma": "UTCHMMA",
+    "commit": "UTCBAR",
+    "wait": "SYNCS.PHASECHK",
+    "read-back": "LDTM",
+    "release": "UTCATOMSWS.AND",
+}
+
 
 def ptxas_faults(log: str) -> list[str]:
     """The C75xx messages say that wgmma was serialised, or that setmaxnreg was ignored."""
     return [line.strip() for line in log.splitlines() if "(C75" in line]
 
 
-def is_hopper(kernel: sass.Kernel) -> bool:
+def is_for(generation: str, kernel: sass.Kernel) -> bool:
     """By its own name and namespace: a planner may well take a type from that namespace."""
-    return "hopper" in kernel.name.partition("<")[0]
+    return generation in kernel.name.partition("<")[0]
 
 
 def kernel_faults(kernel: sass.Kernel) -> Iterator[str]:
@@ -33,12 +44,24 @@ def kernel_faults(kernel: sass.Kernel) -> Iterator[str]:
         spills = [f"{each.address:#x}" for each in loop if each.opcode in ("LDL", "STL")]
         if spills:
             yield f"uses local memory in a main loop, at {', '.join(spills)}"
-    if is_hopper(kernel):
+    if is_for("hopper", kernel):
         opcodes = {instruction.opcode for instruction in kernel.instructions}
         if not opcodes & {"HGMMA", "QGMMA"}:
             yield "has no wgmma (HGMMA)"
         if "UTMALDG" not in opcodes:
             yield "has no TMA load (UTMALDG)"
+    if is_for("blackwell", kernel):
+        yield from blackwell_faults(kernel)
+
+
+def blackwell_faults(kernel: sass.Kernel) -> Iterator[str]:
+    if kernel.architecture != "sm_100a":
+        yield "is not built for sm_100a"
+    remaining = (each.opcode + each.modifiers for each in kernel.instructions)
+    for step, mnemonic in _BLACKWELL_STEPS.items():
+        if not any(text.startswith(mnemonic) for text in remaining):
+            yield f"has no {step} ({mnemonic}) in its place"
+            return
 
 
 def shared_symbols(object_file: Path) -> list[str]:
@@ -78,8 +101,9 @@ def build_faults(build: Path) -> Iterator[str]:
         print("SKIPPED the CUDA kernels: this build is CPU only")
         return
     print(f"Read {len(kernels)} CUDA kernels")
-    if not any(map(is_hopper, kernels)):
-        yield "the build has no Hopper kernel"
+    for generation in ("hopper", "blackwell"):
+        if not any(is_for(generation, kernel) for kernel in kernels):
+            yield f"the build has no {generation.title()} kernel"
     for kernel in kernels:
         for fault in kernel_faults(kernel):
             yield f"{kernel.name} for {kernel.architecture} {fault}"

@@ -10,7 +10,7 @@ MATRIX_OPCODES = frozenset({"HGMMA", "QGMMA", "HMMA"})
 
 _ARCHITECTURE = re.compile(r"\s*code for (sm_\w+)")
 _FUNCTION = re.compile(r"\s*Function : (\S+)")
-_INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z0-9_]+)\S*\s*([^;]*);")
+_INSTRUCTION = re.compile(r"\s*/\*([0-9a-f]{4,})\*/\s+(@\S+\s+)?([A-Z0-9_]+)(\S*)\s*([^;]*);")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Instruction:
     address: int
     opcode: str
     """Without its modifiers: LDL for LDL.LU.64."""
+    modifiers: str
     operands: str
     predicated: bool
 
@@ -45,9 +46,10 @@ def parse(listing: str) -> list[Kernel]:
     architecture = ""
     for line in listing.splitlines():
         if match := _INSTRUCTION.match(line):
-            address, predicate, opcode, operands = match.groups()
-            instruction = Instruction(int(address, 16), opcode, operands.strip(), bool(predicate))
-            kernels[-1].instructions.append(instruction)
+            address, predicate, opcode, modifiers, operands = match.groups()
+            kernels[-1].instructions.append(
+                Instruction(int(address, 16), opcode, modifiers, operands.strip(), bool(predicate))
+            )
         elif match := _FUNCTION.match(line):
             kernels.append(Kernel(match[1], architecture))
         elif match := _ARCHITECTURE.match(line):

@@ -14,12 +14,14 @@ KEEP_LOG = Path(__file__).parents[2] / "cmake" / "keep_log.sh"
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
 
 
-def faults(program, name="portable"):
+def faults(program, name="portable", architecture="sm_90a"):
     """`program` is instructions split by semicolons. The first is at 0x0, the next at 0x10."""
     lines = [
         f"  /*{16 * i:04x}*/  {text} ;  /* 0x0 */" for i, text in enumerate(program.split(";"))
     ]
-    (kernel,) = sass.parse("\n".join(["\tcode for sm_90a", f"\t\tFunction : {name}", *lines]))
+    (kernel,) = sass.parse(
+        "\n".join([f"\tcode for {architecture}", f"\t\tFunction : {name}", *lines])
+    )
     return list(check_kernels.kernel_faults(kernel))
 
 
@@ -65,6 +67,34 @@ def test_only_hopper_kernels_need_wgmma_and_tma():
     assert faults("EXIT", "planner<hopper::Plan>") == []
 
 
+BLACKWELL = [
+    "UTCATOMSWS.FIND_AND_SET.ALIGN UP0, UR4, UR4",
+    "UTMALDG.4D [UR8], [UR16]",
+    "UTCHMMA gdesc[UR12], gdesc[UR16], tmem[UR7]",
+    "UTCBAR [UR4], URZ",
+    "SYNCS.PHASECHK.TRANS64.TRYWAIT P0, [UR14], R2",
+    "LDTM.x32 R4, tmem[UR4]",
+    "UTCATOMSWS.AND URZ, UR4",
+]
+
+
+def blackwell_faults(steps, architecture="sm_100a"):
+    return faults("; ".join(steps), "blackwell", architecture)
+
+
+def test_a_blackwell_kernel_is_built_for_sm_100a():
+    assert blackwell_faults(BLACKWELL) == []
+    assert blackwell_faults(BLACKWELL, "sm_100") == ["is not built for sm_100a"]
+
+
+@pytest.mark.parametrize("step", BLACKWELL)
+def test_a_blackwell_kernel_needs_each_step_in_its_place(step):
+    others = [each for each in BLACKWELL if each != step]
+    (fault,) = blackwell_faults(others)
+    assert step.startswith(fault.partition("(")[2].partition(")")[0])
+    assert blackwell_faults([*others, step] if step == BLACKWELL[0] else [step, *others])
+
+
 def build_faults(folder, name, text, *compiler):
     source = folder / name
     source.parent.mkdir(parents=True, exist_ok=True)
@@ -104,6 +134,7 @@ def test_faults_in_real_compiler_output_are_found(tmp_path):
     assert "hopper::empty for sm_90a has no wgmma" in found
     assert "planner" not in found
     assert "(C75" in found
+    assert "the build has no Blackwell kernel" in found
 
 
 @pytest.mark.parametrize(("linkage", "is_fault"), [("inline", True), ("static", False)])
