@@ -1,0 +1,136 @@
+"""Attention between runs of queries and runs of keys that begin anywhere.
+
+Padding, unused rows and chunks all come down to that. Each run becomes a request of its own, and
+what lies between runs becomes requests with no keys or no queries, which cost next to nothing. So
+no mask is built, keys are not copied, and all the arithmetic stays on the device.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import tilewright as tw
+
+
+class Spans(NamedTuple):
+    """Runs in the order of their queries. Each one's last query lines up with its last key."""
+
+    request: Tensor
+    q_begin: Tensor  # Rows of the packed queries.
+    q_end: Tensor
+    k_begin: Tensor  # Positions among the request's own keys.
+    k_end: Tensor
+
+    @classmethod
+    def of_requests(
+        cls,
+        cu_seqlens_q: Tensor,
+        k_end: Tensor,
+        *,
+        used_q: Tensor | None = None,
+        k_begin: Tensor | None = None,
+    ) -> "Spans":
+        q_begin = cu_seqlens_q[:-1]
+        return cls(
+            torch.arange(len(q_begin), device=q_begin.device),
+            q_begin,
+            cu_seqlens_q[1:] if used_q is None else q_begin + used_q,
+            torch.zeros_like(k_end) if k_begin is None else k_begin,
+            k_end,
+        )
+
+    def in_chunks(self, size: int, most_queries: int) -> "Spans":
+        """Confines each query to its own chunk of `size` positions. A size of 0 confines none."""
+        if size == 0:
+            return self
+        if size < 0:
+            raise ValueError(f"attention_chunk is {size}, but must be positive, or 0 for none")
+        request, q_begin, q_end, k_begin, k_end = (field[:, None] for field in self)
+        first_position = ((k_end - k_begin) - (q_end - q_begin)).clamp(min=0)
+        count = max((most_queries + size - 2) // size + 1, 1)
+        chunks = first_position // size + torch.arange(count + 1, device=request.device)
+        k_edges = torch.minimum(k_begin + chunks * size, k_end)
+        q_edges = torch.maximum(q_end - (k_end - k_edges), q_begin)
+        edges = (q_edges[:, :-1], q_edges[:, 1:], k_edges[:, :-1], k_edges[:, 1:])
+        return Spans(*(field.flatten() for field in (request.expand(-1, count), *edges)))
+
+    def starts(self, first_keys: Tensor) -> tuple[Tensor, Tensor]:
+        """cu_seqlens for queries and keys, given the row at which each span's request begins.
+
+        A span is three requests: the queries before it, the keys before it, and itself.
+        """
+        k_begin, k_end = first_keys + self.k_begin, first_keys + self.k_end
+        previous_k_end = pad(k_end, (1, 0))[:-1]
+        return (
+            _interleave(self.q_begin, self.q_begin, self.q_end),
+            _interleave(previous_k_end, k_begin, k_end),
+        )
+
+
+def _interleave(*ends: Tensor) -> Tensor:
+    return pad(torch.stack(ends, dim=1).flatten(), (1, 0))
+
+
+def as_rows(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
+    """K and V of [N,S,Hkv,D] as [rows,Hkv,D], and `step`: key s of item n is in row n * step + s.
+
+    These are views for head-major memory too, where other heads' keys fill the rows between items.
+    """
+    items, length = k.shape[:2]
+    # A compiler picks its own strides, and a single item or key leaves one of them meaningless.
+    if items > 1 and length > 1 and not torch.compiler.is_compiling():
+        step = k.stride(0) // max(k.stride(1), 1)
+        if step >= length and all(x.stride(0) == step * x.stride(1) for x in (k, v)):
+            rows = (items - 1) * step + length
+            k, v = (x.as_strided((rows, *x.shape[2:]), x.stride()[1:]) for x in (k, v))
+            return k, v, step
+    return k.flatten(0, 1), v.flatten(0, 1), length
+
+
+def _by_span(options: dict[str, Any], request: Tensor) -> dict[str, Any]:
+    """Options of [B,heads] follow their requests."""
+
+    def follow(value: Any) -> Any:
+        by_request = isinstance(value, Tensor) and value.dim() == 2 and len(value) != 1
+        return value[request] if by_request else value
+
+    return {name: follow(value) for name, value in options.items()}
+
+
+def attend_packed(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, spans: Spans, options: dict[str, Any]
+) -> Any:
+    starts = spans.starts(cu_seqlens_k[spans.request])
+    return tw.varlen_attention(
+        q, k, v, *starts, **_by_span(options, spans.request.repeat_interleave(3))
+    )
+
+
+def attend_paged(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    table: Tensor,
+    spans: Spans,
+    options: dict[str, Any],
+    *,
+    alignment: int,
+    most_keys: int,
+) -> Any:
+    """`alignment` divides the page size and every span's first key, and is the new page size."""
+    page_size = k_cache.shape[1]
+    k, v, step = as_rows(k_cache, v_cache)
+    # The new pages overlap, so that a page's number is simply the row at which it begins.
+    k, v = (x.unfold(0, alignment, 1).movedim(-1, 1) for x in (k, v))
+
+    # A span is two requests: the queries before it, and itself.
+    request = spans.request.repeat_interleave(2)
+    lengths = pad((spans.k_end - spans.k_begin)[:, None], (1, 0)).flatten()
+    keys = spans.k_begin.repeat_interleave(2)[:, None]
+    keys = keys + torch.arange(0, most_keys, alignment, device=q.device)
+    pages = table[request[:, None], (keys // page_size).clamp(0, table.shape[1] - 1)]
+    rows = pages.long() * step + keys % page_size
+    starts = _interleave(spans.q_begin, spans.q_end)
+    return tw.paged_attention(q, k, v, starts, lengths, rows, **_by_span(options, request))

@@ -1,0 +1,292 @@
+"""FlashAttention-3's forward functions, with the keywords that vLLM's and SGLang's forks add.
+
+docs/moving-from-flash-attn.md lists the differences, and the arguments that only tune the original.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilewright as tw
+from tilewright.integrations import _flash, _kvcache
+from tilewright.integrations._arguments import (
+    descales,
+    flash_options,
+    refuse,
+    refuse_dropout,
+    require_layout,
+)
+
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention over [B,S,heads,D]. As in the original, `return_attn_probs` adds only the LSE."""
+    refuse(qv=qv is not None)
+    options = flash_options(softmax_scale, causal, window_size, softcap)
+    options.update(return_lse=return_attn_probs)
+    return _results(*_flash.dense(q, k, v, options, attention_chunk))
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` for `qkv` of [B,S,3,H,D], or of [B,S,H+2*Hkv,D] with `num_heads_q`."""
+    if qkv.dim() == 5 and qkv.shape[2] == 3:
+        q, k, v = qkv.unbind(2)
+    elif qkv.dim() == 4 and num_heads_q is not None and (qkv.shape[2] - num_heads_q) % 2 == 0:
+        q, k, v = qkv.tensor_split((num_heads_q, (qkv.shape[2] + num_heads_q) // 2), dim=2)
+    else:
+        raise ValueError(
+            f"qkv has shape {list(qkv.shape)} and num_heads_q is {num_heads_q}, but qkv must be "
+            "[B,S,3,H,D], or [B,S,num_heads_q+2*Hkv,D]"
+        )
+    options = flash_options(softmax_scale, causal, window_size, softcap)
+    options.update(return_lse=return_attn_probs)
+    return _results(*_flash.dense(q, k, v, options, attention_chunk))
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+    *,
+    block_table: Tensor | None = None,
+    page_table: Tensor | None = None,
+    out: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
+    q_v: Tensor | None = None,
+    scheduler_metadata: Tensor | None = None,
+    fa_version: int = 3,
+    ver: int = 3,
+    cp_world_size: int = 1,
+    cp_rank: int = 0,
+    cp_tot_seqused_k: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    mask_mod: Any = None,
+    block_sparse_tensors: Any = None,
+    aux_tensors: Any = None,
+    aux_tensor_leading_dims: Any = None,
+    dynamic_causal: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    gather_kv_valid_length: Tensor | None = None,
+) -> Any:
+    """Attention over [tokens,heads,D]. With a block table, `k` and `v` are paged caches."""
+    refuse_dropout("dropout_p", dropout_p)
+    refuse(
+        qv=qv is not None,
+        q_v=q_v is not None,
+        cp_world_size=cp_world_size != 1,
+        output_scale=output_scale is not None,
+        mask_mod=mask_mod is not None,
+        block_sparse_tensors=block_sparse_tensors is not None,
+        aux_tensors=aux_tensors is not None,
+        dynamic_causal=dynamic_causal is not None,
+        gather_kv_indices=gather_kv_indices is not None,
+        gather_kv_valid_length=gather_kv_valid_length is not None,
+    )
+    options = flash_options(softmax_scale, causal, window_size, softcap)
+    options.update(
+        sinks=_either(sinks=sinks, s_aux=s_aux),
+        alibi_slopes=alibi_slopes,
+        out=out,
+        return_lse=return_attn_probs or return_softmax_lse,
+    )
+    rows: dict[str, Any] = {
+        "used_q": seqused_q,
+        "chunk": attention_chunk,
+        "most_queries": max_seqlen_q,
+    }
+    table = _either(block_table=block_table, page_table=page_table)
+    if table is None:
+        if cu_seqlens_k is None:
+            raise ValueError("cu_seqlens_k is None, but is needed where there is no block_table")
+        starts = (cu_seqlens_q, cu_seqlens_k)
+        return _results(*_flash.packed(q, k, v, *starts, options, used_k=seqused_k, **rows))
+    if seqused_k is None:
+        if cu_seqlens_k is None:
+            raise ValueError("seqused_k is None, but must give the lengths that block_table holds")
+        seqused_k = cu_seqlens_k.diff()
+    options.update(descales((q, k, v), (q_descale, k_descale, v_descale)))
+    options.update(batch_invariant=num_splits == 1)
+    table = table[: len(seqused_k)]
+    return _results(*_flash.paged(q, k, v, cu_seqlens_q, seqused_k, table, options, **rows))
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    qv: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    rotary_seqlens: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] | None = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    block_table: Tensor | None = None,
+    out: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    fa_version: int = 3,
+    ver: int = 3,
+) -> Any:
+    """Attention over a dense or paged cache, after rotating and appending `k` and `v` if given."""
+    refuse(qv=qv is not None)
+    options = flash_options(softmax_scale, causal, window_size, softcap)
+    options.update(
+        descales((q, k_cache, v_cache), (q_descale, k_descale, v_descale)),
+        sinks=_either(sinks=sinks, s_aux=s_aux),
+        alibi_slopes=alibi_slopes,
+        batch_invariant=num_splits == 1,
+        return_lse=return_softmax_lse,
+    )
+    if out is not None and out.shape != (shape := (*q.shape[:-1], v_cache.shape[-1])):
+        raise ValueError(f"out has shape {list(out.shape)}, but must have {list(shape)}")
+    result, lse = _kvcache.attend(
+        q,
+        k_cache,
+        v_cache,
+        k,
+        v,
+        _kvcache.Rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
+        options,
+        cache_seqlens=cache_seqlens,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+        table=_either(page_table=page_table, block_table=block_table),
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k_new=cu_seqlens_k_new,
+        max_seqlen_q=max_seqlen_q,
+        chunk=attention_chunk,
+    )
+    return _results(result if out is None else out.copy_(result), lse)
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Joins results over separate keys, giving an output [B,S,H,D] and an LSE [B,S,H]."""
+    require_layout("[splits,B,S,H,D]", out_partial=out_partial)
+    require_layout("[splits,B,S,H]", lse_partial=lse_partial)
+    # Rows are merged one by one, so it does not matter that S and H are in each other's place.
+    merged = out_partial.new_zeros(out_partial.shape[1:])
+    lse = lse_partial.new_full(lse_partial.shape[1:], -torch.inf)
+    for part in zip(out_partial, lse_partial, strict=True):
+        merged, lse = tw.merge_attention(merged, lse, *part)
+    return merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged), lse
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor:
+    """An empty tensor, as each call plans its own work on the device, and no plan can go stale."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)
+
+
+def _either(**synonyms: Tensor | None) -> Tensor | None:
+    """The forks have different names for one argument."""
+    first, second = synonyms.values()
+    if first is not None and second is not None:
+        raise ValueError(f"{' and '.join(synonyms)} were both given, but are the same argument")
+    return second if first is None else first
+
+
+def _results(out: Tensor, lse: Tensor | None) -> Any:
+    return out if lse is None else (out, lse)

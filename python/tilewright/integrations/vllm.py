@@ -1,0 +1,165 @@
+"""vLLM's attention kernel functions, with its names and argument order. vLLM is not imported."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tilewright as tw
+from tilewright._calls import FLOAT8
+from tilewright.integrations import _flash
+from tilewright.integrations._arguments import UnsupportedError, descales, flash_options, refuse
+
+__all__ = ["merge_attn_states", "reshape_and_cache_flash", "unified_attention"]
+
+_PLAIN_CACHES = ("auto", "float16", "bfloat16")
+_FLOAT8_CACHES = {
+    "fp8": torch.float8_e4m3fn,
+    "fp8_e4m3": torch.float8_e4m3fn,
+    "fp8_e5m2": torch.float8_e5m2,
+}
+_QUANTISATION_MODES = (0, 1)  # KVQuantMode.NONE and KVQuantMode.FP8_PER_TENSOR.
+
+
+def unified_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor,
+    max_seqlen_q: int,
+    seqused_k: Tensor,
+    max_seqlen_k: int,
+    softmax_scale: float,
+    causal: bool,
+    window_size: Sequence[int],
+    block_table: Tensor,
+    softcap: float,
+    q_descale: Tensor | None,
+    k_descale: Tensor | None,
+    v_descale: Tensor | None,
+    seq_threshold_3D: int | None = None,
+    num_par_softmax_segments: int | None = None,
+    softmax_segm_output: Tensor | None = None,
+    softmax_segm_max: Tensor | None = None,
+    softmax_segm_expsum: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    qq_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    mm_prefix_range: Tensor | None = None,
+    rswa_prefix_lens: Tensor | None = None,
+    rswa_window: int | None = None,
+    use_alibi_sqrt: bool = False,
+    kv_quant_mode: int = 0,
+    k_scale_cache: Tensor | None = None,
+    v_scale_cache: Tensor | None = None,
+    chunk_lookback: int = -1,
+    use_td: bool = False,
+    mm_prefix_clamp_sliding_window: bool = False,
+    window_aware_segments: bool = True,
+) -> None:
+    """Paged attention into `out`. Arguments that tune Triton's kernel have no effect here."""
+    if isinstance(causal, Tensor):
+        raise UnsupportedError("causal is a tensor, but must be one bool for all requests")
+    refuse(
+        qq_bias=qq_bias is not None,
+        mm_prefix_range=mm_prefix_range is not None,
+        rswa_prefix_lens=rswa_prefix_lens is not None,
+        use_alibi_sqrt=use_alibi_sqrt,
+        kv_quant_mode=kv_quant_mode not in _QUANTISATION_MODES,
+        k_scale_cache=k_scale_cache is not None,
+        v_scale_cache=v_scale_cache is not None,
+        chunk_lookback=chunk_lookback > 0 or (chunk_lookback == 0 and not causal),
+    )
+    # vLLM reads only the left side, and applies it to both. With no lookback, it sizes the chunks.
+    reach = window_size[0]
+    chunk = reach + 1 if chunk_lookback == 0 and reach >= 0 else 0
+    options = flash_options(softmax_scale, causal, (reach, reach), softcap)
+    options.update(
+        descales((q, k, v), (q_descale, k_descale, v_descale)),
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        out_scale=output_scale,
+    )
+    # Our kernels answer fp8 queries in bf16, whereas vLLM does so in the model's type.
+    converts = q.dtype in FLOAT8 and out.dtype == torch.float16
+    options.update(out=torch.empty_like(out, dtype=torch.bfloat16) if converts else out)
+    data = (q, k, v, cu_seqlens_q, seqused_k, block_table[: len(seqused_k)])
+    result, _ = _flash.paged(*data, options, chunk=chunk, most_queries=max_seqlen_q)
+    if converts:
+        out.copy_(result)
+
+
+def reshape_and_cache_flash(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    """Stores one token for each slot. Further rows of `key` and `value` are a graph's padding."""
+    scales: dict[str, Any] = {}
+    if kv_cache_dtype in _FLOAT8_CACHES:
+        dtype = _FLOAT8_CACHES[kv_cache_dtype]
+        for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
+            if cache.dtype not in (torch.uint8, dtype):
+                raise ValueError(
+                    f"{name} is {cache.dtype}, but must be {dtype} or torch.uint8, as "
+                    f"kv_cache_dtype is {kv_cache_dtype!r}"
+                )
+        key_cache, value_cache = key_cache.view(dtype), value_cache.view(dtype)
+        scales = {"k_scale": k_scale, "v_scale": v_scale}
+    elif kv_cache_dtype not in _PLAIN_CACHES:
+        known = ", ".join((*_PLAIN_CACHES, *_FLOAT8_CACHES))
+        raise UnsupportedError(f"kv_cache_dtype is {kv_cache_dtype!r}, but must be one of {known}")
+    tokens = len(slot_mapping)
+    tw.write_kv_cache(key[:tokens], value[:tokens], key_cache, value_cache, slot_mapping, **scales)
+
+
+def merge_attn_states(
+    output: Tensor,
+    prefix_output: Tensor,
+    prefix_lse: Tensor,
+    suffix_output: Tensor,
+    suffix_lse: Tensor,
+    output_lse: Tensor | None = None,
+    prefill_tokens_with_context: int | None = None,
+    output_scale: Tensor | None = None,
+) -> None:
+    """Joins two results into `output`. Tokens past those with context take the suffix's alone."""
+    for name, given, model in (
+        ("output", output, suffix_output),
+        ("output_lse", output_lse, suffix_lse),
+    ):
+        if given is not None and given.shape != model.shape:
+            raise ValueError(
+                f"{name} has shape {list(given.shape)}, but must have {list(model.shape)}"
+            )
+    if (output.dtype in FLOAT8) != (output_scale is not None):
+        raise ValueError(f"output is {output.dtype}, but output_scale is for fp8, which needs it")
+
+    count = prefill_tokens_with_context
+    out, lse = tw.merge_attention(
+        *_leading_tokens(prefix_output, prefix_lse, count),
+        *_leading_tokens(suffix_output, suffix_lse, count),
+    )
+    if count is not None:
+        out = torch.cat((out, suffix_output[count:]))
+        lse = torch.cat((lse, suffix_lse[:, count:]), dim=1)
+    if output_scale is not None:
+        limit = torch.finfo(output.dtype).max
+        out = (out.float() / output_scale).clamp(-limit, limit)
+    output.copy_(out)
+    if output_lse is not None:
+        output_lse.copy_(lse)
+
+
+def _leading_tokens(out: Tensor, lse: Tensor, count: int | None) -> tuple[Tensor, Tensor]:
+    """flash-attn 2 marks a row with no keys by +inf, and everyone else by -inf."""
+    lse = lse[:, :count]
+    return out[:count], lse.masked_fill(lse.isposinf(), -torch.inf)

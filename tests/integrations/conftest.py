@@ -1,0 +1,34 @@
+"""Fixtures that run each test on every device, and show which of our calls did the work."""
+
+import pytest
+import torch
+
+import tilewright as tw
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The name, arguments and keywords of each attention call."""
+    seen = []
+
+    def watch(name, call):
+        def watched(*args, **kwargs):
+            seen.append((name, args, kwargs))
+            return call(*args, **kwargs)
+
+        return watched
+
+    for name in ("attention", "varlen_attention", "paged_attention"):
+        monkeypatch.setattr(tw, name, watch(name, getattr(tw, name)))
+    return seen
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
