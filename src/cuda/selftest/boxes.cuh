@@ -2,26 +2,11 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 
 #include "cuda/ptx/tma.cuh"
-#include "cuda/selftest/launchers.h"
-#include "cuda/tensor_map.h"
 #include "cuda/tile/shared_tile.cuh"
 
 namespace tilewright::cuda::selftest {
-
-struct BoxParams {
-  CUtensorMap left, right;
-  Operands operands;
-};
-
-inline CUtensorMap map_of(const void* matrix, int rows, int columns, int tile_rows) {
-  const std::int64_t row_bytes = 2 * columns;
-  const TensorMapAxis unused{.stride = rows * row_bytes};
-  return make_tensor_map(reinterpret_cast<std::uintptr_t>(matrix), columns,
-                         {{{.size = rows, .stride = row_bytes, .box = tile_rows}, unused, unused}});
-}
 
 template <class Storage>
 TW_DEVICE Storage& shared_storage() {

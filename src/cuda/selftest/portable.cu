@@ -4,9 +4,8 @@
 
 #include "cuda/attention/portable/config.h"
 #include "cuda/attention/portable/tiles.cuh"
-#include "cuda/runtime.h"
 #include "cuda/selftest/fragments.cuh"
-#include "cuda/selftest/launchers.h"
+#include "cuda/selftest/kernels.h"
 #include "cuda/selftest/softmax.cuh"
 
 namespace tilewright::cuda::selftest {
@@ -62,7 +61,8 @@ struct PortableProducts {
 };
 
 template <class Products, bool IsQk>
-__global__ void __launch_bounds__(Config::kThreads) portable_kernel(const Operands operands) {
+__global__ void __launch_bounds__(Config::kThreads)
+    portable_kernel(const __grid_constant__ Operands operands) {
   extern __shared__ __align__(128) std::byte shared[];
   auto& tiles = reinterpret_cast<Products::Tiles&>(shared);
   if constexpr (IsQk) {
@@ -75,56 +75,34 @@ __global__ void __launch_bounds__(Config::kThreads) portable_kernel(const Operan
 namespace {
 
 template <bool IsQk, class Element, Config kConfig>
-void launch_with(const Operands& operands, const Launch& launch) {
-  const int parts = IsQk ? kKeys / kConfig.keys : operands.dim / kConfig.value_dim();
-  launch_kernel(portable_kernel<PortableProducts<Element, kConfig>, IsQk>,
-                {.grid = dim3(kRows / kConfig.rows(), parts),
-                 .threads = Config::kThreads,
-                 .shared_bytes = sizeof(portable::Tiles<Element, kConfig>)},
-                launch, operands);
+Kernel product_with(int dim) {
+  return {
+      .function = portable_kernel<PortableProducts<Element, kConfig>, IsQk>,
+      .grid = dim3(kRows / kConfig.rows(), IsQk ? kKeys / kConfig.keys : dim / kConfig.value_dim()),
+      .threads = Config::kThreads,
+      .shared_bytes = sizeof(portable::Tiles<Element, kConfig>)};
 }
 
 template <bool IsQk>
-void launch_product(const Operands& operands, const Launch& launch) {
-  if (operands.dtype == DType::kFloat16) {
-    static_assert(portable::kPlain128.dim == kHalfDim);
-    return launch_with<IsQk, Half, portable::kPlain128>(operands, launch);
-  }
-  switch (portable::width_for(operands.dim, operands.dim)) {
-    case 64:
-      return launch_with<IsQk, BFloat16, portable::kPlain64>(operands, launch);
-    case 128:
-      return launch_with<IsQk, BFloat16, portable::kPlain128>(operands, launch);
-    case 256:
-      return launch_with<IsQk, BFloat16, portable::kPlain256>(operands, launch);
-    default:
-      return launch_with<IsQk, BFloat16, portable::kGeneral576>(operands, launch);
-  }
-}
-
-void launch_softmax(const SoftmaxParams& params, const Launch& launch) {
-  const bool is_half = params.operands.dtype == DType::kFloat16;
-  launch_kernel(is_half ? softmax_kernel<Half> : softmax_kernel<BFloat16>,
-                {.grid = dim3(kRows / 16, kSoftmaxKeys / kSoftmaxBlock), .threads = 32}, launch,
-                params);
+Kernel product(DType dtype, int dim) {
+  static_assert(portable::kPlain128.dim == kHalfDim);
+  if (dtype == DType::kFloat16) return product_with<IsQk, Half, portable::kPlain128>(dim);
+  const int width = portable::width_for(dim, dim);
+  if (width == 64) return product_with<IsQk, BFloat16, portable::kPlain64>(dim);
+  if (width == 128) return product_with<IsQk, BFloat16, portable::kPlain128>(dim);
+  if (width == 256) return product_with<IsQk, BFloat16, portable::kPlain256>(dim);
+  return product_with<IsQk, BFloat16, portable::kGeneral576>(dim);
 }
 
 }  // namespace
 
-void portable_qk(const Operands& operands, const Launch& launch) {
-  launch_product</*IsQk=*/true>(operands, launch);
-}
+Kernel portable_qk(DType dtype, int dim) { return product</*IsQk=*/true>(dtype, dim); }
+Kernel portable_pv(DType dtype, int dim) { return product</*IsQk=*/false>(dtype, dim); }
 
-void portable_softmax(const Operands& operands, const Launch& launch) {
-  launch_softmax({.operands = operands, .starts_hidden = true}, launch);
-}
-
-void hopper_softmax(const Operands& operands, const Launch& launch) {
-  launch_softmax({.operands = operands, .starts_hidden = false}, launch);
-}
-
-void portable_pv(const Operands& operands, const Launch& launch) {
-  launch_product</*IsQk=*/false>(operands, launch);
+Kernel any_softmax(DType dtype, int /*dim*/) {
+  return {.function = dtype == DType::kFloat16 ? softmax_kernel<Half> : softmax_kernel<BFloat16>,
+          .grid = dim3(kRows / 16, kSoftmaxKeys / kSoftmaxBlock),
+          .threads = 32};
 }
 
 }  // namespace tilewright::cuda::selftest

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "cuda/selftest/fragments.cuh"
-#include "cuda/selftest/launchers.h"
+#include "cuda/selftest/kernels.h"
 #include "cuda/tile/softmax.cuh"
 
 namespace tilewright::cuda::selftest {
@@ -15,15 +15,10 @@ using stages::kSoftmaxKeys;
 
 inline constexpr int kSoftmaxBlock = 64;
 
-struct SoftmaxParams {
-  Operands operands;
-  bool starts_hidden;  ///< From a block that hides all keys, and not from the first real one.
-};
-
 /// Each block is one warp. It walks over all the keys of 16 rows, and keeps the probabilities of
 /// one block of keys where P V would be, so that they are rescaled and normalised as an output is.
 template <class Element>
-__global__ void softmax_kernel(const SoftmaxParams params) {
+__global__ void softmax_kernel(const __grid_constant__ Operands operands) {
   constexpr float kExponentScale = stages::kScale * ptx::kLog2E;
   const int first = static_cast<int>(blockIdx.x) * 16 * kSoftmaxKeys;
   const int kept_key = static_cast<int>(blockIdx.y) * kSoftmaxBlock;
@@ -32,12 +27,12 @@ __global__ void softmax_kernel(const SoftmaxParams params) {
   Operand<kSoftmaxBlock> probabilities;
   Accumulator<kSoftmaxBlock> scores;
   Accumulator<kSoftmaxBlock> output{};
-  TW_NO_UNROLL for (int key = params.starts_hidden ? -kSoftmaxBlock : 0, step = 0;
+  TW_NO_UNROLL for (int key = operands.starts_hidden ? -kSoftmaxBlock : 0, step = 0;
                     key < kSoftmaxKeys; key += kSoftmaxBlock, ++step) {
     if (key < 0) {
       scores.for_each([](float& score, int, int) { score = -INFINITY; });
     } else {
-      load(scores, static_cast<const float*>(params.operands.left) + first + key, kSoftmaxKeys);
+      load(scores, static_cast<const float*>(operands.left) + first + key, kSoftmaxKeys);
     }
     if (step == 0) {
       softmax.start(scores, kExponentScale, probabilities);
@@ -54,7 +49,7 @@ __global__ void softmax_kernel(const SoftmaxParams params) {
   const Rescaling normaliser{
       {softmax.total(0, kExponentScale).factor, softmax.total(1, kExponentScale).factor}};
   normaliser.apply(output);
-  store(output, params.operands.result + first + kept_key, kSoftmaxKeys);
+  store(output, operands.result + first + kept_key, kSoftmaxKeys);
 }
 
 }  // namespace tilewright::cuda::selftest

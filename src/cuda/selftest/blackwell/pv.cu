@@ -3,11 +3,9 @@
 #include <cstdint>
 #include <cuda/ptx>
 
-#include "cuda/runtime.h"
 #include "cuda/selftest/blackwell/layout.h"
 #include "cuda/selftest/boxes.cuh"
-#include "cuda/selftest/launchers.h"
-#include "tilewright/error.h"
+#include "cuda/selftest/kernels.h"
 
 namespace tilewright::cuda::selftest {
 namespace blackwell {
@@ -32,7 +30,7 @@ TW_DEVICE void sync_tensor_memory() {
 
 template <int Dim>
 __global__ void __launch_bounds__(PvLayout<Dim>::kThreads)
-    pv_kernel(const __grid_constant__ BoxParams params) {
+    pv_kernel(const __grid_constant__ Operands operands) {
   using Layout = PvLayout<Dim>;
   constexpr std::uint32_t kColumns = Layout::kTensorColumns;
   auto& storage = shared_storage<Storage<Dim>>();
@@ -48,11 +46,11 @@ __global__ void __launch_bounds__(PvLayout<Dim>::kThreads)
   const std::uint32_t base = storage.allocation;
 
   if (threadIdx.x == 0) {  // One thread issues a product for the whole block.
-    load_tile(storage.p, params.left, 0, storage.full);
-    load_tile(storage.v, params.right, 0, storage.full);
+    load_tile(storage.p, operands.left_map, 0, storage.full);
+    load_tile(storage.v, operands.right_map, 0, storage.full);
     storage.full.wait(0);
     isa::tcgen05_fence_after_thread_sync();
-    const bool is_half = params.operands.dtype == DType::kFloat16;
+    const bool is_half = operands.dtype == DType::kFloat16;
     Layout::for_each_mma(storage.p.address(), storage.v.address(), base, is_half, [](Mma mma) {
       isa::tcgen05_mma(isa::kind_f16, isa::cta_group_1, mma.result, mma.left, mma.right,
                        mma.instruction, mma.add);
@@ -70,7 +68,7 @@ __global__ void __launch_bounds__(PvLayout<Dim>::kThreads)
     isa::tcgen05_ld_32x32b(words, from);
     isa::tcgen05_wait_ld();
     TW_UNROLL for (int i = 0; i < Layout::kReadColumns; ++i) {
-      params.operands.result[to + i] = __uint_as_float(words[i]);
+      operands.result[to + i] = __uint_as_float(words[i]);
     }
   });
 
@@ -79,22 +77,22 @@ __global__ void __launch_bounds__(PvLayout<Dim>::kThreads)
 }
 
 template <int Dim>
-void pv(const Operands& operands, const Launch& launch) {
-  launch_kernel(pv_kernel<Dim>,
-                {.threads = PvLayout<Dim>::kThreads, .shared_bytes = sizeof(Storage<Dim>)}, launch,
-                BoxParams{.left = map_of(operands.left, kRows, kKeys, kRows),
-                          .right = map_of(operands.right, kKeys, Dim, kKeys),
-                          .operands = operands});
+Kernel pv() {
+  return {.function = pv_kernel<Dim>,
+          .threads = PvLayout<Dim>::kThreads,
+          .shared_bytes = sizeof(Storage<Dim>),
+          .left_box_rows = kRows,
+          .right_box_rows = kKeys};
 }
 
 }  // namespace blackwell
 
-void blackwell_pv(const Operands& operands, const Launch& launch) {
-  if (operands.dim == 64) return blackwell::pv<64>(operands, launch);
-  if (operands.dim == 128) return blackwell::pv<128>(operands, launch);
-  if (operands.dim == 256) return blackwell::pv<256>(operands, launch);
-  if (operands.dim == 512) return blackwell::pv<512>(operands, launch);
-  throw InvalidArgument("the Blackwell form has no PV for this head dim");
+Kernel blackwell_pv(DType /*dtype*/, int dim) {
+  if (dim == 64) return blackwell::pv<64>();
+  if (dim == 128) return blackwell::pv<128>();
+  if (dim == 256) return blackwell::pv<256>();
+  if (dim == 512) return blackwell::pv<512>();
+  return {};
 }
 
 }  // namespace tilewright::cuda::selftest

@@ -2,12 +2,10 @@
 // has the tile shapes of an attention kernel for that dim.
 #include <cmath>
 
-#include "cuda/runtime.h"
 #include "cuda/selftest/boxes.cuh"
 #include "cuda/selftest/fragments.cuh"
-#include "cuda/selftest/launchers.h"
+#include "cuda/selftest/kernels.h"
 #include "cuda/tile/warpgroup.cuh"
-#include "tilewright/error.h"
 
 namespace tilewright::cuda::selftest {
 namespace hopper {
@@ -28,16 +26,16 @@ struct QkStorage {
 /// A block multiplies each strip of Q by one block of K. Q's first `Held` columns go by registers.
 template <class Element, int Dim, int Held>
 __global__ void __launch_bounds__(kWarpgroupThreads)
-    qk_kernel(const __grid_constant__ BoxParams params) {
+    qk_kernel(const __grid_constant__ Operands operands) {
   constexpr int kBlockKeys = keys_for(Dim);
   auto& storage = shared_storage<QkStorage<Dim>>();
   const int key = static_cast<int>(blockIdx.x) * kBlockKeys;
   expect_tiles(storage.full, kStrips + 1);
   if (threadIdx.x == 0) {
     for (int strip = 0; strip < kStrips; ++strip) {
-      load_tile(storage.q[strip], params.left, strip * kWarpgroupRows, storage.full);
+      load_tile(storage.q[strip], operands.left_map, strip * kWarpgroupRows, storage.full);
     }
-    load_tile(storage.k, params.right, key, storage.full);
+    load_tile(storage.k, operands.right_map, key, storage.full);
   }
   storage.full.wait(0);
   __syncwarp();
@@ -48,7 +46,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads)
     queries.load(warp_index());
     queries.template times_transposed<Element>(storage.k, scores);
     finish<0>(scores);
-    store(scores, params.operands.result + (first_row(strip) * kKeys) + key, kKeys);
+    store(scores, operands.result + (first_row(strip) * kKeys) + key, kKeys);
   }
 }
 
@@ -65,7 +63,7 @@ struct PvStorage {
 /// Each warpgroup multiplies each strip of P by up to 256 columns of V.
 template <class Element, int Dim>
 __global__ void __launch_bounds__(PvStorage<Dim>::kThreads)
-    pv_kernel(const __grid_constant__ BoxParams params) {
+    pv_kernel(const __grid_constant__ Operands operands) {
   constexpr int kBlockKeys = keys_for(Dim);
   constexpr int kBlocks = PvStorage<Dim>::kBlocks;
   constexpr int kColumns = PvStorage<Dim>::kColumns;
@@ -74,7 +72,7 @@ __global__ void __launch_bounds__(PvStorage<Dim>::kThreads)
   expect_tiles(storage.full, kBlocks);
   if (threadIdx.x == 0) {
     for (int block = 0; block < kBlocks; ++block) {
-      load_tile(storage.v[block], params.right, block * kBlockKeys, storage.full);
+      load_tile(storage.v[block], operands.right_map, block * kBlockKeys, storage.full);
     }
   }
   storage.full.wait(0);
@@ -83,8 +81,7 @@ __global__ void __launch_bounds__(PvStorage<Dim>::kThreads)
   TW_NO_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
     Accumulator<kColumns> output;
     output.for_each([](float& value, int, int) { value = NAN; });  // The first product replaces it.
-    const Element* p =
-        static_cast<const Element*>(params.operands.left) + (first_row(strip) * kKeys);
+    const Element* p = static_cast<const Element*>(operands.left) + (first_row(strip) * kKeys);
     TW_NO_UNROLL for (int block = 0; block < kBlocks; ++block) {
       Operand<kBlockKeys> probabilities;
       load(probabilities, p + (block * kBlockKeys), kKeys);
@@ -93,51 +90,47 @@ __global__ void __launch_bounds__(PvStorage<Dim>::kThreads)
       finish<0>(output);
       ptx::pin(probabilities.pairs);
     }
-    store(output, params.operands.result + (first_row(strip) * Dim) + (group * kColumns), Dim);
+    store(output, operands.result + (first_row(strip) * Dim) + (group * kColumns), Dim);
   }
 }
 
 template <class Element, int Dim, int Held>
-void qk(const Operands& operands, const Launch& launch) {
-  launch_kernel(qk_kernel<Element, Dim, Held>,
-                {.grid = dim3(kKeys / keys_for(Dim)),
-                 .threads = kWarpgroupThreads,
-                 .shared_bytes = sizeof(QkStorage<Dim>)},
-                launch,
-                BoxParams{.left = map_of(operands.left, kRows, Dim, kWarpgroupRows),
-                          .right = map_of(operands.right, kKeys, Dim, keys_for(Dim)),
-                          .operands = operands});
+Kernel qk() {
+  return {.function = qk_kernel<Element, Dim, Held>,
+          .grid = dim3(kKeys / keys_for(Dim)),
+          .threads = kWarpgroupThreads,
+          .shared_bytes = sizeof(QkStorage<Dim>),
+          .left_box_rows = kWarpgroupRows,
+          .right_box_rows = keys_for(Dim)};
 }
 
 template <class Element, int Dim>
-void pv(const Operands& operands, const Launch& launch) {
-  launch_kernel(
-      pv_kernel<Element, Dim>,
-      {.threads = PvStorage<Dim>::kThreads, .shared_bytes = sizeof(PvStorage<Dim>)}, launch,
-      BoxParams{.right = map_of(operands.right, kKeys, Dim, keys_for(Dim)), .operands = operands});
+Kernel pv() {
+  return {.function = pv_kernel<Element, Dim>,
+          .threads = PvStorage<Dim>::kThreads,
+          .shared_bytes = sizeof(PvStorage<Dim>),
+          .right_box_rows = keys_for(Dim)};
 }
 
 }  // namespace hopper
 
-void hopper_qk(const Operands& operands, const Launch& launch) {
-  using hopper::qk;
-  if (operands.dtype == DType::kFloat16) return qk<Half, kHalfDim, kHalfDim>(operands, launch);
-  if (operands.dim == 64) return qk<BFloat16, 64, 0>(operands, launch);
-  if (operands.dim == 96) return qk<BFloat16, 96, 96>(operands, launch);
-  if (operands.dim == 128) return qk<BFloat16, 128, 128>(operands, launch);
-  if (operands.dim == 256) return qk<BFloat16, 256, 0>(operands, launch);
-  if (operands.dim == 576) return qk<BFloat16, 576, 64>(operands, launch);
-  throw InvalidArgument("the Hopper form has no QK for this head dim");
+Kernel hopper_qk(DType dtype, int dim) {
+  if (dtype == DType::kFloat16) return hopper::qk<Half, kHalfDim, kHalfDim>();
+  if (dim == 64) return hopper::qk<BFloat16, 64, 0>();
+  if (dim == 96) return hopper::qk<BFloat16, 96, 96>();
+  if (dim == 128) return hopper::qk<BFloat16, 128, 128>();
+  if (dim == 256) return hopper::qk<BFloat16, 256, 0>();
+  if (dim == 576) return hopper::qk<BFloat16, 576, 64>();
+  return {};
 }
 
-void hopper_pv(const Operands& operands, const Launch& launch) {
-  using hopper::pv;
-  if (operands.dtype == DType::kFloat16) return pv<Half, kHalfDim>(operands, launch);
-  if (operands.dim == 64) return pv<BFloat16, 64>(operands, launch);
-  if (operands.dim == 128) return pv<BFloat16, 128>(operands, launch);
-  if (operands.dim == 256) return pv<BFloat16, 256>(operands, launch);
-  if (operands.dim == 512) return pv<BFloat16, 512>(operands, launch);
-  throw InvalidArgument("the Hopper form has no PV for this head dim");
+Kernel hopper_pv(DType dtype, int dim) {
+  if (dtype == DType::kFloat16) return hopper::pv<Half, kHalfDim>();
+  if (dim == 64) return hopper::pv<BFloat16, 64>();
+  if (dim == 128) return hopper::pv<BFloat16, 128>();
+  if (dim == 256) return hopper::pv<BFloat16, 256>();
+  if (dim == 512) return hopper::pv<BFloat16, 512>();
+  return {};
 }
 
 }  // namespace tilewright::cuda::selftest

@@ -1,0 +1,43 @@
+// The kernels of the self-test's GPU forms, and what each needs of a launch. forms.cpp launches
+// them all. selftest/shapes.h gives each stage's shapes.
+#pragma once
+
+#include <cuda.h>
+#include <vector_types.h>
+
+#include "selftest/shapes.h"
+#include "tilewright/tensor.h"
+
+namespace tilewright::cuda::selftest {
+
+using stages::kHalfDim;
+using stages::kKeys;
+using stages::kRows;
+
+/// A stage's matrices in device memory. Scores and results are fp32, and the rest is `dtype`.
+struct Operands {
+  CUtensorMap left_map, right_map;
+  const void* left;
+  const void* right;
+  float* result;
+  int dim;
+  DType dtype;
+  bool starts_hidden;  ///< A softmax starts from a block that hides all keys, before the real ones.
+};
+
+struct Kernel {
+  void (*function)(Operands) = nullptr;  ///< Null if none is built for the head dim.
+  dim3 grid;
+  int threads = 0;
+  int shared_bytes = 0;
+  int left_box_rows = 0, right_box_rows = 0;  ///< 0 for a matrix that does not go by TMA.
+};
+
+Kernel any_softmax(DType dtype, int dim);
+Kernel hopper_qk(DType dtype, int dim);
+Kernel hopper_pv(DType dtype, int dim);
+Kernel portable_qk(DType dtype, int dim);
+Kernel portable_pv(DType dtype, int dim);
+Kernel blackwell_pv(DType dtype, int dim);
+
+}  // namespace tilewright::cuda::selftest
