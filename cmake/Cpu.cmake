@@ -14,6 +14,10 @@ if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(FILTER host_sources EXCLUDE REGEX "/${simd}/avx[0-9]+\\.cpp$")
 endif()
 
+# The self-test's own loops take milliseconds, and are not worth the optimiser's seconds.
+file(GLOB selftest_sources src/selftest/*.cpp)
+set_property(SOURCE ${selftest_sources} PROPERTY COMPILE_OPTIONS -O1)
+
 tilewright_add_part(tilewright_host ${host_sources})
 # torch's libgomp has the same soname as the system's, so a process loads one and shares its pool.
 target_link_libraries(tilewright_host PUBLIC OpenMP::OpenMP_CXX)

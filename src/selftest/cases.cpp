@@ -41,7 +41,7 @@ Row softmax_row(const Inputs& inputs, int row) {
   Row weights(kSoftmaxKeys);
   for (int key = 0; key < kSoftmaxKeys; ++key) weights[key] = inputs.left(row, key);
   const double peak = std::ranges::max(weights);
-  if (peak == kHidden) return Row(kSoftmaxKeys);
+  if (std::isinf(peak)) return Row(kSoftmaxKeys);
   for (double& weight : weights) weight = std::exp((weight - peak) * kScale);
   const double total = std::reduce(weights.begin(), weights.end());
   for (double& weight : weights) weight /= total;
@@ -92,6 +92,7 @@ constexpr LogitPattern kLogitPatterns[] = {
     {"hidden", [](int row, int key) { return key < 4 * row ? kHidden : 0.0F; }},
 };
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): a failure must repeat.
 class Checker {
  public:
   std::vector<SelfTestResult> results;
@@ -172,7 +173,7 @@ class Checker {
     results.push_back(std::move(outcome));
   }
 
-  std::mt19937 random_;  // NOLINT(bugprone-random-generator-seed): failures must repeat.
+  std::mt19937 random_;
 };
 
 }  // namespace

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(PvLayout<Dim>::kThreads)
   isa::tcgen05_fence_after_thread_sync();
 
   Layout::for_each_read(static_cast<int>(threadIdx.x), base, [&](std::uint32_t from, int to) {
-    std::uint32_t words[Layout::kReadColumns];
+    std::uint32_t words[Layout::kReadColumns]{};
     isa::tcgen05_ld_32x32b(words, from);
     isa::tcgen05_wait_ld();
     TW_UNROLL for (int i = 0; i < Layout::kReadColumns; ++i) {
