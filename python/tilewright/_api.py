@@ -57,8 +57,7 @@ def attention(
         The output [B, H, Sq, Dv]; with `return_lse`, it and the fp32 LSE [B, H, Sq].
     """
     inputs = (q, k, v, mask, causal, scale, window, softcap, sinks, alibi_slopes, batch_invariant)
-    operands = (q, k, v, mask, sinks, alibi_slopes, out)
-    return attend(ATTENTION, inputs, operands, out, return_lse, backend)
+    return attend(ATTENTION, inputs, out, return_lse, backend)
 
 
 def varlen_attention(
@@ -93,8 +92,7 @@ def varlen_attention(
     """
     data = (q, k, v, cu_seqlens_q, cu_seqlens_k)
     inputs = data + (causal, scale, window, softcap, sinks, alibi_slopes, batch_invariant)
-    operands = data + (sinks, alibi_slopes, out)
-    return attend(VARLEN_ATTENTION, inputs, operands, out, return_lse, backend)
+    return attend(VARLEN_ATTENTION, inputs, out, return_lse, backend)
 
 
 def paged_attention(
@@ -138,8 +136,7 @@ def paged_attention(
     tensors = (q, k_cache, v_cache, cu_seqlens_q, kv_lens, block_table)
     data = tensors + (q_scale, k_scale, v_scale, out_scale)
     inputs = data + (causal, scale, window, softcap, sinks, alibi_slopes, batch_invariant)
-    operands = data + (sinks, alibi_slopes, out)
-    return attend(PAGED_ATTENTION, inputs, operands, out, return_lse, backend)
+    return attend(PAGED_ATTENTION, inputs, out, return_lse, backend)
 
 
 def write_kv_cache(
@@ -209,19 +206,15 @@ def supported_operators(
     bound = inspect.signature(call).bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
-    inputs = [given[name] for name in described.parameters]
+    inputs = tuple(given[name] for name in described.parameters)
     out, backend = given.get("out"), given["backend"]
     described.check(inputs, out, backend)
 
-    outputs: list[Tensor | None] = []
+    lse = None
     if call is merge_attention:
-        outputs += [torch.empty_like(inputs[0]), torch.empty_like(inputs[1])]
+        out, lse = torch.empty_like(inputs[0]), torch.empty_like(inputs[1])
     elif call is not write_kv_cache:
-        outputs.append(_calls.new_output(inputs[0], inputs[2]) if out is None else out)
-        outputs.append(_calls.new_lse(inputs[0]) if given["return_lse"] else None)
-    records = described.list_operators(*inputs, *outputs, backend, torch.get_num_threads())
-    # The binding gives long strings as a subclass of its own, which not every pickler takes.
-    return [
-        OperatorChoice(**{**record, "name": str(record["name"]), "backend": str(record["backend"])})
-        for record in records
-    ]
+        out = _calls.new_output(inputs[0], inputs[2]) if out is None else out
+        lse = _calls.new_lse(inputs[0]) if given["return_lse"] else None
+    records = described.list_operators(inputs, out, lse, backend)
+    return [OperatorChoice(**record) for record in records]

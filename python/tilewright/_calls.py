@@ -1,7 +1,6 @@
 """Each operation as the compiled library sees it: its inputs, in order, and its outputs."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from tilewright._native import library
 from tilewright._parameters import Kind, check
 
-Inputs = Sequence[Any]
+Inputs = tuple[Any, ...]
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -19,10 +18,14 @@ FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 class Call:
     name: str
     parameters: dict[str, Kind]
-    """The inputs, in the order in which src/python/module.cpp reads them."""
-    run: Callable[..., None]
-    list_operators: Callable[..., Any]
-    """Like `run`, it takes the inputs, the outputs, the back end and the thread count."""
+    """The inputs, in the order in which src/python/reader.cpp reads them."""
+    direct: Callable[[Inputs, Tensor | None, bool, str | None], Any]
+    """The whole call, given `out`, `return_lse` and `backend`. If torch's dispatcher is needed, or
+    an argument is of a wrong kind, it does nothing and returns NotImplemented."""
+    run: Callable[[Inputs, Tensor | None, Tensor | None, str | None], None]
+    """Fills a given output and LSE, whatever autograd or a tracer may think."""
+    list_operators: Callable[[Inputs, Tensor | None, Tensor | None, str | None], Any]
+    """Takes what `run` takes."""
 
     def check(self, inputs: Inputs, out: Any, backend: Any) -> None:
         """Raises if any argument is of a kind that the library cannot be given."""
@@ -41,7 +44,7 @@ _SHAPING = ("q", "v", "v_cache")
 def _describe(name: str, tensors: str, **others: Kind) -> Call:
     functions = library.operations()[name]
     parameters = dict.fromkeys(tensors.split(), Kind.TENSOR) | others
-    return Call(name, parameters, functions["run"], functions["list_operators"])
+    return Call(name, parameters, **functions)
 
 
 _OPTIONS = {
@@ -78,18 +81,18 @@ MERGE_ATTENTION = _describe("merge_attention", "out_a lse_a out_b lse_b")
 
 
 def new_output(q: Tensor, v: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Attention's output, with its dimensions in memory in the order of q's."""
+    """Attention's output, with its dimensions in memory in the order of q's.
+
+    This serves fake tensors too. Direct calls follow the same rules in src/python/outputs.cpp.
+    """
     if dtype is None and q.dtype in FLOAT8:
         dtype = torch.bfloat16
     shape, value_dim = q.shape, v.shape[-1]
     if shape[-1] == value_dim:
         return torch.empty_like(q, dtype=dtype)
-    # Symbolic sizes cannot be hashed, and only a subclass has them.
-    layout = _output_layout if type(q) is Tensor else _output_layout.__wrapped__
-    return q.new_empty_strided(*layout(shape, q.stride(), value_dim), dtype=dtype)
+    return q.new_empty_strided(*_output_layout(shape, q.stride(), value_dim), dtype=dtype)
 
 
-@functools.lru_cache(maxsize=1024)
 def _output_layout(
     q_shape: tuple[int, ...], q_strides: tuple[int, ...], value_dim: int
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -111,5 +114,4 @@ def new_lse(q: Tensor) -> Tensor:
     *rows, _ = q.shape
     if len(rows) == 2:
         rows.reverse()
-    # torch parses a size more quickly when it is named.
-    return q.new_empty(size=rows, dtype=torch.float32)
+    return q.new_empty(rows, dtype=torch.float32)

@@ -1,9 +1,11 @@
 """Opens the compiled library."""
 
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
+from types import ModuleType
 
 import torch  # noqa: F401 (first, so that the library shares torch's OpenMP runtime)
-import tvm_ffi
 
 import tilewright
 
@@ -18,5 +20,11 @@ def _find_prefix() -> Path:
     )
 
 
+def _load(path: Path) -> ModuleType:
+    name = "tilewright.library"
+    loader = ExtensionFileLoader(name, str(path))
+    return module_from_spec(ModuleSpec(name, loader, origin=str(path)))
+
+
 PREFIX = _find_prefix()
-library = tvm_ffi.load_module(PREFIX / "lib" / "libtilewright_python.so")
+library = _load(PREFIX / "lib" / "libtilewright_python.so")

@@ -1,7 +1,6 @@
 """The kinds of argument that calls take: what each accepts, and its form in a torch op's schema.
 
-These checks word the errors that C++ cannot, as it never sees a Python type. A direct call runs
-them only after it has failed.
+A direct call declines what it cannot read, and these checks then word the error.
 """
 
 import enum

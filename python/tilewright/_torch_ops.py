@@ -4,7 +4,7 @@ torch's dispatcher costs more than a whole direct call may, so only calls that n
 The attention operators are functional: under them, `out` receives a copy.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tilewright import _calls
 from tilewright._calls import Call, Inputs
-from tilewright._parameters import Kind
+from tilewright._parameters import Kind, check
 
 _LIBRARY = torch.library.Library("tilewright", "DEF")
 _OPS = torch.ops.tilewright
@@ -21,6 +21,7 @@ _OPS = torch.ops.tilewright
 def attend(
     call: Call, inputs: Inputs, out: Tensor | None, return_lse: bool, backend: str | None
 ) -> Any:
+    check("return_lse", Kind.FLAG, return_lse)
     call.check(inputs, out, backend)
     q, v = inputs[0], inputs[2]
     if out is not None:
@@ -60,7 +61,7 @@ def _to_schema(call: Call, inputs: Inputs) -> list[Any]:
     return values
 
 
-def _from_schema(call: Call, values: Inputs) -> list[Any]:
+def _from_schema(call: Call, values: Sequence[Any]) -> Inputs:
     remaining = iter(values)
     inputs = []
     for kind in call.parameters.values():
@@ -69,7 +70,7 @@ def _from_schema(call: Call, values: Inputs) -> list[Any]:
             number = next(remaining)
             value = number if value is None else value
         inputs.append(value)
-    return inputs
+    return tuple(inputs)
 
 
 def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
@@ -109,8 +110,7 @@ def _define_attention(call: Call) -> None:
     def real(*values: Any) -> tuple[Tensor, Tensor]:
         *inputs, backend, _, return_lse = values
         out, lse = fake(*values)
-        outputs = (out, lse if return_lse else None)
-        call.run(*_from_schema(call, inputs), *outputs, backend, torch.get_num_threads())
+        call.run(_from_schema(call, inputs), out, lse if return_lse else None, backend)
         return out, lse
 
     schema = f"({_declare(call)}, ScalarType? out_dtype, bool return_lse) -> (Tensor, Tensor)"
@@ -121,7 +121,7 @@ def _define_attention(call: Call) -> None:
 def _define_write_kv_cache(call: Call) -> None:
     def real(*values: Any) -> None:
         *inputs, backend = values
-        call.run(*_from_schema(call, inputs), backend, torch.get_num_threads())
+        call.run(_from_schema(call, inputs), None, None, backend)
         torch.autograd.graph.increment_version(inputs[2:4])
 
     _define(call.name, f"({_declare(call)}) -> ()", real, lambda *_: None)
@@ -134,7 +134,7 @@ def _define_merge_attention(call: Call) -> None:
     def real(*values: Any) -> tuple[Tensor, Tensor]:
         *inputs, backend = values
         outputs = fake(*inputs)
-        call.run(*inputs, *outputs, backend, torch.get_num_threads())
+        call.run(tuple(inputs), *outputs, backend)
         return outputs
 
     _define(call.name, f"({_declare(call)}) -> (Tensor, Tensor)", real, fake)

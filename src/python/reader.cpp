@@ -1,131 +1,154 @@
-// DLPack tensors become views here, and options become their C++ types.
 #include "python/reader.h"
 
-#include <tvm/ffi/container/tuple.h>
-#include <tvm/ffi/extra/c_env_api.h>
-
-#include <algorithm>
-#include <array>
 #include <cstddef>
-#include <cstdint>
-#include <string>
 
-#include "tilewright/error.h"
+#include "python/torch.h"
 
 namespace tilewright::python {
 namespace {
 
-struct KnownType {
-  DLDataTypeCode code;
-  DType dtype;
-};
-
-constexpr std::array<KnownType, 10> kKnownTypes{{
-    {.code = kDLBfloat, .dtype = DType::kBFloat16},
-    {.code = kDLFloat, .dtype = DType::kFloat16},
-    {.code = kDLFloat, .dtype = DType::kFloat32},
-    {.code = kDLInt, .dtype = DType::kInt32},
-    {.code = kDLInt, .dtype = DType::kInt64},
-    {.code = kDLFloat8_e4m3fn, .dtype = DType::kFloat8E4M3},
-    {.code = kDLFloat8_e5m2, .dtype = DType::kFloat8E5M2},
-    {.code = kDLBool, .dtype = DType::kBool},
-    {.code = kDLInt, .dtype = DType::kInt8},
-    {.code = kDLFloat, .dtype = DType::kFloat64},
-}};
-
-[[noreturn]] void refuse(std::string_view name, const std::string& reason) {
-  throw InvalidArgument(std::string(name) + " " + reason);
+/// Asks the module `numbers`, with which NumPy registers its scalars.
+bool is_number(PyObject* object, const char* kind) {
+  const int answer = PyObject_IsInstance(object, import_from("numbers", kind).get());
+  if (answer < 0) throw PythonError();
+  return answer != 0;
 }
 
-DType dtype_of(DLDataType type, std::string_view name) {
-  for (const KnownType& known : kKnownTypes) {
-    if (type.code == known.code && type.bits == 8 * size_of(known.dtype) && type.lanes == 1) {
-      return known.dtype;
-    }
+std::optional<double> read_number(PyObject* object, std::string_view name) {
+  if (object == Py_None) return std::nullopt;
+  if (PyLong_Check(object)) return static_cast<double>(read_integer(object, name));
+  if (!PyFloat_Check(object) && !is_number(object, "Real")) throw Unreadable{name};
+  const double value = PyFloat_AsDouble(object);
+  if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError();
+  return value;
+}
+
+Window read_window(PyObject* object) {
+  if (object == Py_None) return {};
+  if ((!PyTuple_Check(object) && !PyList_Check(object)) || PySequence_Size(object) != 2) {
+    throw Unreadable{"window"};
   }
-  refuse(name, "has a dtype that no call takes");
-}
-
-Device device_of(DLDevice device, std::string_view name) {
-  if (device.device_type == kDLCUDA) return Device::cuda(device.device_id);
-  if (device.device_type == kDLCPU) return Device::cpu();
-  refuse(name, "must be on the CPU or a CUDA device");
-}
-
-TensorView view_of(const DLTensor& tensor, std::string_view name) {
-  if (tensor.ndim > TensorView::kMaxRank) {
-    refuse(name,
-           "has " + std::to_string(tensor.ndim) + " dimensions, but no call takes more than 4");
-  }
-  TensorView view{.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
-                  .dtype = dtype_of(tensor.dtype, name),
-                  .device = device_of(tensor.device, name),
-                  .rank = tensor.ndim};
-  std::copy_n(tensor.shape, tensor.ndim, view.shape.begin());
-  std::copy_n(tensor.strides, tensor.ndim, view.strides.begin());
-  return view;
+  const auto side = [object](int index) {
+    return read_integer(own(PySequence_GetItem(object, index)).get(), "window");
+  };
+  return {.left = side(0), .right = side(1)};
 }
 
 }  // namespace
 
-bool Reader::skip_none() {
-  const bool none = arguments_[position_] == nullptr;
-  if (none) ++position_;
-  return none;
+std::int64_t read_integer(PyObject* object, std::string_view name) {
+  if (!PyLong_Check(object) && !is_number(object, "Integral")) throw Unreadable{name};
+  int overflow = 0;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+  if (overflow != 0) throw Unreadable{name};
+  if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError();
+  return value;
+}
+
+bool read_flag(PyObject* object, std::string_view name) {
+  return object != Py_False && (object == Py_True || read_integer(object, name) != 0);
+}
+
+std::string_view read_text(PyObject* object, std::string_view name) {
+  if (object == Py_None) return {};
+  if (!PyUnicode_Check(object)) throw Unreadable{name};
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(object, &size);
+  if (text == nullptr) throw PythonError();
+  return {text, static_cast<std::size_t>(size)};
+}
+
+void Reader::read(AttentionArguments& arguments) {
+  arguments.q = tensor("q");
+  arguments.k = tensor("k");
+  arguments.v = tensor("v");
+  arguments.mask = optional_tensor("mask");
+  arguments.options = attention_options();
+}
+
+void Reader::read(VarlenAttentionArguments& arguments) {
+  arguments.q = tensor("q");
+  arguments.k = tensor("k");
+  arguments.v = tensor("v");
+  arguments.cu_seqlens_q = tensor("cu_seqlens_q");
+  arguments.cu_seqlens_k = tensor("cu_seqlens_k");
+  arguments.options = attention_options();
+}
+
+void Reader::read(PagedAttentionArguments& arguments) {
+  arguments.q = tensor("q");
+  arguments.k_cache = tensor("k_cache");
+  arguments.v_cache = tensor("v_cache");
+  arguments.cu_seqlens_q = tensor("cu_seqlens_q");
+  arguments.kv_lens = tensor("kv_lens");
+  arguments.block_table = tensor("block_table");
+  arguments.q_scale = scale("q_scale");
+  arguments.k_scale = scale("k_scale");
+  arguments.v_scale = scale("v_scale");
+  arguments.out_scale = scale("out_scale");
+  arguments.options = attention_options();
+}
+
+void Reader::read(WriteKvCacheArguments& arguments) {
+  arguments.k = tensor("k");
+  arguments.v = tensor("v");
+  arguments.k_cache = tensor("k_cache");
+  arguments.v_cache = tensor("v_cache");
+  arguments.slots = tensor("slots");
+  arguments.k_scale = scale("k_scale");
+  arguments.v_scale = scale("v_scale");
+}
+
+void Reader::read(MergeAttentionArguments& arguments) {
+  arguments.out_a = tensor("out_a");
+  arguments.lse_a = tensor("lse_a");
+  arguments.out_b = tensor("out_b");
+  arguments.lse_b = tensor("lse_b");
+}
+
+PyObject* Reader::input(int index) const {
+  PyObject* object = PyTuple_GetItem(inputs_, index);
+  if (object == nullptr) throw PythonError();
+  return object;
+}
+
+TensorView Reader::view_of(PyObject* object, std::string_view name) const {
+  const bool fits =
+      accepted_ == Tensors::kAny ? torch::is_tensor(object) : torch::is_plain_tensor(object);
+  if (!fits || (accepted_ == Tensors::kPlainWithoutGrad && torch::requires_grad(object))) {
+    throw Unreadable{name};
+  }
+  const std::optional<TensorView> view = torch::view_of(object, name);
+  if (!view) throw Unreadable{name};
+  return *view;
 }
 
 TensorView Reader::tensor(std::string_view name) {
-  const DLTensor& tensor = *next().cast<DLTensor*>();
-  if (!device_) device_ = tensor.device;
-  return view_of(tensor, name);
+  const TensorView view = view_of(next(), name);
+  if (position_ == 1) device_ = view.device;
+  return view;
 }
 
 std::optional<TensorView> Reader::optional_tensor(std::string_view name) {
-  if (skip_none()) return std::nullopt;
-  return tensor(name);
+  PyObject* object = next();
+  if (object == Py_None) return std::nullopt;
+  return view_of(object, name);
 }
 
 Scale Reader::scale(std::string_view name) {
-  if (skip_none()) return 1.0F;
-  if (arguments_[position_].type_index() == kTVMFFITensor) return tensor(name);
-  return static_cast<float>(next().cast<double>());
-}
-
-Window Reader::window() {
-  if (skip_none()) return {};
-  const auto sides = next().cast<ffi::Tuple<std::int64_t, std::int64_t>>();
-  return {.left = sides.get<0>(), .right = sides.get<1>()};
+  PyObject* object = next();
+  if (torch::is_tensor(object)) return view_of(object, name);
+  return static_cast<float>(read_number(object, name).value_or(1));
 }
 
 AttentionOptions Reader::attention_options() {
-  const auto number = [this] {
-    return skip_none() ? std::nullopt : std::optional(next().cast<double>());
-  };
-  return {.causal = next().cast<bool>(),
-          .scale = number(),
-          .window = window(),
-          .softcap = number(),
+  return {.causal = read_flag(next(), "causal"),
+          .scale = read_number(next(), "scale"),
+          .window = read_window(next()),
+          .softcap = read_number(next(), "softcap"),
           .sinks = optional_tensor("sinks"),
           .alibi_slopes = optional_tensor("alibi_slopes"),
-          .batch_invariant = next().cast<bool>()};
-}
-
-Context Reader::context() {
-  const DLDevice device = device_.value_or(DLDevice{.device_type = kDLCPU, .device_id = 0});
-  if (!skip_none()) backend_ = next().cast<ffi::String>();
-  // The workspace goes back to torch when the call returns, with its kernel perhaps still queued.
-  // That is safe because torch reuses a block only for later work on the same stream.
-  const auto allocate = [this, device](std::size_t bytes) {
-    constexpr DLDataType kByte{.code = kDLUInt, .bits = 8, .lanes = 1};
-    const auto size = static_cast<std::int64_t>(bytes);
-    workspace_ =
-        ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::ShapeView(&size, 1), kByte, device);
-    return workspace_.data_ptr();
-  };
-  return {.stream = TVMFFIEnvGetStream(device.device_type, device.device_id),
-          .allocate = allocate,
-          .backend = {backend_.data(), backend_.size()},
-          .threads = next().cast<int>()};
+          .batch_invariant = read_flag(next(), "batch_invariant")};
 }
 
 }  // namespace tilewright::python

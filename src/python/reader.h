@@ -1,47 +1,63 @@
-// Turns the positional arguments of a call from Python into the types of the public API.
+// Turns the arguments of a call from Python into the types of the public API.
 #pragma once
 
-#include <tvm/ffi/any.h>
-#include <tvm/ffi/container/tensor.h>
-#include <tvm/ffi/function.h>
-#include <tvm/ffi/string.h>
-
+#include <cstdint>
 #include <optional>
 #include <string_view>
 
+#include "python/object.h"
 #include "tilewright/attention.h"
-#include "tilewright/context.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright::python {
 
-namespace ffi = tvm::ffi;
+/// An argument that the library cannot take as it is. Python then words the error, or finds
+/// another way to make the call.
+struct Unreadable {
+  std::string_view name;
+};
 
-/// Each method takes the next argument. A wrong kind of object throws without a name: Python, which
-/// knows the object's type, words that error.
+/// Which tensors a reader takes.
+enum class Tensors : std::uint8_t {
+  kAny,              ///< torch's dispatcher has already dealt with all that is special.
+  kPlain,            ///< No subclass and no lazy negation.
+  kPlainWithoutGrad  ///< Nor one that autograd must follow.
+};
+
+std::int64_t read_integer(PyObject* object, std::string_view name);
+bool read_flag(PyObject* object, std::string_view name);
+
+/// Empty for None. The text lives as long as the object.
+std::string_view read_text(PyObject* object, std::string_view name);
+
+/// Reads a tuple of inputs, in the order of python/tilewright/_calls.py.
 class Reader {
  public:
-  explicit Reader(ffi::PackedArgs arguments) : arguments_(arguments) {}
+  Reader(PyObject* inputs, Tensors accepted) : inputs_(inputs), accepted_(accepted) {}
 
+  void read(AttentionArguments& arguments);
+  void read(VarlenAttentionArguments& arguments);
+  void read(PagedAttentionArguments& arguments);
+  void read(WriteKvCacheArguments& arguments);
+  void read(MergeAttentionArguments& arguments);
+
+  [[nodiscard]] PyObject* input(int index) const;
+  [[nodiscard]] TensorView view_of(PyObject* object, std::string_view name) const;
+
+  /// That of the first input, once it has been read.
+  [[nodiscard]] Device device() const { return device_; }
+
+ private:
+  PyObject* next() { return input(position_++); }
   TensorView tensor(std::string_view name);
   std::optional<TensorView> optional_tensor(std::string_view name);
   Scale scale(std::string_view name);
   AttentionOptions attention_options();
 
-  /// Runs on the caller's stream and allocator for the first tensor's device. It refers to this
-  /// reader, which keeps the workspace.
-  Context context();
-
- private:
-  ffi::AnyView next() { return arguments_[position_++]; }
-  bool skip_none();
-  Window window();
-
-  ffi::PackedArgs arguments_;
+  PyObject* inputs_;
+  Tensors accepted_;
   int position_ = 0;
-  std::optional<DLDevice> device_;
-  ffi::String backend_;
-  ffi::Tensor workspace_;
+  Device device_;
 };
 
 }  // namespace tilewright::python

@@ -1,9 +1,11 @@
 """What Python adds to the library: the kinds of object it takes, and the tensors it makes."""
 
+import contextlib
 import itertools
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy
@@ -132,6 +134,26 @@ def test_a_new_output_follows_the_order_of_q(attend, q, order, value_dim):
     spaced = torch.empty_permuted((2, 4, 10, 8), order)[:, :, ::2].copy_(q)
     out = attend(q=spaced, v=q[..., :value_dim])
     assert out.permute(order).is_contiguous()
+
+
+@pytest.mark.parametrize("value_dim", [8, 3])
+def test_a_broadcast_query_gets_an_output_with_no_gaps(attend, q, value_dim):
+    shared = q[:1].transpose(1, 2).contiguous().transpose(1, 2).expand_as(q)
+    out, lse = attend(q=shared, v=q[..., :value_dim], return_lse=True)
+    assert out.transpose(1, 2).is_contiguous()
+    assert lse.is_contiguous()
+
+
+def test_calls_keep_no_references(q):
+    out, window = torch.empty_like(q), [1000, 0]
+    watched = (q, out, window, window[0], q.dtype)
+    before = list(map(sys.getrefcount, watched))
+    tw.attention(q, q, q, out=out, window=window, return_lse=True)
+    with contextlib.suppress(ValueError):
+        tw.attention(q, q, q, out=out, window=window, softcap=-1.0)
+    assert list(map(sys.getrefcount, watched)) == before
+    results = list(map(weakref.ref, tw.attention(q, q, q, return_lse=True)))
+    assert [result() for result in results] == [None, None]
 
 
 def test_writes_bump_the_version_counter(attend, q):

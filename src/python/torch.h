@@ -1,0 +1,65 @@
+// All that the binding needs from torch. Tensors, streams and workspace come through DLPack's C
+// exchange API, and the rest through Python objects, so nothing here depends on torch's ABI.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string_view>
+
+#include "python/object.h"
+#include "tilewright/tensor.h"
+
+struct DLManagedTensorVersioned;
+
+namespace tilewright::python::torch {
+
+/// Finds torch's functions. The module calls this when it is imported.
+void connect();
+
+/// Whether a tracer or a dispatch mode wants to see each operator.
+bool is_recording();
+bool is_grad_enabled();
+
+bool is_tensor(PyObject* object);
+/// Whether this is a Tensor or a Parameter, not a subclass, and its memory holds its values.
+bool is_plain_tensor(PyObject* object);
+bool requires_grad(PyObject* tensor);
+
+/// Nothing, if the tensor has a layout, a device or a type that no call takes.
+std::optional<TensorView> view_of(PyObject* tensor, std::string_view name);
+
+/// A new tensor of the view's type, shape and strides, on its device, where `neighbour` is too.
+/// The view receives its address.
+Object allocate(TensorView& view, PyObject* neighbour);
+
+/// Tells autograd that each tensor of a tuple has changed.
+void mark_written(const Object& tensors);
+
+void* current_stream(Device gpu);
+int cpu_threads();
+
+/// The class torch.OutOfMemoryError.
+PyObject* out_of_memory_error();
+
+class OutOfMemory : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Memory from torch's allocator, which needs no GIL. It goes back with its kernel perhaps still
+/// queued. That is safe because torch reuses a block only for later work on the same stream.
+class Workspace {
+ public:
+  /// Throws OutOfMemory.
+  void* allocate(std::size_t bytes, Device device);
+
+ private:
+  struct GiveBack {
+    void operator()(DLManagedTensorVersioned* tensor) const;
+  };
+  std::unique_ptr<DLManagedTensorVersioned, GiveBack> tensor_;
+};
+
+}  // namespace tilewright::python::torch
