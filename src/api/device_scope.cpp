@@ -63,9 +63,11 @@ void* DeviceScope::allocate(std::size_t bytes) {
 bool DeviceScope::checks_indices() const {
 #if TILEWRIGHT_WITH_CUDA
   if (on_gpu_) {
-    const char* setting = std::getenv("TILEWRIGHT_CHECK");
-    return setting != nullptr && std::string_view(setting) == "1" &&
-           !cuda::is_capturing(context_->stream);
+    static const bool kAsked = [] {
+      const char* setting = std::getenv("TILEWRIGHT_CHECK");
+      return setting != nullptr && std::string_view(setting) == "1";
+    }();
+    return kAsked && !cuda::is_capturing(context_->stream);
   }
 #endif
   return !on_gpu_;

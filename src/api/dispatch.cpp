@@ -21,11 +21,6 @@ std::string_view name_of(Backend backend) {
   return "unknown";
 }
 
-bool is_allowed(const OperatorInfo& info, std::string_view backend) {
-  if (backend.empty()) return info.backend != Backend::kReference;
-  return backend == name_of(info.backend) || backend == info.name;
-}
-
 void reject_all(const std::vector<Refusal>& refusals, std::string_view backend, Device device) {
   // A family of kernels often shares one reason, which is worth reading once.
   std::map<std::string_view, std::vector<std::string_view>> names_by_reason;

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "api/device_scope.h"
@@ -19,7 +21,10 @@ namespace tilewright {
 std::string_view name_of(Backend backend);
 
 /// Whether `Context::backend` lets an operator run. The reference runs only when it is named.
-bool is_allowed(const OperatorInfo& info, std::string_view backend);
+inline bool is_allowed(const OperatorInfo& info, std::string_view backend) {
+  if (backend.empty()) return info.backend != Backend::kReference;
+  return backend == name_of(info.backend) || backend == info.name;
+}
 
 /// An operator that was not chosen. `reason` is empty if it was never asked.
 struct Refusal {
@@ -37,11 +42,14 @@ class Candidates {
  public:
   Candidates(const Problem& problem, Device device, const Context& context)
       : problem_(&problem),
-        priced_(priced_as(problem)),
         empty_(has_empty_output(problem)),
         device_(device),
         context_(&context),
-        target_(target_for(device, context)) {}
+        target_(target_for(device, context)) {
+    if constexpr (std::is_same_v<Problem, AttentionProblem>) {
+      if (problem.batch_invariant) stand_in_ = priced_as(problem);
+    }
+  }
 
   [[nodiscard]] const Target& target() const { return target_; }
 
@@ -97,7 +105,7 @@ class Candidates {
     return allowed(candidate) && (empty_ || candidate.refusal(*problem_, target_).empty());
   }
   [[nodiscard]] double cost(const Operator<Problem>& candidate) const {
-    return empty_ ? 0 : candidate.cost(priced_, target_);
+    return empty_ ? 0 : candidate.cost(stand_in_ ? *stand_in_ : *problem_, target_);
   }
 
   [[noreturn]] void fail() const {
@@ -110,8 +118,8 @@ class Candidates {
   }
 
   const Problem* problem_;
-  Problem priced_;
-  bool empty_;  ///< Then there is nothing to run, or to refuse.
+  std::optional<Problem> stand_in_;  ///< What operators price, if not the problem itself.
+  bool empty_;                       ///< Then there is nothing to run, or to refuse.
   Device device_;
   const Context* context_;
   Target target_;

@@ -24,11 +24,6 @@ inline bool has_empty_output(const MergeProblem& problem) {
   return problem.batch == 0 || problem.heads == 0 || problem.rows == 0;
 }
 
-template <class Problem>
-Problem priced_as(const Problem& problem) {
-  return problem;
-}
-
 /// Operators differ in their bits, so under `batch_invariant` the choice must not depend on the
 /// batch. Every size that does is replaced by a typical one.
 inline AttentionProblem priced_as(AttentionProblem problem) {

@@ -1,6 +1,7 @@
 #include "cuda/device.h"
 
 #include <cuda.h>
+#include <cudaTypedefs.h>
 #include <cuda_runtime_api.h>
 
 #include <string>
@@ -34,8 +35,6 @@ std::vector<Target> read_targets() {
   return targets;
 }
 
-// The runtime cannot say that a thread has no context. It answers "device 0", and going back to
-// that device would create a context there, which takes hundreds of megabytes.
 CUcontext current_context() {
   static auto* const get =
       reinterpret_cast<decltype(&cuCtxGetCurrent)>(driver_function("cuCtxGetCurrent"));
@@ -76,14 +75,17 @@ void* driver_function(const char* name) {
   return function;
 }
 
+int current_device() {
+  static auto* const get =
+      reinterpret_cast<PFN_cuCtxGetDevice_v2000>(driver_function("cuCtxGetDevice"));
+  CUdevice device = 0;
+  return get(&device) == CUDA_SUCCESS ? device : -1;
+}
+
 DeviceGuard::DeviceGuard(int device) {
+  if (current_device() == device) return;
   static void* const set_context = driver_function("cuCtxSetCurrent");
   CUcontext context = current_context();
-  if (context != nullptr) {
-    int current = 0;
-    check(cudaGetDevice(&current), "reading the current device");
-    if (current == device) return;
-  }
   check(cudaSetDevice(device), "selecting the tensors' device");
   previous_context_ = context;
   set_context_ = set_context;

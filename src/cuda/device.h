@@ -21,6 +21,10 @@ const Target& target_of(int device);
 /// A function of libcuda, which the library does not link. Callers keep the result.
 void* driver_function(const char* name);
 
+/// The device of this thread's context, or -1 if it has none. The runtime would answer "device 0",
+/// and going back to that would create a context there, which takes hundreds of megabytes.
+int current_device();
+
 /// Makes a context of the device current, even on a thread that has never used CUDA, and puts
 /// back what was current before.
 class DeviceGuard {

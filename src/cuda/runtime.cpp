@@ -1,32 +1,40 @@
 #include "cuda/runtime.h"
 
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
 #include <array>
-#include <mutex>
-#include <set>
+#include <map>
 #include <string>
 #include <utility>
 
+#include "cuda/device.h"
 #include "tilewright/error.h"
 
 namespace tilewright::cuda {
 namespace {
 
-// Always to the device's maximum, so that launches of different sizes cannot undo each other.
-void raise_shared_memory_limit(const void* kernel, const Target& target) {
-  static std::mutex mutex;
-  static std::set<std::pair<int, const void*>> raised;
-
-  int device = 0;
-  check(cudaGetDevice(&device), "reading the current device");
-  const std::scoped_lock lock(mutex);
-  if (raised.contains({device, kernel})) return;
-
+CUkernel prepare(const void* kernel, int device, const Target& target) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  cudaKernel_t handle = nullptr;
+  check(cudaGetKernel(&handle, kernel), "loading a kernel");
+  // Always to the device's maximum, so that launches of different sizes cannot undo each other.
   const int limit = target.shared_memory - static_cast<int>(attributes.sharedSizeBytes);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+  check(cudaKernelSetAttributeForDevice(handle, cudaFuncAttributeMaxDynamicSharedMemorySize, limit,
+                                        device),
         "raising a kernel's shared-memory limit");
-  raised.emplace(device, kernel);
+  return handle;
+}
+
+/// The driver's handle, ready for the current device. It belongs to no context, so it never goes
+/// stale. Preparing twice does no harm, so each thread keeps its own table and takes no lock.
+CUkernel handle_of(const void* kernel, const Target& target) {
+  thread_local std::map<std::pair<const void*, int>, CUkernel> prepared;
+  const int device = current_device();
+  CUkernel& handle = prepared[{kernel, device}];
+  if (handle == nullptr) handle = prepare(kernel, device, target);
+  return handle;
 }
 
 }  // namespace
@@ -40,31 +48,39 @@ void check(cudaError_t status, const char* action) {
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, const Launch& launch,
                    const void* params) {
-  if (shape.shared_bytes > 0) raise_shared_memory_limit(kernel, launch.target);
+  static const auto kLaunch =
+      reinterpret_cast<PFN_cuLaunchKernelEx_v11060>(driver_function("cuLaunchKernelEx"));
 
-  std::array<cudaLaunchAttribute, 2> attributes{};
+  std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
   if (shape.cluster > 1) {
-    cudaLaunchAttribute& cluster = attributes[count++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {.x = static_cast<unsigned>(shape.cluster), .y = 1, .z = 1};
+    CUlaunchAttribute& cluster = attributes[count++];
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {.x = static_cast<unsigned>(shape.cluster), .y = 1, .z = 1};
   }
   if (shape.starts_early && launch.target.sm >= 90) {
-    cudaLaunchAttribute& early = attributes[count++];
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
+    CUlaunchAttribute& early = attributes[count++];
+    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early.value.programmaticStreamSerializationAllowed = 1;
   }
 
-  const cudaLaunchConfig_t config{
-      .gridDim = shape.grid,
-      .blockDim = dim3(shape.threads),
-      .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
-      .stream = static_cast<cudaStream_t>(launch.stream),
+  const CUlaunchConfig config{
+      .gridDimX = shape.grid.x,
+      .gridDimY = shape.grid.y,
+      .gridDimZ = shape.grid.z,
+      .blockDimX = static_cast<unsigned>(shape.threads),
+      .blockDimY = 1,
+      .blockDimZ = 1,
+      .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
+      .hStream = static_cast<CUstream>(launch.stream),
       .attrs = attributes.data(),
       .numAttrs = count,
   };
+  auto* const function = reinterpret_cast<CUfunction>(handle_of(kernel, launch.target));
   void* argument = const_cast<void*>(params);  // CUDA only reads it.
-  check(cudaLaunchKernelExC(&config, kernel, &argument), "launching a kernel");
+  // The driver and the runtime number their errors alike.
+  check(static_cast<cudaError_t>(kLaunch(&config, function, &argument, nullptr)),
+        "launching a kernel");
 }
 
 }  // namespace tilewright::cuda

@@ -22,8 +22,9 @@ struct LaunchShape {
   bool starts_early = false;
 };
 
-/// Launches a kernel that takes one struct by value. The first launch on a device raises the
-/// kernel's shared-memory limit.
+/// Launches a kernel that takes one struct by value, under a DeviceGuard. It goes straight to the
+/// driver, which spares the runtime's look-ups. The first launch on a device raises the kernel's
+/// shared-memory limit.
 void launch_kernel(const void* kernel, const LaunchShape& shape, const Launch& launch,
                    const void* params);
 
