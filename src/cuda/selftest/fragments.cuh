@@ -10,30 +10,36 @@ namespace tilewright::cuda::selftest {
 
 TW_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / 32); }
 
-TW_DEVICE int fragment_offset(int half, int i, int stride) {
-  return (fragment_row(lane_index(), half) * stride) + fragment_column(lane_index(), i);
-}
-
-template <int Columns>
-TW_DEVICE void load(Accumulator<Columns>& to, const float* corner, int stride) {
-  to.for_each(
-      [&](float& value, int half, int i) { value = corner[fragment_offset(half, i, stride)]; });
-}
-
-template <int Columns, class Element>
-TW_DEVICE void load(Operand<Columns>& to, const Element* corner, int stride) {
+/// Calls visit(half, i, pointer) for each of a thread's pairs of neighbouring values.
+template <int Columns, class Value, class Visit>
+TW_DEVICE void for_each_pair(Value* corner, int stride, Visit visit) {
   TW_UNROLL for (int half = 0; half < 2; ++half) {
-    TW_UNROLL for (int i = 0; i < Columns / 4; i += 2) {
-      to.at(half, i) =
-          *reinterpret_cast<const std::uint32_t*>(corner + fragment_offset(half, i, stride));
-    }
+    Value* row =
+        corner + (fragment_row(lane_index(), half) * stride) + fragment_column(lane_index(), 0);
+    TW_UNROLL for (int i = 0; i < Columns / 4; i += 2) visit(half, i, row + fragment_column(0, i));
   }
 }
 
 template <int Columns>
-TW_DEVICE void store(Accumulator<Columns>& from, float* corner, int stride) {
-  from.for_each(
-      [&](float value, int half, int i) { corner[fragment_offset(half, i, stride)] = value; });
+TW_DEVICE void load(Accumulator<Columns>& to, const float* corner, int stride) {
+  for_each_pair<Columns>(corner, stride, [&](int half, int i, const float* pair) {
+    to.at(half, i) = pair[0];
+    to.at(half, i + 1) = pair[1];
+  });
+}
+
+template <int Columns, class Element>
+TW_DEVICE void load(Operand<Columns>& to, const Element* corner, int stride) {
+  for_each_pair<Columns>(corner, stride, [&](int half, int i, const Element* pair) {
+    to.at(half, i) = *reinterpret_cast<const std::uint32_t*>(pair);
+  });
+}
+
+template <int Columns>
+TW_DEVICE void store(const Accumulator<Columns>& from, float* corner, int stride) {
+  for_each_pair<Columns>(corner, stride, [&](int half, int i, float* pair) {
+    *reinterpret_cast<float2*>(pair) = {from.at(half, i), from.at(half, i + 1)};
+  });
 }
 
 }  // namespace tilewright::cuda::selftest
