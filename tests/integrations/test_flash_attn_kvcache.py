@@ -119,6 +119,29 @@ def test_one_length_for_all(device, lengths, keys):
     assert_near(out[1], exact(q[1], k[1, :keys], v[1, :keys])[0])
 
 
+def test_as_sglang_calls_it(device):
+    q, (k, v, table) = normal(device, 3, HEADS, DIM), pool(device, 2, 20, 1)
+    shared = {"cache_seqlens": indices(device, [20, 7]), "cu_seqlens_q": starts(device, [1, 2])}
+    shared.update(max_seqlen_q=2, causal=True)
+    sizes = {"batch_size": 2, "max_seqlen_k": 20, "num_heads": 4, "num_heads_k": 2, "headdim": DIM}
+    out = torch.empty_like(q)
+    fa3.flash_attn_with_kvcache(
+        q=q,
+        k_cache=k,
+        v_cache=v,
+        page_table=table,
+        cu_seqlens_k_new=starts(device, [20, 7]),  # It is passed even with nothing to append.
+        scheduler_metadata=fa3.get_scheduler_metadata(**sizes, **shared),
+        attention_chunk=None,
+        only_qv=False,
+        score_mod=None,
+        out=out,
+        **shared,
+    )
+    keys, values = rows_of(k, table[1, :7]), rows_of(v, table[1, :7])
+    assert_near(out[1:], exact(q[1:], keys, values, causal=True)[0])
+
+
 def test_fp8_with_append_descales_and_sinks(device):
     fp8 = torch.float8_e4m3fn
     k_cache, v_cache, _ = pool(device, 2, 1, 32, fp8)
@@ -159,6 +182,19 @@ def test_a_mistake_leaves_the_cache_alone(change, message):
     with pytest.raises(ValueError, match=message):
         fa2.flash_attn_with_kvcache(k_cache=k_cache, v_cache=v_cache, **given)
     assert torch.equal(k_cache, before)
+
+
+@pytest.mark.parametrize("chunk", [0, 16])
+def test_it_compiles_whole(chunk):
+    k_cache, v_cache, table = make_cache("cpu", "paged")
+    q, (k, v) = normal("cpu", 5, 2, HEADS, DIM), normal("cpu", 2, 5, 2, KV_HEADS, DIM)
+    rest = (k, v, None, *normal("cpu", 2, CAPACITY, 8), indices("cpu", [3, 15, 0, 40, 22]))
+    compiled = torch.compile(fa3.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
+    results = []
+    for call in (compiled, fa3.flash_attn_with_kvcache):
+        caches = (k_cache.clone(), v_cache.clone())
+        results.append((call(q, *caches, *rest, page_table=table, attention_chunk=chunk), caches))
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.gpu

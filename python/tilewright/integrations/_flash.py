@@ -3,7 +3,6 @@
 `options` are keywords of our own calls, and every function returns the output and the LSE, or None.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -118,6 +117,8 @@ def paged(
     page_size = k_cache.shape[1]
     capacity = table.shape[1] * page_size
     require_at_most("the longest request", kv_lens, capacity, "that its pages hold")
+    shorter, longer = min(page_size, chunk or page_size), max(page_size, chunk or page_size)
+    aligned = leftpad is None and longer % shorter == 0
     result = attend_paged(
         q,
         k_cache,
@@ -125,7 +126,7 @@ def paged(
         table,
         spans,
         options,
-        alignment=math.gcd(page_size, chunk) if leftpad is None else 1,
+        alignment=shorter if aligned else 1,
         most_keys=min(chunk or capacity, capacity),
     )
     return _pair(result)

@@ -43,7 +43,7 @@ class Spans(NamedTuple):
 
     def in_chunks(self, size: int, most_queries: int) -> "Spans":
         """Confines each query to its own chunk of `size` positions. A size of 0 confines none."""
-        if size == 0:
+        if not size:
             return self
         if size < 0:
             raise ValueError(f"attention_chunk is {size}, but must be positive, or 0 for none")

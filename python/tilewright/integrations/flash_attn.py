@@ -128,7 +128,7 @@ def flash_attn_varlen_kvpacked_func(
     k, v = _unstack("kv", kv, "[tokens,2,Hkv,D]")
     lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return flash_attn_varlen_func(q, k, v, *lengths, *options, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, *lengths + options, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -148,7 +148,7 @@ def flash_attn_varlen_qkvpacked_func(
     q, k, v = _unstack("qkv", qkv, "[tokens,3,H,D]")
     lengths = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
     options = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    return flash_attn_varlen_func(q, k, v, *lengths, *options, return_attn_probs)
+    return flash_attn_varlen_func(q, k, v, *lengths + options, return_attn_probs)
 
 
 def flash_attn_with_kvcache(

@@ -126,6 +126,8 @@ def flash_attn_varlen_func(
     cp_rank: int = 0,
     cp_tot_seqused_k: Tensor | None = None,
     output_scale: Tensor | None = None,
+    only_qv: bool = False,
+    score_mod: Any = None,
     mask_mod: Any = None,
     block_sparse_tensors: Any = None,
     aux_tensors: Any = None,
@@ -141,6 +143,8 @@ def flash_attn_varlen_func(
         q_v=q_v is not None,
         cp_world_size=cp_world_size != 1,
         output_scale=output_scale is not None,
+        only_qv=only_qv,
+        score_mod=score_mod is not None,
         mask_mod=mask_mod is not None,
         block_sparse_tensors=block_sparse_tensors is not None,
         aux_tensors=aux_tensors is not None,
@@ -199,7 +203,7 @@ def flash_attn_with_kvcache(
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: Sequence[int] | None = (-1, -1),
-    attention_chunk: int = 0,
+    attention_chunk: int | None = 0,
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     scheduler_metadata: Tensor | None = None,
@@ -215,9 +219,17 @@ def flash_attn_with_kvcache(
     alibi_slopes: Tensor | None = None,
     fa_version: int = 3,
     ver: int = 3,
+    only_qv: bool = False,
+    score_mod: Any = None,
+    aux_tensors: Any = None,
 ) -> Any:
     """Attention over a dense or paged cache, after rotating and appending `k` and `v` if given."""
-    refuse(qv=qv is not None)
+    refuse(
+        qv=qv is not None,
+        only_qv=only_qv,
+        score_mod=score_mod is not None,
+        aux_tensors=aux_tensors is not None,
+    )
     options = flash_options(softmax_scale, causal, window_size, softcap)
     options.update(
         descales((q, k_cache, v_cache), (q_descale, k_descale, v_descale)),
@@ -243,7 +255,7 @@ def flash_attn_with_kvcache(
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k_new=cu_seqlens_k_new,
         max_seqlen_q=max_seqlen_q,
-        chunk=attention_chunk,
+        chunk=attention_chunk or 0,
     )
     return _results(result if out is None else out.copy_(result), lse)
 
@@ -269,15 +281,15 @@ def get_scheduler_metadata(
     batch_size: int,
     max_seqlen_q: int,
     max_seqlen_k: int,
-    num_heads_q: int,
-    num_heads_kv: int,
-    headdim: int,
-    cache_seqlens: Tensor,
+    num_heads_q: int | None = None,
+    num_heads_kv: int | None = None,
+    headdim: int | None = None,
+    cache_seqlens: Tensor | None = None,
     *args: Any,
     **kwargs: Any,
 ) -> Tensor:
     """An empty tensor, as each call plans its own work on the device, and no plan can go stale."""
-    return cache_seqlens.new_empty(0, dtype=torch.int32)
+    return torch.empty(0, dtype=torch.int32, device=getattr(cache_seqlens, "device", None))
 
 
 def _either(**synonyms: Tensor | None) -> Tensor | None:
