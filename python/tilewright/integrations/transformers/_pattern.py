@@ -1,0 +1,139 @@
+"""Recognises the masks that the kernels can apply without an Sq x Sk tensor.
+
+transformers describes a mask as a function of indices, which it composes from a few closures. Those
+are told apart by their code. A function that is not known here gets a real mask, so a change in
+transformers can cost time but not correctness.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils as stock
+
+from tilewright.integrations._spans import Spans
+
+_UNUSED: Any = None
+_AND = stock.and_masks().__code__
+_WINDOW = stock.sliding_window_overlay(_UNUSED).__code__
+_TWO_SIDED_WINDOW = stock.sliding_window_bidirectional_overlay(_UNUSED).__code__
+_CHUNKS = stock.chunked_overlay(_UNUSED, _UNUSED).__code__
+_PACKED = stock.packed_sequence_mask_function(_UNUSED).__code__
+
+
+@dataclass
+class Pattern:
+    """A band over the first `keys` keys, with at most one of `padding` and `spans`."""
+
+    keys: int
+    causal: bool = False
+    window: tuple[int, int] = (-1, -1)
+    padding: Tensor | None = None  # [B,1,1,keys], where True keeps a key.
+    spans: Spans | None = None
+    _starts: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def starts(self, step: int) -> tuple[Tensor, Tensor]:
+        """The spans' cu_seqlens for requests `step` rows apart, worked out once for all layers."""
+        assert self.spans is not None
+        if torch.compiler.is_compiling():
+            return self.spans.starts(self.spans.request * step)
+        if step not in self._starts:
+            self._starts[step] = self.spans.starts(self.spans.request * step)
+        return self._starts[step]
+
+
+def recognise(
+    mask_function: Callable[..., Any],
+    padding: Tensor | None,
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int,
+    kv_offset: int,
+    device: torch.device | str,
+) -> Pattern | None:
+    """The offsets are the positions of the first query and key, and `padding` is by position."""
+    pattern = Pattern(kv_length)
+    groupings: list[Callable[[Tensor], Tensor]] = []
+    if not all(_absorb(term, pattern, groupings) for term in _terms(mask_function)):
+        return None
+
+    # The kernels line up the last query with the last key, but a static cache has empty slots
+    # after that key.
+    own_keys = q_offset - kv_offset + q_length
+    if pattern.causal and q_length <= own_keys <= kv_length:
+        pattern.keys = own_keys
+    elif pattern.causal or groupings or (pattern.window != (-1, -1) and own_keys != kv_length):
+        return None
+
+    if padding is not None:
+        padding = padding[:, kv_offset : kv_offset + pattern.keys].expand(batch_size, -1)
+        falls = (padding[:, :-1] & ~padding[:, 1:]).any()
+        all_kept, ragged = torch.stack((padding.all(), falls)).tolist()
+        if all_kept:
+            padding = None
+        elif ragged or not pattern.causal:
+            # Such padding has queries that still see keys, and some models use their output.
+            pattern.padding = padding[:, None, None]
+            return None if groupings else pattern
+    if padding is not None or groupings:
+        positions = torch.arange(kv_offset, kv_offset + pattern.keys, device=device)
+        groups = [grouping(positions) for grouping in groupings]
+        pattern.spans = _find_runs(groups, padding, batch_size, q_length)
+    return pattern
+
+
+def _captured(function: Callable[..., Any]) -> dict[str, Any]:
+    values = (cell.cell_contents for cell in function.__closure__ or ())
+    return dict(zip(function.__code__.co_freevars, values, strict=True))
+
+
+def _terms(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+    if getattr(function, "__code__", None) is _AND:
+        for term in _captured(function)["mask_functions"]:
+            yield from _terms(term)
+    else:
+        yield function
+
+
+def _absorb(
+    term: Callable[..., Any], pattern: Pattern, groupings: list[Callable[[Tensor], Tensor]]
+) -> bool:
+    """Adds a term if it is known. A grouping gives [B,keys] labels, which must match a query's."""
+    code = getattr(term, "__code__", None)
+    if term is stock.causal_mask_function:
+        pattern.causal = True
+    elif code in (_WINDOW, _TWO_SIDED_WINDOW) and pattern.window == (-1, -1):
+        size = _captured(term)["sliding_window"]
+        pattern.window = (size - 1, -1) if code is _WINDOW else (size, size)
+        return bool(size > 0)
+    elif code is _CHUNKS:
+        chunks = _captured(term)
+        groupings.append(lambda at: (at - chunks["left_padding"][:, None]) // chunks["chunk_size"])
+    elif code is _PACKED:
+        groupings.append(lambda at: _captured(term)["packed_sequence_mask"][:, at])
+    else:
+        return term is stock.bidirectional_mask_function
+    return True
+
+
+def _find_runs(groups: list[Tensor], padding: Tensor | None, batch: int, queries: int) -> Spans:
+    """The runs of keys with equal labels, less padding. The last keys are the queries' own."""
+    labels = groups if padding is None else [*groups, padding]
+    keys = labels[0].shape[1]
+    edges = labels[0].new_zeros((batch, keys + 1), dtype=torch.bool)
+    edges[:, 0] = edges[:, -1] = True
+    for label in labels:
+        edges[:, 1:-1] |= label[:, 1:] != label[:, :-1]
+    ends = torch.stack((edges[:, :-1], edges[:, 1:]))
+    _, request, key = (
+        (ends if padding is None else ends & padding).nonzero().T.unflatten(1, (2, -1))
+    )
+    k_begin, k_end = key[0], key[1] + 1
+    q_begin, q_end = (
+        request[0] * queries + (edge - (keys - queries)).clamp(min=0) for edge in (k_begin, k_end)
+    )
+    return Spans(request[0], q_begin, q_end, k_begin, k_end)
