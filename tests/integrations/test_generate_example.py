@@ -1,0 +1,27 @@
+"""examples/generate.py, on a real pretrained model."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.slow
+def test_greedy_tokens_equal_eagers(monkeypatch, capsys, calls):
+    try:
+        folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
+    except OSError:
+        pytest.skip(f"cannot download {MODEL}")
+    prompts = ["What is the capital of France?", "Count to ten."]
+    options = ["--model", folder, "--max-new-tokens", "8", "--check"]
+    monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *prompts, *options])
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "Paris" in printed
+    assert "gives the same 16 tokens" in printed
+    assert len(calls) == 8 * 30  # Each step of each layer, and none of the eager run.
