@@ -12,6 +12,7 @@
 #include "api/device_scope.h"
 #include "api/operator_lists.h"
 #include "api/problem_traits.h"
+#include "api/recent_choices.h"
 #include "core/operator.h"
 #include "tilewright/context.h"
 #include "tilewright/operators.h"
@@ -55,18 +56,14 @@ class Candidates {
 
   /// The first of the cheapest. Throws if there is none.
   [[nodiscard]] const Operator<Problem>& best() const {
-    const Operator<Problem>* best = nullptr;
-    double least = 0;
-    for (const auto& candidate : operators()) {
-      if (!supports(*candidate)) continue;
-      const double price = cost(*candidate);
-      if (best == nullptr || price < least) {
-        best = candidate.get();
-        least = price;
+    if constexpr (std::is_same_v<Problem, AttentionProblem>) {
+      if (context_->backend.empty()) {
+        const Operator<Problem>*& choice = recent_choice(*problem_, target_);
+        if (choice == nullptr) choice = &search();
+        return *choice;
       }
     }
-    if (best == nullptr) fail();
-    return *best;
+    return search();
   }
 
   /// All of them, in the order that `best` prefers. Throws only if the back end is unknown.
@@ -95,6 +92,21 @@ class Candidates {
   }
 
  private:
+  [[nodiscard]] const Operator<Problem>& search() const {
+    const Operator<Problem>* best = nullptr;
+    double least = 0;
+    for (const auto& candidate : operators()) {
+      if (!supports(*candidate)) continue;
+      const double price = cost(*candidate);
+      if (best == nullptr || price < least) {
+        best = candidate.get();
+        least = price;
+      }
+    }
+    if (best == nullptr) fail();
+    return *best;
+  }
+
   [[nodiscard]] const OperatorList<Problem>& operators() const {
     return operators_on<Problem>(device_.kind);
   }

@@ -33,6 +33,8 @@ inline Object import_from(const char* module, const char* name) {
   return own(PyObject_GetAttrString(own(PyImport_ImportModule(module)).get(), name));
 }
 
+inline Object call(const Object& function) { return own(PyObject_CallNoArgs(function.get())); }
+
 template <class... Objects>
 Object call(const Object& function, Objects*... arguments) {
   return own(PyObject_CallFunctionObjArgs(function.get(), arguments..., nullptr));

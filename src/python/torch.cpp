@@ -71,6 +71,7 @@ struct Handles {
   Object is_tracing = find("_C._is_tracing");
   Object dispatch_modes = find("_C._len_torch_dispatch_stack");
   Object increment_version = find("_C._increment_version");
+  Object count_gpus = find("cuda.device_count");
   Object current_gpu = find_optional("_C._cuda_getDevice");
   Object empty_on_current_gpu = find_optional("_C._dynamo.guards._empty_strided_cuda");
   std::array<Object, kKnownTypes.size()> dtypes;  ///< By DType.
@@ -101,8 +102,12 @@ std::byte* address_of(const DLTensor& tensor) {
 /// Compiled graphs allocate with a function that skips torch's argument parser and dispatcher. It
 /// knows only the current GPU.
 bool can_allocate_quickly(Device device) {
-  return device.kind == Device::Kind::kCuda && handles->empty_on_current_gpu &&
-         handles->current_gpu && to_int(call(handles->current_gpu)) == device.index;
+  if (device.kind != Device::Kind::kCuda || !handles->empty_on_current_gpu || !handles->current_gpu)
+    return false;
+  // There is a tensor on a GPU, so torch has CUDA and has counted its devices for good.
+  static int gpus = 0;
+  if (gpus == 0) gpus = to_int(call(handles->count_gpus));
+  return gpus == 1 || to_int(call(handles->current_gpu)) == device.index;
 }
 
 }  // namespace
