@@ -138,14 +138,13 @@ struct AttentionProblem {
   }
 };
 
-/// Whether a logit is more than a positive multiple of its score. If not, a softmax can take raw
-/// scores, and fold the scale into its FMA.
+/// Whether a softmax can take raw scores, and fold this scale into its FMA.
+TW_HOST_DEVICE bool folds_into_softmax(float scale) { return scale >= 1e-20F && scale <= 1e20F; }
+
+/// Whether a logit is more than such a multiple of its score.
 TW_HOST_DEVICE bool needs_shaping(const AttentionProblem& problem) {
-  constexpr double kSmallestScale = 1e-20;
-  constexpr double kLargestScale = 1e20;
   return problem.softcap != 0.0F || problem.alibi_slopes.data != nullptr ||
-         problem.mask.data != nullptr || problem.scale < kSmallestScale ||
-         problem.scale > kLargestScale;
+         problem.mask.data != nullptr || !folds_into_softmax(static_cast<float>(problem.scale));
 }
 
 }  // namespace tilewright

@@ -7,6 +7,15 @@
 
 namespace tilewright {
 
+/// Within 2 ulp, and a tenth of the instructions of an exact quotient on a GPU.
+TW_HOST_DEVICE float quick_quotient(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(a, b);
+#else
+  return a / b;
+#endif
+}
+
 /// Divides by a number that is fixed at launch, with a multiplication and a shift. A GPU has no
 /// integer division, and takes some 25 instructions for one.
 class Divisor {

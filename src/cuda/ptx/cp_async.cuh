@@ -28,6 +28,21 @@ TW_DEVICE void copy_async(std::uint32_t to, const void* from, bool exists) {
   }
 }
 
+/// `Count` copies of 16 bytes at constant steps, of which the first `existing` have a source. They
+/// share their address registers, which a copy holds on to for many cycles.
+template <int Count, int ToStep, int FromStep, int Index = 0>
+TW_DEVICE void copy_async_strided(std::uint32_t to, const void* from, int existing) {
+  asm volatile(
+      "{ .reg .pred absent; setp.le.s32 absent, %2, %3;"
+      "  cp.async.cg.shared.global.L2::128B [%0 + %4], [%1 + %5], 16, absent; }"
+      :
+      : "r"(to), "l"(from), "r"(existing), "n"(Index), "n"(Index * ToStep), "n"(Index * FromStep)
+      : "memory");
+  if constexpr (Index + 1 < Count) {
+    copy_async_strided<Count, ToStep, FromStep, Index + 1>(to, from, existing);
+  }
+}
+
 /// Returns when this thread's copies have landed. Other threads see them after a barrier.
 TW_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -20,20 +20,9 @@ TW_DEVICE void admit_successor() {
 #endif
 }
 
-/// Reads each line of a kernel's parameters, so that the misses in the constant cache come during
-/// the wait for the predecessor, and not one by one after it.
-template <class Params>
-TW_DEVICE void warm_parameters(const Params& params) {
-  constexpr unsigned kLineWords = 16;
-  unsigned all = 0;
-  TW_UNROLL for (unsigned i = 0; i < sizeof(Params) / 4; i += kLineWords) {
-    all |= reinterpret_cast<const unsigned*>(&params)[i];
-  }
-  if (all == 0) __nanosleep(0);  // A use that ptxas cannot remove.
-}
-
+/// Into L2. It never faults.
 TW_DEVICE void prefetch(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace tilewright::ptx

@@ -32,18 +32,18 @@ TW_DEVICE void wgmma_wait() {
 /// moving work on the registers across the fence or wait beside them.
 template <int Count>
 TW_DEVICE void pin(float (&registers)[Count]) {
-  TW_UNROLL for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  TW_UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int Count>
 TW_DEVICE void pin(std::uint32_t (&registers)[Count]) {
-  TW_UNROLL for (std::uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
+  TW_UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 /// Starts a new life for registers that the next wgmma overwrites, so that no copies are kept.
 template <int Count>
 TW_DEVICE void discard(float (&registers)[Count]) {
-  TW_UNROLL for (float& value : registers) asm volatile("" : "=f"(value));
+  TW_UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "=f"(registers[i]));
 }
 
 /// d = a b, or d += a b. `a` is four registers or a descriptor, and `b` is a descriptor of

@@ -51,6 +51,12 @@ class Pipeline {
   TW_DEVICE ptx::Mbarrier& full() { return barriers_.full[cursor_.slot]; }
   TW_DEVICE void advance() { cursor_.advance(); }
 
+  /// Lets a producer keep just one load in flight.
+  TW_DEVICE void wait_for_last_load() {
+    const bool wrapped = cursor_.slot == 0;
+    barriers_.full[wrapped ? Stages - 1 : cursor_.slot - 1].wait(cursor_.parity ^ wrapped);
+  }
+
   /// A consumer waits for a full buffer, reads it, and releases it.
   TW_DEVICE const Buffer& wait_until_full() {
     full().wait(cursor_.parity);

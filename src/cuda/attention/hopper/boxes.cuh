@@ -33,28 +33,36 @@ struct Boxes {
   /// One thread does all of a loader's work.
   static constexpr bool kNeedsWholeWarp = false;
 
+  static TW_DEVICE void prefetch_maps(const Params& params) {
+    for (const CUtensorMap* map : {&params.q, &params.k, &params.v, &params.out}) {
+      ptx::prefetch_tensor_map(*map);
+    }
+  }
+
   static TW_DEVICE void load_queries(const Params& params, const Tile& tile, int first_row,
                                      typename Storage<C>::QueryTile& to, ptx::Mbarrier& full) {
     const Origin origin = Origin::of_queries(params.problem, tile);
     const int query = origin.row + (first_row / params.tiling.pack);
+    const int head = tile.first_head + (first_row % params.tiling.pack);
     full.arrive_expecting(to.kBytes);
     TW_UNROLL for (int column = 0; column < C.dim; column += kPanelColumns) {
       ptx::tma_load(to.address() + to.offset(0, column), params.q,
-                    {column, tile.first_head, query, origin.request, origin.wrap}, full,
+                    {column, head, query, origin.request, origin.wrap}, full,
                     ptx::CachePolicy::kEvictFirst);
     }
   }
 
   /// Loads a tile's K or V. In a cluster, each block fetches a slice of the keys for all.
-  template <class Buffer>
-  static TW_DEVICE void load_blocks(const Params& params, const Tile& tile, const CUtensorMap& map,
-                                    const Strided& /*tensor*/, int /*columns*/,
-                                    Pipeline<Buffer, C.stages>& pipeline) {
+  template <Side S, class Buffer, class Notify>
+  static TW_DEVICE void load_blocks(const Params& params, const Tile& tile,
+                                    Pipeline<Buffer, C.stages>& pipeline, Notify notify) {
+    const CUtensorMap& map = S == Side::kKeys ? params.k : params.v;
     const Origin origin = Origin::of_keys(params.problem, tile);
     const int slice = block_rank<C>() * (C.keys / C.cluster);
     const int lowest = origin.row + tile.first_key + slice;
     const int head = tile.kv_head;
     TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest; key -= C.keys) {
+      notify(key - (lowest - tile.first_key));
       const std::uint32_t to = pipeline.wait_until_free().address() + (slice * kPanelRowBytes);
       pipeline.full().arrive_expecting(Buffer::kBytes);
       TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
@@ -77,7 +85,9 @@ struct Boxes {
   static TW_DEVICE void store_output(const WarpRows<C>& rows, const Accumulator<C.value_dim>& output,
                                      const Rescaling& normaliser, Storage<C>& storage, int consumer,
                                      int warp) {
-    const auto& [params, tile, first_row] = rows;
+    const Params& params = rows.params;
+    const Tile& tile = rows.tile;
+    const int first_row = rows.first_row;
     auto& stage = storage.out[consumer][warp];
     constexpr int kStageColumns = Storage<C>::OutputTile::kPanels * kPanelColumns;
     const Origin origin = Origin::of_queries(params.problem, tile);

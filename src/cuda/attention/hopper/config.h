@@ -41,6 +41,7 @@ struct Config {
   [[nodiscard]] constexpr int rows() const { return 64 * strips() * cluster; }
 
   [[nodiscard]] constexpr bool widens() const { return transport == Transport::kFloat8Rows; }
+  [[nodiscard]] constexpr bool takes_masks() const { return shapes_logits && !widens(); }
   [[nodiscard]] constexpr int producers() const { return widens() ? 2 : 1; }
   [[nodiscard]] constexpr int threads() const { return 128 * (producers() + consumers); }
 

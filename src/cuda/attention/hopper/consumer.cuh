@@ -58,6 +58,9 @@ class Consumer {
   }
 
  private:
+  /// The type of P and V. fp8 widens to fp16 in a quarter of the instructions that bf16 takes.
+  using Value = std::conditional_t<C.widens(), Half, Element>;
+
   static constexpr bool kHoldsAllQueries = C.held_columns == C.dim;
 
   /// The block whose P V has yet to be issued. The top block's starts the output afresh.
@@ -71,10 +74,11 @@ class Consumer {
     if constexpr (kHoldsAllQueries) release_queries(true);
 
     const auto process = [&](auto scores, Owed owed) {
+      const WarpRows<C> own = rows();
       multiply_in_turn<Owes>(scores);
       if (has_rows()) {
-        rows().to_logits(scores, key_, clear_);
-        softmax_.start(scores, rows().exponent_scale(), probabilities_);
+        own.to_logits(scores, key_, clear_);
+        softmax_.start(scores, own.exponent_scale, probabilities_);
       }
       owed_ = owed;
     };
@@ -86,10 +90,11 @@ class Consumer {
 
   TW_DEVICE void next_block() {
     Accumulator<C.keys> scores;
+    const WarpRows<C> own = rows();
     multiply_in_turn</*Owes=*/true>(scores);
     if (has_rows()) {
-      rows().to_logits(scores, key_, clear_);
-      softmax_.update(scores, rows().exponent_scale(), probabilities_, output_);
+      own.to_logits(scores, key_, clear_);
+      softmax_.update(scores, own.exponent_scale, probabilities_, output_);
     }
     owed_ = Owed::kLater;
   }
@@ -115,7 +120,7 @@ class Consumer {
   TW_DEVICE void issue_values() {
     const auto& values = values_.wait_until_full();
     Mover::fence_loads();
-    multiply<Element>(probabilities_, values, output_, /*add=*/owed_ == Owed::kLater,
+    multiply<Value>(probabilities_, values, output_, /*add=*/owed_ == Owed::kLater,
                       /*halved=*/C.trims && owed_ == Owed::kNarrowTop);
   }
 
@@ -127,9 +132,10 @@ class Consumer {
 
   TW_DEVICE void open_tile() {
     const Tile& tile = storage_.ring.wait(++tile_number_);
-    const Strip strip = params_.tiling.strip(tile, strip_number());
     const int tile_blocks = uniform(tile.blocks);
     ended_ = tile_blocks == 0;
+    if (ended_) return;
+    const Strip strip = params_.tiling.strip(tile, strip_number());
     blocks_left_ = uniform(strip.blocks);
     skipped_ = tile_blocks - blocks_left_;
     key_ = uniform(tile.first_key) + (blocks_left_ * C.keys);
@@ -196,7 +202,7 @@ class Consumer {
   Owed owed_;
 
   HeldOperand<C.dim, C.held_columns> queries_;
-  Softmax<Element> softmax_{};
+  Softmax<Value> softmax_{};
   Operand<C.keys> probabilities_{};
   Accumulator<C.value_dim> output_;
 };

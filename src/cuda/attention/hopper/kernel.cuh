@@ -34,8 +34,10 @@ template <Config C, class Mover>
 TW_DEVICE void load_keys(const Params& params, Storage<C>& storage) {
   auto keys = storage.arriving_keys();
   for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
-    storage.ring.begun.arrive(lane_index() == 0);
-    Mover::load_blocks(params, tile, params.k, params.problem.k, params.problem.dim, keys);
+    const int near_end = tile.first_key + ((min(tile.blocks, TileRing::kNotice) - 1) * C.keys);
+    Mover::template load_blocks<Side::kKeys>(params, tile, keys, [&](int key) {
+      storage.ring.wanted.arrive(key == near_end && lane_index() == 0);
+    });
   });
 }
 
@@ -43,19 +45,15 @@ template <Config C, class Mover>
 TW_DEVICE void load_values(const Params& params, Storage<C>& storage) {
   auto values = storage.arriving_values();
   for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
-    Mover::load_blocks(params, tile, params.v, params.problem.v, params.problem.value_dim, values);
+    Mover::template load_blocks<Side::kValues>(params, tile, values, [](int) {});
   });
 }
 
 template <Config C, class Mover>
 TW_DEVICE void produce(const Params& params, Storage<C>& storage, int warp) {
-  if (warp == 0) return Scheduler<C>(params, storage.ring).run();
+  if (warp == 0) return Scheduler<C>(params, storage).run();
   if (!Mover::kNeedsWholeWarp && lane_index() != 0) return;
-  if (C.transport == Transport::kBoxes || (warp > 1 && params.box_keys > 0)) {
-    ptx::prefetch_tensor_map(warp == 1 ? params.q : warp == 2 ? params.k : params.v);
-  }
   ptx::wait_for_predecessor();
-  ptx::admit_successor();  // Only now, so that the merge of shares may read the plan early.
 
   if (warp == 1) {
     load_queries<C, Mover>(params, storage);
@@ -80,8 +78,6 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), 1)
   using Element = Instance::Element;
   using Mover =
       std::conditional_t<C.transport == Transport::kBoxes, Boxes<C, Element>, Rows<C, Element>>;
-  using MainLoop =
-      std::conditional_t<C.wide(), WideConsumer<C, Element, Mover>, Consumer<C, Element, Mover>>;
 
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<Storage<C>*>(shared_memory);
@@ -89,7 +85,9 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), 1)
   const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
 
   if (threadIdx.x == 0) storage.init_barriers();
+  if (threadIdx.x == 32) Mover::prefetch_maps(params);
   C.cluster == 1 ? __syncthreads() : ptx::cluster_sync();
+  Scheduler<C>(params, storage).plan();
 
   if (warpgroup < C.producers()) {
     ptx::give_up_registers<C.producer_registers>();
@@ -98,10 +96,12 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), 1)
     } else if constexpr (C.widens()) {
       run_widener<C, Element>(params, storage, warp);
     }
+  } else if constexpr (C.wide()) {
+    WideConsumer<C, Element, Mover>(params, storage, warpgroup - C.producers(), warp).run();
   } else {
     ptx::claim_registers<C.consumer_registers()>();
     ptx::wait_for_predecessor();
-    MainLoop(params, storage, warpgroup - C.producers(), warp).run();
+    Consumer<C, Element, Mover>(params, storage, warpgroup - C.producers(), warp).run();
   }
 
   if constexpr (C.cluster > 1) {  // The other block may yet arrive on our barriers.

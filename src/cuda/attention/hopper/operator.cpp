@@ -93,9 +93,12 @@ struct Schedule {
       : tiling(tiling_of(config, problem)),
         workers(target.processors / config.cluster),
         planned(problem.layout != KvLayout::kDense || config.transport != Transport::kBoxes),
-        claims(planned),
         partials(room_for_partials(config, problem, tiling, workers)) {
-    if (planned) return;
+    if (planned) {
+      // With no more tiles than workers, splitting evens them out, and they can simply be dealt.
+      claims = most_tiles(problem) > workers || problem.batch > kPlannerThreads || (problem.batch_invariant && problem.batch > 1);
+      return;
+    }
     order = {.tiles = tiling.tiles_of(problem.request(0)),
              .groups = problem.batch * tiling.groups.value()};
     const int tiles = order.tiles * order.groups;
@@ -108,8 +111,17 @@ struct Schedule {
     order.sorted_groups = claims ? ceil_div(kSortedRounds * workers, order.tiles) : order.groups;
   }
 
+  /// Whatever the lengths are: at worst, each request's last tile is as empty as can be.
+  [[nodiscard]] std::int64_t most_tiles(const AttentionProblem& problem) const {
+    const std::int64_t requests = problem.batch;
+    const std::int64_t queries = problem.q_rows * (problem.layout == KvLayout::kDense ? requests : 1);
+    const std::int64_t pack = tiling.pack.value();
+    const std::int64_t rows = tiling.rows.value();
+    return tiling.groups.value() * (((queries * pack) + (std::min(requests, queries) * (rows - std::gcd(pack, rows)))) / rows);
+  }
+
   [[nodiscard]] std::size_t plan_bytes(const AttentionProblem& problem) const {
-    return claims ? Plan::bytes(planned ? problem.batch : 0) : 0;
+    return planned || claims ? Plan::bytes(planned ? problem.batch : 0) : 0;
   }
   [[nodiscard]] std::size_t partial_bytes(int floats_in_a_row) const {
     return sizeof(float) * partials.rows * floats_in_a_row;
@@ -132,9 +144,9 @@ struct RowAxes {
 
 CUtensorMap query_map(const AttentionProblem& problem, const Strided& tensor, int columns, int pack,
                       int box_rows) {
-  RowAxes axes(tensor, problem.q_rows, problem.batch, problem.layout == KvLayout::kPacked);
-  axes.rows.box = box_rows / pack;
-  const TensorMapAxis heads{.size = problem.heads, .stride = tensor.head * 2, .box = pack};
+  RowAxes axes(tensor, problem.q_rows, problem.batch, problem.layout != KvLayout::kDense);
+  axes.rows.box = ceil_div(box_rows, pack);
+  const TensorMapAxis heads{.size = problem.heads, .stride = tensor.head * 2, .box = std::min(pack, box_rows)};
   return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns,
                          {heads, axes.rows, axes.requests, axes.wrap});
 }
@@ -150,20 +162,22 @@ CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const
   const TensorMapAxis heads{.size = problem.kv_heads, .stride = tensor.head * bytes};
   return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns * bytes / 2,
                          {axes.rows, heads, axes.requests, axes.wrap},
-                         paged && columns * bytes % 256 == 0 ? 256 : 128);
+                         paged ? 256 : 128);
 }
 
 void describe_tensors(const Config& config, Params& params) {
   const AttentionProblem& problem = params.problem;
+  const int pack = params.tiling.pack.value();
   if (config.transport == Transport::kBoxes) {
-    const int pack = params.tiling.pack.value();
-    params.q = query_map(problem, problem.q, problem.dim, pack, kStripRows);
+    params.boxed_queries = true;
     params.out = query_map(problem, problem.out, problem.value_dim, pack, 16);
     params.box_keys = config.keys / config.cluster;
   } else {
     params.page_size = Divisor(std::max(problem.page_size, 1));
     params.box_keys = box_keys_of(config, problem);
+    params.boxed_queries = size_of(problem.q.dtype) == 2 && (kStripRows % pack == 0 || pack % kStripRows == 0);
   }
+  if (params.boxed_queries) params.q = query_map(problem, problem.q, problem.dim, pack, kStripRows);
   if (params.box_keys == 0) return;
   params.k = key_map(config, problem, problem.k, problem.dim, params.box_keys);
   params.v = key_map(config, problem, problem.v, problem.value_dim, params.box_keys);
@@ -205,22 +219,20 @@ class HopperOperator final : public Operator<AttentionProblem> {
     Params params{{.problem = problem,
                    .tiling = schedule.tiling,
                    .workers = schedule.workers,
-                   .plan = schedule.claims ? reinterpret_cast<Plan*>(workspace) : nullptr,
+                   .plan = reinterpret_cast<Plan*>(workspace),
                    .partials = {.values = reinterpret_cast<float*>(values),
                                 .denominators = reinterpret_cast<Denominator*>(denominators),
                                 .rows = schedule.partials.rows,
  .fine_rounds = schedule.partials.fine_rounds}}};
     params.scale = static_cast<float>(problem.scale);
     params.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
+    params.shaped = needs_shaping(problem);
     params.planned = schedule.planned;
+    params.claims = schedule.claims;
     params.order = schedule.order;
     describe_tensors(config, params);
 
-    if (schedule.planned) {
-      planning::make_plan(params, launch);
-    } else if (schedule.claims) {
-      planning::reset_counter(params.plan, launch);
-    }
+    if (schedule.claims) planning::reset_counter(params.plan, launch);
     launch_kernel(problem.q.dtype == DType::kFloat16 ? kernel_.for_half : kernel_.for_bfloat16,
                   {.grid = dim3(schedule.workers * config.cluster),
                    .threads = config.threads(),

@@ -35,7 +35,6 @@ struct Job {
   AttentionProblem problem;
   Tiling tiling;
   int workers = 0;  ///< Clusters in the main kernel.
-  /// If there is one, workers claim items from its counter. If not, tiles are dealt in advance.
   Plan* plan = nullptr;
   Partials partials;
 };
@@ -45,11 +44,14 @@ struct Params : Job {
   CUtensorMap k, v;    ///< (column, key, head, request or page, wrap)
   float scale = 1.0F;       ///< problem.scale
   float scale_log2 = 1.0F;  ///< The same, for exp2.
+  bool shaped = false;      ///< needs_shaping(problem)
 
   /// Tiles come from the plan or, if all requests are alike and none is split, from `order`.
   bool planned = false;
   TileOrder order;
+  bool claims = false;  ///< Workers take items from the plan's counter, or are dealt them.
 
+  bool boxed_queries = false;  ///< A strip is a box of Q: whole queries, or part of one.
   Divisor page_size;
   int box_keys = 0;  ///< Keys in a TMA box under Transport::kRows; 0 if pages are too small.
 };

@@ -1,4 +1,4 @@
-// The plan of a launch whose lengths are on the device. A small kernel makes it, in the workspace.
+// The plan of a launch whose lengths are on the device. It lies in the workspace.
 //
 // Each request becomes a number of items: tiles, or shares of tiles if its keys are split. They
 // go to one of three queues. Workers first take the long items, which must not start late, and
@@ -11,6 +11,9 @@
 #include "cuda/attention/hopper/work.h"
 
 namespace tilewright::cuda::hopper {
+
+/// The planner gives each request a thread, and takes larger batches in rounds.
+inline constexpr int kPlannerThreads = 256;
 
 enum Queue : std::uint8_t { kLongQueue, kPrefillQueue, kDecodeQueue, kQueues };
 
@@ -31,10 +34,21 @@ struct Counts {
     return a;
   }
 
+  // An index that is not a constant would move the array from registers to local memory.
   [[nodiscard]] TW_HOST_DEVICE int in(Queue queue) const {
-    return queue == kLongQueue ? items[0] : queue == kPrefillQueue ? items[1] : items[2];
+    int count = 0;
+    TW_UNROLL for (int i = 0; i < kQueues; ++i) count += i == queue ? items[i] : 0;
+    return count;
+  }
+  TW_HOST_DEVICE void set(Queue queue, int count) {
+    TW_UNROLL for (int i = 0; i < kQueues; ++i) items[i] = i == queue ? count : items[i];
   }
   [[nodiscard]] TW_HOST_DEVICE int total() const { return items[0] + items[1] + items[2]; }
+};
+
+struct QueuePlace {
+  Queue queue;
+  int index;
 };
 
 struct alignas(16) PlannedRequest {
@@ -43,11 +57,17 @@ struct alignas(16) PlannedRequest {
   Queue queue = kLongQueue;
   int items = 0;
   int shares = 1;  ///< Into which each tile's keys are split.
+
+  [[nodiscard]] TW_HOST_DEVICE bool holds(QueuePlace place) const {
+    const int index = place.index - before.in(place.queue);
+    return (place.queue == queue) & (index >= 0) & (index < items);  // All loads go out together.
+  }
 };
 
 struct alignas(16) Plan {
   Counts counts;
   int claimed = 0;  ///< Items handed out after every worker's first.
+  int ready = 0;    ///< Block 0 has written the counts and the requests.
 
   /// The requests follow in memory.
   TW_HOST_DEVICE PlannedRequest* requests() { return reinterpret_cast<PlannedRequest*>(this + 1); }
@@ -55,11 +75,6 @@ struct alignas(16) Plan {
   static constexpr std::size_t bytes(int requests) {
     return sizeof(Plan) + (static_cast<std::size_t>(requests) * sizeof(PlannedRequest));
   }
-};
-
-struct QueuePlace {
-  Queue queue;
-  int index;
 };
 
 /// Where the launch's index-th item is.
@@ -78,15 +93,19 @@ TW_HOST_DEVICE QueuePlace queue_place(const Counts& counts, int index) {
   return {.queue = kPrefillQueue, .index = index - earlier_decodes};
 }
 
-/// A request's index-th item. `items_left` counts from the request's end to its queue's.
-TW_HOST_DEVICE Tile planned_tile(const Tiling& tiling, const PlannedRequest& planned,
-                                 int request_index, int index, int items_left, int workers) {
+/// An item of the request that holds it.
+TW_HOST_DEVICE Tile planned_tile(const Tiling& tiling, const Counts& counts,
+                                 const PlannedRequest& planned, int request_index, QueuePlace place,
+                                 int workers) {
+  const int first = planned.before.in(place.queue);
+  const int index = place.index - first;
   const int groups = tiling.groups.value();
   const int tiles = tiling.tiles_of(planned.request);
-  const auto whole_tile = [&](TileOrder::Place place) {
-    return tiling.tile(planned.request, request_index, place.group, place.tile);
+  const auto whole_tile = [&](TileOrder::Place at) {
+    return tiling.tile(planned.request, request_index, at.group, at.tile);
   };
   if (tiles > 1 && planned.shares == 1) {
+    const int items_left = counts.in(place.queue) - first - planned.items;
     const int sorted = ceil_div(max((kSortedRounds * workers) - items_left, 0), tiles);
     return whole_tile(TileOrder{tiles, groups, min(sorted, groups)}.at(index));
   }

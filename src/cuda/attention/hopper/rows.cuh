@@ -1,9 +1,10 @@
 // Transport::kRows: every row finds its own address, so pages may have any size and a tile may hold
-// any number of heads. Blocks of keys that are whole and lie in large enough pages still go by TMA.
-// The others go by cp.async, which writes zeros for keys outside the tile's: unused slots may hold
-// NaN, and 0 x NaN would reach the output.
+// any number of heads. Blocks in large enough pages still go by TMA, and the others by cp.async.
+// So does a block of V with unused slots, which cp.async can fill with zeros: they may hold NaN, and
+// 0 x NaN would reach the output. NaN in K does no harm, as hiding a score overwrites it.
 #pragma once
 
+#include "cuda/attention/hopper/boxes.cuh"
 #include "cuda/attention/hopper/params.h"
 #include "cuda/attention/hopper/storage.cuh"
 #include "cuda/attention/hopper/warp_rows.cuh"
@@ -18,11 +19,22 @@ class Rows {
  public:
   static constexpr bool kNeedsWholeWarp = true;
 
+  static TW_DEVICE void prefetch_maps(const Params& params) {
+    if (params.boxed_queries) ptx::prefetch_tensor_map(params.q);
+    if (params.box_keys == 0) return;
+    ptx::prefetch_tensor_map(params.k);
+    ptx::prefetch_tensor_map(params.v);
+  }
+
   static TW_DEVICE void load_queries(const Params& params, const Tile& tile, int first_row,
                                      typename Storage<C>::QueryTile& to, ptx::Mbarrier& full) {
     const AttentionProblem& problem = params.problem;
     const int rows = params.tiling.rows_of(tile.request);
     if (first_row >= rows) return full.arrive(lane_index() == 0);
+    if (params.boxed_queries) {
+      if (lane_index() == 0) Boxes<C, Element>::load_queries(params, tile, first_row, to, full);
+      return __syncwarp();
+    }
 
     const void* sources[kStripRows / 32];
     TW_UNROLL for (int i = 0; i < kStripRows / 32; ++i) {
@@ -43,23 +55,29 @@ class Rows {
 
   /// Loads a tile's K or V. Each lane looks up one box, so one read of the table serves several
   /// blocks, and it comes before the wait for a free buffer, which hides its latency.
-  template <class Buffer>
-  static TW_DEVICE void load_blocks(const Params& params, const Tile& tile, const CUtensorMap& map,
-                                    const Strided& tensor, int columns,
-                                    Pipeline<Buffer, C.stages>& pipeline) {
+  template <Side S, class Buffer, class Notify>
+  static TW_DEVICE void load_blocks(const Params& params, const Tile& tile,
+                                    Pipeline<Buffer, C.stages>& pipeline, Notify notify) {
+    constexpr bool kKeys = S == Side::kKeys;
+    const AttentionProblem& problem = params.problem;
     const int lowest = tile.first_key;
     int looked_up = kMaxLength;  // The first key of lane 0's box.
-    Slot box;
+    Slot box[1];
     TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest; key -= C.keys) {
-      if (params.box_keys > 0 && key >= tile.keys.begin && key + C.keys <= tile.request.kv_len) {
+      notify(key);
+      const bool all_used = key >= tile.keys.begin && key + C.keys <= tile.request.kv_len;
+      if (params.box_keys > 0 && (all_used || (kKeys && !C.values_in_keys))) {
         if (key < looked_up) {
           looked_up = key + C.keys - (32 * params.box_keys);
-          box = locate(params, tile, max(looked_up + (lane_index() * params.box_keys), lowest));
+          locate(params, tile, looked_up + (lane_index() * params.box_keys),
+                 {.begin = lowest, .end = tile.request.kv_len}, box);
         }
-        load_boxes(params, tile, map, box, looked_up + (lane_index() * params.box_keys) - key,
-                   pipeline);
+        load_boxes(params, tile, kKeys ? params.k : params.v, box[0],
+                   looked_up + (lane_index() * params.box_keys) - key, pipeline);
       } else {
-        gather(params, tile, tensor, C.widens() ? columns / 2 : columns, key, pipeline);
+        const int columns = kKeys ? problem.dim : problem.value_dim;
+        gather(params, tile, kKeys ? problem.k : problem.v, C.widens() ? columns / 2 : columns, key,
+               pipeline);
       }
       pipeline.advance();
     }
@@ -116,13 +134,36 @@ class Rows {
     int page = -1, row = 0;
   };
 
-  static TW_DEVICE Slot locate(const Params& params, const Tile& tile, int key) {
-    if (params.problem.layout != KvLayout::kPaged) {
-      return {.page = params.problem.layout == KvLayout::kDense ? tile.request_index : 0,
-              .row = tile.request.kv_start + key};
+  /// Finds every 32nd key from `first`. Those that are not `wanted` get page -1, which TMA too
+  /// reads as zeros. There is no branch between the reads of the table, so they overlap.
+  template <int Count>
+  static TW_DEVICE void locate(const Params& params, const Tile& tile, int first, Range wanted,
+                               Slot (&slots)[Count]) {
+    const AttentionProblem& problem = params.problem;
+    const auto fill = [&](auto slot_of) {
+      TW_UNROLL for (int i = 0; i < Count; ++i) {
+        const int key = first + (32 * i);
+        const bool is_wanted = key >= wanted.begin && key < wanted.end;
+        slots[i] = slot_of(is_wanted ? key : 0);
+        if (!is_wanted) slots[i].page = -1;
+      }
+    };
+    const auto from_table = [&](const auto* table) {
+      table += tile.request_index * problem.block_table.row;
+      fill([&](int key) {
+        const auto page = table[key / params.page_size * problem.block_table.column];
+        return Slot{page >= 0 && page < problem.pages ? static_cast<int>(page) : -1,
+                    key % params.page_size};
+      });
+    };
+    if (problem.layout != KvLayout::kPaged) {
+      const int page = problem.layout == KvLayout::kDense ? tile.request_index : 0;
+      fill([&](int key) { return Slot{page, tile.request.kv_start + key}; });
+    } else if (problem.block_table.wide) {
+      from_table(static_cast<const std::int64_t*>(problem.block_table.data));
+    } else {
+      from_table(static_cast<const std::int32_t*>(problem.block_table.data));
     }
-    return {.page = params.problem.page(tile.request_index, key / params.page_size),
-            .row = key % params.page_size};
   }
 
   /// The lanes whose box starts at a `row` inside the block load it.
@@ -131,6 +172,8 @@ class Rows {
                                    Slot box, int row, Pipeline<Buffer, C.stages>& pipeline) {
     const int head = tile.kv_head;
     const bool read_once = params.tiling.rows_of(tile.request) <= C.rows();
+    // When every SM decodes from the first moment, deeper queues only delay each one's first block.
+    if (read_once && !params.claims && !C.widens()) pipeline.wait_for_last_load();
     const std::uint32_t to = pipeline.wait_until_free().address() + (row * kPanelRowBytes);
     if (lane_index() == 0) pipeline.full().arrive_expecting(Buffer::kBytes);
     if (row >= 0 && row < C.keys) {
@@ -146,13 +189,13 @@ class Rows {
   template <class Buffer>
   static TW_DEVICE void gather(const Params& params, const Tile& tile, const Strided& tensor,
                                int columns, int first_key, Pipeline<Buffer, C.stages>& pipeline) {
+    Slot slots[C.keys / 32];
+    locate(params, tile, first_key + lane_index(), tile.keys, slots);
     const void* sources[C.keys / 32];
     TW_UNROLL for (int i = 0; i < C.keys / 32; ++i) {
-      const int key = first_key + (32 * i) + lane_index();
-      const bool needed = key >= tile.keys.begin && key < tile.keys.end;
-      const Slot slot = needed ? locate(params, tile, key) : Slot{};
-      const std::int64_t offset = tensor.offset(slot.page, tile.kv_head, slot.row);
-      sources[i] = slot.page >= 0 ? address_of(tensor, offset, C.widens() ? 1 : 2) : nullptr;
+      const auto [page, row] = slots[i];
+      const void* source = address_of(tensor, tensor.offset(page, tile.kv_head, row), C.widens() ? 1 : 2);
+      sources[i] = page >= 0 ? source : nullptr;
     }
     copy_rows(pipeline.wait_until_free(), sources, columns);
     arrive_after_copies(pipeline.full());
@@ -180,11 +223,9 @@ class Rows {
   template <class Buffer, int Count>
   static TW_DEVICE void copy_rows(Buffer& to, const void* (&sources)[Count], int columns) {
     for_each_row(sources, [&](int row, const std::byte* source, int first) {
-      TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-        const int column = first + (panel * kPanelColumns);
-        ptx::copy_async<16>(to.address() + to.offset(row, first) + (panel * Buffer::kPanelBytes),
-                            source + (2 * column), source != nullptr && column < columns);
-      }
+      ptx::copy_async_strided<Buffer::kPanels, Buffer::kPanelBytes, kPanelRowBytes>(
+          to.address() + to.offset(row, first), source + (2 * first),
+          source != nullptr ? (columns - first + kPanelColumns - 1) / kPanelColumns : 0);
     });
   }
 

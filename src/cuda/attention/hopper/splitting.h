@@ -56,7 +56,7 @@ struct Splitting {
   /// No share is under a worker's fair part of the load, so that a small launch becomes one round.
   /// But a few rounds with a nearly empty last one are cut into `fine_rounds`.
   static TW_HOST_DEVICE Splitting balanced(const Load& load, int workers, int fine_rounds) {
-    const float density = static_cast<float>(workers) / max(load.blocks, 1.0F);
+    const float density = quick_quotient(static_cast<float>(workers), max(load.blocks, 1.0F));
     const int tiles = static_cast<int>(min(load.tiles, static_cast<float>(kMaxLength)));
     int stragglers = 0;
     TW_UNROLL for (int rounds = 1; rounds < kFineRounds; ++rounds) {
@@ -97,9 +97,7 @@ TW_HOST_DEVICE PlannedRequest plan_request(const Request& request, const Demand&
 
 TW_HOST_DEVICE Counts counts_of(const PlannedRequest& planned, const Demand& demand) {
   Counts counts;
-  TW_UNROLL for (int queue = 0; queue < kQueues; ++queue) {
-    counts.items[queue] = queue == planned.queue ? planned.items : 0;
-  }
+  counts.set(planned.queue, planned.items);
   counts.split_rows = planned.shares > 1 ? demand.rows : 0;
   counts.partial_rows = counts.split_rows * planned.shares;
   return counts;

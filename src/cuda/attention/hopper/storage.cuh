@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cuda/attention/hopper/config.h"
+#include "cuda/attention/hopper/planner.cuh"
 #include "cuda/attention/hopper/work.h"
 #include "cuda/tile/pipeline.cuh"
 #include "cuda/tile/shared_tile.cuh"
@@ -16,14 +17,15 @@ namespace tilewright::cuda::hopper {
 /// consumers, and they still need the tile before their current one.
 struct TileRing {
   static constexpr unsigned kSlots = 8;
+  static constexpr int kNotice = 4;  ///< Blocks left to load when the next tile is asked for.
 
   Tile tiles[kSlots];
   ptx::Mbarrier ready[kSlots];
-  ptx::Mbarrier begun;  ///< The K loader has begun the latest tile.
+  ptx::Mbarrier wanted;  ///< The K loader is near the end of the latest tile.
 
   TW_DEVICE void init() {
     TW_UNROLL for (ptx::Mbarrier& barrier : ready) barrier.init(1);
-    begun.init(1);
+    wanted.init(1);
   }
 
   template <int Cluster>
@@ -46,6 +48,8 @@ struct TileRing {
     return tiles[n % kSlots];
   }
 };
+
+enum class Side : std::uint8_t { kKeys, kValues };
 
 /// Stands for a member that a kernel does without.
 template <class Member>
@@ -84,6 +88,7 @@ struct Storage {
   [[no_unique_address]] Optional<C.widens(), Float8Tiles<C>> float8;
   [[no_unique_address]] Optional<C.wide(), Mailbox<C>> mailbox;
 
+  Planner::Scratch planning;
   TileRing ring;
   StageBarriers<C.strips()> q_barriers;  ///< A slot for each strip.
   StageBarriers<C.stages> k_barriers, v_barriers;

@@ -14,6 +14,9 @@ struct WarpRows {
   const Params& params;
   const Tile& tile;
   int first_row;
+  bool shaped = C.shapes_logits && tile.shaped != 0;
+  /// What the softmax multiplies by.
+  float exponent_scale = !C.shapes_logits ? params.scale_log2 : ptx::kLog2E * (shaped ? 1.0F : tile.scale);
 
   [[nodiscard]] TW_DEVICE int row(int half) const {
     return first_row + fragment_row(lane_index(), half);
@@ -31,22 +34,17 @@ struct WarpRows {
                          tile.request.q_start + (row(half) / params.tiling.pack));
   }
 
-  /// What the softmax multiplies by.
-  [[nodiscard]] TW_DEVICE float exponent_scale() const {
-    return C.shapes_logits ? ptx::kLog2E : params.scale_log2;
-  }
-
   /// Readies a block's scores for the softmax. All rows see the keys in `clear`.
   template <int Keys>
   TW_DEVICE void to_logits(Accumulator<Keys>& scores, int first_key, Range clear) const {
-    if constexpr (C.shapes_logits) {
+    if (C.shapes_logits && shaped) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         const int query = params.tiling.query_of(tile.request, row(half));
         const QueryRow place{.request = tile.request_index,
                              .head = head(half),
                              .query = query,
                              .position = tile.request.position(query)};
-        shape_logits<!C.widens()>(scores, half, params.problem, place, first_key, tile.scale);
+        shape_logits<C.takes_masks()>(scores, half, params.problem, place, first_key, tile.scale);
       }
     }
     if (first_key < clear.begin || first_key + Keys > clear.end) {
@@ -60,8 +58,8 @@ struct WarpRows {
   template <class Element>
   [[nodiscard]] TW_DEVICE Rescaling close(const Softmax<Element>& softmax) const {
     const AttentionProblem& problem = params.problem;
-    const Denominator denominators[2] = {softmax.denominator(0, exponent_scale()),
-                                         softmax.denominator(1, exponent_scale())};
+    const Denominator denominators[2] = {softmax.denominator(0, exponent_scale),
+                                         softmax.denominator(1, exponent_scale)};
     RowTotal totals[2] = {RowTotal::of(denominators[0]), RowTotal::of(denominators[1])};
     const bool writes = lane_index() % 4 == 0;
 

@@ -21,7 +21,16 @@ class WideConsumer {
         keys_(storage.k, storage.k_barriers),
         values_(value_pipeline(storage)) {}
 
-  TW_DEVICE void run() { index_ == 0 ? lead() : follow(); }
+  TW_DEVICE void run() {
+    constexpr int kLeaderRegisters = 256;
+    if (index_ == 0) {
+      ptx::claim_registers<kLeaderRegisters>();
+      lead();
+    } else {
+      ptx::claim_registers<(2 * C.consumer_registers()) - kLeaderRegisters>();
+      follow();
+    }
+  }
 
  private:
   static constexpr int kColumns = C.value_dim / 2;
@@ -38,6 +47,7 @@ class WideConsumer {
   }
 
   TW_DEVICE void lead() {
+    ptx::wait_for_predecessor();
     HeldOperand<C.dim, C.held_columns> queries(storage_.q[0]);
     Softmax<Element> softmax{};
     for_each_tile(storage_.ring, [&](const Tile& tile, unsigned n) {
@@ -61,9 +71,9 @@ class WideConsumer {
         if (has_rows) {
           rows.to_logits(scores, tile.first_key + (block * C.keys), clear);
           if (block == top) {
-            softmax.start(scores, rows.exponent_scale(), probabilities_);
+            softmax.start(scores, rows.exponent_scale, probabilities_);
           } else {
-            rescaling = softmax.update(scores, rows.exponent_scale(), probabilities_, output_);
+            rescaling = softmax.update(scores, rows.exponent_scale, probabilities_, output_);
           }
         }
         send(rescaling);
@@ -77,6 +87,7 @@ class WideConsumer {
   }
 
   TW_DEVICE void follow() {
+    ptx::wait_for_predecessor();
     ptx::named_arrive(kMailRead, kBoth);
     for_each_tile(storage_.ring, [&](const Tile& tile, unsigned) {
       const int blocks = uniform(tile.blocks);

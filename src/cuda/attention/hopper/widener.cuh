@@ -47,14 +47,13 @@ TW_DEVICE void widen_blocks(const Params& params, TileRing& ring, Pipeline<Narro
 
 template <Config C, class Element>
 TW_DEVICE void run_widener(const Params& params, Storage<C>& storage, int warp) {
+  // V is the lighter work, so it shares a warp scheduler with the consumer warp that decode uses.
   if (warp < 2) {
-    widen_blocks<C, Element>(params, storage.ring,
-                             storage.arriving_keys(),
-                             Pipeline(storage.k, storage.k_barriers));
+    widen_blocks<C, Half>(params, storage.ring, storage.arriving_values(),
+                          Pipeline(storage.v, storage.v_barriers));
   } else {
-    widen_blocks<C, Element>(params, storage.ring,
-                             storage.arriving_values(),
-                             Pipeline(storage.v, storage.v_barriers));
+    widen_blocks<C, Element>(params, storage.ring, storage.arriving_keys(),
+                             Pipeline(storage.k, storage.k_barriers));
   }
 }
 

@@ -27,7 +27,7 @@ struct alignas(16) Tile {
   int partial_row = -1;
   float scale = 1.0F;         ///< Turns a score into a logit.
   float output_scale = 1.0F;  ///< v_scale / out_scale
-  int padding = 0;            ///< Tiles travel as whole 16-byte words.
+  int shaped = 0;             ///< Logits are more than a positive multiple of scores.
 };
 
 /// One consumer's 64 rows of a tile. It walks blocks [0, blocks) downwards, so that the diagonal
@@ -103,9 +103,9 @@ struct Tiling {
 
   /// Narrows a tile to one of several equal shares of its blocks. A share may be empty.
   TW_HOST_DEVICE void split(Tile& tile, int share, int shares) const {
-    const float each = static_cast<float>(tile.blocks) / static_cast<float>(shares);
+    const float each = quick_quotient(static_cast<float>(tile.blocks), static_cast<float>(shares));
     const auto start_of = [&](int index) {
-      return index == shares ? tile.blocks : static_cast<int>(each * static_cast<float>(index));
+      return index == shares ? tile.blocks : static_cast<int>((each * static_cast<float>(index)) + 0.25F);
     };
     const int blocks = start_of(share + 1) - start_of(share);
     tile.first_key += start_of(share) * keys.value();

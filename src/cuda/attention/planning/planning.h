@@ -6,10 +6,6 @@
 
 namespace tilewright::cuda::planning {
 
-/// Fills in `job.plan` from the lengths on the device.
-void make_plan(const hopper::Job& job, const Launch& launch);
-
-/// Only resets the plan's counter, for tiles that the host has ordered.
 void reset_counter(hopper::Plan* plan, const Launch& launch);
 
 /// Merges the shares of every split row into the output.

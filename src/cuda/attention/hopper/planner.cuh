@@ -1,0 +1,108 @@
+// Plans a launch from the lengths on the device, so that one captured graph serves any lengths.
+//
+// There are two passes over the requests, a thread to each: one sums their work, and one splits and
+// queues them. Every block can make the whole plan in its registers, which is 2 us quicker than
+// waiting for a kernel that does it once. Only block 0 stores it.
+#pragma once
+
+#include <cub/warp/warp_scan.cuh>
+
+#include "cuda/attention/hopper/params.h"
+#include "cuda/attention/hopper/splitting.h"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/tile/fragment.cuh"
+
+namespace tilewright::cuda::hopper {
+
+class Planner {
+ public:
+  static constexpr int kThreads = kPlannerThreads;
+
+  /// One sum for each warp.
+  struct Scratch {
+    Load loads[kThreads / 32];
+    Counts counts[kThreads / 32];
+  };
+
+  /// The plan's totals, and this thread's request in the last round of kThreads.
+  struct Result {
+    Counts counts;
+    PlannedRequest planned;
+    int request_index;
+  };
+
+  TW_DEVICE Planner(const Job& job, Scratch& scratch) : job_(job), scratch_(scratch) {}
+
+  /// For the first kThreads threads of a block.
+  TW_DEVICE Result run() {
+    const int batch = job_.problem.batch;
+    Result result{.request_index = static_cast<int>(threadIdx.x)};
+    Request request = read(result.request_index);
+    Demand demand(job_.tiling, request);
+
+    Load own = demand.load;
+    TW_NO_UNROLL for (int i = result.request_index + kThreads; i < batch; i += kThreads) {
+      own = own + Demand(job_.tiling, job_.problem.request(i)).load;
+    }
+    Load load;
+    scan(own, scratch_.loads, load);
+    const Splitting splitting = choose_splitting(load);
+
+    TW_NO_UNROLL for (int left = batch;; left -= kThreads) {
+      PlannedRequest& planned = result.planned;
+      planned = plan_request(request, demand, splitting, load, job_.workers);
+      planned.before = scan(counts_of(planned, demand), scratch_.counts, result.counts);
+      if (blockIdx.x == 0 && result.request_index < batch) job_.plan->requests()[result.request_index] = planned;
+      if (left <= kThreads) break;
+      request = read(result.request_index += kThreads);
+      demand = Demand(job_.tiling, request);
+      sync();
+    }
+
+    // Only corrupt lengths ask for more than the host has allowed for. They get no work done.
+    if (result.counts.total() >= Counts::kFull || result.counts.partial_rows > job_.partials.rows) {
+      result.counts = {};
+    }
+    if (blockIdx.x == 0 && threadIdx.x == 0) job_.plan->counts = result.counts;
+    return result;
+  }
+
+  static TW_DEVICE void sync() { ptx::named_sync(kBarrier, kThreads); }
+
+ private:
+  static constexpr int kBarrier = 15;
+
+  [[nodiscard]] TW_DEVICE Request read(int index) const {
+    return index < job_.problem.batch ? job_.problem.request(index) : Request{};
+  }
+
+  [[nodiscard]] TW_DEVICE Splitting choose_splitting(const Load& load) const {
+    if (job_.partials.rows == 0) return {};
+    if (job_.problem.batch_invariant) return Splitting::invariant(job_.tiling, job_.workers);
+    return Splitting::balanced(load, job_.workers, job_.partials.fine_rounds);
+  }
+
+  /// Adds all threads' terms to `total`, and returns what it was before this thread's.
+  template <class Sum, int Warps>
+  TW_DEVICE Sum scan(const Sum& term, Sum (&warp_sums)[Warps], Sum& total) const {
+    const auto add = [](const Sum& a, const Sum& b) { return a + b; };
+    const auto warp = static_cast<int>(threadIdx.x / 32);
+    typename cub::WarpScan<Sum>::TempStorage unused;  // A whole warp scans by shuffles.
+    Sum inclusive;
+    Sum before;
+    cub::WarpScan<Sum>(unused).Scan(term, inclusive, before, add);
+    if (lane_index() == 0) before = {};
+    if (lane_index() == 31) warp_sums[warp] = inclusive;
+    sync();
+    TW_NO_UNROLL for (int i = 0; i < Warps && 32 * i < job_.problem.batch; ++i) {
+      if (i == warp) before = before + total;
+      total = total + warp_sums[i];
+    }
+    return before;
+  }
+
+  const Job& job_;
+  Scratch& scratch_;
+};
+
+}  // namespace tilewright::cuda::hopper
