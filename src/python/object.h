@@ -3,6 +3,7 @@
 
 #include <Python.h>
 
+#include <exception>
 #include <initializer_list>
 #include <iterator>
 #include <memory>
@@ -12,7 +13,7 @@
 namespace tilewright::python {
 
 /// Unwinds to the interpreter, where an exception has already been set.
-struct PythonError {};
+struct PythonError : std::exception {};
 
 struct DropReference {
   void operator()(PyObject* object) const { Py_DECREF(object); }

@@ -45,7 +45,7 @@ TensorView packed(TensorView view, const Order& order) {
 TensorView layout_like(const TensorView& model) { return packed(model, order_of(model)); }
 
 TensorView output_layout(const TensorView& q, const TensorView& v) {
-  if (q.rank == 0 || v.rank == 0) throw Unreadable{q.rank == 0 ? "q" : "v"};
+  if (q.rank == 0 || v.rank == 0) throw Unreadable(q.rank == 0 ? "q" : "v");
   TensorView out = q;
   out.shape[q.rank - 1] = v.shape[v.rank - 1];
   if (q.dtype == DType::kFloat8E4M3 || q.dtype == DType::kFloat8E5M2) out.dtype = DType::kBFloat16;
@@ -53,7 +53,7 @@ TensorView output_layout(const TensorView& q, const TensorView& v) {
 }
 
 TensorView lse_layout(const TensorView& q) {
-  if (q.rank == 0) throw Unreadable{"q"};
+  if (q.rank == 0) throw Unreadable("q");
   TensorView lse{.dtype = DType::kFloat32, .device = q.device, .rank = q.rank - 1};
   std::copy_n(q.shape.begin(), lse.rank, lse.shape.begin());
   if (lse.rank == 2) std::swap(lse.shape[0], lse.shape[1]);

@@ -17,7 +17,7 @@ bool is_number(PyObject* object, const char* kind) {
 std::optional<double> read_number(PyObject* object, std::string_view name) {
   if (object == Py_None) return std::nullopt;
   if (PyLong_Check(object)) return static_cast<double>(read_integer(object, name));
-  if (!PyFloat_Check(object) && !is_number(object, "Real")) throw Unreadable{name};
+  if (!PyFloat_Check(object) && !is_number(object, "Real")) throw Unreadable(name);
   const double value = PyFloat_AsDouble(object);
   if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError();
   return value;
@@ -26,7 +26,7 @@ std::optional<double> read_number(PyObject* object, std::string_view name) {
 Window read_window(PyObject* object) {
   if (object == Py_None) return {};
   if ((!PyTuple_Check(object) && !PyList_Check(object)) || PySequence_Size(object) != 2) {
-    throw Unreadable{"window"};
+    throw Unreadable("window");
   }
   const auto side = [object](int index) {
     return read_integer(own(PySequence_GetItem(object, index)).get(), "window");
@@ -37,10 +37,10 @@ Window read_window(PyObject* object) {
 }  // namespace
 
 std::int64_t read_integer(PyObject* object, std::string_view name) {
-  if (!PyLong_Check(object) && !is_number(object, "Integral")) throw Unreadable{name};
+  if (!PyLong_Check(object) && !is_number(object, "Integral")) throw Unreadable(name);
   int overflow = 0;
   const std::int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
-  if (overflow != 0) throw Unreadable{name};
+  if (overflow != 0) throw Unreadable(name);
   if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError();
   return value;
 }
@@ -51,7 +51,7 @@ bool read_flag(PyObject* object, std::string_view name) {
 
 std::string_view read_text(PyObject* object, std::string_view name) {
   if (object == Py_None) return {};
-  if (!PyUnicode_Check(object)) throw Unreadable{name};
+  if (!PyUnicode_Check(object)) throw Unreadable(name);
   Py_ssize_t size = 0;
   const char* text = PyUnicode_AsUTF8AndSize(object, &size);
   if (text == nullptr) throw PythonError();
@@ -116,10 +116,10 @@ TensorView Reader::view_of(PyObject* object, std::string_view name) const {
   const bool fits =
       accepted_ == Tensors::kAny ? torch::is_tensor(object) : torch::is_plain_tensor(object);
   if (!fits || (accepted_ == Tensors::kPlainWithoutGrad && torch::requires_grad(object))) {
-    throw Unreadable{name};
+    throw Unreadable(name);
   }
   const std::optional<TensorView> view = torch::view_of(object, name);
-  if (!view) throw Unreadable{name};
+  if (!view) throw Unreadable(name);
   return *view;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <optional>
 #include <string_view>
 
@@ -13,7 +14,9 @@ namespace tilewright::python {
 
 /// An argument that the library cannot take as it is. Python then words the error, or finds
 /// another way to make the call.
-struct Unreadable {
+struct Unreadable : std::exception {
+  explicit Unreadable(std::string_view argument) : name(argument) {}
+
   std::string_view name;
 };
 
