@@ -1,6 +1,6 @@
 # The Python binding: an extension module on Python's stable ABI, which links to no part of torch.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.SABIModule)
-# DLPack's header has no package of its own on PyPI. Nothing else of tvm-ffi is used.
+# tvm-ffi is a build requirement only for its copy of DLPack's header.
 execute_process(COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --dlpack-includedir
   OUTPUT_VARIABLE dlpack_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
