@@ -100,7 +100,8 @@ TILEWRIGHT_API void varlen_attention(const VarlenAttentionArguments& arguments,
 TILEWRIGHT_API void paged_attention(const PagedAttentionArguments& arguments,
                                     const Context& context = {});
 
-/// Stores new keys and values in their slots, divided by the scales and rounded to the cache's type.
+/// Stores new keys and values in their slots, divided by the scales and rounded to the cache's
+/// type.
 TILEWRIGHT_API void write_kv_cache(const WriteKvCacheArguments& arguments,
                                    const Context& context = {});
 

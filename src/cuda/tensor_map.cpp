@@ -27,7 +27,9 @@ CUtensorMap make_tensor_map(std::uintptr_t address, int columns,
               reinterpret_cast<void*>(address),  // NOLINT(performance-no-int-to-ptr)
               sizes.data(), strides.data(), box.data(), kEveryElement.data(),
               CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              fetched_bytes == 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+              fetched_bytes == 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                   : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw DeviceError("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
   }

@@ -95,7 +95,7 @@ def prefix(installed):
 
 def test_the_wheel_is_small_and_serves_every_python(wheel):
     assert wheel.stat().st_size <= 30_000_000
-    assert "-py3-none-" in wheel.name
+    assert "-cp310-abi3-" in wheel.name
 
 
 def test_the_wheel_runs_attention(installed):

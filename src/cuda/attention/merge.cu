@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
       float b[kChunkSize];
       chunk_a.to(a);
       chunk_b.to(b);
-  TW_UNROLL for (int i = 0; i < kChunkSize; ++i) a[i] = shares.blend(a[i], b[i]);
+      TW_UNROLL for (int i = 0; i < kChunkSize; ++i) a[i] = shares.blend(a[i], b[i]);
       Chunk<Element>::from(a).store(problem.out, at(problem.out), count);
     });
     if (params.walk.leads_row()) lse_in(problem.lse) = Shares(lse_a, lse_b).lse;

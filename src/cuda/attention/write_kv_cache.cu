@@ -20,7 +20,7 @@ struct CacheWriteParams {
 TW_DEVICE void store_scaled(float (&values)[kChunkSize], float scale, const Strided& cache,
                             std::int64_t offset, int count) {
   if (scale != 1.0F) {
-  TW_UNROLL for (float& value : values) value /= scale;
+    TW_UNROLL for (float& value : values) value /= scale;
   }
   if (cache.dtype == DType::kFloat16) {
     Chunk<Half>::from(values).store(cache, offset, count);

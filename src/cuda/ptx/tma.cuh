@@ -31,8 +31,9 @@ TW_DEVICE void tma_load(std::uint32_t to, const CUtensorMap& map, Corner corner,
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
       :
-      : "r"(to), "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third), "r"(corner.fourth), "r"(corner.fifth),
-        "r"(full.address()), "l"(static_cast<std::uint64_t>(policy))
+      : "r"(to), "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third),
+        "r"(corner.fourth), "r"(corner.fifth), "r"(full.address()),
+        "l"(static_cast<std::uint64_t>(policy))
       : "memory");
 }
 
@@ -44,8 +45,9 @@ TW_DEVICE void tma_multicast(std::uint32_t to, const CUtensorMap& map, Corner co
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
       :
-      : "r"(to), "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third), "r"(corner.fourth), "r"(corner.fifth),
-        "r"(full.address()), "h"(static_cast<std::uint16_t>((1 << Cluster) - 1))
+      : "r"(to), "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third),
+        "r"(corner.fourth), "r"(corner.fifth), "r"(full.address()),
+        "h"(static_cast<std::uint16_t>((1 << Cluster) - 1))
       : "memory");
 }
 
@@ -55,8 +57,8 @@ TW_DEVICE void tma_store(const CUtensorMap& map, Corner corner, std::uint32_t fr
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
       " [%0, {%1, %2, %3, %4, %5}], [%6], %7;"
       :
-      : "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third), "r"(corner.fourth), "r"(corner.fifth), "r"(from),
-        "l"(static_cast<std::uint64_t>(policy))
+      : "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third), "r"(corner.fourth),
+        "r"(corner.fifth), "r"(from), "l"(static_cast<std::uint64_t>(policy))
       : "memory");
 }
 

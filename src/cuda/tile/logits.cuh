@@ -41,7 +41,8 @@ TW_DEVICE void apply_mask_row(Accumulator<Keys>& logits, int half, const Attenti
       static_cast<const Stored*>(mask.data) + mask.offset(row.request, row.head, row.query, key);
   const std::uint32_t exists = values_left_of(lane_index(), problem.kv_rows - first_key);
   TW_UNROLL for (int i = 0; i < Keys / 4; ++i) {
-    const Stored stored = (exists & (1U << i)) != 0 ? __ldg(pair + (i % 2 * mask.column)) : Stored{};
+    const Stored stored =
+        (exists & (1U << i)) != 0 ? __ldg(pair + (i % 2 * mask.column)) : Stored{};
     logits.at(half, i) = combine(logits.at(half, i), stored);
     if (i % 2 == 1) pair += 8 * mask.column;
   }

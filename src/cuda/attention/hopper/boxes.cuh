@@ -61,7 +61,8 @@ struct Boxes {
     const int slice = block_rank<C>() * (C.keys / C.cluster);
     const int lowest = origin.row + tile.first_key + slice;
     const int head = tile.kv_head;
-    TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest; key -= C.keys) {
+    TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest;
+                      key -= C.keys) {
       notify(key - (lowest - tile.first_key));
       const std::uint32_t to = pipeline.wait_until_free().address() + (slice * kPanelRowBytes);
       pipeline.full().arrive_expecting(Buffer::kBytes);
@@ -82,7 +83,8 @@ struct Boxes {
   static TW_DEVICE void fence_loads() {}
 
   /// Each warp stages and stores its own 16 rows, so the warpgroup need not meet.
-  static TW_DEVICE void store_output(const WarpRows<C>& rows, const Accumulator<C.value_dim>& output,
+  static TW_DEVICE void store_output(const WarpRows<C>& rows,
+                                     const Accumulator<C.value_dim>& output,
                                      const Rescaling& normaliser, Storage<C>& storage, int consumer,
                                      int warp) {
     const Params& params = rows.params;

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/attention/hopper/operator.h"
+#include "cuda/attention/hopper/schedule.h"
 #include "cuda/tensor_map.h"
 
 namespace tilewright::cuda::hopper {
@@ -12,8 +13,9 @@ namespace {
 bool is_aligned(const Strided& tensor, int columns) {
   const std::int64_t bytes = size_of(tensor.dtype);
   return tensor.column == 1 && reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0 &&
-         tma_accepts(columns * bytes) && tma_accepts(tensor.row * bytes) && tensor.row * bytes <= kWrapBytes &&
-         tma_accepts(tensor.head * bytes) && tma_accepts(tensor.batch * bytes);
+         tma_accepts(columns * bytes) && tma_accepts(tensor.row * bytes) &&
+         tensor.row * bytes <= kWrapBytes && tma_accepts(tensor.head * bytes) &&
+         tma_accepts(tensor.batch * bytes);
 }
 
 bool values_are_keys(const AttentionProblem& problem) {
@@ -36,12 +38,6 @@ Typical typical_request(const AttentionProblem& problem) {
 
 }  // namespace
 
-int pack_of(const Config& config, const AttentionProblem& problem) {
-  const int group = problem.group_size();
-  // A box must hold whole queries, and the smallest is a warp's 16 rows.
-  return config.transport == Transport::kBoxes ? std::min(group & -group, 16) : group;
-}
-
 std::string_view refusal(const Config& config, const AttentionProblem& problem,
                          const Target& target) {
   if (target.sm != 90) return "it needs compute capability 9.0";
@@ -57,9 +53,10 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   if (config.transport == Transport::kBoxes && problem.layout == KvLayout::kPaged) {
     return "it does not read pages";
   }
+  if (problem.mask.data != nullptr && !config.takes_masks) return "it takes no mask";
   if (!config.shapes_logits && (needs_shaping(problem) || !problem.q_scale.is_one() ||
                                 !problem.k_scale.is_one() || size_of(problem.out.dtype) == 1)) {
-    return "it has no softcap, ALiBi, mask, fp8 output or unusual scale";
+    return "it has no softcap, ALiBi, fp8 output or unusual scale";
   }
   if (config.values_in_keys && !values_are_keys(problem)) return "it needs V to be a view of K";
   if (problem.batch == 0 || problem.kv_rows == 0 || problem.k.data == nullptr) {
@@ -72,9 +69,10 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   const double requests = problem.layout == KvLayout::kDense ? problem.batch : 1;
   const double rows = static_cast<double>(problem.q_rows) * problem.heads;
   const double tiles = (requests * rows / kStripRows) + (1.0 * problem.batch * problem.heads);
-  const double invariant_rows = problem.batch_invariant && config.transport != Transport::kBoxes
-                                    ? std::min(1.0 * problem.batch * kStripRows, requests * rows) * target.processors
-                                    : 0;
+  const double invariant_rows =
+      problem.batch_invariant && config.transport != Transport::kBoxes
+          ? std::min(1.0 * problem.batch * kStripRows, requests * rows) * target.processors
+          : 0;
   if (rows > kMaxLength || 2 * tiles > Counts::kFull || invariant_rows > kMostPartialRows) {
     return "there are more rows than it can count";
   }
@@ -86,7 +84,8 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   constexpr double kBytesPerMicrosecond = 3.0e6;
   constexpr double kTileOverheadKeys = 128;
   constexpr double kLaunchMicroseconds = 3;
-  constexpr double kPlanningMicroseconds = 4;
+  constexpr double kPlanningMicroseconds = 2;
+  constexpr double kMergeMicroseconds = 2;
 
   const Config& config = kernel.config;
   const auto [queries, keys] = typical_request(problem);
@@ -100,7 +99,8 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   const double band = 1.0 * problem.band.left + problem.band.right + span;
   const bool slopes = problem.band.right < queries;
   const double longest = std::min(keys, band);
-  const double average = slopes ? std::min(keys - ((std::min(queries, keys) - span) / 2), band) : longest;
+  const double average =
+      slopes ? std::min(keys - ((std::min(queries, keys) - span) / 2), band) : longest;
   const auto time_of = [&](double tile_keys) {
     const double flop = 2.0 * kStripRows * config.strips() * (config.dim + config.value_dim);
     const double walked = std::max(tile_keys, 1.0 * config.keys) + kTileOverheadKeys;
@@ -110,8 +110,12 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   const double memory = groups * longest * (problem.dim + problem.value_dim) *
                         size_of(problem.k.dtype) / kBytesPerMicrosecond;
   if (config.transport != Transport::kBoxes) {  // Splitting spreads any work evenly.
-    const double products = std::max(tiles * time_of(average) / workers, time_of(0));
-    return kLaunchMicroseconds + kPlanningMicroseconds + std::max(products, memory) +
+    const bool decodes = queries * pack <= kStripRows;
+    const int least = decodes ? Splitting::kLeastDecodeBlocks : Splitting::kLeastPrefillBlocks;
+    const double share = std::min(longest, 1.0 * least * config.keys);
+    const double products = std::max(tiles * time_of(average) / workers, time_of(share));
+    const double merging = decodes ? kMergeMicroseconds : 3 * kMergeMicroseconds;
+    return kLaunchMicroseconds + kPlanningMicroseconds + merging + std::max(products, memory) +
            (products / 16);  // Among kernels that wait for memory, the smallest is the best.
   }
   const double rounds = slopes ? tiles / workers : std::ceil(tiles / workers);

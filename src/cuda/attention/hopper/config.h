@@ -25,7 +25,8 @@ struct Config {
 
   int held_columns = 0;        ///< Of Q, that a consumer keeps in registers.
   int staged_columns = 128;    ///< Of the output, that a warp hands to TMA at a time.
-  bool shapes_logits = false;  ///< Takes softcap, ALiBi, masks and any scales.
+  bool shapes_logits = false;  ///< Takes softcap, ALiBi and any scales.
+  bool takes_masks = shapes_logits;
 
   // Each of these two saves a few percent, and adds copies of the code that shapes logits.
   bool overlaps_tiles = !shapes_logits;        ///< A tile's last P V goes with the next one's Q K.
@@ -41,7 +42,6 @@ struct Config {
   [[nodiscard]] constexpr int rows() const { return 64 * strips() * cluster; }
 
   [[nodiscard]] constexpr bool widens() const { return transport == Transport::kFloat8Rows; }
-  [[nodiscard]] constexpr bool takes_masks() const { return shapes_logits && !widens(); }
   [[nodiscard]] constexpr int producers() const { return widens() ? 2 : 1; }
   [[nodiscard]] constexpr int threads() const { return 128 * (producers() + consumers); }
 

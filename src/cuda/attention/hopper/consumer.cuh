@@ -121,7 +121,7 @@ class Consumer {
     const auto& values = values_.wait_until_full();
     Mover::fence_loads();
     multiply<Value>(probabilities_, values, output_, /*add=*/owed_ == Owed::kLater,
-                      /*halved=*/C.trims && owed_ == Owed::kNarrowTop);
+                    /*halved=*/C.trims && owed_ == Owed::kNarrowTop);
   }
 
   TW_DEVICE void finish_values() {

@@ -4,12 +4,20 @@
 namespace tilewright::cuda::hopper {
 
 void add_box_kernels(OperatorList<AttentionProblem>& list) {
-  add<Config{.dim = 64, .consumers = 3, .stages = 3}>(list, 550);
-  add<Config{.dim = 96, .held_columns = 96}>(list, 600);
-  add<Config{.dim = 128, .held_columns = 128}>(list, 660);
-  add<Config{.dim = 128, .cluster = 2, .held_columns = 128}>(list, 670);
-  add<Config{.dim = 192, .value_dim = 128, .held_columns = 192, .staged_columns = 64}>(list, 680);
-  add<Config{.dim = 256, .keys = 64, .cluster = 2}>(list, 670);
+  // More consumers read each block of keys, which saves power. Two suit a launch of few tiles.
+  add<Config{.dim = 64, .keys = 64, .consumers = 4, .stages = 4}>(list, 600);
+  add<Config{.dim = 64, .stages = 3, .held_columns = 64}>(list, 480);
+  add<Config{.dim = 96, .keys = 96, .consumers = 3}>(list, 640);
+  add<Config{.dim = 128, .keys = 64, .consumers = 3, .stages = 4, .held_columns = 64}>(list, 710);
+  add<Config{.dim = 128, .held_columns = 128}>(list, 670);
+  add<Config{.dim = 192, .value_dim = 128, .held_columns = 128, .staged_columns = 64}>(list, 700);
+  add<Config{.dim = 192, .keys = 96, .held_columns = 128}>(list, 700);
+  add<Config{.dim = 256,
+             .keys = 64,
+             .cluster = 2,
+             .held_columns = 128,
+             .overlaps_tiles = false,
+             .producer_registers = 24}>(list, 700);
 }
 
 }  // namespace tilewright::cuda::hopper

@@ -8,9 +8,6 @@
 
 namespace tilewright::cuda::hopper {
 
-/// Keeps the merge's count of 32-column pieces within an int.
-inline constexpr int kMostPartialRows = 1 << 26;
-
 struct Kernel {
   Config config;
   double teraflops;  ///< Sustained on an H100 in long tiles, padding included.
@@ -19,15 +16,15 @@ struct Kernel {
   void (*for_bfloat16)(Params);
 };
 
-/// These return an empty view, or the reason why the kernel cannot run the problem.
+/// An empty view, or the reason why the kernel cannot run the problem.
 std::string_view refusal(const Config& config, const AttentionProblem& problem,
                          const Target& target);
 
 /// Estimated microseconds.
 double cost(const Kernel& kernel, const AttentionProblem& problem, const Target& target);
 
-/// How many query heads share the rows of a tile.
-int pack_of(const Config& config, const AttentionProblem& problem);
+/// Fills in the tensor maps, and what the loaders need to know about them.
+void describe_tensors(const Config& config, Params& params);
 
 void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel);
 
@@ -35,6 +32,7 @@ void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel);
 void add_box_kernels(OperatorList<AttentionProblem>& list);
 void add_shaped_box_kernels(OperatorList<AttentionProblem>& list);
 void add_row_kernels(OperatorList<AttentionProblem>& list);
-void add_shaped_row_kernels(OperatorList<AttentionProblem>& list);
+void add_float8_kernels(OperatorList<AttentionProblem>& list);
+void add_wide_kernels(OperatorList<AttentionProblem>& list);
 
 }  // namespace tilewright::cuda::hopper

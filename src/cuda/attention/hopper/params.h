@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "core/attention_problem.h"
-#include "cuda/attention/hopper/plan.h"
+#include "cuda/attention/hopper/splitting.h"
 #include "cuda/attention/hopper/work.h"
 
 namespace tilewright::cuda {
@@ -23,11 +23,9 @@ inline constexpr int kPackedRowAxis = 1 << 30;
 inline constexpr std::int64_t kWrapBytes = std::int64_t{1} << 34;
 
 /// Results over a share of a row's keys, each normalised by itself.
-struct Partials {
+struct Partials : PartialRoom {
   float* values = nullptr;              ///< [rows, value_dim]
   Denominator* denominators = nullptr;  ///< [rows]
-  int rows = 0;                         ///< The room that there is. With none, nothing is split.
-  int fine_rounds = 1;                  ///< The most that the room allows; see Splitting.
 };
 
 /// What the planner, the main kernel and the merge of shares all go by.
@@ -40,8 +38,8 @@ struct Job {
 };
 
 struct Params : Job {
-  CUtensorMap q, out;  ///< (column, head, query, request, wrap)
-  CUtensorMap k, v;    ///< (column, key, head, request or page, wrap)
+  CUtensorMap q, out;       ///< (column, head, query, request, wrap)
+  CUtensorMap k, v;         ///< (column, key, head, request or page, wrap)
   float scale = 1.0F;       ///< problem.scale
   float scale_log2 = 1.0F;  ///< The same, for exp2.
   bool shaped = false;      ///< needs_shaping(problem)

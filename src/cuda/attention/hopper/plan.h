@@ -15,6 +15,10 @@ namespace tilewright::cuda::hopper {
 /// The planner gives each request a thread, and takes larger batches in rounds.
 inline constexpr int kPlannerThreads = 256;
 
+/// A plan's items are dealt, and not claimed, only if there are no more tiles than workers.
+/// Splitting then adds at most two items for each worker.
+inline constexpr int kMostDealtRounds = 4;
+
 enum Queue : std::uint8_t { kLongQueue, kPrefillQueue, kDecodeQueue, kQueues };
 
 /// Sums over requests.

@@ -46,13 +46,15 @@ class Planner {
     }
     Load load;
     scan(own, scratch_.loads, load);
-    const Splitting splitting = choose_splitting(load);
+    const Splitting splitting = choose_splitting(job_.tiling, load, job_.workers, job_.partials,
+                                                 job_.problem.batch_invariant);
 
     TW_NO_UNROLL for (int left = batch;; left -= kThreads) {
       PlannedRequest& planned = result.planned;
       planned = plan_request(request, demand, splitting, load, job_.workers);
       planned.before = scan(counts_of(planned, demand), scratch_.counts, result.counts);
-      if (blockIdx.x == 0 && result.request_index < batch) job_.plan->requests()[result.request_index] = planned;
+      if (blockIdx.x == 0 && result.request_index < batch)
+        job_.plan->requests()[result.request_index] = planned;
       if (left <= kThreads) break;
       request = read(result.request_index += kThreads);
       demand = Demand(job_.tiling, request);
@@ -74,12 +76,6 @@ class Planner {
 
   [[nodiscard]] TW_DEVICE Request read(int index) const {
     return index < job_.problem.batch ? job_.problem.request(index) : Request{};
-  }
-
-  [[nodiscard]] TW_DEVICE Splitting choose_splitting(const Load& load) const {
-    if (job_.partials.rows == 0) return {};
-    if (job_.problem.batch_invariant) return Splitting::invariant(job_.tiling, job_.workers);
-    return Splitting::balanced(load, job_.workers, job_.partials.fine_rounds);
   }
 
   /// Adds all threads' terms to `total`, and returns what it was before this thread's.

@@ -1,7 +1,7 @@
 // Transport::kRows: every row finds its own address, so pages may have any size and a tile may hold
 // any number of heads. Blocks in large enough pages still go by TMA, and the others by cp.async.
-// So does a block of V with unused slots, which cp.async can fill with zeros: they may hold NaN, and
-// 0 x NaN would reach the output. NaN in K does no harm, as hiding a score overwrites it.
+// So does a block of V with unused slots, which cp.async can fill with zeros: they may hold NaN,
+// and 0 x NaN would reach the output. NaN in K does no harm, as hiding a score overwrites it.
 #pragma once
 
 #include "cuda/attention/hopper/boxes.cuh"
@@ -63,7 +63,8 @@ class Rows {
     const int lowest = tile.first_key;
     int looked_up = kMaxLength;  // The first key of lane 0's box.
     Slot box[1];
-    TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest; key -= C.keys) {
+    TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest;
+                      key -= C.keys) {
       notify(key);
       const bool all_used = key >= tile.keys.begin && key + C.keys <= tile.request.kv_len;
       if (params.box_keys > 0 && (all_used || (kKeys && !C.values_in_keys))) {
@@ -194,7 +195,8 @@ class Rows {
     const void* sources[C.keys / 32];
     TW_UNROLL for (int i = 0; i < C.keys / 32; ++i) {
       const auto [page, row] = slots[i];
-      const void* source = address_of(tensor, tensor.offset(page, tile.kv_head, row), C.widens() ? 1 : 2);
+      const void* source =
+          address_of(tensor, tensor.offset(page, tile.kv_head, row), C.widens() ? 1 : 2);
       sources[i] = page >= 0 ? source : nullptr;
     }
     copy_rows(pipeline.wait_until_free(), sources, columns);
@@ -212,8 +214,10 @@ class Rows {
     TW_NO_UNROLL for (int i = 0; i < Count; ++i) {
       TW_UNROLL for (int first = 0; first < 32; first += kRowsAtOnce) {
         const int finder = first + (lane_index() / kRowLanes);
-        const auto source = __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(sources[0]), finder);
-        move((32 * i) + finder, reinterpret_cast<const std::byte*>(source), lane_index() % kRowLanes * 8);
+        const auto source =
+            __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(sources[0]), finder);
+        move((32 * i) + finder, reinterpret_cast<const std::byte*>(source),
+             lane_index() % kRowLanes * 8);
       }
       // Registers cannot be indexed, and unrolling would make this a third of the kernel.
       TW_UNROLL for (int next = 1; next < Count; ++next) sources[next - 1] = sources[next];

@@ -42,7 +42,8 @@ class Scheduler {
   /// For the scheduler's warp.
   TW_DEVICE void run() {
     if (planned() && blockIdx.x == 0) {
-      __threadfence();  // Other blocks, and the merge of shares as soon as it starts, read the plan.
+      __threadfence();  // Other blocks, and the merge of shares as soon as it starts, read the
+                        // plan.
       ready().store(1, ::cuda::memory_order_relaxed);
     }
     ptx::admit_successor();
@@ -53,10 +54,7 @@ class Scheduler {
   }
 
  private:
-  /// Items are dealt only if there are no more tiles than workers, and splitting adds at most two
-  /// for each worker. The ring has room for them all.
-  static constexpr int kMostDealtRounds = 4;
-  static_assert(kMostDealtRounds < TileRing::kSlots);
+  static_assert(kMostDealtRounds < TileRing::kSlots, "the ring takes all dealt items at once");
 
   [[nodiscard]] TW_DEVICE auto ready() const {
     return ::cuda::atomic_ref<int, ::cuda::thread_scope_device>(params_.plan->ready);
@@ -129,7 +127,8 @@ class Scheduler {
 
   TW_DEVICE void publish_item(int n, QueuePlace place, const Counts& counts,
                               const PlannedRequest& request, int request_index) {
-    publish(n, planned_tile(params_.tiling, counts, request, request_index, place, params_.workers));
+    publish(n,
+            planned_tile(params_.tiling, counts, request, request_index, place, params_.workers));
   }
 
   TW_DEVICE void publish(int n, Tile tile) {
@@ -160,7 +159,8 @@ class Scheduler {
       TW_NO_UNROLL for (int head = 0; head < problem.heads; ++head) {
         auto* row = static_cast<uint2*>(problem.out.data) +
                     (problem.out.offset(0, head, query) * element_bytes / 8);
-        TW_NO_UNROLL for (int j = lane_index(); j < problem.value_dim * element_bytes / 8; j += 32) {
+        TW_NO_UNROLL for (int j = lane_index(); j < problem.value_dim * element_bytes / 8;
+                          j += 32) {
           row[j] = {};
         }
         if (problem.lse.data != nullptr && lane_index() == 0) {

@@ -42,7 +42,7 @@ struct Splitting {
 
   // Smaller shares would cost more to merge than they save.
   static constexpr int kLeastDecodeBlocks = 2;
-  static constexpr int kLeastPrefillBlocks = 4;
+  static constexpr int kLeastPrefillBlocks = 8;
 
   float decode_density = 0;  ///< Shares for each block.
   float prefill_density = 0;
@@ -79,6 +79,19 @@ struct Splitting {
     return max(min(static_cast<int>(wanted * kRoundingSlack), min(most, limit)), 1);
   }
 };
+
+/// The workspace for partial results.
+struct PartialRoom {
+  int rows = 0;         ///< With none, nothing is split.
+  int fine_rounds = 1;  ///< The most that they allow.
+};
+
+TW_HOST_DEVICE Splitting choose_splitting(const Tiling& tiling, const Load& load, int workers,
+                                          const PartialRoom& room, bool batch_invariant) {
+  if (room.rows == 0) return {};
+  return batch_invariant ? Splitting::invariant(tiling, workers)
+                         : Splitting::balanced(load, workers, room.fine_rounds);
+}
 
 /// All of a request's entry but the counts of those before it.
 TW_HOST_DEVICE PlannedRequest plan_request(const Request& request, const Demand& demand,

@@ -3,6 +3,7 @@
 
 #include "cuda/attention/hopper/config.h"
 #include "cuda/attention/hopper/params.h"
+#include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/logits.cuh"
 #include "cuda/tile/softmax.cuh"
 
@@ -16,10 +17,11 @@ struct WarpRows {
   int first_row;
   bool shaped = C.shapes_logits && tile.shaped != 0;
   /// What the softmax multiplies by.
-  float exponent_scale = !C.shapes_logits ? params.scale_log2 : ptx::kLog2E * (shaped ? 1.0F : tile.scale);
+  float exponent_scale =
+      !C.shapes_logits ? params.scale_log2 : ptx::kLog2E * (shaped ? 1.0F : tile.scale);
 
   [[nodiscard]] TW_DEVICE int row(int half) const {
-    return first_row + fragment_row(lane_index(), half);
+    return first_row + fragment_row(ptx::fresh_lane_index(), half);
   }
   [[nodiscard]] TW_DEVICE bool exists(int half) const {
     return row(half) < params.tiling.rows_of(tile.request);
@@ -44,7 +46,7 @@ struct WarpRows {
                              .head = head(half),
                              .query = query,
                              .position = tile.request.position(query)};
-        shape_logits<C.takes_masks()>(scores, half, params.problem, place, first_key, tile.scale);
+        shape_logits<C.takes_masks>(scores, half, params.problem, place, first_key, tile.scale);
       }
     }
     if (first_key < clear.begin || first_key + Keys > clear.end) {

@@ -105,7 +105,8 @@ struct Tiling {
   TW_HOST_DEVICE void split(Tile& tile, int share, int shares) const {
     const float each = quick_quotient(static_cast<float>(tile.blocks), static_cast<float>(shares));
     const auto start_of = [&](int index) {
-      return index == shares ? tile.blocks : static_cast<int>((each * static_cast<float>(index)) + 0.25F);
+      return index == shares ? tile.blocks
+                             : static_cast<int>((each * static_cast<float>(index)) + 0.25F);
     };
     const int blocks = start_of(share + 1) - start_of(share);
     tile.first_key += start_of(share) * keys.value();

@@ -1,5 +1,5 @@
-// Merges the partial results of rows whose keys were split among workers. A warp takes 32 columns
-// of a row, and reads four shares at a time. The order of the sums is fixed, and so are the bits.
+// Merges the partial results of rows whose keys were split among workers. A warp takes a piece of a
+// row, four columns to a lane. The order of the sums is fixed, and so are the bits.
 #include "cuda/attention/planning/planning.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
@@ -13,9 +13,9 @@ using hopper::Job;
 using hopper::PlannedRequest;
 
 constexpr int kWarps = 8;
-constexpr int kColumnLanes = 8;  // Each has four columns.
-constexpr int kShareLanes = 32 / kColumnLanes;
-constexpr int kWarpColumns = 4 * kColumnLanes;
+constexpr int kBlocksPerProcessor = 4;
+constexpr int kNarrowPiece = 32;
+constexpr int kWidePiece = 128;
 
 /// Four columns of a row, over some of its keys.
 struct Share {
@@ -28,9 +28,9 @@ TW_DEVICE float4 scaled(float4 x, float factor) {
 }
 
 /// Combines a value over the lanes that hold the same columns.
-template <class Combine>
+template <int ColumnLanes, class Combine>
 TW_DEVICE float across_shares(float x, Combine combine) {
-  TW_UNROLL for (int mask = kColumnLanes; mask < 32; mask *= 2) {
+  TW_UNROLL for (int mask = ColumnLanes; mask < 32; mask *= 2) {
     x = combine(x, __shfl_xor_sync(kAllLanes, x, mask));
   }
   return x;
@@ -50,8 +50,10 @@ TW_DEVICE int find_request(const Job& job, int split_row) {
 }
 
 /// Its values are not yet divided by its sum.
+template <int ColumnLanes>
 TW_DEVICE Share sum_shares(const Job& job, const PlannedRequest& planned, int row, int column) {
   constexpr int kBatch = 4;  // Loads in flight.
+  constexpr int kShareLanes = 32 / ColumnLanes;
   const int rows = planned.request.q_len * job.problem.heads;
   Share total;
   auto& [peak, sum] = total.denominator;
@@ -59,7 +61,7 @@ TW_DEVICE Share sum_shares(const Job& job, const PlannedRequest& planned, int ro
   TW_NO_UNROLL for (int first = 0; first < planned.shares; first += kBatch * kShareLanes) {
     Share loaded[kBatch];
     TW_UNROLL for (int i = 0; i < kBatch; ++i) {
-      const int share = first + (i * kShareLanes) + (lane_index() / kColumnLanes);
+      const int share = first + (i * kShareLanes) + (lane_index() / ColumnLanes);
       const std::int64_t at = planned.before.partial_rows + (share * rows) + row;
       if (share < planned.shares && column < job.problem.value_dim) {
         loaded[i] = {job.partials.denominators[at],
@@ -69,7 +71,7 @@ TW_DEVICE Share sum_shares(const Job& job, const PlannedRequest& planned, int ro
     }
     float raised = peak;
     TW_UNROLL for (const Share& share : loaded) raised = fmaxf(raised, share.denominator.peak);
-    raised = across_shares(raised, [](float a, float b) { return fmaxf(a, b); });
+    raised = across_shares<ColumnLanes>(raised, [](float a, float b) { return fmaxf(a, b); });
     const auto weight_of = [&](float own) {
       return own == raised ? 1.0F : ptx::exp2((own - raised) * ptx::kLog2E);
     };
@@ -83,7 +85,9 @@ TW_DEVICE Share sum_shares(const Job& job, const PlannedRequest& planned, int ro
                 values.z + (weight * added.z), values.w + (weight * added.w)};
     }
   }
-  const auto add_up = [](float x) { return across_shares(x, [](float a, float b) { return a + b; }); };
+  const auto add_up = [](float x) {
+    return across_shares<ColumnLanes>(x, [](float a, float b) { return a + b; });
+  };
   sum = add_up(sum);
   values = {add_up(values.x), add_up(values.y), add_up(values.z), add_up(values.w)};
   return total;
@@ -100,26 +104,27 @@ TW_DEVICE void store(const Strided& out, std::int64_t offset, float4 x) {
   }
 }
 
-__global__ void __launch_bounds__(32 * kWarps) merge_shares_kernel(const __grid_constant__ Job job) {
-  ptx::admit_successor();
+template <int Piece>
+TW_DEVICE void merge_rows(const Job& job) {
+  constexpr int kColumnLanes = Piece / 4;
   const AttentionProblem& problem = job.problem;
-  const int chunks = ceil_div(problem.value_dim, kWarpColumns);
-  const int tasks = job.plan->counts.split_rows * chunks;
+  const int pieces = ceil_div(problem.value_dim, Piece);
+  const int tasks = job.plan->counts.split_rows * pieces;
   const auto warps = static_cast<int>(gridDim.x * kWarps);
 
   for (auto task = static_cast<int>((threadIdx.x / 32 * gridDim.x) + blockIdx.x); task < tasks;
        task += warps) {
-    const int request = find_request(job, task / chunks);
+    const int request = find_request(job, task / pieces);
     const PlannedRequest planned = job.plan->requests()[request];
-    const int row = (task / chunks) - planned.before.split_rows;
-    const int column = (task % chunks * kWarpColumns) + (lane_index() % kColumnLanes * 4);
+    const int row = (task / pieces) - planned.before.split_rows;
+    const int column = (task % pieces * Piece) + (lane_index() % kColumnLanes * 4);
     const int group_rows = job.tiling.rows_of(planned.request);
     const int in_group = row % group_rows;
     const int head = (row / group_rows * job.tiling.pack.value()) + (in_group % job.tiling.pack);
     const int query = planned.request.q_start + (in_group / job.tiling.pack);
 
     ptx::wait_for_predecessor();
-    const Share merged = sum_shares(job, planned, row, column);
+    const Share merged = sum_shares<kColumnLanes>(job, planned, row, column);
     RowTotal total = RowTotal::of(merged.denominator);
     if (problem.sinks.data != nullptr) {
       total.add_sink(load_float(problem.sinks, problem.sinks.offset(0, head)));
@@ -131,6 +136,20 @@ __global__ void __launch_bounds__(32 * kWarps) merge_shares_kernel(const __grid_
       static_cast<float*>(problem.lse.data)[problem.lse.offset(request, head, query)] = total.lse;
     }
   }
+}
+
+__global__ void __launch_bounds__(32 * kWarps, kBlocksPerProcessor)
+    merge_shares_kernel(const __grid_constant__ Job job) {
+  ptx::admit_successor();
+  // With warps to spare, narrow pieces let each read four shares at once. That changes the sums'
+  // order with the batch.
+  const int narrow_tasks =
+      job.plan->counts.split_rows * ceil_div(job.problem.value_dim, kNarrowPiece);
+  if (narrow_tasks <= static_cast<int>(gridDim.x * kWarps) && !job.problem.batch_invariant) {
+    merge_rows<kNarrowPiece>(job);
+  } else {
+    merge_rows<kWidePiece>(job);
+  }
   // The next kernel waits only for this one, so this one must not end before the main kernel.
   if (blockIdx.x == 0) ptx::wait_for_predecessor();
 }
@@ -138,11 +157,11 @@ __global__ void __launch_bounds__(32 * kWarps) merge_shares_kernel(const __grid_
 }  // namespace
 
 void merge_shares(const Job& job, const Launch& launch) {
-  constexpr std::int64_t kBlocksPerProcessor = 4;
   const std::int64_t most_tasks =
-      std::int64_t{job.partials.rows / 2} * ceil_div(job.problem.value_dim, kWarpColumns);
-  const std::int64_t blocks = clamp<std::int64_t>(ceil_div<std::int64_t>(most_tasks, kWarps), 1,
-                                                  kBlocksPerProcessor * launch.target.processors);
+      std::int64_t{job.partials.rows / 2} * ceil_div(job.problem.value_dim, kNarrowPiece);
+  const std::int64_t blocks =
+      clamp<std::int64_t>(ceil_div<std::int64_t>(most_tasks, kWarps), 1,
+                          std::int64_t{kBlocksPerProcessor} * launch.target.processors);
   launch_kernel(merge_shares_kernel,
                 {.grid = dim3(blocks), .threads = 32 * kWarps, .starts_early = true}, launch, job);
 }

@@ -54,7 +54,7 @@ class FmaAttention {
       __syncthreads();
       for_each_place([&](int i, int j) { own_score(i, j) = scores[i][j]; });
       make_logits(key);
-    TW_UNROLL for (int i = 0; i < kPatch; ++i) softmax_row(i);
+      TW_UNROLL for (int i = 0; i < kPatch; ++i) softmax_row(i);
 
       TW_UNROLL for (int square = 0; square < kSquares; ++square) {
         if (value_column(square) >= problem_.value_dim) break;

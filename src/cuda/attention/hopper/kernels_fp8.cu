@@ -1,0 +1,27 @@
+// The kernels for fp8 caches. Only paged calls have those, and they have no mask.
+#include "cuda/attention/hopper/instantiate.cuh"
+
+namespace tilewright::cuda::hopper {
+
+void add_float8_kernels(OperatorList<AttentionProblem>& list) {
+  constexpr Transport kFloat8 = Transport::kFloat8Rows;
+  add<Config{.dim = 64,
+             .held_columns = 64,
+             .shapes_logits = true,
+             .takes_masks = false,
+             .transport = kFloat8}>(list, 400);
+  add<Config{.dim = 128,
+             .held_columns = 64,
+             .shapes_logits = true,
+             .takes_masks = false,
+             .transport = kFloat8}>(list, 530);
+  // Shared memory has room for the queries of one consumer.
+  add<Config{.dim = 256,
+             .keys = 64,
+             .consumers = 1,
+             .shapes_logits = true,
+             .takes_masks = false,
+             .transport = kFloat8}>(list, 350);
+}
+
+}  // namespace tilewright::cuda::hopper

@@ -1,0 +1,24 @@
+// The kernels for head dims over 256: with V apart from K, and with V as K's first columns (MLA).
+#include "cuda/attention/hopper/instantiate.cuh"
+
+namespace tilewright::cuda::hopper {
+
+void add_wide_kernels(OperatorList<AttentionProblem>& list) {
+  constexpr Transport kRows = Transport::kRows;
+  add<Config{.dim = 576,
+             .value_dim = 512,
+             .keys = 64,
+             .stages = 1,
+             .held_columns = 128,
+             .shapes_logits = true,
+             .transport = kRows}>(list, 450);
+  add<Config{.dim = 576,
+             .value_dim = 512,
+             .keys = 64,
+             .held_columns = 128,
+             .shapes_logits = true,
+             .transport = kRows,
+             .values_in_keys = true}>(list, 560);
+}
+
+}  // namespace tilewright::cuda::hopper

@@ -1,0 +1,131 @@
+// What the host decides about a launch, from sizes alone: its tiles, how workers find them, and its
+// workspace.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+
+#include "core/attention_problem.h"
+#include "core/operator.h"
+#include "cuda/attention/hopper/config.h"
+#include "cuda/attention/hopper/splitting.h"
+
+namespace tilewright::cuda::hopper {
+
+/// Keeps the merge's count of 32-column pieces within an int.
+inline constexpr int kMostPartialRows = 1 << 26;
+
+/// How many query heads share the rows of a tile.
+inline int pack_of(const Config& config, const AttentionProblem& problem) {
+  const int group = problem.group_size();
+  // A box must hold whole queries, and the smallest is a warp's 16 rows.
+  return config.transport == Transport::kBoxes ? std::min(group & -group, 16) : group;
+}
+
+/// The keys in one TMA box of a row kernel: a power of two that tiles the pages, or 0 if that
+/// would be less than the eight rows over which the swizzle repeats.
+inline int box_keys_of(const Config& config, const AttentionProblem& problem) {
+  if (problem.layout != KvLayout::kPaged || problem.kv_rows <= problem.page_size)
+    return config.keys;
+  const int keys = std::gcd(problem.page_size, config.keys);
+  return keys >= 8 ? keys : 0;
+}
+
+inline Tiling tiling_of(const Config& config, const AttentionProblem& problem) {
+  const int pack = pack_of(config, problem);
+  const bool paged = problem.layout == KvLayout::kPaged;
+  return {.rows = Divisor(config.rows()),
+          .keys = Divisor(config.keys),
+          .pack = Divisor(pack),
+          .groups = Divisor(problem.heads / pack),
+          .groups_per_kv_head = Divisor(problem.group_size() / pack),
+          .key_alignment = paged ? std::max(box_keys_of(config, problem), 1) : 1,
+          .band = problem.band};
+}
+
+/// The room for partial results. Under batch_invariant a request's split is fixed, so it is enough
+/// for any lengths. Otherwise it is bounded, and the planner splits no more finely than it allows.
+inline PartialRoom room_for_partials(const Config& config, const AttentionProblem& problem,
+                                     const Tiling& tiling, int workers) {
+  constexpr int kMostBytes = 56 << 20;
+  if (config.transport == Transport::kBoxes) return {};
+  const bool dense = problem.layout == KvLayout::kDense;
+  const std::int64_t queries = std::int64_t{problem.q_rows} * (dense ? problem.batch : 1);
+  const int blocks =
+      tiling.blocks_over(tiling.most_keys({.q_len = problem.q_rows, .kv_len = problem.kv_rows}));
+  const auto rows_for = [&](std::int64_t split_queries, int shares, int most) {
+    if (shares < 2) return 0;
+    const std::int64_t rows = std::min<std::int64_t>(split_queries * problem.heads, most);
+    return static_cast<int>(std::min<std::int64_t>(rows * shares, most));
+  };
+
+  if (problem.batch_invariant) {
+    const int longest_decode = kStripRows / tiling.pack;
+    if (dense && problem.q_rows > longest_decode) return {};
+    return {.rows = rows_for(std::min(queries, std::int64_t{problem.batch} * longest_decode),
+                             Splitting::invariant(tiling, workers).shares(blocks, true),
+                             kMostPartialRows)};
+  }
+  const int row_bytes = (problem.value_dim + 2) * static_cast<int>(sizeof(float));
+  const int fine_rounds =
+      std::clamp(kMostBytes / (workers * kStripRows * row_bytes), 1, Splitting::kFineRounds);
+  return {.rows = rows_for(queries, blocks / Splitting::kLeastDecodeBlocks,
+                           Splitting::most_partial_rows(workers, fine_rounds, config.rows())),
+          .fine_rounds = fine_rounds};
+}
+
+/// How a launch finds its work.
+struct Schedule {
+  Tiling tiling;
+  int workers = 0;
+  bool planned = false;
+  bool claims = false;  ///< Workers take items from a counter.
+  TileOrder order;
+  PartialRoom partials;
+
+  Schedule(const Config& config, const AttentionProblem& problem, const Target& target)
+      : tiling(tiling_of(config, problem)),
+        workers(target.processors / config.cluster),
+        planned(problem.layout != KvLayout::kDense || config.transport != Transport::kBoxes),
+        partials(room_for_partials(config, problem, tiling, workers)) {
+    if (planned) {
+      // With no more tiles than workers, splitting evens them out, and they can simply be dealt.
+      claims = most_tiles(problem) > workers || problem.batch > kPlannerThreads ||
+               (problem.batch_invariant && problem.batch > 1);
+      return;
+    }
+    order = {.tiles = tiling.tiles_of(problem.request(0)),
+             .groups = problem.batch * tiling.groups.value()};
+    const int tiles = order.tiles * order.groups;
+    workers = std::min(workers, tiles);
+    const bool all_alike = order.tiles == 1 || (problem.band.right >= problem.q_rows &&
+                                                problem.band.left >= problem.kv_rows);
+    if (all_alike) return;
+    // A few rounds are balanced by sorting them all, which saves the launch that resets a counter.
+    claims = tiles > 2 * kSortedRounds * workers;
+    order.sorted_groups = claims ? ceil_div(kSortedRounds * workers, order.tiles) : order.groups;
+  }
+
+  /// Whatever the lengths are: at worst, each request's last tile is as empty as can be.
+  [[nodiscard]] std::int64_t most_tiles(const AttentionProblem& problem) const {
+    const std::int64_t requests = problem.batch;
+    const std::int64_t queries =
+        problem.q_rows * (problem.layout == KvLayout::kDense ? requests : 1);
+    const std::int64_t pack = tiling.pack.value();
+    const std::int64_t rows = tiling.rows.value();
+    return tiling.groups.value() *
+           (((queries * pack) + (std::min(requests, queries) * (rows - std::gcd(pack, rows)))) /
+            rows);
+  }
+
+  [[nodiscard]] std::size_t plan_bytes(const AttentionProblem& problem) const {
+    return planned || claims ? Plan::bytes(planned ? problem.batch : 0) : 0;
+  }
+  [[nodiscard]] std::size_t partial_bytes(int floats_in_a_row) const {
+    return sizeof(float) * partials.rows * floats_in_a_row;
+  }
+};
+
+}  // namespace tilewright::cuda::hopper

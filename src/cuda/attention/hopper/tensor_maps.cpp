@@ -1,0 +1,70 @@
+// Describes Q, K, V and the output to TMA.
+#include <algorithm>
+#include <cstdint>
+
+#include "cuda/attention/hopper/operator.h"
+#include "cuda/attention/hopper/schedule.h"
+#include "cuda/tensor_map.h"
+
+namespace tilewright::cuda::hopper {
+namespace {
+
+/// A tensor's rows and requests as TMA axes. kPackedRowAxis explains the form that clips requests.
+struct RowAxes {
+  TensorMapAxis rows, requests, wrap;
+
+  RowAxes(const Strided& tensor, int row_count, int request_count, bool clips_requests)
+      : rows{.size = row_count, .stride = tensor.row * size_of(tensor.dtype)},
+        requests{.size = request_count, .stride = tensor.batch * size_of(tensor.dtype)} {
+    if (!clips_requests) return;
+    rows.size = kPackedRowAxis;
+    requests = {.size = row_count + 1, .stride = rows.stride};
+    wrap = {.size = kPackedRowAxis + 1, .stride = kWrapBytes - rows.stride};
+  }
+};
+
+CUtensorMap query_map(const AttentionProblem& problem, const Strided& tensor, int columns, int pack,
+                      int box_rows) {
+  RowAxes axes(tensor, problem.q_rows, problem.batch, problem.layout != KvLayout::kDense);
+  axes.rows.box = ceil_div(box_rows, pack);
+  const TensorMapAxis heads{
+      .size = problem.heads, .stride = tensor.head * 2, .box = std::min(pack, box_rows)};
+  return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns,
+                         {heads, axes.rows, axes.requests, axes.wrap});
+}
+
+CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const Strided& tensor,
+                    int columns, int box_keys) {
+  const bool paged = problem.layout == KvLayout::kPaged;
+  RowAxes axes(tensor, paged ? problem.page_size : problem.kv_rows,
+               paged ? problem.pages : problem.batch,
+               problem.layout == KvLayout::kPacked && config.transport == Transport::kBoxes);
+  axes.rows.box = box_keys;
+  const int bytes = size_of(tensor.dtype);
+  const TensorMapAxis heads{.size = problem.kv_heads, .stride = tensor.head * bytes};
+  return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns * bytes / 2,
+                         {axes.rows, heads, axes.requests, axes.wrap}, paged ? 256 : 128);
+}
+
+}  // namespace
+
+void describe_tensors(const Config& config, Params& params) {
+  const AttentionProblem& problem = params.problem;
+  const int pack = params.tiling.pack.value();
+  if (config.transport == Transport::kBoxes) {
+    params.boxed_queries = true;
+    params.out = query_map(problem, problem.out, problem.value_dim, pack, 16);
+    params.box_keys = config.keys / config.cluster;
+  } else {
+    params.page_size = Divisor(std::max(problem.page_size, 1));
+    params.box_keys = box_keys_of(config, problem);
+    params.boxed_queries =
+        size_of(problem.q.dtype) == 2 && (kStripRows % pack == 0 || pack % kStripRows == 0);
+  }
+  if (params.boxed_queries) params.q = query_map(problem, problem.q, problem.dim, pack, kStripRows);
+  if (params.box_keys == 0) return;
+  params.k = key_map(config, problem, problem.k, problem.dim, params.box_keys);
+  params.v = key_map(config, problem, problem.v, problem.value_dim, params.box_keys);
+}
+
+}  // namespace tilewright::cuda::hopper

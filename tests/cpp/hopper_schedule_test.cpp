@@ -1,0 +1,294 @@
+// The Hopper kernels' index arithmetic, run on the host: every launch must meet each visible pair
+// of a query and a key exactly once, and stay within its workspace.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <numeric>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "core/divisor.h"
+#include "cuda/attention/hopper/schedule.h"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/shared_tile.cuh"
+
+namespace tilewright::cuda::hopper {
+namespace {
+
+constexpr Target kH100{.sm = 90, .processors = 132, .shared_memory = 227 * 1024};
+
+/// A paged or packed problem that owns its lengths.
+struct Batch {
+  std::vector<int> q_starts{0}, kv_starts{0}, kv_lens;
+  AttentionProblem shape;
+
+  void add(int count, int q_len, int kv_len) {
+    for (int i = 0; i < count; ++i) {
+      q_starts.push_back(q_starts.back() + q_len);
+      kv_starts.push_back(kv_starts.back() + kv_len);
+      kv_lens.push_back(kv_len);
+    }
+  }
+
+  [[nodiscard]] AttentionProblem problem() const {
+    AttentionProblem problem = shape;
+    problem.batch = static_cast<int>(kv_lens.size());
+    problem.q_rows = q_starts.back();
+    problem.kv_rows =
+        shape.layout == KvLayout::kPaged ? std::ranges::max(kv_lens) : kv_starts.back();
+    problem.cu_seqlens_q = {.data = q_starts.data(), .row = 1};
+    problem.cu_seqlens_k = {.data = kv_starts.data(), .row = 1};
+    problem.kv_lens = {.data = kv_lens.data(), .row = 1};
+    return problem;
+  }
+};
+
+Batch paged_batch(int heads, int kv_heads) {
+  return {.shape = {.layout = KvLayout::kPaged,
+                    .heads = heads,
+                    .kv_heads = kv_heads,
+                    .dim = 128,
+                    .value_dim = 128,
+                    .page_size = 16,
+                    .band = {.right = 0}}};
+}
+
+constexpr Config kRowKernel{.dim = 128, .transport = Transport::kRows};
+
+/// A launch's tiles in the order of their indices, by the steps that planner.cuh and scheduler.cuh
+/// take in parallel.
+std::vector<Tile> tiles_of(const AttentionProblem& problem, const Schedule& schedule) {
+  const Tiling& tiling = schedule.tiling;
+  std::vector<Tile> tiles;
+  if (!schedule.planned) {
+    for (int index = 0; index < schedule.order.groups * schedule.order.tiles; ++index) {
+      const auto [group, tile] = schedule.order.at(index);
+      tiles.push_back(
+          tiling.tile(problem.request(0), group / tiling.groups, group % tiling.groups, tile));
+    }
+    return tiles;
+  }
+
+  Load load;
+  for (int i = 0; i < problem.batch; ++i) load = load + Demand(tiling, problem.request(i)).load;
+  const Splitting splitting =
+      choose_splitting(tiling, load, schedule.workers, schedule.partials, problem.batch_invariant);
+  Counts counts;
+  std::vector<PlannedRequest> plan;
+  for (int i = 0; i < problem.batch; ++i) {
+    const Demand demand(tiling, problem.request(i));
+    plan.push_back(plan_request(problem.request(i), demand, splitting, load, schedule.workers));
+    plan.back().before = counts;
+    counts = counts + counts_of(plan.back(), demand);
+  }
+  EXPECT_LE(counts.partial_rows, schedule.partials.rows);
+  EXPECT_TRUE(schedule.claims || counts.total() <= kMostDealtRounds * schedule.workers);
+
+  std::array<int, kQueues> holder{};
+  for (int index = 0; index < counts.total(); ++index) {
+    const QueuePlace place = queue_place(counts, index);
+    int& at = holder.at(place.queue);
+    while (!plan.at(at).holds(place)) ++at;
+    tiles.push_back(planned_tile(tiling, counts, plan[at], at, place, schedule.workers));
+  }
+  return tiles;
+}
+
+/// Records the keys that consumers would give to each row of each group.
+class Coverage {
+ public:
+  Coverage(const Config& config, const AttentionProblem& problem, const Tiling& tiling)
+      : config_(config), problem_(problem), tiling_(tiling), ranges_(problem.batch) {
+    for (int i = 0; i < problem.batch; ++i) {
+      ranges_[i].resize(static_cast<std::size_t>(problem.request(i).q_len) * problem.heads);
+    }
+  }
+
+  void add(const Tile& tile, int strip_number) {
+    const Strip strip = tiling_.strip(tile, strip_number);
+    ASSERT_LE(strip.blocks, tile.blocks);
+    const int walked = (strip.blocks * config_.keys) - (strip.narrow ? config_.keys / 2 : 0);
+    const int rows = tiling_.rows_of(tile.request);
+    for (int row = strip.first_row; row < std::min(strip.first_row + kStripRows, rows); ++row) {
+      ASSERT_GT(strip.blocks, 0);
+      const int head = tile.first_head + (row % tiling_.pack);
+      ASSERT_EQ(tile.kv_head, head / problem_.group_size());
+      const Range keys = tiling_.keys_of(tile, row);
+      ASSERT_TRUE(keys.begin <= strip.clear.begin && strip.clear.end <= keys.end);
+      ASSERT_TRUE(keys.size() == 0 ||
+                  (tile.first_key <= keys.begin && keys.end <= tile.first_key + walked));
+      ASSERT_TRUE(tile.partial_row < 0 || partial_rows_.insert(tile.partial_row + row).second);
+      ranges_[tile.request_index].at((row / tiling_.pack * problem_.heads) + head).push_back(keys);
+    }
+  }
+
+  void expect_each_key_once() {
+    for (int i = 0; i < problem_.batch; ++i) {
+      const Request request = problem_.request(i);
+      for (int row = 0; row < request.q_len * problem_.heads; ++row) {
+        std::vector<Range>& ranges = ranges_[i][row];
+        ASSERT_FALSE(ranges.empty()) << "even a row that sees nothing must be written";
+        std::erase_if(ranges, [](Range range) { return range.size() == 0; });
+        std::ranges::sort(ranges, {}, &Range::begin);
+        const Range wanted =
+            problem_.band.keys(request.position(row / problem_.heads), request.kv_len);
+        int next = wanted.begin;
+        for (const Range range : ranges) {
+          ASSERT_EQ(range.begin, next);
+          next = range.end;
+        }
+        ASSERT_EQ(next - wanted.begin, wanted.size());
+      }
+    }
+  }
+
+ private:
+  Config config_;
+  AttentionProblem problem_;
+  Tiling tiling_;
+  std::vector<std::vector<std::vector<Range>>> ranges_;
+  std::set<int> partial_rows_;
+};
+
+void expect_exact_cover(const Config& config, const AttentionProblem& problem) {
+  const Schedule schedule(config, problem, kH100);
+  Coverage coverage(config, problem, schedule.tiling);
+  for (const Tile& tile : tiles_of(problem, schedule)) {
+    for (int strip = 0; strip < config.strips() * config.cluster; ++strip) {
+      coverage.add(tile,
+                   strip_index(strip / config.cluster, strip % config.cluster, config.cluster));
+    }
+  }
+  coverage.expect_each_key_once();
+}
+
+TEST(HopperSchedule, RandomLaunchesMeetEveryVisibleKeyOnce) {
+  constexpr std::array kConfigs{
+      Config{.dim = 64, .keys = 64, .consumers = 4}, Config{.dim = 96, .keys = 96, .consumers = 3},
+      Config{.dim = 256, .keys = 64, .cluster = 2}, kRowKernel,
+      Config{.dim = 576, .value_dim = 512, .keys = 64, .transport = Transport::kRows}};
+  for (unsigned seed = 0; seed < 600 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const auto pick = [&](std::initializer_list<int> values) {
+      return std::data(values)[random() % values.size()];
+    };
+    const auto up_to = [&](int most) { return static_cast<int>(random() % (most + 1)); };
+    const Config& config = kConfigs.at(seed % kConfigs.size());
+    const int kv_heads = pick({1, 2, 8});
+    Batch batch = paged_batch(kv_heads * pick({1, 2, 3, 4, 7, 16}), kv_heads);
+    batch.shape.value_dim = config.value_dim;
+    batch.shape.page_size = pick({1, 16, 48, 256});
+    batch.shape.band = {.left = pick({Band::kOpen, Band::kOpen, 0, 127, 3000}),
+                        .right = pick({Band::kOpen, 0, 0, 70})};
+    batch.shape.batch_invariant = up_to(3) == 0;
+    if (config.transport == Transport::kBoxes) batch.shape.layout = KvLayout::kPacked;
+    batch.add(1, 1 + up_to(pick({0, 5, 600})), 1 + up_to(pick({100, 2000, 100000})));
+    if (up_to(3) == 0) {
+      AttentionProblem dense = batch.problem();
+      dense.layout = KvLayout::kDense;
+      dense.batch = pick({1, 3});
+      expect_exact_cover(config, dense);
+      continue;
+    }
+    for (int more = pick({0, 2, 20}); more > 0; --more) {
+      batch.add(1, up_to(pick({1, 1, 4, 200})), up_to(pick({0, 300, 20000})));
+    }
+    expect_exact_cover(config, batch.problem());
+  }
+}
+
+TEST(HopperSchedule, OneLongRequestFillsTheCardInOneRound) {
+  Batch batch = paged_batch(32, 8);
+  batch.add(1, 1, 131072);
+  const AttentionProblem problem = batch.problem();
+  EXPECT_EQ(tiles_of(problem, Schedule(kRowKernel, problem, kH100)).size(), 128);
+}
+
+TEST(HopperSchedule, DecodeIsBlendedEvenlyWithPrefill) {
+  Batch batch = paged_batch(32, 8);
+  batch.add(63, 1, 4096);
+  batch.add(1, 2048, 8192);
+  const AttentionProblem problem = batch.problem();
+  const std::vector<Tile> tiles = tiles_of(problem, Schedule(kRowKernel, problem, kH100));
+  const auto decodes = [](const Tile& tile) { return tile.request.q_len == 1; };
+  EXPECT_NEAR(static_cast<double>(std::count_if(tiles.begin(), tiles.begin() + 132, decodes)), 65,
+              2);
+}
+
+TEST(HopperSchedule, AnInvariantSplitIgnoresTheOtherRequests) {
+  const auto shares_of_first = [](int others) {
+    Batch batch = paged_batch(32, 8);
+    batch.shape.batch_invariant = true;
+    batch.add(1, 1, 8192);
+    batch.add(others, 3, 50000);
+    const AttentionProblem problem = batch.problem();
+    std::set<int> starts;
+    for (const Tile& tile : tiles_of(problem, Schedule(kRowKernel, problem, kH100))) {
+      if (tile.request_index == 0) starts.insert(tile.keys.begin);
+    }
+    return starts;
+  };
+  EXPECT_GT(shares_of_first(0).size(), 1);
+  EXPECT_EQ(shares_of_first(0), shares_of_first(63));
+}
+
+TEST(HopperSchedule, TheDefaultWorkspaceStaysUnder64MiB) {
+  for (const int value_dim : {64, 128, 256, 512}) {
+    Batch batch = paged_batch(128, 8);
+    batch.shape.value_dim = value_dim;
+    batch.add(1000, 512, 1 << 20);
+    const AttentionProblem problem = batch.problem();
+    const Config config{.dim = value_dim, .transport = Transport::kRows};
+    const Schedule schedule(config, problem, kH100);
+    EXPECT_LE(schedule.plan_bytes(problem) + schedule.partial_bytes(value_dim + 2), 64 << 20);
+  }
+}
+
+TEST(HopperSchedule, DealingHandsOutEveryIndexOnce) {
+  std::vector<int> indices;
+  for (int round = 0; round < 5; ++round) {
+    for (int worker = 0; worker < 7; ++worker) indices.push_back(dealt_index(round, worker, 7));
+  }
+  std::vector<int> all(35);
+  std::iota(all.begin(), all.end(), 0);
+  EXPECT_TRUE(std::ranges::is_permutation(indices, all));
+}
+
+TEST(Divisor, IsExactBesideEveryKindOfMultiple) {
+  constexpr int kLargest = 0x7FFFFFFF;
+  for (const int value : {1, 2, 3, 7, 48, 96, 127, 128, 641, 65537, 1 << 30, kLargest}) {
+    const Divisor divisor(value);
+    const int last_multiple = kLargest / value * value;
+    for (const int n : {0, value - 1, value, last_multiple - 1, last_multiple, kLargest}) {
+      EXPECT_EQ(n / divisor, n / value) << n << " / " << value;
+      EXPECT_EQ(n % divisor, n % value) << n << " % " << value;
+    }
+  }
+}
+
+TEST(Fragment, BitsMarkTheValuesLeftOfAColumn) {
+  for (int lane = 0; lane < 32; ++lane) {
+    for (int column = -3; column < 140; ++column) {
+      for (int i = 0; i < 32; ++i) {
+        ASSERT_EQ((values_left_of(lane, column) >> i) & 1U, fragment_column(lane, i) < column);
+      }
+    }
+  }
+}
+
+TEST(SharedTile, ShiftingAnAddressAgreesWithTheSwizzle) {
+  using Tile = SharedTile<64, 256>;
+  for (int row = 0; row < 64; ++row) {
+    for (int column = 0; column < 256; column += 8) {
+      ASSERT_EQ(Tile::shifted(Tile::offset(row, column % 16), column / 16 * 16),
+                Tile::offset(row, column));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tilewright::cuda::hopper
