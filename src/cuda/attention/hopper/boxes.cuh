@@ -80,7 +80,7 @@ struct Boxes {
   }
 
   /// wgmma sees what TMA wrote without a fence.
-  static TW_DEVICE void fence_loads() {}
+  static TW_DEVICE void fence_loads(const Params& /*params*/, bool /*at_edge*/) {}
 
   /// Each warp stages and stores its own 16 rows, so the warpgroup need not meet.
   static TW_DEVICE void store_output(const WarpRows<C>& rows,
@@ -94,7 +94,7 @@ struct Boxes {
     constexpr int kStageColumns = Storage<C>::OutputTile::kPanels * kPanelColumns;
     const Origin origin = Origin::of_queries(params.problem, tile);
     const int query = origin.row + (first_row / params.tiling.pack);
-    const int head = tile.first_head;
+    const int head = tile.first_head + (first_row % params.tiling.pack);
     const std::uint32_t fragment = stage.fragment_address(0);
 
     TW_UNROLL for (int first = 0; first < C.value_dim; first += kStageColumns) {

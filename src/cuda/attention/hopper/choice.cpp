@@ -86,6 +86,7 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   constexpr double kLaunchMicroseconds = 3;
   constexpr double kPlanningMicroseconds = 2;
   constexpr double kMergeMicroseconds = 2;
+  constexpr double kTieBreak = 1.0 / 16;  // Of kernels that wait for memory, the smallest wins.
 
   const Config& config = kernel.config;
   const auto [queries, keys] = typical_request(problem);
@@ -96,31 +97,36 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
 
   // A tile walks the keys of its last query, and a band's edge crosses it.
   const double span = std::min(1.0 * config.rows() / pack, queries);
-  const double band = 1.0 * problem.band.left + problem.band.right + span;
+  const double longest = std::min(keys, 1.0 * problem.band.left + problem.band.right + span);
   const bool slopes = problem.band.right < queries;
-  const double longest = std::min(keys, band);
   const double average =
-      slopes ? std::min(keys - ((std::min(queries, keys) - span) / 2), band) : longest;
+      slopes ? std::min(keys - ((std::min(queries, keys) - span) / 2), longest) : longest;
   const auto time_of = [&](double tile_keys) {
     const double flop = 2.0 * kStripRows * config.strips() * (config.dim + config.value_dim);
     const double walked = std::max(tile_keys, 1.0 * config.keys) + kTileOverheadKeys;
     return walked * flop * kReferenceProcessors / (kernel.teraflops * 1e6);
   };
-
   const double memory = groups * longest * (problem.dim + problem.value_dim) *
                         size_of(problem.k.dtype) / kBytesPerMicrosecond;
-  if (config.transport != Transport::kBoxes) {  // Splitting spreads any work evenly.
-    const bool decodes = queries * pack <= kStripRows;
-    const int least = decodes ? Splitting::kLeastDecodeBlocks : Splitting::kLeastPrefillBlocks;
-    const double share = std::min(longest, 1.0 * least * config.keys);
-    const double products = std::max(tiles * time_of(average) / workers, time_of(share));
-    const double merging = decodes ? kMergeMicroseconds : 3 * kMergeMicroseconds;
-    return kLaunchMicroseconds + kPlanningMicroseconds + merging + std::max(products, memory) +
-           (products / 16);  // Among kernels that wait for memory, the smallest is the best.
+
+  if (config.transport == Transport::kBoxes) {
+    const double rounds = slopes ? tiles / workers : std::ceil(tiles / workers);
+    const double products = std::max(rounds * time_of(average), time_of(longest));
+    return kLaunchMicroseconds + std::max(products, memory) + (kTieBreak * products);
   }
-  const double rounds = slopes ? tiles / workers : std::ceil(tiles / workers);
-  const double products = std::max(rounds * time_of(average), time_of(longest));
-  return kLaunchMicroseconds + std::max(products, memory) + (products / 16);
+
+  // Splitting spreads any work evenly, down to the smallest share. In decode a tile's other strips
+  // rest, and a paged batch's rows are mostly in a few long prefills, whose tiles are full.
+  const bool decodes = queries * pack <= kStripRows;
+  const bool by_rows = decodes || problem.layout == KvLayout::kPaged;
+  const double busy_tiles =
+      by_rows ? groups * std::max(queries * pack, 1.0 * kStripRows) / config.rows() : tiles;
+  const int least_blocks = decodes ? Splitting::kLeastDecodeBlocks : Splitting::kLeastPrefillBlocks;
+  const double share = time_of(std::min(longest, 128.0 * least_blocks));
+  const double products = std::max(busy_tiles * time_of(average) / workers, share);
+  const double merging = decodes ? kMergeMicroseconds : 3 * kMergeMicroseconds;
+  return kLaunchMicroseconds + kPlanningMicroseconds + merging + std::max(products, memory) +
+         (kTieBreak * (decodes ? share : products));
 }
 
 }  // namespace tilewright::cuda::hopper

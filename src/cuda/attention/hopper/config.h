@@ -24,7 +24,7 @@ struct Config {
   int cluster = 1;      ///< Thread blocks that share each load of K and V.
 
   int held_columns = 0;        ///< Of Q, that a consumer keeps in registers.
-  int staged_columns = 128;    ///< Of the output, that a warp hands to TMA at a time.
+  int staged_columns = 128;    ///< Of the output, that a warp hands to TMA at a time, or 0.
   bool shapes_logits = false;  ///< Takes softcap, ALiBi and any scales.
   bool takes_masks = shapes_logits;
 

@@ -47,7 +47,7 @@ class Consumer {
       if (begun) {
         top_block</*Owes=*/true>();
       } else {
-        issue_values();
+        issue_values(/*last=*/true);
         finish_values();
       }
       Mover::store_output(done, output_, normaliser, storage_, index_, warp_);
@@ -75,7 +75,7 @@ class Consumer {
 
     const auto process = [&](auto scores, Owed owed) {
       const WarpRows<C> own = rows();
-      multiply_in_turn<Owes>(scores);
+      multiply_in_turn<Owes>(scores, /*top=*/true);
       if (has_rows()) {
         own.to_logits(scores, key_, clear_);
         softmax_.start(scores, own.exponent_scale, probabilities_);
@@ -91,7 +91,7 @@ class Consumer {
   TW_DEVICE void next_block() {
     Accumulator<C.keys> scores;
     const WarpRows<C> own = rows();
-    multiply_in_turn</*Owes=*/true>(scores);
+    multiply_in_turn</*Owes=*/true>(scores, /*top=*/false);
     if (has_rows()) {
       own.to_logits(scores, key_, clear_);
       softmax_.update(scores, own.exponent_scale, probabilities_, output_);
@@ -101,14 +101,14 @@ class Consumer {
 
   /// Gets the next block's scores, and adds the owed block's P V to the output.
   template <bool Owes, int Keys>
-  TW_DEVICE void multiply_in_turn(Accumulator<Keys>& scores) {
+  TW_DEVICE void multiply_in_turn(Accumulator<Keys>& scores, bool top) {
     --blocks_left_;
     key_ -= C.keys;
     const auto& keys = keys_.wait_until_full();
-    Mover::fence_loads();
+    Mover::fence_loads(params_, top);
     turns_.wait();
     queries_.template times_transposed<Element>(keys, scores);
-    if constexpr (Owes) issue_values();
+    if constexpr (Owes) issue_values(/*last=*/top);
     turns_.pass();
 
     finish<(Owes ? 1 : 0)>(scores);
@@ -117,9 +117,9 @@ class Consumer {
     if constexpr (Owes) finish_values();
   }
 
-  TW_DEVICE void issue_values() {
+  TW_DEVICE void issue_values(bool last) {
     const auto& values = values_.wait_until_full();
-    Mover::fence_loads();
+    Mover::fence_loads(params_, last || owed_ != Owed::kLater);
     multiply<Value>(probabilities_, values, output_, /*add=*/owed_ == Owed::kLater,
                     /*halved=*/C.trims && owed_ == Owed::kNarrowTop);
   }

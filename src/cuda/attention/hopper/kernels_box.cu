@@ -3,6 +3,7 @@
 
 namespace tilewright::cuda::hopper {
 
+// clang-format off
 void add_box_kernels(OperatorList<AttentionProblem>& list) {
   // More consumers read each block of keys, which saves power. Two suit a launch of few tiles.
   add<Config{.dim = 64, .keys = 64, .consumers = 4, .stages = 4}>(list, 600);
@@ -12,12 +13,9 @@ void add_box_kernels(OperatorList<AttentionProblem>& list) {
   add<Config{.dim = 128, .held_columns = 128}>(list, 670);
   add<Config{.dim = 192, .value_dim = 128, .held_columns = 128, .staged_columns = 64}>(list, 700);
   add<Config{.dim = 192, .keys = 96, .held_columns = 128}>(list, 700);
-  add<Config{.dim = 256,
-             .keys = 64,
-             .cluster = 2,
-             .held_columns = 128,
-             .overlaps_tiles = false,
+  add<Config{.dim = 256, .keys = 64, .cluster = 2, .held_columns = 128, .overlaps_tiles = false,
              .producer_registers = 24}>(list, 700);
 }
+// clang-format on
 
 }  // namespace tilewright::cuda::hopper

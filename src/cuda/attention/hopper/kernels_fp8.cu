@@ -3,25 +3,17 @@
 
 namespace tilewright::cuda::hopper {
 
+// clang-format off
 void add_float8_kernels(OperatorList<AttentionProblem>& list) {
   constexpr Transport kFloat8 = Transport::kFloat8Rows;
-  add<Config{.dim = 64,
-             .held_columns = 64,
-             .shapes_logits = true,
-             .takes_masks = false,
-             .transport = kFloat8}>(list, 400);
-  add<Config{.dim = 128,
-             .held_columns = 64,
-             .shapes_logits = true,
-             .takes_masks = false,
-             .transport = kFloat8}>(list, 530);
+  add<Config{.dim = 64, .held_columns = 64, .staged_columns = 0, .shapes_logits = true,
+             .takes_masks = false, .transport = kFloat8}>(list, 400);
+  add<Config{.dim = 128, .held_columns = 64, .staged_columns = 0, .shapes_logits = true,
+             .takes_masks = false, .transport = kFloat8}>(list, 530);
   // Shared memory has room for the queries of one consumer.
-  add<Config{.dim = 256,
-             .keys = 64,
-             .consumers = 1,
-             .shapes_logits = true,
-             .takes_masks = false,
-             .transport = kFloat8}>(list, 350);
+  add<Config{.dim = 256, .keys = 64, .consumers = 1, .staged_columns = 0, .shapes_logits = true,
+             .takes_masks = false, .transport = kFloat8}>(list, 350);
 }
+// clang-format on
 
 }  // namespace tilewright::cuda::hopper

@@ -50,6 +50,7 @@ struct Params : Job {
   bool claims = false;  ///< Workers take items from the plan's counter, or are dealt them.
 
   bool boxed_queries = false;  ///< A strip is a box of Q: whole queries, or part of one.
+  bool boxed_output = false;   ///< So are a warp's 16 rows of the output.
   Divisor page_size;
   int box_keys = 0;  ///< Keys in a TMA box under Transport::kRows; 0 if pages are too small.
 };

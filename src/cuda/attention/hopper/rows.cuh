@@ -21,6 +21,7 @@ class Rows {
 
   static TW_DEVICE void prefetch_maps(const Params& params) {
     if (params.boxed_queries) ptx::prefetch_tensor_map(params.q);
+    if (params.boxed_output) ptx::prefetch_tensor_map(params.out);
     if (params.box_keys == 0) return;
     ptx::prefetch_tensor_map(params.k);
     ptx::prefetch_tensor_map(params.v);
@@ -84,12 +85,21 @@ class Rows {
     }
   }
 
-  /// cp.async writes through the generic proxy, and wgmma reads through the asynchronous one.
-  static TW_DEVICE void fence_loads() { ptx::fence_async_proxy(); }
+  /// cp.async writes through the generic proxy, and wgmma reads through the asynchronous one. Where
+  /// pages allow TMA, cp.async brings only Q and the blocks at a tile's two edges.
+  static TW_DEVICE void fence_loads(const Params& params, bool at_edge) {
+    if (at_edge || (params.box_keys == 0 && !C.widens())) ptx::fence_async_proxy();
+  }
 
   static TW_DEVICE void store_output(const WarpRows<C>& rows, Accumulator<C.value_dim>& output,
-                                     const Rescaling& normaliser, Storage<C>& /*storage*/,
-                                     int /*consumer*/, int /*warp*/) {
+                                     const Rescaling& normaliser, Storage<C>& storage, int consumer,
+                                     int warp) {
+    if constexpr (C.staged_columns > 0) {
+      const bool all_exist = rows.first_row + 16 <= rows.params.tiling.rows_of(rows.tile.request);
+      if (uniform(rows.params.boxed_output && all_exist && rows.tile.partial_row < 0)) {
+        return Boxes<C, Element>::store_output(rows, output, normaliser, storage, consumer, warp);
+      }
+    }
     store_columns(rows, output, normaliser, 0);
   }
 
@@ -124,7 +134,9 @@ class Rows {
     }
   }
 
-  static TW_DEVICE void finish_stores() {}
+  static TW_DEVICE void finish_stores() {
+    if constexpr (C.staged_columns > 0) Boxes<C, Element>::finish_stores();
+  }
 
  private:
   static constexpr int kRowLanes = 8;  ///< Each moves 16 bytes of a panel's row.

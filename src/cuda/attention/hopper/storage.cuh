@@ -79,12 +79,12 @@ struct Storage {
   using QueryTile = SharedTile<kStripRows, C.dim>;
   using KeyTile = SharedTile<C.keys, C.dim>;
   using ValueTile = SharedTile<C.keys, C.value_dim>;
-  using OutputTile = SharedTile<16, min(C.value_dim, C.staged_columns)>;  ///< A warp's.
+  using OutputTile = SharedTile<16, clamp(C.staged_columns, 64, C.value_dim)>;  ///< A warp's.
 
   QueryTile q[C.strips()];
   KeyTile k[C.stages];
   [[no_unique_address]] Optional<!C.values_in_keys, ValueTile[C.stages]> v;
-  [[no_unique_address]] Optional<C.transport == Transport::kBoxes, OutputTile[C.consumers][4]> out;
+  [[no_unique_address]] Optional<(C.staged_columns > 0), OutputTile[C.consumers][4]> out;
   [[no_unique_address]] Optional<C.widens(), Float8Tiles<C>> float8;
   [[no_unique_address]] Optional<C.wide(), Mailbox<C>> mailbox;
 

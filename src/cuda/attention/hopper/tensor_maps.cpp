@@ -51,17 +51,17 @@ CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const
 void describe_tensors(const Config& config, Params& params) {
   const AttentionProblem& problem = params.problem;
   const int pack = params.tiling.pack.value();
-  if (config.transport == Transport::kBoxes) {
-    params.boxed_queries = true;
-    params.out = query_map(problem, problem.out, problem.value_dim, pack, 16);
-    params.box_keys = config.keys / config.cluster;
-  } else {
-    params.page_size = Divisor(std::max(problem.page_size, 1));
-    params.box_keys = box_keys_of(config, problem);
-    params.boxed_queries =
-        size_of(problem.q.dtype) == 2 && (kStripRows % pack == 0 || pack % kStripRows == 0);
-  }
+  const auto forms_boxes = [pack](const Strided& tensor, int rows) {
+    return size_of(tensor.dtype) == 2 && (rows % pack == 0 || pack % rows == 0);
+  };
+  params.boxed_queries = forms_boxes(problem.q, kStripRows);
+  params.boxed_output = forms_boxes(problem.out, 16) && config.staged_columns > 0;
+  params.page_size = Divisor(std::max(problem.page_size, 1));
+  params.box_keys = box_keys_of(config, problem) / config.cluster;
+
   if (params.boxed_queries) params.q = query_map(problem, problem.q, problem.dim, pack, kStripRows);
+  if (params.boxed_output)
+    params.out = query_map(problem, problem.out, problem.value_dim, pack, 16);
   if (params.box_keys == 0) return;
   params.k = key_map(config, problem, problem.k, problem.dim, params.box_keys);
   params.v = key_map(config, problem, problem.v, problem.value_dim, params.box_keys);

@@ -61,7 +61,7 @@ class WideConsumer {
       TW_NO_UNROLL for (int block = top; block >= 0; --block) {
         Accumulator<C.keys> scores;
         const auto& keys = keys_.wait_until_full();
-        Mover::fence_loads();
+        Mover::fence_loads(params_, block == top || block == 0);
         queries.template times_transposed<Element>(keys, scores);
         finish<0>(scores);
         C.values_in_keys ? keys_.advance() : keys_.template release<1>(warp_);
@@ -77,7 +77,7 @@ class WideConsumer {
           }
         }
         send(rescaling);
-        add_values(block != top);
+        add_values(/*first=*/block == top, /*last=*/block == 0);
       }
       const Rescaling normaliser = rows.close(softmax);
       send(normaliser);
@@ -96,16 +96,16 @@ class WideConsumer {
         if (__any_sync(kAllLanes, rescaling.factor[0] != 1.0F || rescaling.factor[1] != 1.0F)) {
           rescaling.apply(output_);
         }
-        add_values(block > 0);
+        add_values(/*first=*/block == 0, /*last=*/block == blocks - 1);
       }
       Mover::store_columns(rows_of(tile), output_, receive(), kColumns);
     });
   }
 
-  TW_DEVICE void add_values(bool add) {
+  TW_DEVICE void add_values(bool first, bool last) {
     const auto& values = values_.wait_until_full().template columns<kColumns>(index_);
-    Mover::fence_loads();
-    multiply<Element>(probabilities_, values, output_, add, /*halved=*/false);
+    Mover::fence_loads(params_, first || last);
+    multiply<Element>(probabilities_, values, output_, /*add=*/!first, /*halved=*/false);
     finish<0>(output_);
     ptx::pin(probabilities_.pairs);
     values_.template release<1>(warp_);
