@@ -201,6 +201,34 @@ TEST(HopperSchedule, RandomLaunchesMeetEveryVisibleKeyOnce) {
   }
 }
 
+// A plan that outgrew its room would do no work. Full decode tiles whose queries straddle a block
+// come closest, at the batch sizes that are split finely.
+TEST(HopperSchedule, UniformBatchesFitTheirRoom) {
+  for (const int q_len : {1, 16, 17, 33}) {
+    for (const int kv_len : {257, 385, 1025, 2049}) {
+      for (int requests = 1; requests < 100; ++requests) {
+        for (const bool invariant : {false, true}) {
+          Batch batch = paged_batch(32, 8);
+          batch.shape.batch_invariant = invariant;
+          batch.add(requests, q_len, kv_len);
+          const AttentionProblem problem = batch.problem();
+          ASSERT_GE(tiles_of(problem, Schedule(kRowKernel, problem, kH100)).size(), 8U * requests);
+          ASSERT_FALSE(HasFailure()) << requests << " x " << q_len << " x " << kv_len;
+        }
+      }
+    }
+  }
+}
+
+TEST(HopperSchedule, AnInvariantBatchPastTheLimitIsRefused) {
+  Batch batch = paged_batch(64, 1);
+  batch.shape.batch_invariant = true;
+  batch.add(32768, 1, 30000);
+  EXPECT_EQ(Schedule(kRowKernel, batch.problem(), kH100).partials.rows, kMostPartialRows);
+  batch.add(1, 1, 30000);
+  EXPECT_THROW(Schedule(kRowKernel, batch.problem(), kH100), InvalidArgument);
+}
+
 TEST(HopperSchedule, OneLongRequestFillsTheCardInOneRound) {
   Batch batch = paged_batch(32, 8);
   batch.add(1, 1, 131072);

@@ -60,7 +60,7 @@ def test_scales(device, kind, scale, softcap):
 
 
 @pytest.mark.parametrize("dtype", [FP16, FP32], ids=label)
-@pytest.mark.parametrize("softcap", [0.01, 50.0, 1e4])
+@pytest.mark.parametrize("softcap", [1.2e-38, 0.01, 50.0, 1e4, torch.finfo(FP32).max])
 def test_softcaps(device, kind, softcap, dtype):
     verify(build(kind, LENGTHS, small(device, dtype=dtype, deviation=3), softcap=softcap))
 

@@ -50,6 +50,13 @@ def test_mixes_of_rows(device, mix, dims):
     verify(paged(MIXES[mix], grouped(device, dims, dtype=FP16)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_len", [193, 385])
+def test_full_decode_tiles_split_finely(kv_len):
+    """Just over three rounds of 64-row tiles make the most partial results."""
+    verify(paged([(16, kv_len)] * 54, Spec(heads=32, kv_heads=8, device="cuda")))
+
+
 def test_causal_is_the_default(device):
     verify(replace(paged(MIXES["mixed"], grouped(device)), options={}))
 

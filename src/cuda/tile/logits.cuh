@@ -2,6 +2,7 @@
 // rarer options that reshape logits (softcap, ALiBi, a mask).
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -79,7 +80,9 @@ template <bool MayHaveMask = true, int Keys>
 TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const AttentionProblem& problem,
                             const QueryRow& row, int first_key, float scale) {
   if (problem.softcap != 0.0F) {
-    const float inner = scale * ptx::reciprocal(problem.softcap);
+    // The quarters keep the reciprocal of the largest float from being flushed to zero.
+    const float quotient = scale * 0.25F * ptx::reciprocal(0.25F * problem.softcap);
+    const float inner = fmaxf(fminf(quotient, FLT_MAX), -FLT_MAX);
     TW_UNROLL for (int i = 0; i < Keys / 4; ++i) {
       scores.at(half, i) = problem.softcap * ptx::tanh(scores.at(half, i) * inner);
     }

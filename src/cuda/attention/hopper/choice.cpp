@@ -69,13 +69,8 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   const double requests = problem.layout == KvLayout::kDense ? problem.batch : 1;
   const double rows = static_cast<double>(problem.q_rows) * problem.heads;
   const double tiles = (requests * rows / kStripRows) + (1.0 * problem.batch * problem.heads);
-  const double invariant_rows =
-      problem.batch_invariant && config.transport != Transport::kBoxes
-          ? std::min(1.0 * problem.batch * kStripRows, requests * rows) * target.processors
-          : 0;
-  if (rows > kMaxLength || 2 * tiles > Counts::kFull || invariant_rows > kMostPartialRows) {
+  if (rows > kMaxLength || 2 * tiles > Counts::kFull)
     return "there are more rows than it can count";
-  }
   return {};
 }
 
@@ -109,21 +104,24 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   const double memory = groups * longest * (problem.dim + problem.value_dim) *
                         size_of(problem.k.dtype) / kBytesPerMicrosecond;
 
+  const double rounds = slopes ? tiles / workers : std::ceil(tiles / workers);
   if (config.transport == Transport::kBoxes) {
-    const double rounds = slopes ? tiles / workers : std::ceil(tiles / workers);
     const double products = std::max(rounds * time_of(average), time_of(longest));
     return kLaunchMicroseconds + std::max(products, memory) + (kTieBreak * products);
   }
 
-  // Splitting spreads any work evenly, down to the smallest share. In decode a tile's other strips
-  // rest, and a paged batch's rows are mostly in a few long prefills, whose tiles are full.
+  // Splitting spreads a few tiles evenly, down to the smallest share. In decode a tile's other
+  // strips rest, and a paged batch's rows are mostly in a few long prefills, whose tiles are full.
   const bool decodes = queries * pack <= kStripRows;
   const bool by_rows = decodes || problem.layout == KvLayout::kPaged;
   const double busy_tiles =
       by_rows ? groups * std::max(queries * pack, 1.0 * kStripRows) / config.rows() : tiles;
   const int least_blocks = decodes ? Splitting::kLeastDecodeBlocks : Splitting::kLeastPrefillBlocks;
   const double share = time_of(std::min(longest, 128.0 * least_blocks));
-  const double products = std::max(busy_tiles * time_of(average) / workers, share);
+  const double busy_rounds = by_rows || tiles < workers ? busy_tiles / workers : rounds;
+  // Small pages cost a loader about the time of 32 keys for each block.
+  const double gathering = box_keys_of(config, problem) == 0 ? 1 + (32.0 / config.keys) : 1;
+  const double products = std::max(busy_rounds * time_of(average) * gathering, share);
   const double merging = decodes ? kMergeMicroseconds : 3 * kMergeMicroseconds;
   return kLaunchMicroseconds + kPlanningMicroseconds + merging + std::max(products, memory) +
          (kTieBreak * (decodes ? share : products));

@@ -6,8 +6,8 @@
 
 namespace tilewright::cuda::hopper {
 
-/// Compiles a kernel for fp16 and bf16, and lists it as an operator. `teraflops` is what it sustains
-/// on an H100 in long tiles, for the cost model.
+/// Compiles a kernel for fp16 and bf16, and lists it as an operator. `teraflops` is what it
+/// sustains on an H100 in long tiles, for the cost model.
 template <Config C>
 void add(OperatorList<AttentionProblem>& list, double teraflops) {
   static_assert(sizeof(Storage<C>) <= 227 * 1024, "more shared memory than an H100 has");

@@ -13,6 +13,7 @@ void add_box_kernels(OperatorList<AttentionProblem>& list) {
   add<Config{.dim = 128, .held_columns = 128}>(list, 670);
   add<Config{.dim = 192, .value_dim = 128, .held_columns = 128, .staged_columns = 64}>(list, 700);
   add<Config{.dim = 192, .keys = 96, .held_columns = 128}>(list, 700);
+  add<Config{.dim = 256, .keys = 64, .held_columns = 128, .producer_registers = 24}>(list, 650);
   add<Config{.dim = 256, .keys = 64, .cluster = 2, .held_columns = 128, .overlaps_tiles = false,
              .producer_registers = 24}>(list, 700);
 }

@@ -5,8 +5,10 @@ namespace tilewright::cuda::hopper {
 
 // clang-format off
 void add_shaped_box_kernels(OperatorList<AttentionProblem>& list) {
-  add<Config{.dim = 64, .stages = 3, .held_columns = 64, .shapes_logits = true}>(list, 380);
-  add<Config{.dim = 128, .shapes_logits = true}>(list, 520);
+  add<Config{.dim = 64, .keys = 64, .consumers = 3, .stages = 4, .held_columns = 64,
+             .shapes_logits = true}>(list, 380);
+  add<Config{.dim = 128, .keys = 64, .consumers = 3, .stages = 4,
+             .shapes_logits = true}>(list, 520);
   add<Config{.dim = 256, .keys = 64, .shapes_logits = true, .producer_registers = 24}>(list, 560);
 }
 // clang-format on

@@ -8,11 +8,11 @@ void add_row_kernels(OperatorList<AttentionProblem>& list) {
   constexpr Transport kRows = Transport::kRows;
   add<Config{.dim = 64, .stages = 4, .held_columns = 64, .transport = kRows}>(list, 460);
   add<Config{.dim = 128, .keys = 64, .consumers = 3, .stages = 4, .held_columns = 64,
-             .transport = kRows}>(list, 690);
-  add<Config{.dim = 128, .held_columns = 128, .transport = kRows}>(list, 650);
+             .transport = kRows}>(list, 660);
+  add<Config{.dim = 128, .held_columns = 128, .transport = kRows}>(list, 625);
   add<Config{.dim = 128, .shapes_logits = true, .transport = kRows}>(list, 490);
   add<Config{.dim = 192, .value_dim = 128, .held_columns = 128, .staged_columns = 64,
-             .transport = kRows}>(list, 670);
+             .transport = kRows}>(list, 645);
   // With 256 columns of output, too few registers are left for a mask, or for staging.
   add<Config{.dim = 256, .keys = 64, .staged_columns = 0, .shapes_logits = true,
              .takes_masks = false, .transport = kRows}>(list, 600);

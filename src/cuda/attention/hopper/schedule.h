@@ -6,11 +6,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
+#include <string>
 
 #include "core/attention_problem.h"
 #include "core/operator.h"
 #include "cuda/attention/hopper/config.h"
 #include "cuda/attention/hopper/splitting.h"
+#include "tilewright/error.h"
 
 namespace tilewright::cuda::hopper {
 
@@ -24,12 +26,16 @@ inline int pack_of(const Config& config, const AttentionProblem& problem) {
   return config.transport == Transport::kBoxes ? std::min(group & -group, 16) : group;
 }
 
-/// The keys in one TMA box of a row kernel: a power of two that tiles the pages, or 0 if that
-/// would be less than the eight rows over which the swizzle repeats.
+/// The most keys of a block that are sure to lie in one page, if blocks start at multiples of it.
+inline int run_of_keys(const Config& config, const AttentionProblem& problem) {
+  return std::gcd(problem.page_size, config.keys);
+}
+
+/// The keys in one TMA box, or 0 if that would be under the eight rows that the swizzle spans.
 inline int box_keys_of(const Config& config, const AttentionProblem& problem) {
-  if (problem.layout != KvLayout::kPaged || problem.kv_rows <= problem.page_size)
-    return config.keys;
-  const int keys = std::gcd(problem.page_size, config.keys);
+  const bool crosses_pages =
+      problem.layout == KvLayout::kPaged && problem.kv_rows > problem.page_size;
+  const int keys = crosses_pages ? run_of_keys(config, problem) : config.keys;
   return keys >= 8 ? keys : 0;
 }
 
@@ -41,7 +47,7 @@ inline Tiling tiling_of(const Config& config, const AttentionProblem& problem) {
           .pack = Divisor(pack),
           .groups = Divisor(problem.heads / pack),
           .groups_per_kv_head = Divisor(problem.group_size() / pack),
-          .key_alignment = paged ? std::max(box_keys_of(config, problem), 1) : 1,
+          .key_alignment = paged ? run_of_keys(config, problem) : 1,
           .band = problem.band};
 }
 
@@ -55,24 +61,30 @@ inline PartialRoom room_for_partials(const Config& config, const AttentionProble
   const std::int64_t queries = std::int64_t{problem.q_rows} * (dense ? problem.batch : 1);
   const int blocks =
       tiling.blocks_over(tiling.most_keys({.q_len = problem.q_rows, .kv_len = problem.kv_rows}));
-  const auto rows_for = [&](std::int64_t split_queries, int shares, int most) {
-    if (shares < 2) return 0;
-    const std::int64_t rows = std::min<std::int64_t>(split_queries * problem.heads, most);
-    return static_cast<int>(std::min<std::int64_t>(rows * shares, most));
+  const auto rows_for = [&](std::int64_t split_queries, int shares, std::int64_t most) {
+    return shares < 2 ? 0 : std::min(std::min(split_queries * problem.heads, most) * shares, most);
   };
 
   if (problem.batch_invariant) {
     const int longest_decode = kStripRows / tiling.pack;
     if (dense && problem.q_rows > longest_decode) return {};
-    return {.rows = rows_for(std::min(queries, std::int64_t{problem.batch} * longest_decode),
-                             Splitting::invariant(tiling, workers).shares(blocks, true),
-                             kMostPartialRows)};
+    const std::int64_t requests = problem.batch;
+    const std::int64_t rows =
+        rows_for(std::min(queries, requests * longest_decode),
+                 Splitting::invariant(tiling, workers).shares(blocks, true, problem.heads),
+                 requests * Splitting::kInvariantRows);
+    if (rows > kMostPartialRows) {  // Another kernel would run, but its bits would differ.
+      throw InvalidArgument("batch_invariant needs too large a workspace for " +
+                            std::to_string(requests) + " requests; give at most " +
+                            std::to_string(kMostPartialRows / Splitting::kInvariantRows));
+    }
+    return {.rows = static_cast<int>(rows)};
   }
   const int row_bytes = (problem.value_dim + 2) * static_cast<int>(sizeof(float));
   const int fine_rounds =
       std::clamp(kMostBytes / (workers * kStripRows * row_bytes), 1, Splitting::kFineRounds);
-  return {.rows = rows_for(queries, blocks / Splitting::kLeastDecodeBlocks,
-                           Splitting::most_partial_rows(workers, fine_rounds, config.rows())),
+  const int most = Splitting::most_partial_rows(workers, fine_rounds, config.rows());
+  return {.rows = static_cast<int>(rows_for(queries, blocks / Splitting::kLeastDecodeBlocks, most)),
           .fine_rounds = fine_rounds};
 }
 

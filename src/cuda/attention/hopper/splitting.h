@@ -29,7 +29,7 @@ struct Demand {
         rows(tiling.rows_of(request) * tiling.groups.value()),
         longest(tiling.blocks_over(tiling.most_keys(request))),
         decodes(tiling.rows_of(request) <= kStripRows) {
-    const int shortest = tiling.blocks_over(tiling.keys_of(request, 0).end);
+    const int shortest = decodes ? longest : tiling.blocks_over(tiling.keys_of(request, 0).end);
     load.tiles = static_cast<float>(tiles);
     load.blocks = load.tiles * static_cast<float>(longest + min(shortest, longest)) / 2;
   }
@@ -44,13 +44,20 @@ struct Splitting {
   static constexpr int kLeastDecodeBlocks = 2;
   static constexpr int kLeastPrefillBlocks = 8;
 
+  /// Under batch_invariant: the keys in a share, and the most partial rows for one request.
+  static constexpr float kInvariantKeys = 512;
+  static constexpr int kInvariantRows = 2048;
+
   float decode_density = 0;  ///< Shares for each block.
   float prefill_density = 0;
   int limit = kMaxLength;
+  float most_rows = kMaxLength;  ///< Partial ones, for a request.
 
   /// Looks at nothing but the request. One long request still fills the card.
   static TW_HOST_DEVICE Splitting invariant(const Tiling& tiling, int workers) {
-    return {.decode_density = 0.25F, .limit = max(workers / tiling.groups, 1)};
+    return {.decode_density = static_cast<float>(tiling.keys.value()) / kInvariantKeys,
+            .limit = max(workers / tiling.groups, 1),
+            .most_rows = kInvariantRows};
   }
 
   /// No share is under a worker's fair part of the load, so that a small launch becomes one round.
@@ -67,16 +74,18 @@ struct Splitting {
             .prefill_density = density};
   }
 
-  /// The most partial rows that balanced() makes. An average tile is at least half the longest.
+  /// The most partial rows that balanced() makes. An average prefill tile is at least half as long
+  /// as the longest.
   static constexpr int most_partial_rows(int workers, int fine_rounds, int tile_rows) {
     return (workers + (workers / 32) + 1) * max(fine_rounds * kStripRows, 2 * tile_rows);
   }
 
-  [[nodiscard]] TW_HOST_DEVICE int shares(int blocks, bool decodes) const {
+  [[nodiscard]] TW_HOST_DEVICE int shares(int blocks, bool decodes, int rows) const {
     constexpr float kRoundingSlack = 1.001F;
     const float wanted = static_cast<float>(blocks) * (decodes ? decode_density : prefill_density);
     const int most = decodes ? blocks / kLeastDecodeBlocks : blocks / kLeastPrefillBlocks;
-    return max(min(static_cast<int>(wanted * kRoundingSlack), min(most, limit)), 1);
+    const float room = quick_quotient(most_rows + 0.5F, static_cast<float>(max(rows, 1)));
+    return max(min(static_cast<int>(min(wanted * kRoundingSlack, room)), min(most, limit)), 1);
   }
 };
 
@@ -97,7 +106,7 @@ TW_HOST_DEVICE Splitting choose_splitting(const Tiling& tiling, const Load& load
 TW_HOST_DEVICE PlannedRequest plan_request(const Request& request, const Demand& demand,
                                            const Splitting& splitting, const Load& load,
                                            int workers) {
-  const int shares = splitting.shares(demand.longest, demand.decodes);
+  const int shares = splitting.shares(demand.longest, demand.decodes, demand.rows);
   // Long is more than a third of a worker's fair part.
   const bool is_long = static_cast<float>(demand.longest) * static_cast<float>(3 * workers) >
                        load.blocks * static_cast<float>(shares);
