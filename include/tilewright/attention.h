@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <variant>
 
 #include "tilewright/context.h"
 #include "tilewright/export.h"
@@ -52,10 +51,8 @@ struct VarlenAttentionArguments {
   AttentionOptions options;
 };
 
-/// Stored value x scale = true value. A tensor is fp32, with one value, [Hkv] or [B,Hkv].
-using Scale = std::variant<float, TensorView>;
-
-/// Packed queries over keys and values that lie in pages of a pool.
+/// Packed queries over keys and values that lie in pages of a pool. A scale tensor has one value,
+/// [Hkv] or [B,Hkv].
 struct PagedAttentionArguments {
   TensorView q;                   ///< [Tq,H,D]
   TensorView k_cache;             ///< [pages,page_size,Hkv,D]

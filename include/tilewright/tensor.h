@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <string_view>
+#include <variant>
 
 #include "tilewright/export.h"
 
@@ -73,5 +74,8 @@ struct TensorView {
   /// The same memory with two dimensions exchanged: [B,S,H,D] becomes [B,H,S,D].
   [[nodiscard]] TILEWRIGHT_API TensorView transposed(int first, int second) const;
 };
+
+/// Stored value x scale = true value. A tensor of scales is fp32.
+using Scale = std::variant<float, TensorView>;
 
 }  // namespace tilewright

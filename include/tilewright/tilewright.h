@@ -5,6 +5,7 @@
 #include "tilewright/attention.h"
 #include "tilewright/context.h"
 #include "tilewright/error.h"
+#include "tilewright/gemm.h"
 #include "tilewright/info.h"
 #include "tilewright/operators.h"
 #include "tilewright/selftest.h"

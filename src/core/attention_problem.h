@@ -5,12 +5,11 @@
 #include <cstdint>
 
 #include "core/host_device.h"
+#include "core/indices.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright {
 
-/// The most rows, or keys, that a call may have. Sums of two positions then fit an int.
-inline constexpr int kMaxLength = (1 << 30) - (1 << 16);
 inline constexpr int kMaxDim = 576;
 inline constexpr int kMaxValueDim = 512;
 
@@ -28,22 +27,6 @@ struct Strided {
   }
 };
 
-/// An int32 or int64 vector or table, whose values nobody has checked.
-struct Indices {
-  const void* data = nullptr;
-  std::int64_t row = 0, column = 0;
-  bool wide = false;
-
-  [[nodiscard]] TW_HOST_DEVICE std::int64_t at(std::int64_t r, std::int64_t c = 0) const {
-    const std::int64_t offset = (r * row) + (c * column);
-    return wide ? static_cast<const std::int64_t*>(data)[offset]
-                : static_cast<const std::int32_t*>(data)[offset];
-  }
-  [[nodiscard]] TW_HOST_DEVICE int clamped(std::int64_t r, int lowest, int highest) const {
-    return static_cast<int>(clamp<std::int64_t>(at(r), lowest, highest));
-  }
-};
-
 /// A quantisation scale: one number, or fp32 values by request and KV head.
 struct HeadScale {
   const float* data = nullptr;
@@ -54,13 +37,6 @@ struct HeadScale {
     return data != nullptr ? data[(request * batch) + (kv_head * head)] : value;
   }
   [[nodiscard]] TW_HOST_DEVICE bool is_one() const { return data == nullptr && value == 1.0F; }
-};
-
-/// The half-open range [begin, end). It is empty if end <= begin.
-struct Range {
-  int begin = 0, end = 0;
-
-  [[nodiscard]] TW_HOST_DEVICE constexpr int size() const { return end > begin ? end - begin : 0; }
 };
 
 /// Where one request's rows lie. Both starts are 0 in a dense problem, `kv_start` in a paged one.

@@ -26,6 +26,9 @@ struct OperatorInfo {
   Backend backend = Backend::kReference;
   int tile_rows = 0, tile_columns = 0;  ///< In attention: queries and keys.
   int stages = 1, cluster = 1;
+  int tile_depth = 0;  ///< In a product: how much of K one stage holds.
+  int band = 1;        ///< In a product: tiles are taken in bands of this many rows of tiles.
+  int splits = 1;      ///< In a product: how many blocks share a tile's K. 0 means stream-K.
 };
 
 /// What a launch needs besides its problem. The target's device is already current.

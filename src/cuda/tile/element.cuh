@@ -38,7 +38,8 @@ TW_DEVICE float narrow(double value) {
 }
 
 /// One value of a tensor whose float type is known only at run time.
-TW_DEVICE float load_float(const Strided& tensor, std::int64_t offset) {
+template <class Tensor>
+TW_DEVICE float load_float(const Tensor& tensor, std::int64_t offset) {
   switch (tensor.dtype) {
     case DType::kFloat16:
       return __half2float(static_cast<const Half*>(tensor.data)[offset]);

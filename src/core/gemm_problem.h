@@ -1,0 +1,100 @@
+// One validated description of dense, batched and grouped products, shared by every back end.
+// It is plain data, so kernels take it by value.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "core/host_device.h"
+#include "core/indices.h"
+#include "tilewright/gemm.h"
+#include "tilewright/tensor.h"
+
+namespace tilewright {
+
+/// The side of a block that shares one scale.
+inline constexpr int kScaleBlock = 128;
+
+/// A tensor as (batch, row, column), with strides in elements. The stride of a dimension that is
+/// absent or broadcast, or has one element, is 0.
+struct Matrix {
+  void* data = nullptr;  ///< Null if the tensor was not given.
+  std::int64_t batch = 0, row = 0, column = 0;
+  DType dtype = DType::kFloat32;
+
+  [[nodiscard]] TW_HOST_DEVICE std::int64_t offset(std::int64_t b, std::int64_t r,
+                                                   std::int64_t c) const {
+    return (b * batch) + (r * row) + (c * column);
+  }
+};
+
+/// An operand's scales. A `line` is a row of a or a column of b.
+struct OperandScale {
+  const float* data = nullptr;  ///< Null if there are none, or if a number went into alpha.
+  std::int64_t batch = 0, line = 0, depth = 0;  ///< Strides; 0 where the scale does not vary.
+  int line_shift = 0;                           ///< 7 if 128 lines share a scale.
+
+  /// Then it applies to each block's sum, and not to the whole product.
+  [[nodiscard]] TW_HOST_DEVICE bool varies_with_depth() const { return depth != 0; }
+
+  [[nodiscard]] TW_HOST_DEVICE float at(int b, int l, int block = 0) const {
+    if (data == nullptr) return 1.0F;
+    return data[(b * batch) + ((l >> line_shift) * line) + (block * depth)];
+  }
+};
+
+/// Makes one column of the output from two of the product, as MoeOptions describes.
+struct Gate {
+  enum class Layout : std::uint8_t { kNone, kHalves, kInterleaved };
+
+  Layout layout = Layout::kNone;
+  float limit = std::numeric_limits<float>::infinity();
+  float silu_alpha = 1.0F;
+  float up_offset = 0.0F;
+};
+
+/// out = activation(alpha * scales * a b + bias + beta * c), or that through a gate.
+///
+/// a and b are both fp16, both bf16, both fp32, each e4m3 or e5m2, or both int8. out is fp16, bf16,
+/// fp32 or (saturating) fp8; bias and c are fp16, bf16 or fp32. Only int8 has an int32 out, and
+/// then no scales, alpha is 1, beta is 0 or 1, bias and c are int32, and the activation is none or
+/// ReLU: that arithmetic is exact and wraps. Only fp8 has scales that vary with depth.
+struct GemmProblem {
+  int batch = 1;    ///< Products, or groups.
+  int rows = 0;     ///< Of each product, or of all groups together.
+  int columns = 0;  ///< Of b. Under a gate, out has half as many.
+  int depth = 0;
+
+  Matrix a;     ///< By (batch, row, depth). Groups share it: their batch stride is 0, as is out's.
+  Matrix b;     ///< By (batch, depth, column).
+  Matrix out;   ///< It overlaps no input, except that it may be exactly c.
+  Matrix bias;  ///< By (batch, row, column of b), with the row's or the column's stride 0.
+  Matrix c;     ///< Null if beta is 0, and in grouped products.
+  OperandScale a_scale, b_scale;
+
+  bool grouped = false;
+  Indices offsets;
+
+  float alpha = 1.0F, beta = 0.0F;
+  Activation activation = Activation::kNone;
+  Gate gate;  ///< Only in grouped products.
+
+  [[nodiscard]] TW_HOST_DEVICE bool gated() const { return gate.layout != Gate::Layout::kNone; }
+  [[nodiscard]] TW_HOST_DEVICE int out_columns() const { return gated() ? columns / 2 : columns; }
+
+  /// The columns of b behind a column of a gated output.
+  [[nodiscard]] TW_HOST_DEVICE int gate_column(int column) const {
+    return gate.layout == Gate::Layout::kHalves ? column : 2 * column;
+  }
+  [[nodiscard]] TW_HOST_DEVICE int up_column(int column) const {
+    return gate.layout == Gate::Layout::kHalves ? column + (columns / 2) : (2 * column) + 1;
+  }
+
+  /// A group starts where the one before it ends. Whatever the offsets hold, groups lie inside the
+  /// tensors and do not overlap.
+  [[nodiscard]] TW_HOST_DEVICE int group_end(int group, int begin) const {
+    return offsets.clamped(group, begin, rows);
+  }
+};
+
+}  // namespace tilewright

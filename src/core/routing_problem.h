@@ -1,0 +1,33 @@
+// The two steps of an expert layer that are not products, as plain data for every back end.
+// A `choice` is one of a token's top_k experts: token * top_k + k.
+#pragma once
+
+#include <cstdint>
+
+#include "core/gemm_problem.h"
+
+namespace tilewright {
+
+/// Sorts the choices by expert, stably, and copies each one's token to its sorted row.
+struct GatherProblem {
+  int tokens = 0, top_k = 0, experts = 0, hidden = 0;
+  Indices expert_ids;  ///< By (token, k).
+  Matrix x;            ///< By (token, column).
+
+  std::int32_t* offsets = nullptr;        ///< [experts]: receives where each expert's rows end.
+  std::int32_t* row_of_choice = nullptr;  ///< Receives -1 where the id names no expert.
+  Matrix rows;  ///< x's type, or e4m3. Each row is contiguous and starts at a multiple of 16 bytes.
+  Matrix scales;  ///< For e4m3 rows: as a QuantizeProblem's, for blocks of 1 x 128.
+};
+
+/// out[token] = the sum of weight * rows[row_of_choice], in fp32 and in the order of k. A choice
+/// with no row adds nothing, whatever its weight.
+struct CombineProblem {
+  int tokens = 0, top_k = 0, hidden = 0;
+  const std::int32_t* row_of_choice = nullptr;
+  Matrix weights;  ///< Any float type, by (token, k).
+  Matrix rows;     ///< out's type. Each row is contiguous and starts at a multiple of 16 bytes.
+  Matrix out;      ///< fp16, bf16 or fp32, by (token, column).
+};
+
+}  // namespace tilewright

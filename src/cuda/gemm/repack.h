@@ -1,0 +1,14 @@
+// Copies an operand that a kernel cannot read where it lies.
+#pragma once
+
+#include "core/gemm_problem.h"
+#include "core/operator.h"
+
+namespace tilewright::cuda {
+
+/// `from` has any strides and alignment, and values of one or two bytes. The rows of `to` are
+/// contiguous, and start at multiples of 16 bytes; their padding may receive anything.
+void repack(const Matrix& from, const Matrix& to, int batch, int rows, int columns,
+            const Launch& launch);
+
+}  // namespace tilewright::cuda
