@@ -6,7 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
-#include <memory>
 
 #include "core/floats.h"
 #include "core/host_device.h"
@@ -78,10 +77,8 @@ void run(const AttentionProblem& problem, const Kernels& kernels, const Launch& 
     clear_rows(problem, kernels, {.begin = used.end, .end = problem.q_rows});
   }
 
-  void* workspace = launch.workspace;
-  std::size_t space = attention_workspace_size(problem, launch.target);
-  auto* scratch = static_cast<float*>(std::align(kCacheLine, space - kCacheLine, workspace, space));
   const int threads = threads_for(problem, launch.target);
+  float* scratch = aligned_floats(launch.workspace, threads * scratch_floats(problem));
   std::atomic<std::int64_t> tickets = 0;
 #pragma omp parallel num_threads(threads) default(none) \
     shared(problem, kernels, threads, tickets, scratch)

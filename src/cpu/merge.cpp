@@ -38,7 +38,7 @@ void merge_row(const MergeProblem& problem, const Kernels& kernels, std::int64_t
       if (lse == kEmpty) return;  // Its output may hold anything.
       const auto weight = static_cast<float>(std::exp(lse - origin) / total);
       kernels.read(part(tensor), side.data());
-      for (int d = 0; d < count; ++d) sums[d] += weight * side[d];
+      add_multiple(weight, side.data(), sums.data(), count);
     };
     std::fill_n(sums.begin(), count, 0.0F);
     add(problem.out_a, lse_a);

@@ -42,7 +42,7 @@ class CpuOperator final : public Operator<Problem> {
 
   [[nodiscard]] std::string_view refusal(const Problem& /*problem*/,
                                          const Target& /*target*/) const override {
-    return set_.available ? "" : "this processor lacks the instruction set";
+    return set_.refusal();
   }
 
   /// These operators differ only in their lanes, so a rough rate is enough.
@@ -78,6 +78,9 @@ void add_operators(OperatorList<Problem>& list) {
 template void add_operators(OperatorList<AttentionProblem>&);
 template void add_operators(OperatorList<CacheWriteProblem>&);
 template void add_operators(OperatorList<MergeProblem>&);
+template void add_operators(OperatorList<QuantizeProblem>&);
+template void add_operators(OperatorList<GatherProblem>&);
+template void add_operators(OperatorList<CombineProblem>&);
 
 std::string_view instruction_set() {
   const std::vector<InstructionSet> sets = instruction_sets();

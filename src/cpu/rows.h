@@ -1,22 +1,51 @@
-// Addresses rows of a caller's tensors for the kernels.
+// Addresses rows of a caller's tensors for the kernels, and does light arithmetic on rows of fp32.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <utility>
 
-#include "core/attention_problem.h"
+#include "core/gemm_problem.h"
 #include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {
 
 inline constexpr int kCacheLine = 64;
 
-/// `count` columns of a tensor, from the element at `offset`.
-inline Row row_of(const Strided& tensor, std::int64_t offset, int count) {
+/// A workspace of one cache line more than `floats` holds them from a line's start.
+inline float* aligned_floats(void* workspace, std::size_t floats) {
+  std::size_t space = (floats * sizeof(float)) + kCacheLine;
+  return static_cast<float*>(std::align(kCacheLine, space - kCacheLine, workspace, space));
+}
+
+/// `count` columns of a Strided or a Matrix, from the element at `offset`.
+template <class Tensor>
+Row row_of(const Tensor& tensor, std::int64_t offset, int count) {
   return {.data = static_cast<std::byte*>(tensor.data) + (offset * size_of(tensor.dtype)),
           .dtype = tensor.dtype,
           .stride = tensor.column,
           .count = count};
+}
+
+inline Matrix transposed(Matrix matrix) {
+  std::swap(matrix.row, matrix.column);
+  return matrix;
+}
+
+inline void scale_by(float factor, float* values, int count) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) values[i] *= factor;
+}
+
+inline void multiply_by(const float* factors, float* values, int count) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) values[i] *= factors[i];
+}
+
+inline void add_multiple(float factor, const float* terms, float* sums, int count) {
+#pragma omp simd
+  for (int i = 0; i < count; ++i) sums[i] += factor * terms[i];
 }
 
 /// Always inlined, or the compiler would drop the call as having no effect.

@@ -6,8 +6,11 @@
 
 #include "core/attention_problem.h"
 #include "core/cache_write_problem.h"
+#include "core/gemm_problem.h"
 #include "core/merge_problem.h"
 #include "core/operator.h"
+#include "core/quantize_problem.h"
+#include "core/routing_problem.h"
 #include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {
@@ -17,6 +20,12 @@ std::size_t attention_workspace_size(const AttentionProblem& problem, const Targ
 void run(const AttentionProblem& problem, const Kernels& kernels, const Launch& launch);
 void run(const CacheWriteProblem& problem, const Kernels& kernels, const Launch& launch);
 void run(const MergeProblem& problem, const Kernels& kernels, const Launch& launch);
+void run(const QuantizeProblem& problem, const Kernels& kernels, const Launch& launch);
+void run(const GatherProblem& problem, const Kernels& kernels, const Launch& launch);
+void run(const CombineProblem& problem, const Kernels& kernels, const Launch& launch);
+
+/// A problem of one row, on the calling thread.
+void quantize_row(const QuantizeProblem& problem, const Kernels& kernels);
 
 /// Query rows in all requests and heads.
 inline double total_rows(const AttentionProblem& problem) {
@@ -33,6 +42,19 @@ inline double steps(const CacheWriteProblem& problem) {
 }
 inline double steps(const MergeProblem& problem) {
   return 2.0 * problem.batch * problem.heads * problem.rows * problem.dim;
+}
+inline double steps(const GemmProblem& problem) {
+  const double copies = problem.grouped ? 1 : problem.batch;
+  return copies * problem.rows * problem.columns * (problem.depth + 1);
+}
+inline double steps(const QuantizeProblem& problem) {
+  return 4.0 * problem.batch * problem.rows * problem.columns;
+}
+inline double steps(const GatherProblem& problem) {
+  return 1.0 * problem.tokens * problem.top_k * (problem.hidden + 1);
+}
+inline double steps(const CombineProblem& problem) {
+  return 1.0 * problem.tokens * (problem.top_k + 1) * problem.hidden;
 }
 
 /// A small problem is done before other threads would wake.

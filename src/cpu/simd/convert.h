@@ -72,6 +72,8 @@ static void read(const Row& from, float* to) {
   };
   if (from.dtype == DType::kBool) {
     convert(static_cast<const std::uint8_t*>(from.data));
+  } else if (from.dtype == DType::kInt8) {
+    convert(static_cast<const std::int8_t*>(from.data));
   } else {
     host::with_floats(from.dtype, from.data, convert);
   }

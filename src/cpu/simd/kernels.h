@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdint>
 
+#include "tilewright/gemm.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright::cpu {
@@ -30,6 +31,20 @@ struct Block {
   const float* data;
   int stride, keys, dim;
 };
+
+/// Part of a product's operand in fp32. Rows are padded with zeros to whole vectors.
+struct Slice {
+  const float* data;
+  std::int64_t stride;
+  int rows, columns;
+};
+
+/// The most rows that the second slice of `add_products` and of `add_dots` may have.
+inline constexpr int kProductDepth = 128;
+inline constexpr int kDotColumns = 4;
+
+/// With no more rows than this, a product is bound by reading b, and nothing is worth packing.
+inline constexpr int kFewRows = 8;
 
 /// A few query rows and their running softmax. Scores are stored as [key][width], with a lane for
 /// each query, so that softmax never reduces across a vector.
@@ -80,6 +95,13 @@ struct Kernels {
   void (*softmax)(Panel& panel, const Logits& logits, int keys, float* scores);
   /// sums = sums * rescale + weights . values
   void (*accumulate)(const Panel& panel, const Block& values, const float* weights);
+
+  /// sums += a b. Each row of `sums` has room for whole vectors.
+  void (*add_products)(const Slice& a, const Slice& b, float* sums, int stride);
+  /// sums += a b^T
+  void (*add_dots)(const Slice& a, const Slice& b, float* sums, int stride);
+  /// In place. `values` has room for whole vectors.
+  void (*activate)(Activation activation, float silu_alpha, float* values, int count);
 };
 
 extern const Kernels kBaselineKernels;

@@ -21,7 +21,7 @@ struct Product {
   std::ptrdiff_t scalar_row, scalar_step;
   const float* vectors;
   float* result;
-  std::ptrdiff_t stride;  ///< Of both `vectors` and `result`.
+  std::ptrdiff_t vector_step, result_row;
   int rows, depth;
   const float* rescale;
 };
@@ -39,14 +39,14 @@ template <Update kUpdate, int kRows, int kVectors>
       for (int v = 0; v < kVectors; ++v) sums[row][v] += scalar * load(vectors + (v * kLanes));
     }
     scalars += product.scalar_step;
-    vectors += product.stride;
+    vectors += product.vector_step;
   }
 
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      float* result = product.result + ((first_row + row) * product.stride) + (v * kLanes);
+      float* result = product.result + ((first_row + row) * product.result_row) + (v * kLanes);
       Vector sum = sums[row][v];
       if constexpr (kUpdate == Update::kAdd) {
         sum += load(result);
@@ -113,7 +113,8 @@ static void score(const Panel& panel, const Block& keys, float* scores) {
                    .scalar_step = 1,
                    .vectors = panel.queries + (d * panel.width),
                    .result = scores,
-                   .stride = panel.width,
+                   .vector_step = panel.width,
+                   .result_row = panel.width,
                    .rows = keys.keys,
                    .depth = min(kChunk, keys.dim - d)};
   };
@@ -129,7 +130,8 @@ static void accumulate(const Panel& panel, const Block& values, const float* wei
                                       .scalar_step = kLanes,
                                       .vectors = values.data + d,
                                       .result = panel.sums + d,
-                                      .stride = values.stride,
+                                      .vector_step = values.stride,
+                                      .result_row = values.stride,
                                       .rows = panel.rows,
                                       .depth = values.keys,
                                       .rescale = panel.rescale.data()},
@@ -142,7 +144,8 @@ static void accumulate(const Panel& panel, const Block& values, const float* wei
                                      .scalar_step = values.stride,
                                      .vectors = weights,
                                      .result = panel.sums,
-                                     .stride = panel.width,
+                                     .vector_step = panel.width,
+                                     .result_row = panel.width,
                                      .rows = values.dim,
                                      .depth = values.keys,
                                      .rescale = panel.rescale.data()},

@@ -1,7 +1,9 @@
 // The kernels for the instruction set being compiled for. One source file for each set includes it.
 #pragma once
 
+#include "cpu/simd/activation.h"
 #include "cpu/simd/convert.h"
+#include "cpu/simd/gemm.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/products.h"
 #include "cpu/simd/softmax.h"
@@ -17,6 +19,9 @@ constexpr Kernels kTable{
     .score = score,
     .softmax = softmax,
     .accumulate = accumulate,
+    .add_products = add_products,
+    .add_dots = add_dots,
+    .activate = activate,
 };
 
 }  // namespace tilewright::cpu

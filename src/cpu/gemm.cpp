@@ -1,0 +1,167 @@
+// The operators for products. Each cuts the output into tiles of its own size, and deals them to
+// threads as those come free.
+#include <omp.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "core/host_device.h"
+#include "cpu/gemm_tile.h"
+#include "cpu/operators.h"
+#include "cpu/rows.h"
+#include "cpu/run.h"
+
+namespace tilewright::cpu {
+namespace {
+
+/// Every instruction set's panels divide this many columns.
+constexpr int kColumnUnit = kMaxPanelRows;
+
+constexpr std::array kTilings{
+    Tiling{.rows = 24, .columns = 768, .depth = 1024},
+    Tiling{.rows = 96, .columns = 384, .depth = 512},
+    Tiling{.rows = 192, .columns = 384, .depth = 256},
+    Tiling{.rows = 384, .columns = 192, .depth = 128},
+};
+static_assert(std::ranges::all_of(kTilings, [](const Tiling& tiling) {
+  return tiling.rows <= kMaxTileRowsOfProduct && tiling.columns <= kMaxTileColumns &&
+         tiling.depth <= kMaxTileDepth && tiling.depth % kScaleBlock == 0 &&
+         tiling.columns % (2 * kColumnUnit) == 0;
+}));
+
+/// Products or groups that have rows. The host does not read offsets to plan, so this is a bound.
+double busy_groups(const GemmProblem& problem) {
+  return problem.grouped ? max(1, min(problem.batch, problem.rows)) : problem.batch;
+}
+
+double rows_in_a_group(const GemmProblem& problem) {
+  return problem.grouped ? problem.rows / busy_groups(problem) : problem.rows;
+}
+
+/// Columns of the output in a tile. Wide tiles convert a least often, but threads need equal
+/// shares.
+int tile_columns_for(const GemmProblem& problem, const Tiling& tiling, int threads) {
+  const int columns = problem.out_columns();
+  const double bands = busy_groups(problem) * std::ceil(rows_in_a_group(problem) / tiling.rows);
+  int tiles = ceil_div(columns, problem.gated() ? tiling.columns / 2 : tiling.columns);
+  if (bands * tiles < 4.0 * threads) tiles = round_up(tiles, threads);
+  return round_up(ceil_div(columns, tiles), kColumnUnit);
+}
+
+/// Takes tiles until none is left. Tickets only rise, so each thread passes over the groups once.
+void work(const GemmProblem& problem, const Kernels& kernels, const Tiling& tiling,
+          int tile_columns, std::atomic<std::int64_t>& tickets, float* scratch) {
+  const int columns = problem.out_columns();
+  std::int64_t ticket = tickets++;
+  std::int64_t first = 0;
+  Range rows{.begin = 0, .end = problem.grouped ? 0 : problem.rows};
+  for (int batch = 0; batch < problem.batch; ++batch) {
+    if (problem.grouped) rows = {.begin = rows.end, .end = problem.group_end(batch, rows.end)};
+    const std::int64_t bands = ceil_div(rows.size(), tiling.rows);
+    const std::int64_t end = first + (bands * ceil_div(columns, tile_columns));
+    for (; ticket < end; ticket = tickets++) {
+      // Neighbouring tickets share their columns of b, which then come from memory once.
+      const int row = rows.begin + (static_cast<int>((ticket - first) % bands) * tiling.rows);
+      const int column = static_cast<int>((ticket - first) / bands) * tile_columns;
+      compute(problem, kernels, tiling,
+              {.batch = batch,
+               .rows = {.begin = row, .end = min(rows.end, row + tiling.rows)},
+               .columns = {.begin = column, .end = min(columns, column + tile_columns)}},
+              scratch);
+    }
+    first = end;
+  }
+}
+
+void clear_rows_past_groups(const GemmProblem& problem) {
+  int used = 0;
+  for (int group = 0; group < problem.batch; ++group) used = problem.group_end(group, used);
+  const Matrix& out = problem.out;
+  const int size = size_of(out.dtype);
+  const int run = out.column == 1 ? problem.out_columns() : 1;
+  for (int row = used; row < problem.rows; ++row) {
+    for (int column = 0; column < problem.out_columns(); column += run) {
+      std::fill_n(static_cast<std::byte*>(out.data) + (out.offset(0, row, column) * size),
+                  std::int64_t{run} * size, std::byte{0});
+    }
+  }
+}
+
+class GemmOperator final : public Operator<GemmProblem> {
+ public:
+  GemmOperator(const InstructionSet& set, const Tiling& tiling)
+      : Operator({.name = "cpu." + std::string(set.name) + "." + std::to_string(tiling.rows) + "x" +
+                          std::to_string(tiling.columns) + "x" + std::to_string(tiling.depth),
+                  .backend = Backend::kCpu,
+                  .tile_rows = tiling.rows,
+                  .tile_columns = tiling.columns,
+                  .tile_depth = tiling.depth}),
+        set_(set),
+        tiling_(tiling) {}
+
+  [[nodiscard]] std::string_view refusal(const GemmProblem& /*problem*/,
+                                         const Target& /*target*/) const override {
+    return set_.refusal();
+  }
+
+  /// Operators differ in their bits, so threads must not change their order.
+  [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
+    constexpr double kCyclesPerMicrosecond = 3000;
+    const double rows = rows_in_a_group(problem);
+    const double columns = problem.columns;
+    const double depth = problem.depth;
+    const bool dots = runs_along_depth(problem);
+
+    // In cycles. A conversion pays for each element, and for each run of them that it starts.
+    const auto conversion = [](double run) { return 0.3 + (60 / run); };
+    const double a =
+        rows * depth * std::ceil(columns / tiling_.columns) * conversion(tiling_.depth);
+    const double b = columns * depth * std::ceil(rows / tiling_.rows) *
+                     (dots ? conversion(tiling_.depth) : 0.3 + conversion(tiling_.columns));
+    const double reductions = dots ? 3 * rows * columns * std::ceil(depth / tiling_.depth) : 0;
+    const double arithmetic = rows * columns * (depth + 1) / (2.0 * set_.kernels->lanes);
+    return busy_groups(problem) * (a + b + reductions + arithmetic) /
+           (kCyclesPerMicrosecond * target.processors);
+  }
+
+  [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,
+                                           const Target& target) const override {
+    return (threads_for(problem, target) * scratch_floats(problem, tiling_) * sizeof(float)) +
+           kCacheLine;
+  }
+
+  void run(const GemmProblem& problem, const Launch& launch) const override {
+    if (problem.grouped) clear_rows_past_groups(problem);
+    const int threads = threads_for(problem, launch.target);
+    const std::size_t floats = scratch_floats(problem, tiling_);
+    float* scratch = aligned_floats(launch.workspace, threads * floats);
+    const int tile_columns = tile_columns_for(problem, tiling_, threads);
+    std::atomic<std::int64_t> tickets = 0;
+#pragma omp parallel num_threads(threads) default(none) \
+    shared(problem, tile_columns, tickets, scratch, floats)
+    work(problem, *set_.kernels, tiling_, tile_columns, tickets,
+         scratch + (omp_get_thread_num() * floats));
+  }
+
+ private:
+  InstructionSet set_;
+  Tiling tiling_;
+};
+
+}  // namespace
+
+void add_operators(OperatorList<GemmProblem>& list) {
+  for (const InstructionSet& set : instruction_sets()) {
+    for (const Tiling& tiling : kTilings)
+      list.push_back(std::make_unique<GemmOperator>(set, tiling));
+  }
+}
+
+}  // namespace tilewright::cpu

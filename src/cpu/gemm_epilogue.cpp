@@ -1,0 +1,107 @@
+#include "cpu/gemm_epilogue.h"
+
+#include <array>
+#include <cstdint>
+
+#include "core/host_device.h"
+#include "cpu/rows.h"
+
+namespace tilewright::cpu {
+namespace {
+
+using Line = std::array<float, kMaxTileColumns>;
+
+/// Unsigned sums wrap.
+void finish_integers(const GemmProblem& problem, const ProductTile& tile, const TileSums& sums) {
+  for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+    const std::uint32_t* totals = sums.totals + ((row - tile.rows.begin) * sums.stride);
+    for (int column = tile.columns.begin; column < tile.columns.end; ++column) {
+      const auto element = [&](const Matrix& matrix) -> std::int32_t& {
+        return static_cast<std::int32_t*>(matrix.data)[matrix.offset(tile.batch, row, column)];
+      };
+      std::uint32_t total = totals[column - tile.columns.begin];
+      if (problem.bias.data != nullptr) total += element(problem.bias);
+      if (problem.c.data != nullptr) total += element(problem.c);
+      const auto value = static_cast<std::int32_t>(total);
+      element(problem.out) = problem.activation == Activation::kRelu ? max(value, 0) : value;
+    }
+  }
+}
+
+/// What is left of a scale once those that vary with depth have gone into the operands.
+float final_scale(const OperandScale& scale, int batch, int line) {
+  return scale.varies_with_depth() ? 1.0F : scale.at(batch, line);
+}
+
+/// alpha * scales * sums + bias + beta * c
+void apply_linear_terms(const GemmProblem& problem, const Kernels& kernels, const ProductTile& tile,
+                        const Part& part, const TileSums& sums) {
+  const int count = part.columns.size();
+  const bool scaled = problem.b_scale.data != nullptr;
+  Line scales;
+  for (int i = 0; scaled && i < count; ++i)
+    scales[i] = final_scale(problem.b_scale, tile.batch, part.columns.begin + i);
+
+  Line terms;
+  for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+    const std::int64_t start = ((row - tile.rows.begin) * sums.stride) + part.place;
+    float* values = sums.values + start;
+    for (int i = 0; sums.totals != nullptr && i < count; ++i)
+      values[i] = static_cast<float>(static_cast<std::int32_t>(sums.totals[start + i]));
+    const float factor = problem.alpha * final_scale(problem.a_scale, tile.batch, row);
+    if (factor != 1) scale_by(factor, values, count);
+    if (scaled) multiply_by(scales.data(), values, count);
+
+    const auto add = [&](float weight, const Matrix& matrix) {
+      if (matrix.data == nullptr) return;
+      kernels.read(row_of(matrix, matrix.offset(tile.batch, row, part.columns.begin), count),
+                   terms.data());
+      add_multiple(weight, terms.data(), values, count);
+    };
+    add(1.0F, problem.bias);
+    add(problem.beta, problem.c);
+  }
+}
+
+/// Leaves the results at the start of `values`.
+void apply_gate(const GemmProblem& problem, const Kernels& kernels, float* values, int up_place,
+                int count) {
+  const Gate& gate = problem.gate;
+  const bool interleaved = gate.layout == Gate::Layout::kInterleaved;
+  const std::int64_t step = interleaved ? 2 : 1;
+  const float* raw_ups = values + (interleaved ? 1 : up_place);
+  Line ups;
+  for (int i = 0; i < count; ++i) {
+    ups[i] = clamp(raw_ups[i * step], -gate.limit, gate.limit) + gate.up_offset;
+    values[i] = min(values[i * step], gate.limit);
+  }
+  kernels.activate(problem.activation, gate.silu_alpha, values, count);
+  multiply_by(ups.data(), values, count);
+}
+
+}  // namespace
+
+void finish(const GemmProblem& problem, const Kernels& kernels, const ProductTile& tile,
+            const TileSums& sums) {
+  const Matrix& out = problem.out;
+  if (out.dtype == DType::kInt32) {
+    finish_integers(problem, tile, sums);
+    return;
+  }
+  const std::array parts = parts_of(problem, tile.columns);
+  for (const Part& part : parts) {
+    if (part.columns.size() > 0) apply_linear_terms(problem, kernels, tile, part, sums);
+  }
+  const int count = tile.columns.size();
+  for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+    float* values = sums.values + ((row - tile.rows.begin) * sums.stride);
+    if (problem.gated()) {
+      apply_gate(problem, kernels, values, parts[1].place, count);
+    } else {
+      kernels.activate(problem.activation, problem.gate.silu_alpha, values, count);
+    }
+    kernels.write(values, row_of(out, out.offset(tile.batch, row, tile.columns.begin), count));
+  }
+}
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,43 @@
+// One thread's unit of a product: a tile of the output, summed over the whole depth. docs/cpu.md
+// explains the layout.
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+
+#include "core/gemm_problem.h"
+#include "cpu/simd/kernels.h"
+
+namespace tilewright::cpu {
+
+/// A tile's largest extents, and how much of the depth it converts at a time.
+struct Tiling {
+  int rows, columns, depth;
+};
+
+inline constexpr int kMaxTileRowsOfProduct = 384;
+inline constexpr int kMaxTileColumns = 768;
+/// fp32 sums this many products of int8 exactly.
+inline constexpr int kMaxTileDepth = 1024;
+
+struct ProductTile {
+  int batch;
+  Range rows;
+  Range columns;  ///< Of the output.
+};
+
+/// Whether b's contiguous side is its depth, as in a linear layer's weights.
+inline bool runs_along_depth(const GemmProblem& problem) {
+  return problem.columns == 1 ||
+         (problem.depth > 1 && std::abs(problem.b.row) < std::abs(problem.b.column));
+}
+
+/// Floats of scratch memory for any tile of the problem: a whole number of cache lines.
+std::size_t scratch_floats(const GemmProblem& problem, const Tiling& tiling);
+
+/// An element's result does not depend on how the columns are cut into tiles. Under a gate, a tile
+/// has at most half of `tiling.columns`.
+void compute(const GemmProblem& problem, const Kernels& kernels, const Tiling& tiling,
+             const ProductTile& tile, float* scratch);
+
+}  // namespace tilewright::cpu

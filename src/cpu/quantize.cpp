@@ -1,0 +1,108 @@
+// Rounds to fp8 in two passes: one finds each block's scale, and one divides by it.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <utility>
+
+#include "core/host_device.h"
+#include "cpu/rows.h"
+#include "cpu/run.h"
+
+namespace tilewright::cpu {
+namespace {
+
+constexpr int kChunk = 4 * kScaleBlock;
+using Chunk = std::array<float, kChunk>;
+
+/// The same problem, with x's contiguous side along the rows.
+QuantizeProblem by_rows(QuantizeProblem problem) {
+  if (problem.x.row != 1 || problem.x.column == 1) return problem;
+  std::swap(problem.rows, problem.columns);
+  std::swap(problem.block_rows, problem.block_columns);
+  for (Matrix* matrix : {&problem.x, &problem.out, &problem.scale}) *matrix = transposed(*matrix);
+  return problem;
+}
+
+float& scale_of(const QuantizeProblem& problem, std::int64_t batch, int row, int column) {
+  const Matrix& scale = problem.scale;
+  return static_cast<float*>(
+      scale.data)[scale.offset(batch, row / problem.block_rows, column / problem.block_columns)];
+}
+
+/// Rows of blocks, in all matrices together.
+std::int64_t bands_of(const QuantizeProblem& problem) {
+  return std::int64_t{problem.batch} * ceil_div(problem.rows, problem.block_rows);
+}
+
+void find_scales(const QuantizeProblem& problem, const Kernels& kernels, std::int64_t band) {
+  const int bands = ceil_div(problem.rows, problem.block_rows);
+  const std::int64_t batch = band / bands;
+  const int first_row = static_cast<int>(band % bands) * problem.block_rows;
+  const int end_row = min(problem.rows, first_row + problem.block_rows);
+  const float largest = problem.out.dtype == DType::kFloat8E4M3 ? 448.0F : 57344.0F;
+
+  Chunk values;
+  Chunk maxima;
+  for (int column = 0; column < problem.columns; column += kChunk) {
+    const int count = min(kChunk, problem.columns - column);
+    std::fill_n(maxima.begin(), count, 0.0F);
+    for (int row = first_row; row < end_row; ++row) {
+      kernels.read(row_of(problem.x, problem.x.offset(batch, row, column), count), values.data());
+#pragma omp simd
+      for (int i = 0; i < count; ++i) {
+        const float magnitude = std::abs(values[i]);
+        maxima[i] = max(maxima[i], magnitude <= std::numeric_limits<float>::max() ? magnitude : 0);
+      }
+    }
+    for (int i = 0; i < count; i += problem.block_columns) {
+      const int end = min(count, i + problem.block_columns);
+      const float maximum = *std::max_element(maxima.begin() + i, maxima.begin() + end);
+      float& scale = scale_of(problem, batch, first_row, column + i);
+      const bool opens_block = (column + i) % problem.block_columns == 0;
+      scale = max(maximum / largest, opens_block ? std::numeric_limits<float>::min() : scale);
+    }
+  }
+}
+
+void round_row(const QuantizeProblem& problem, const Kernels& kernels, std::int64_t index) {
+  const std::int64_t batch = index / problem.rows;
+  const int row = static_cast<int>(index % problem.rows);
+  Chunk values;
+  for (int column = 0; column < problem.columns; column += kChunk) {
+    const int count = min(kChunk, problem.columns - column);
+    kernels.read(row_of(problem.x, problem.x.offset(batch, row, column), count), values.data());
+    for (int begin = 0; begin < count; begin += problem.block_columns) {
+      const float scale = scale_of(problem, batch, row, column + begin);
+      const int end = min(count, begin + problem.block_columns);
+#pragma omp simd
+      for (int i = begin; i < end; ++i) values[i] /= scale;
+    }
+    kernels.write(values.data(),
+                  row_of(problem.out, problem.out.offset(batch, row, column), count));
+  }
+}
+
+}  // namespace
+
+void quantize_row(const QuantizeProblem& problem, const Kernels& kernels) {
+  find_scales(problem, kernels, 0);
+  round_row(problem, kernels, 0);
+}
+
+void run(const QuantizeProblem& problem, const Kernels& kernels, const Launch& launch) {
+  const QuantizeProblem turned = by_rows(problem);
+  const std::int64_t bands = bands_of(turned);
+  const std::int64_t rows = std::int64_t{turned.batch} * turned.rows;
+#pragma omp parallel num_threads(threads_for(problem, launch.target)) default(none) \
+    shared(turned, kernels, bands, rows)
+  {
+#pragma omp for
+    for (std::int64_t band = 0; band < bands; ++band) find_scales(turned, kernels, band);
+#pragma omp for
+    for (std::int64_t row = 0; row < rows; ++row) round_row(turned, kernels, row);
+  }
+}
+
+}  // namespace tilewright::cpu

@@ -1,0 +1,95 @@
+// An expert layer's first and last steps: sorting tokens by expert, and summing their results.
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <numeric>
+
+#include "core/floats.h"
+#include "core/host_device.h"
+#include "cpu/rows.h"
+#include "cpu/run.h"
+
+namespace tilewright::cpu {
+namespace {
+
+constexpr int kChunk = 512;
+
+/// A counting sort. `offsets` holds counts, then each expert's next row, and so at last its end.
+void sort_choices(const GatherProblem& problem) {
+  std::int32_t* const offsets = problem.offsets;
+  std::fill_n(offsets, problem.experts, 0);
+  std::int32_t* place = problem.row_of_choice;
+  for (int token = 0; token < problem.tokens; ++token) {
+    for (int k = 0; k < problem.top_k; ++k, ++place) {
+      const std::int64_t expert = problem.expert_ids.at(token, k);
+      *place = expert >= 0 && expert < problem.experts ? static_cast<std::int32_t>(expert) : -1;
+      if (*place >= 0) ++offsets[expert];
+    }
+  }
+  std::exclusive_scan(offsets, offsets + problem.experts, offsets, 0);
+  std::transform(problem.row_of_choice, place, problem.row_of_choice,
+                 [offsets](std::int32_t expert) { return expert < 0 ? -1 : offsets[expert]++; });
+}
+
+Matrix one_row(Matrix matrix, std::int64_t row) {
+  matrix.data = row_of(matrix, matrix.offset(0, row, 0), 0).data;
+  return matrix;
+}
+
+void gather_row(const GatherProblem& problem, const Kernels& kernels, std::int64_t choice) {
+  const int row = problem.row_of_choice[choice];
+  if (row < 0) return;
+  const Matrix from = one_row(problem.x, choice / problem.top_k);
+  const Matrix to = one_row(problem.rows, row);
+  if (to.dtype != from.dtype) {
+    quantize_row({.rows = 1,
+                  .columns = problem.hidden,
+                  .block_columns = kScaleBlock,
+                  .x = from,
+                  .out = to,
+                  .scale = one_row(problem.scales, row)},
+                 kernels);
+    return;
+  }
+  const int run = from.column == 1 ? problem.hidden : 1;
+  for (std::int64_t column = 0; column < problem.hidden; column += run) {
+    std::memcpy(row_of(to, column, run).data, row_of(from, column * from.column, run).data,
+                static_cast<std::size_t>(run) * size_of(to.dtype));
+  }
+}
+
+void combine_token(const CombineProblem& problem, const Kernels& kernels, std::int64_t token) {
+  std::array<float, kChunk> terms;
+  std::array<float, kChunk> sums;
+  for (int column = 0; column < problem.hidden; column += kChunk) {
+    const int count = min(kChunk, problem.hidden - column);
+    std::fill_n(sums.begin(), count, 0.0F);
+    for (int k = 0; k < problem.top_k; ++k) {
+      const int row = problem.row_of_choice[(token * problem.top_k) + k];
+      if (row < 0) continue;
+      const double weight = host::load(problem.weights, problem.weights.offset(0, token, k));
+      kernels.read(row_of(problem.rows, problem.rows.offset(0, row, column), count), terms.data());
+      add_multiple(static_cast<float>(weight), terms.data(), sums.data(), count);
+    }
+    kernels.write(sums.data(), row_of(problem.out, problem.out.offset(0, token, column), count));
+  }
+}
+
+}  // namespace
+
+void run(const GatherProblem& problem, const Kernels& kernels, const Launch& launch) {
+  sort_choices(problem);
+  const std::int64_t choices = std::int64_t{problem.tokens} * problem.top_k;
+#pragma omp parallel for num_threads(threads_for(problem, launch.target)) default(none) \
+    shared(problem, kernels, choices)
+  for (std::int64_t choice = 0; choice < choices; ++choice) gather_row(problem, kernels, choice);
+}
+
+void run(const CombineProblem& problem, const Kernels& kernels, const Launch& launch) {
+#pragma omp parallel for num_threads(threads_for(problem, launch.target)) default(none) \
+    shared(problem, kernels)
+  for (int token = 0; token < problem.tokens; ++token) combine_token(problem, kernels, token);
+}
+
+}  // namespace tilewright::cpu
