@@ -1,36 +1,57 @@
 // The kernels that a call chooses from. To run one of them, put its name in `Context::backend`.
+//
+// These functions read and write no tensor, so a tensor's address may be null: it then counts as
+// well aligned. A `target` is "cpu", "80", "86", "89", "90", "90a", "100", "100a", "100f" or "120",
+// and needs no such device. With none, it is the tensors' device. `context.backend` narrows the
+// choice, and the reference is a candidate only when it is named there.
 #pragma once
 
 #include <cstddef>
 #include <string>
+#include <string_view>
+#include <variant>
 #include <vector>
 
 #include "tilewright/attention.h"
 #include "tilewright/context.h"
 #include "tilewright/export.h"
+#include "tilewright/gemm.h"
 
 namespace tilewright {
+
+using AnyArguments =
+    std::variant<AttentionArguments, VarlenAttentionArguments, PagedAttentionArguments,
+                 WriteKvCacheArguments, MergeAttentionArguments, GemmArguments,
+                 GroupedGemmArguments, MoeArguments, QuantizeArguments>;
 
 struct OperatorDescription {
   std::string name;      ///< The back end's name, a dot, and more.
   std::string backend;   ///< "hopper", "portable", "cpu" or "reference".
   int tile_rows = 0;     ///< In attention, queries.
   int tile_columns = 0;  ///< In attention, keys.
+  int tile_depth = 0;    ///< In a product: how much of K one stage holds.
+  int stages = 1;        ///< Buffers in the pipeline that loads tiles.
+  int cluster = 1;       ///< Blocks that share their loads.
+  int band = 1;          ///< In a product: tiles are taken in bands of this many rows of tiles.
+  int splits = 1;        ///< In a product: how many blocks share a tile's K. 0 means stream-K.
   std::size_t workspace_bytes = 0;
 };
 
 /// The operators that support these arguments, fastest first: the call itself would run the first.
-/// `context.backend` narrows the list, and the reference is in it only when named there. No tensor
-/// is read or written. Wrong arguments throw InvalidArgument, as they do in the call.
-TILEWRIGHT_API std::vector<OperatorDescription> get_operators(const AttentionArguments& arguments,
-                                                              const Context& context = {});
-TILEWRIGHT_API std::vector<OperatorDescription> get_operators(
-    const VarlenAttentionArguments& arguments, const Context& context = {});
-TILEWRIGHT_API std::vector<OperatorDescription> get_operators(
-    const PagedAttentionArguments& arguments, const Context& context = {});
-TILEWRIGHT_API std::vector<OperatorDescription> get_operators(
-    const WriteKvCacheArguments& arguments, const Context& context = {});
-TILEWRIGHT_API std::vector<OperatorDescription> get_operators(
-    const MergeAttentionArguments& arguments, const Context& context = {});
+/// For `moe` they are those that can run both products, in their order for the first.
+/// Wrong arguments throw InvalidArgument, as they do in the call.
+TILEWRIGHT_API std::vector<OperatorDescription> get_operators(const AnyArguments& arguments,
+                                                              const Context& context = {},
+                                                              std::string_view target = {});
+
+/// Why operators were turned down: a line for each reason. For wrong arguments, it is their error.
+TILEWRIGHT_API std::vector<std::string> explain(const AnyArguments& arguments,
+                                                const Context& context = {},
+                                                std::string_view target = {});
+
+/// The bytes that the call would ask `Context::allocate` for. It throws where the call would.
+TILEWRIGHT_API std::size_t workspace_size(const AnyArguments& arguments,
+                                          const Context& context = {},
+                                          std::string_view target = {});
 
 }  // namespace tilewright

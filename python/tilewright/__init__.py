@@ -1,4 +1,4 @@
-"""Exact, fast attention for LLM inference. docs/api.md is the reference.
+"""Exact, fast attention and matrix products for LLM inference. docs/api.md is the reference.
 
 The calls, and torch with them, load on first use, so that the command line starts at once.
 """
@@ -11,30 +11,38 @@ __version__ = "0.1.0"
 __all__ = [
     "OperatorChoice",
     "attention",
+    "gemm",
+    "grouped_gemm",
+    "load_tuning",
     "merge_attention",
+    "moe",
     "paged_attention",
+    "quantize",
     "supported_operators",
     "varlen_attention",
+    "workspace_size",
     "write_kv_cache",
 ]
 
 if TYPE_CHECKING:
-    from tilewright._api import (
-        OperatorChoice,
+    from tilewright._attention import (
         attention,
         merge_attention,
         paged_attention,
-        supported_operators,
         varlen_attention,
         write_kv_cache,
     )
+    from tilewright._discovery import OperatorChoice, supported_operators, workspace_size
+    from tilewright._products import gemm, grouped_gemm, moe, quantize
+    from tilewright.tune.loading import load_tuning
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        api = importlib.import_module("tilewright._api")
-        globals().update({public: getattr(api, public) for public in __all__})
+        for home in ("_attention", "_products", "_discovery", "tune.loading"):
+            found = vars(importlib.import_module(f"tilewright.{home}"))
+            globals().update({public: found[public] for public in __all__ if public in found})
         return globals()[name]
 
     def __dir__():

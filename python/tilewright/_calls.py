@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from tilewright._native import library
-from tilewright._parameters import Kind, check
+from tilewright._outputs import FLOAT8 as FLOAT8
+from tilewright._outputs import new_lse, new_output, new_product, new_scale
+from tilewright._parameters import REAL_DEVICES, Kind, check
 
 Inputs = tuple[Any, ...]
-FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+Outputs = tuple[Tensor | None, Tensor | None]
+"""`out`, and then the LSE or the scales."""
 
 
 @dataclass(frozen=True)
@@ -19,21 +22,26 @@ class Call:
     name: str
     parameters: dict[str, Kind]
     """The inputs, in the order in which src/python/reader.cpp reads them."""
+    new_outputs: Callable[[Inputs], Outputs]
     direct: Callable[[Inputs, Tensor | None, bool, str | None], Any]
     """The whole call, given `out`, `return_lse` and `backend`. If torch's dispatcher is needed, or
     an argument is of a wrong kind, it does nothing and returns NotImplemented."""
     run: Callable[[Inputs, Tensor | None, Tensor | None, str | None], None]
-    """Fills a given output and LSE, whatever autograd or a tracer may think."""
-    list_operators: Callable[[Inputs, Tensor | None, Tensor | None, str | None], Any]
-    """Takes what `run` takes."""
+    """Fills the given outputs, whatever autograd or a tracer may think."""
+    list_operators: Callable[..., Any]
+    explain: Callable[..., Any]
+    workspace_size: Callable[..., Any]
+    """The questions of include/tilewright/operators.h, which _discovery.py puts."""
 
-    def check(self, inputs: Inputs, out: Any, backend: Any) -> None:
+    def check(
+        self, inputs: Inputs, out: Any, backend: Any, devices: tuple[str, ...] = REAL_DEVICES
+    ) -> None:
         """Raises if any argument is of a kind that the library cannot be given."""
         for (name, kind), value in zip(self.parameters.items(), inputs, strict=True):
-            check(name, kind, value)
+            check(name, kind, value, devices)
             if name in _SHAPING and value.dim() == 0:
                 raise ValueError(f"{name} has no dimensions, but needs 3 or 4") from None
-        check("out", Kind.OPTIONAL_TENSOR, out)
+        check("out", Kind.OPTIONAL_TENSOR, out, devices)
         check("backend", Kind.NAME, backend)
 
 
@@ -41,10 +49,20 @@ class Call:
 _SHAPING = ("q", "v", "v_cache")
 
 
-def _describe(name: str, tensors: str, **others: Kind) -> Call:
+def _describe(
+    name: str, tensors: str, new_outputs: Callable[[Inputs], Outputs], **others: Kind
+) -> Call:
     functions = library.operations()[name]
     parameters = dict.fromkeys(tensors.split(), Kind.TENSOR) | others
-    return Call(name, parameters, **functions)
+    return Call(name, parameters, new_outputs, **functions)
+
+
+def _attention_outputs(inputs: Inputs) -> Outputs:
+    return new_output(inputs[0], inputs[2]), new_lse(inputs[0])
+
+
+def _merge_outputs(inputs: Inputs) -> Outputs:
+    return torch.empty_like(inputs[0]), torch.empty_like(inputs[1])
 
 
 _OPTIONS = {
@@ -57,11 +75,16 @@ _OPTIONS = {
     "batch_invariant": Kind.FLAG,
 }
 
-ATTENTION = _describe("attention", "q k v", mask=Kind.OPTIONAL_TENSOR, **_OPTIONS)
-VARLEN_ATTENTION = _describe("varlen_attention", "q k v cu_seqlens_q cu_seqlens_k", **_OPTIONS)
+ATTENTION = _describe(
+    "attention", "q k v", _attention_outputs, mask=Kind.OPTIONAL_TENSOR, **_OPTIONS
+)
+VARLEN_ATTENTION = _describe(
+    "varlen_attention", "q k v cu_seqlens_q cu_seqlens_k", _attention_outputs, **_OPTIONS
+)
 PAGED_ATTENTION = _describe(
     "paged_attention",
     "q k_cache v_cache cu_seqlens_q kv_lens block_table",
+    _attention_outputs,
     q_scale=Kind.SCALE,
     k_scale=Kind.SCALE,
     v_scale=Kind.SCALE,
@@ -71,47 +94,62 @@ PAGED_ATTENTION = _describe(
 WRITE_KV_CACHE = _describe(
     "write_kv_cache",
     "k v",
+    lambda _: (None, None),
     k_cache=Kind.WRITTEN_TENSOR,
     v_cache=Kind.WRITTEN_TENSOR,
     slots=Kind.TENSOR,
     k_scale=Kind.SCALE,
     v_scale=Kind.SCALE,
 )
-MERGE_ATTENTION = _describe("merge_attention", "out_a lse_a out_b lse_b")
+MERGE_ATTENTION = _describe("merge_attention", "out_a lse_a out_b lse_b", _merge_outputs)
 
 
-def new_output(q: Tensor, v: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Attention's output, with its dimensions in memory in the order of q's.
-
-    This serves fake tensors too. Direct calls follow the same rules in src/python/outputs.cpp.
-    """
-    if dtype is None and q.dtype in FLOAT8:
-        dtype = torch.bfloat16
-    shape, value_dim = q.shape, v.shape[-1]
-    if shape[-1] == value_dim:
-        return torch.empty_like(q, dtype=dtype)
-    return q.new_empty_strided(*_output_layout(shape, q.stride(), value_dim), dtype=dtype)
+def _gemm_outputs(inputs: Inputs) -> Outputs:
+    return new_product(inputs[0], inputs[1], inputs[-1], grouped=False), None
 
 
-def _output_layout(
-    q_shape: tuple[int, ...], q_strides: tuple[int, ...], value_dim: int
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    shape = (*q_shape[:-1], value_dim)
-    # A dimension that is broadcast, or has one element, says nothing about order: it stays put.
-    order = list(range(len(shape)))
-    movable = [axis for axis in order if q_shape[axis] > 1 and q_strides[axis] != 0]
-    for place, axis in zip(movable, sorted(movable, key=lambda a: -q_strides[a]), strict=True):
-        order[place] = axis
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= torch.sym_max(shape[axis], 1)
-    return shape, tuple(strides)
+def _grouped_gemm_outputs(inputs: Inputs) -> Outputs:
+    return new_product(inputs[0], inputs[1], inputs[-1], grouped=True), None
 
 
-def new_lse(q: Tensor) -> Tensor:
-    """[B,H,Sq] for dense queries, and [H,Tq] for packed ones."""
-    *rows, _ = q.shape
-    if len(rows) == 2:
-        rows.reverse()
-    return q.new_empty(rows, dtype=torch.float32)
+def _moe_outputs(inputs: Inputs) -> Outputs:
+    return torch.empty_like(inputs[0], dtype=inputs[-1]), None
+
+
+def _quantize_outputs(inputs: Inputs) -> Outputs:
+    x, block, dtype = inputs
+    return torch.empty_like(x, dtype=dtype), new_scale(x, block)
+
+
+_PRODUCT = {"a_scale": Kind.SCALE, "b_scale": Kind.SCALE, "out_dtype": Kind.OPTIONAL_DTYPE}
+
+GEMM = _describe(
+    "gemm",
+    "a b",
+    _gemm_outputs,
+    bias=Kind.OPTIONAL_TENSOR,
+    c=Kind.OPTIONAL_TENSOR,
+    alpha=Kind.REQUIRED_NUMBER,
+    beta=Kind.REQUIRED_NUMBER,
+    activation=Kind.NAME,
+    **_PRODUCT,
+)
+GROUPED_GEMM = _describe(
+    "grouped_gemm", "a b offsets", _grouped_gemm_outputs, bias=Kind.OPTIONAL_TENSOR, **_PRODUCT
+)
+MOE = _describe(
+    "moe",
+    "x w_gate_up w_down expert_ids expert_weights",
+    _moe_outputs,
+    gate_up_bias=Kind.OPTIONAL_TENSOR,
+    down_bias=Kind.OPTIONAL_TENSOR,
+    gate_up_scale=Kind.OPTIONAL_TENSOR,
+    down_scale=Kind.OPTIONAL_TENSOR,
+    activation=Kind.NAME,
+    interleaved=Kind.FLAG,
+    limit=Kind.NUMBER,
+    silu_alpha=Kind.REQUIRED_NUMBER,
+    up_offset=Kind.REQUIRED_NUMBER,
+    out_dtype=Kind.OPTIONAL_DTYPE,
+)
+QUANTIZE = _describe("quantize", "x", _quantize_outputs, block=Kind.BLOCK, dtype=Kind.DTYPE)

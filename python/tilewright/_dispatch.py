@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tilewright import _torch_ops
-from tilewright._calls import MERGE_ATTENTION, WRITE_KV_CACHE, Call, Inputs
+from tilewright._calls import WRITE_KV_CACHE, Call, Inputs
 
 
 def attend(
@@ -28,9 +28,17 @@ def write_kv_cache(inputs: Inputs, backend: str | None) -> None:
         _torch_ops.write_kv_cache(inputs, backend)
 
 
-def merge_attention(inputs: Inputs, backend: str | None) -> tuple[Tensor, Tensor]:
+def multiply(call: Call, inputs: Inputs, out: Tensor | None, backend: str | None) -> Tensor:
     if not is_dynamo_compiling():
-        result: tuple[Tensor, Tensor] = MERGE_ATTENTION.direct(inputs, None, True, backend)
+        result: Tensor = call.direct(inputs, out, False, backend)
         if result is not NotImplemented:
             return result
-    return _torch_ops.merge_attention(inputs, backend)
+    return _torch_ops.multiply(call, inputs, out, backend)
+
+
+def make_pair(call: Call, inputs: Inputs, backend: str | None) -> tuple[Tensor, Tensor]:
+    if not is_dynamo_compiling():
+        result: tuple[Tensor, Tensor] = call.direct(inputs, None, True, backend)
+        if result is not NotImplemented:
+            return result
+    return _torch_ops.make_pair(call, inputs, backend)

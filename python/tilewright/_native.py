@@ -8,6 +8,7 @@ from types import ModuleType
 import torch  # noqa: F401 (first, so that the library shares torch's OpenMP runtime)
 
 import tilewright
+from tilewright.tune.loading import load_from_environment
 
 
 def _find_prefix() -> Path:
@@ -28,3 +29,5 @@ def _load(path: Path) -> ModuleType:
 
 PREFIX = _find_prefix()
 library = _load(PREFIX / "lib" / "libtilewright_python.so")
+
+load_from_environment()

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+REAL_DEVICES = ("cpu", "cuda")
+
 _INTEGER = (int, Integral, torch.SymInt)
 _NUMBER = (float, *_INTEGER, Real, torch.SymFloat)
 _DTYPES = (
@@ -28,9 +30,13 @@ class Kind(enum.Enum):
     OPTIONAL_TENSOR = "Tensor? {0}"
     SCALE = "Tensor? {0}, float? {0}_value"
     NUMBER = "float? {0}"
+    REQUIRED_NUMBER = "float {0}"
     FLAG = "bool {0}"
     WINDOW = "SymInt[]? {0}"
+    BLOCK = "int[] {0}"
     NAME = "str? {0}"
+    DTYPE = "ScalarType {0}"
+    OPTIONAL_DTYPE = "ScalarType? {0}"
 
 
 _ACCEPTED: dict[Kind, tuple[tuple[type, ...], str]] = {
@@ -39,21 +45,27 @@ _ACCEPTED: dict[Kind, tuple[tuple[type, ...], str]] = {
     Kind.OPTIONAL_TENSOR: ((Tensor, type(None)), "a torch.Tensor or None"),
     Kind.SCALE: ((Tensor, type(None), *_NUMBER), "a float, a torch.Tensor or None"),
     Kind.NUMBER: ((type(None), *_NUMBER), "a float or None"),
+    Kind.REQUIRED_NUMBER: (_NUMBER, "a float"),
     Kind.FLAG: ((bool, *_INTEGER), "a bool"),
     Kind.WINDOW: ((tuple, list, type(None)), "a pair (left, right) of ints or None"),
+    Kind.BLOCK: ((tuple, list), "a pair (rows, columns) of ints"),
     Kind.NAME: ((str, type(None)), "a str or None"),
+    Kind.DTYPE: ((torch.dtype,), "a torch.dtype"),
+    Kind.OPTIONAL_DTYPE: ((torch.dtype, type(None)), "a torch.dtype or None"),
 }
 
 
-def check(name: str, kind: Kind, value: Any) -> None:
+def check(name: str, kind: Kind, value: Any, devices: tuple[str, ...] = REAL_DEVICES) -> None:
     """Raises TypeError for a wrong kind of object, and ValueError for one that C++ cannot read."""
     types, wanted = _ACCEPTED[kind]
     if not isinstance(value, types):
         raise TypeError(f"{name} must be {wanted}, not {_type_name(value)}") from None
     if isinstance(value, Tensor):
-        _check_tensor(name, kind, value)
-    elif kind is Kind.WINDOW and value is not None:
-        _check_window(name, value)
+        _check_tensor(name, kind, value, devices)
+    elif isinstance(value, torch.dtype):
+        _check_dtype(f"{name} is", value)
+    elif isinstance(value, (tuple, list)):
+        _check_pair(name, value, "(left, right)" if kind is Kind.WINDOW else "(rows, columns)")
     else:
         _check_width(name, value)
 
@@ -63,27 +75,30 @@ def _type_name(value: object) -> str:
     return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
 
 
-def _check_tensor(name: str, kind: Kind, tensor: Tensor) -> None:
+def _check_tensor(name: str, kind: Kind, tensor: Tensor, devices: tuple[str, ...]) -> None:
     if tensor.is_nested:
         raise ValueError(f"{name} is a nested tensor, but must be a plain one") from None
     if tensor.layout != torch.strided:
         raise ValueError(f"{name} has layout {tensor.layout}, but must be dense") from None
-    if tensor.device.type not in ("cpu", "cuda"):
+    if tensor.device.type not in devices:
         raise ValueError(f"{name} is on {tensor.device}, but must be on cpu or cuda") from None
-    if tensor.dtype not in _DTYPES:
-        raise ValueError(
-            f"{name} has dtype {tensor.dtype}, which no call takes: data must be float16, "
-            "bfloat16, float32, float8_e4m3fn or float8_e5m2, indices int32 or int64, and masks "
-            "bool or float"
-        ) from None
+    _check_dtype(f"{name} has dtype", tensor.dtype)
     if kind is Kind.WRITTEN_TENSOR and not is_dynamo_compiling() and tensor.is_neg():
         raise ValueError(f"{name} is a lazily negated view, but must be plain memory") from None
 
 
-def _check_window(name: str, window: Any) -> None:
-    if len(window) != 2:
-        raise ValueError(f"{name} is {window}, but must be a pair (left, right)") from None
-    for side in window:
+def _check_dtype(subject: str, dtype: torch.dtype) -> None:
+    if dtype not in _DTYPES:
+        raise ValueError(
+            f"{subject} {dtype}, which no call takes: data must be float16, bfloat16, float32, "
+            "float8_e4m3fn, float8_e5m2 or int8, indices int32 or int64, and masks bool or float"
+        ) from None
+
+
+def _check_pair(name: str, pair: Any, sides: str) -> None:
+    if len(pair) != 2:
+        raise ValueError(f"{name} is {pair}, but must be a pair {sides}") from None
+    for side in pair:
         if not isinstance(side, _INTEGER):
             raise TypeError(f"{name} must hold ints, not {_type_name(side)}") from None
         _check_width(name, side)

@@ -1,7 +1,7 @@
 """The calls as operators in torch.ops.tilewright, for compilers, tracers and autograd.
 
 torch's dispatcher costs more than a whole direct call may, so only calls that need it come here.
-The attention operators are functional: under them, `out` receives a copy.
+The operators that return tensors are functional: under them, `out` receives a copy.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright import _calls
+from tilewright import _calls, _outputs
 from tilewright._calls import Call, Inputs
 from tilewright._parameters import Kind, check
 
@@ -25,11 +25,7 @@ def attend(
     call.check(inputs, out, backend)
     q, v = inputs[0], inputs[2]
     if out is not None:
-        shape = (*q.shape[:-1], v.shape[-1])
-        if out.shape != shape:
-            raise ValueError(f"out has shape {list(out.shape)}, but must have {list(shape)}")
-        if out.device != q.device:
-            raise ValueError(f"out is on {out.device}, but must be on {q.device} with q")
+        _check_out(out, (*q.shape[:-1], v.shape[-1]), "q", q)
     dtype = None if out is None else out.dtype
     operator = getattr(_OPS, call.name)
     result, lse = operator(*_to_schema(call, inputs), backend, dtype, bool(return_lse))
@@ -45,10 +41,36 @@ def write_kv_cache(inputs: Inputs, backend: str | None) -> None:
     _OPS.write_kv_cache(*[x.detach() if isinstance(x, Tensor) else x for x in values], backend)
 
 
-def merge_attention(inputs: Inputs, backend: str | None) -> tuple[Tensor, Tensor]:
-    _calls.MERGE_ATTENTION.check(inputs, None, backend)
-    out, lse = _OPS.merge_attention(*inputs, backend)
-    return out, lse
+def multiply(call: Call, inputs: Inputs, out: Tensor | None, backend: str | None) -> Tensor:
+    """The last input of each product is its output's type."""
+    call.check(inputs, out, backend)
+    if out is not None:
+        if inputs[-1] not in (None, out.dtype):
+            raise ValueError(
+                f"out_dtype is {inputs[-1]}, but must be left out or be {out.dtype}, as out is"
+            )
+        inputs = (*inputs[:-1], out.dtype)
+    result: Tensor = getattr(_OPS, call.name)(*_to_schema(call, inputs), backend)
+    if out is None:
+        return result
+    # Grouped rows may carry a leading 1, whatever `a` does.
+    leading = (1,) * (out.dim() == 3)
+    shape = (*leading, *result.shape[-2:]) if call is _calls.GROUPED_GEMM else tuple(result.shape)
+    _check_out(out, shape, next(iter(call.parameters)), inputs[0])
+    return out.copy_(result.view(shape))
+
+
+def make_pair(call: Call, inputs: Inputs, backend: str | None) -> tuple[Tensor, Tensor]:
+    call.check(inputs, None, backend)
+    first, second = getattr(_OPS, call.name)(*_to_schema(call, inputs), backend)
+    return first, second
+
+
+def _check_out(out: Tensor, shape: tuple[int, ...], name: str, first: Tensor) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out has shape {list(out.shape)}, but must have {list(shape)}")
+    if out.device != first.device:
+        raise ValueError(f"out is on {out.device}, but must be on {first.device} with {name}")
 
 
 def _to_schema(call: Call, inputs: Inputs) -> list[Any]:
@@ -90,7 +112,7 @@ def _refuse_gradients(call: Call) -> None:
     def remember(ctx: Any, inputs: Inputs, output: Any) -> None:
         ctx.layouts = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
 
-    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         return tuple(
             _OPS.no_backward(gradient, call.name, *layout) if layout and needed else None
             for layout, needed in zip(ctx.layouts, ctx.needs_input_grad, strict=True)
@@ -104,8 +126,8 @@ def _refuse_gradients(call: Call) -> None:
 def _define_attention(call: Call) -> None:
     def fake(*values: Any) -> tuple[Tensor, Tensor]:
         q, _, v, *_, dtype, return_lse = values
-        lse = _calls.new_lse(q) if return_lse else q.new_empty(0, dtype=torch.float32)
-        return _calls.new_output(q, v, dtype), lse
+        lse = _outputs.new_lse(q) if return_lse else q.new_empty(0, dtype=torch.float32)
+        return _outputs.new_output(q, v, dtype), lse
 
     def real(*values: Any) -> tuple[Tensor, Tensor]:
         *inputs, backend, _, return_lse = values
@@ -127,24 +149,28 @@ def _define_write_kv_cache(call: Call) -> None:
     _define(call.name, f"({_declare(call)}) -> ()", real, lambda *_: None)
 
 
-def _define_merge_attention(call: Call) -> None:
-    def fake(out_a: Tensor, lse_a: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        return torch.empty_like(out_a), torch.empty_like(lse_a)
+def _define_function(call: Call, outputs: int) -> None:
+    """For a call whose inputs say all about its outputs, of which it has one or two."""
 
-    def real(*values: Any) -> tuple[Tensor, Tensor]:
-        *inputs, backend = values
-        outputs = fake(*inputs)
-        call.run(tuple(inputs), *outputs, backend)
-        return outputs
+    def fake(*values: Any) -> Any:
+        made = call.new_outputs(_from_schema(call, values))
+        return made if outputs == 2 else made[0]
 
-    _define(call.name, f"({_declare(call)}) -> (Tensor, Tensor)", real, fake)
+    def real(*values: Any) -> Any:
+        inputs = _from_schema(call, values)
+        made = call.new_outputs(inputs)
+        call.run(inputs, *made, values[-1])
+        return made if outputs == 2 else made[0]
+
+    results = "(Tensor, Tensor)" if outputs == 2 else "Tensor"
+    _define(call.name, f"({_declare(call)}) -> {results}", real, fake)
     _refuse_gradients(call)
 
 
 def _no_backward(gradient: Tensor, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
     raise RuntimeError(
         f"tilewright.{name} is forward only, and has no backward pass. "
-        "Detach its result, or train with another attention."
+        "Detach its result, or train with another kernel."
     )
 
 
@@ -158,4 +184,8 @@ _define_attention(_calls.ATTENTION)
 _define_attention(_calls.VARLEN_ATTENTION)
 _define_attention(_calls.PAGED_ATTENTION)
 _define_write_kv_cache(_calls.WRITE_KV_CACHE)
-_define_merge_attention(_calls.MERGE_ATTENTION)
+_define_function(_calls.MERGE_ATTENTION, outputs=2)
+_define_function(_calls.GEMM, outputs=1)
+_define_function(_calls.GROUPED_GEMM, outputs=1)
+_define_function(_calls.MOE, outputs=1)
+_define_function(_calls.QUANTIZE, outputs=2)

@@ -1,11 +1,8 @@
 // The public attention calls: validate, then dispatch.
 #include "tilewright/attention.h"
 
-#include <vector>
-
 #include "api/dispatch.h"
 #include "core/validate.h"
-#include "tilewright/operators.h"
 
 namespace tilewright {
 
@@ -27,31 +24,6 @@ void write_kv_cache(const WriteKvCacheArguments& arguments, const Context& conte
 
 void merge_attention(const MergeAttentionArguments& arguments, const Context& context) {
   dispatch(validate(arguments), arguments.out_a.device, context);
-}
-
-std::vector<OperatorDescription> get_operators(const AttentionArguments& arguments,
-                                               const Context& context) {
-  return Candidates(validate(arguments), arguments.q.device, context).ranked();
-}
-
-std::vector<OperatorDescription> get_operators(const VarlenAttentionArguments& arguments,
-                                               const Context& context) {
-  return Candidates(validate(arguments), arguments.q.device, context).ranked();
-}
-
-std::vector<OperatorDescription> get_operators(const PagedAttentionArguments& arguments,
-                                               const Context& context) {
-  return Candidates(validate(arguments), arguments.q.device, context).ranked();
-}
-
-std::vector<OperatorDescription> get_operators(const WriteKvCacheArguments& arguments,
-                                               const Context& context) {
-  return Candidates(validate(arguments), arguments.k.device, context).ranked();
-}
-
-std::vector<OperatorDescription> get_operators(const MergeAttentionArguments& arguments,
-                                               const Context& context) {
-  return Candidates(validate(arguments), arguments.out_a.device, context).ranked();
 }
 
 }  // namespace tilewright

@@ -21,26 +21,30 @@ std::string_view name_of(Backend backend) {
   return "unknown";
 }
 
-void reject_all(const std::vector<Refusal>& refusals, std::string_view backend, Device device) {
-  // A family of kernels often shares one reason, which is worth reading once.
+std::vector<std::string> summarise(const std::vector<Refusal>& refusals) {
   std::map<std::string_view, std::vector<std::string_view>> names_by_reason;
-  std::set<std::string_view> backends;
   for (const auto& [info, reason] : refusals) {
-    backends.insert(name_of(info->backend));
     if (!reason.empty()) names_by_reason[reason].emplace_back(info->name);
   }
+  std::vector<std::string> lines;
+  for (const auto& [reason, names] : names_by_reason) {
+    std::string& line = lines.emplace_back(names.front());
+    if (names.size() > 1)
+      line.append(" and ").append(std::to_string(names.size() - 1)).append(" more");
+    line.append(": ").append(reason);
+  }
+  return lines;
+}
 
+void reject_all(const std::vector<Refusal>& refusals, std::string_view backend, Device device) {
   std::string text;
-  if (names_by_reason.empty()) {
+  for (const std::string& line : summarise(refusals)) text.append("\n  ").append(line);
+  if (text.empty()) {
+    std::set<std::string_view> backends;
+    for (const Refusal& refusal : refusals) backends.insert(name_of(refusal.info->backend));
     for (const std::string_view name : backends) text.append("\"").append(name).append("\", ");
     reject("backend is \"", backend, "\", but for this call on ", device, " it must be ", text,
            "or the name of an operator");
-  }
-  for (const auto& [reason, names] : names_by_reason) {
-    text.append("\n  ").append(names.front());
-    if (names.size() > 1)
-      text.append(" and ").append(std::to_string(names.size() - 1)).append(" more");
-    text.append(": ").append(reason);
   }
   if (backend.empty()) reject("no operator supports this call on ", device, ':', text);
   reject("backend is \"", backend, "\", which does not support this call on ", device, ':', text);

@@ -15,7 +15,7 @@
 #include "api/recent_choices.h"
 #include "core/operator.h"
 #include "tilewright/context.h"
-#include "tilewright/operators.h"
+#include "tune/table.h"
 
 namespace tilewright {
 
@@ -33,32 +33,43 @@ struct Refusal {
   std::string_view reason;
 };
 
+/// A line for each reason, which a family of kernels often shares, with who gave it.
+std::vector<std::string> summarise(const std::vector<Refusal>& refusals);
+
 /// Throws InvalidArgument, saying why none of a device's operators can run the call.
 [[noreturn]] void reject_all(const std::vector<Refusal>& refusals, std::string_view backend,
                              Device device);
 
-/// The operators that one call may use.
+/// What narrows and orders the choice of operator, besides the problem.
+struct Setting {
+  Device device;
+  Target target;
+  std::string_view backend;
+  bool at_hand = true;        ///< If not, the target has only been named, and no tuning applies.
+  bool arch_specific = true;  ///< Whether kernels may use what only this architecture has.
+};
+
+inline Setting setting_for(Device device, const Context& context) {
+  return {.device = device, .target = target_for(device, context), .backend = context.backend};
+}
+
+/// The operators that one call may use. It refers to its arguments, and owns nothing.
 template <class Problem>
 class Candidates {
  public:
-  Candidates(const Problem& problem, Device device, const Context& context)
-      : problem_(&problem),
-        empty_(has_empty_output(problem)),
-        device_(device),
-        context_(&context),
-        target_(target_for(device, context)) {
+  Candidates(const Problem& problem, const Setting& setting)
+      : problem_(&problem), setting_(&setting), empty_(has_empty_output(problem)) {
     if constexpr (std::is_same_v<Problem, AttentionProblem>) {
       if (problem.batch_invariant) stand_in_ = priced_as(problem);
     }
   }
 
-  [[nodiscard]] const Target& target() const { return target_; }
-
-  /// The first of the cheapest. Throws if there is none.
+  /// The tuned one, or else the first of the cheapest. Throws if there is none.
   [[nodiscard]] const Operator<Problem>& best() const {
-    if constexpr (std::is_same_v<Problem, AttentionProblem>) {
-      if (context_->backend.empty()) {
-        const Operator<Problem>*& choice = recent_choice(*problem_, target_);
+    if (const Operator<Problem>* winner = tuned()) return *winner;
+    if constexpr (requires { recent_choice(*problem_, setting_->target); }) {
+      if (setting_->backend.empty() && setting_->arch_specific) {
+        const Operator<Problem>*& choice = recent_choice(*problem_, setting_->target);
         if (choice == nullptr) choice = &search();
         return *choice;
       }
@@ -67,31 +78,41 @@ class Candidates {
   }
 
   /// All of them, in the order that `best` prefers. Throws only if the back end is unknown.
-  [[nodiscard]] std::vector<OperatorDescription> ranked() const {
-    if (std::ranges::none_of(operators(),
-                             [&](const auto& candidate) { return allowed(*candidate); }))
-      fail();
-    std::multimap<double, const Operator<Problem>*> found;
+  [[nodiscard]] std::vector<const Operator<Problem>*> ranked() const {
+    const auto is_asked = [&](const auto& candidate) { return allowed(*candidate); };
+    if (!setting_->backend.empty() && std::ranges::none_of(operators(), is_asked)) fail();
+    const Operator<Problem>* winner = tuned();
+    std::multimap<double, const Operator<Problem>*> by_cost;
     for (const auto& candidate : operators()) {
-      if (supports(*candidate)) found.emplace(cost(*candidate), candidate.get());
+      if (supports(*candidate))
+        by_cost.emplace(candidate.get() == winner ? -1 : cost(*candidate), candidate.get());
     }
+    std::vector<const Operator<Problem>*> found;
+    found.reserve(by_cost.size());
+    for (const auto& [price, candidate] : by_cost) found.push_back(candidate);
+    return found;
+  }
 
-    std::vector<OperatorDescription> descriptions;
-    descriptions.reserve(found.size());
-    for (const auto& [price, candidate] : found) {
-      const OperatorInfo& info = candidate->info();
-      descriptions.push_back({
-          .name = info.name,
-          .backend = std::string(name_of(info.backend)),
-          .tile_rows = info.tile_rows,
-          .tile_columns = info.tile_columns,
-          .workspace_bytes = empty_ ? 0 : candidate->workspace_size(*problem_, target_),
-      });
+  /// An entry for every operator of the device.
+  [[nodiscard]] std::vector<Refusal> refusals() const {
+    std::vector<Refusal> found;
+    for (const auto& candidate : operators()) {
+      found.push_back({&candidate->info(), allowed(*candidate) ? refusal(*candidate) : ""});
     }
-    return descriptions;
+    return found;
+  }
+
+  [[nodiscard]] std::size_t workspace_size(const Operator<Problem>& candidate) const {
+    return empty_ ? 0 : candidate.workspace_size(*problem_, setting_->target);
   }
 
  private:
+  [[nodiscard]] const Operator<Problem>* tuned() const {
+    if (!setting_->backend.empty() || !setting_->at_hand || !setting_->arch_specific)
+      return nullptr;
+    return tune::tuned_choice(*problem_, setting_->device, setting_->target);
+  }
+
   [[nodiscard]] const Operator<Problem>& search() const {
     const Operator<Problem>* best = nullptr;
     double least = 0;
@@ -108,45 +129,42 @@ class Candidates {
   }
 
   [[nodiscard]] const OperatorList<Problem>& operators() const {
-    return operators_on<Problem>(device_.kind);
+    return operators_on<Problem>(setting_->device.kind);
   }
   [[nodiscard]] bool allowed(const Operator<Problem>& candidate) const {
-    return is_allowed(candidate.info(), context_->backend);
+    return is_allowed(candidate.info(), setting_->backend);
+  }
+  [[nodiscard]] std::string_view refusal(const Operator<Problem>& candidate) const {
+    const bool has_its_instructions = setting_->arch_specific && setting_->target.sm == 90;
+    if (candidate.info().backend == Backend::kHopper && !has_its_instructions) {
+      return "needs a Hopper GPU, which is the target \"90a\"";
+    }
+    return empty_ ? "" : candidate.refusal(*problem_, setting_->target);
   }
   [[nodiscard]] bool supports(const Operator<Problem>& candidate) const {
-    return allowed(candidate) && (empty_ || candidate.refusal(*problem_, target_).empty());
+    return allowed(candidate) && refusal(candidate).empty();
   }
   [[nodiscard]] double cost(const Operator<Problem>& candidate) const {
-    return empty_ ? 0 : candidate.cost(stand_in_ ? *stand_in_ : *problem_, target_);
+    return empty_ ? 0 : candidate.cost(stand_in_ ? *stand_in_ : *problem_, setting_->target);
   }
 
-  [[noreturn]] void fail() const {
-    std::vector<Refusal> refusals;
-    for (const auto& candidate : operators()) {
-      refusals.push_back(
-          {&candidate->info(), allowed(*candidate) ? candidate->refusal(*problem_, target_) : ""});
-    }
-    reject_all(refusals, context_->backend, device_);
-  }
+  [[noreturn]] void fail() const { reject_all(refusals(), setting_->backend, setting_->device); }
 
   const Problem* problem_;
+  const Setting* setting_;
   std::optional<Problem> stand_in_;  ///< What operators price, if not the problem itself.
   bool empty_;                       ///< Then there is nothing to run, or to refuse.
-  Device device_;
-  const Context* context_;
-  Target target_;
 };
 
 template <class Problem>
 void dispatch(const Problem& problem, Device device, const Context& context) {
-  const Candidates<Problem> candidates(problem, device, context);
-  const Operator<Problem>& chosen = candidates.best();
+  const Setting setting = setting_for(device, context);
+  const Operator<Problem>& chosen = Candidates(problem, setting).best();
   DeviceScope scope(device, context);
   check_index_values(problem, scope);
   if (has_empty_output(problem)) return;
-  const Target& target = candidates.target();
-  void* workspace = scope.allocate(chosen.workspace_size(problem, target));
-  chosen.run(problem, {.target = target, .stream = context.stream, .workspace = workspace});
+  void* workspace = scope.allocate(chosen.workspace_size(problem, setting.target));
+  chosen.run(problem, {.target = setting.target, .stream = context.stream, .workspace = workspace});
 }
 
 }  // namespace tilewright

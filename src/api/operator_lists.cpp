@@ -9,6 +9,7 @@
 
 #if TILEWRIGHT_WITH_CUDA
 #include "cuda/attention/operators.h"
+#include "cuda/gemm/operators.h"
 #endif
 
 namespace tilewright {
@@ -44,6 +45,15 @@ void add_cuda_operators(OperatorList<CacheWriteProblem>& list) {
   cuda::add_cache_write_operators(list);
 }
 void add_cuda_operators(OperatorList<MergeProblem>& list) { cuda::add_merge_operators(list); }
+void add_cuda_operators(OperatorList<GemmProblem>& list) {
+  cuda::add_hopper_operators(list);
+  cuda::add_portable_operators(list);
+}
+/// The steps around a product are bound by memory, and one kernel serves every GPU.
+template <class Problem>
+void add_cuda_operators(OperatorList<Problem>& list) {
+  cuda::add_portable_operators(list);
+}
 #else
 template <class Problem>
 void add_cuda_operators(OperatorList<Problem>& /*list*/) {}
@@ -73,5 +83,9 @@ const OperatorList<Problem>& operators_on(Device::Kind kind) {
 template const OperatorList<AttentionProblem>& operators_on(Device::Kind);
 template const OperatorList<CacheWriteProblem>& operators_on(Device::Kind);
 template const OperatorList<MergeProblem>& operators_on(Device::Kind);
+template const OperatorList<GemmProblem>& operators_on(Device::Kind);
+template const OperatorList<QuantizeProblem>& operators_on(Device::Kind);
+template const OperatorList<GatherProblem>& operators_on(Device::Kind);
+template const OperatorList<CombineProblem>& operators_on(Device::Kind);
 
 }  // namespace tilewright

@@ -6,8 +6,11 @@
 #include "core/attention_problem.h"
 #include "core/cache_write_problem.h"
 #include "core/check_indices.h"
+#include "core/gemm_problem.h"
 #include "core/host_device.h"
 #include "core/merge_problem.h"
+#include "core/quantize_problem.h"
+#include "core/routing_problem.h"
 
 namespace tilewright {
 
@@ -22,6 +25,22 @@ inline bool has_empty_output(const CacheWriteProblem& problem) {
 
 inline bool has_empty_output(const MergeProblem& problem) {
   return problem.batch == 0 || problem.heads == 0 || problem.rows == 0;
+}
+
+inline bool has_empty_output(const GemmProblem& problem) {
+  return problem.batch == 0 || problem.rows == 0 || problem.columns == 0;
+}
+
+inline bool has_empty_output(const QuantizeProblem& problem) {
+  return problem.batch == 0 || problem.rows == 0 || problem.columns == 0;
+}
+
+inline bool has_empty_output(const GatherProblem& problem) {
+  return problem.tokens == 0 || problem.top_k == 0 || problem.hidden == 0;
+}
+
+inline bool has_empty_output(const CombineProblem& problem) {
+  return problem.tokens == 0 || problem.hidden == 0;
 }
 
 /// Operators differ in their bits, so under `batch_invariant` the choice must not depend on the
@@ -61,6 +80,14 @@ inline void check_index_values(const CacheWriteProblem& problem, DeviceScope& sc
   check_indices(host);
 }
 
+inline void check_index_values(const GemmProblem& problem, DeviceScope& scope) {
+  if (!problem.grouped || !scope.checks_indices()) return;
+  GemmProblem host = problem;
+  host.offsets = scope.on_host(problem.offsets, problem.batch);
+  check_indices(host);
+}
+
 inline void check_index_values(const MergeProblem& /*problem*/, DeviceScope& /*scope*/) {}
+inline void check_index_values(const QuantizeProblem& /*problem*/, DeviceScope& /*scope*/) {}
 
 }  // namespace tilewright

@@ -26,7 +26,8 @@ std::string list_of(std::span<const DType> types) {
 
 }  // namespace
 
-Argument::Argument(const char* name, const TensorView& view) : name_(name), view_(&view) {
+Argument::Argument(const char* name, const TensorView& view, Purpose purpose)
+    : name_(name), view_(&view), purpose_(purpose) {
   if (view.rank < 0 || view.rank > TensorView::kMaxRank) {
     reject(name, " has ", view.rank, " dimensions, but must have from 0 to ", TensorView::kMaxRank);
   }
@@ -41,7 +42,7 @@ Argument::Argument(const char* name, const TensorView& view) : name_(name), view
   if (span > kMaxSpan) {
     reject(name, " has strides ", strides_of(view), ", but must span at most 2^56 elements");
   }
-  if (view.data == nullptr) {
+  if (view.data == nullptr && purpose == Purpose::kRun) {
     reject(name, " has a null address, but its shape ", shape_of(view), " needs memory");
   }
   if ((reinterpret_cast<std::uintptr_t>(view.data) & (size_of(view.dtype) - 1)) != 0) {
@@ -51,7 +52,7 @@ Argument::Argument(const char* name, const TensorView& view) : name_(name), view
 }
 
 Argument::Argument(const char* name, const TensorView& view, const Argument& first)
-    : Argument(name, view) {
+    : Argument(name, view, first.purpose_) {
   if (view.device != first.view().device) {
     reject(name, " is on device ", view.device, ", but must be on ", first.view().device, ", as ",
            first.name(), " is");
@@ -108,9 +109,15 @@ void Argument::require_writable() const {
 }
 
 void Argument::require_apart_from(const Argument& other) const {
-  if (overlap(*view_, other.view())) {
+  if (view_->data != nullptr && other.view().data != nullptr && overlap(*view_, other.view())) {
     reject(name_, " overlaps ", other.name(), ", but must have its own memory");
   }
+}
+
+void* Argument::address() const {
+  if (view_->data != nullptr || purpose_ == Purpose::kRun || is_empty(*view_)) return view_->data;
+  // To an operator, null means absent. This stands in: well aligned, and unlike any other's.
+  return reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(view_) << 8);
 }
 
 std::int64_t Argument::stride(int axis) const {
@@ -119,7 +126,7 @@ std::int64_t Argument::stride(int axis) const {
 
 Strided Argument::strided(Axes axes) const {
   const bool lone_column = axes.column < 0 || size(axes.column) <= 1;
-  return {.data = view_->data,
+  return {.data = address(),
           .batch = stride(axes.batch),
           .head = stride(axes.head),
           .row = stride(axes.row),
@@ -127,10 +134,18 @@ Strided Argument::strided(Axes axes) const {
           .dtype = dtype()};
 }
 
+Matrix Argument::matrix() const {
+  return {.data = address(),
+          .batch = stride(rank() - 3),
+          .row = stride(rank() - 2),
+          .column = stride(rank() - 1),
+          .dtype = dtype()};
+}
+
 Indices Argument::indices() const {
   require_type(std::array{DType::kInt32, DType::kInt64});
   return {
-      .data = view_->data, .row = stride(0), .column = stride(1), .wide = dtype() == DType::kInt64};
+      .data = address(), .row = stride(0), .column = stride(1), .wide = dtype() == DType::kInt64};
 }
 
 Argument Call::output(const char* name, const TensorView& view) {

@@ -8,12 +8,15 @@
 #include <span>
 
 #include "core/attention_problem.h"
+#include "core/gemm_problem.h"
+#include "core/validate.h"
 #include "tilewright/attention.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright {
 
 inline constexpr std::array kComputeTypes{DType::kFloat16, DType::kBFloat16, DType::kFloat32};
+inline constexpr std::array kFloat8Types{DType::kFloat8E4M3, DType::kFloat8E5M2};
 
 constexpr bool is_fp8(DType dtype) {
   return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
@@ -35,7 +38,7 @@ inline constexpr Axes kCacheAxes{.batch = 0, .head = 2, .row = 1, .column = 3};
 class Argument {
  public:
   /// Checks that the view is well formed: its sizes, strides and address.
-  Argument(const char* name, const TensorView& view);
+  Argument(const char* name, const TensorView& view, Purpose purpose);
 
   /// Also checks that it is on the same device as the call's first tensor.
   Argument(const char* name, const TensorView& view, const Argument& first);
@@ -45,6 +48,10 @@ class Argument {
   [[nodiscard]] DType dtype() const { return view_->dtype; }
   [[nodiscard]] int rank() const { return view_->rank; }
   [[nodiscard]] int size(int axis) const { return static_cast<int>(view_->shape[axis]); }
+  /// Counts back from the last dimension. One that the tensor lacks has size 1.
+  [[nodiscard]] int size_from_end(int back) const {
+    return back < rank() ? size(rank() - 1 - back) : 1;
+  }
 
   /// `layout` names the dimensions for the message, such as "[B,H,Sq,D]".
   void require_rank(int rank, const char* layout) const;
@@ -63,14 +70,18 @@ class Argument {
   void require_apart_from(const Argument& other) const;
 
   [[nodiscard]] Strided strided(Axes axes) const;
+  /// The last three dimensions, or as many as there are.
+  [[nodiscard]] Matrix matrix() const;
   /// Checks that the type is int32 or int64.
   [[nodiscard]] Indices indices() const;
 
  private:
+  [[nodiscard]] void* address() const;
   [[nodiscard]] std::int64_t stride(int axis) const;
 
   const char* name_;
   const TensorView* view_;
+  Purpose purpose_;
 };
 
 /// The tensors of one call. Each is checked as it is added: that it is on the first one's device,
@@ -78,7 +89,7 @@ class Argument {
 class Call {
  public:
   /// The first tensor is an input.
-  Call(const char* name, const TensorView& view) : first_(name, view) {}
+  Call(const char* name, const TensorView& view, Purpose purpose) : first_(name, view, purpose) {}
 
   [[nodiscard]] const Argument& first() const { return first_; }
 

@@ -7,20 +7,20 @@
 namespace tilewright {
 namespace {
 
-void check_starts(const char* name, const Indices& starts, int batch, const char* tensor,
-                  int rows) {
+void check_boundaries(const char* name, const Indices& boundaries, int count, const char* tensor,
+                      int rows) {
   std::int64_t previous = 0;
-  for (int index = 0; index <= batch; ++index) {
-    const std::int64_t start = starts.at(index);
-    if (start < 0 || start > rows) {
-      reject(name, '[', index, "] is ", start, ", but must be from 0 to the ", rows, " rows of ",
+  for (int index = 0; index < count; ++index) {
+    const std::int64_t boundary = boundaries.at(index);
+    if (boundary < 0 || boundary > rows) {
+      reject(name, '[', index, "] is ", boundary, ", but must be from 0 to the ", rows, " rows of ",
              tensor);
     }
-    if (start < previous) {
-      reject(name, '[', index, "] is ", start, ", but must be at least the ", previous,
+    if (boundary < previous) {
+      reject(name, '[', index, "] is ", boundary, ", but must be at least the ", previous,
              " before it");
     }
-    previous = start;
+    previous = boundary;
   }
 }
 
@@ -47,9 +47,9 @@ void check_pages(const AttentionProblem& problem, int index) {
 
 void check_indices(const AttentionProblem& problem) {
   if (problem.layout == KvLayout::kDense) return;
-  check_starts("cu_seqlens_q", problem.cu_seqlens_q, problem.batch, "q", problem.q_rows);
+  check_boundaries("cu_seqlens_q", problem.cu_seqlens_q, problem.batch + 1, "q", problem.q_rows);
   if (problem.layout == KvLayout::kPacked) {
-    check_starts("cu_seqlens_k", problem.cu_seqlens_k, problem.batch, "k", problem.kv_rows);
+    check_boundaries("cu_seqlens_k", problem.cu_seqlens_k, problem.batch + 1, "k", problem.kv_rows);
   } else {
     for (int index = 0; index < problem.batch; ++index) check_pages(problem, index);
   }
@@ -63,6 +63,11 @@ void check_indices(const CacheWriteProblem& problem) {
              " slots");
     }
   }
+}
+
+void check_indices(const GemmProblem& problem) {
+  if (problem.grouped)
+    check_boundaries("offsets", problem.offsets, problem.batch, "a", problem.rows);
 }
 
 }  // namespace tilewright

@@ -4,10 +4,12 @@
 
 #include "core/attention_problem.h"
 #include "core/cache_write_problem.h"
+#include "core/gemm_problem.h"
 
 namespace tilewright {
 
 void check_indices(const AttentionProblem& problem);
 void check_indices(const CacheWriteProblem& problem);
+void check_indices(const GemmProblem& problem);
 
 }  // namespace tilewright

@@ -64,8 +64,9 @@ constexpr Layout kPaged{
 /// The tensors that every layout has.
 struct Operands {
   Operands(const TensorView& q_view, const TensorView& k_view, const TensorView& v_view,
-           const TensorView& out_view, const std::optional<TensorView>& lse_view, bool paged)
-      : call("q", q_view),
+           const TensorView& out_view, const std::optional<TensorView>& lse_view, bool paged,
+           Purpose purpose)
+      : call("q", q_view, purpose),
         q(call.first()),
         out(call.output("out", out_view)),
         lse(lse_view ? std::optional(call.output("lse", *lse_view)) : std::nullopt),
@@ -217,9 +218,9 @@ void add_options(AttentionProblem& problem, const Call& call, const AttentionOpt
 
 }  // namespace
 
-AttentionProblem validate(const AttentionArguments& arguments) {
+AttentionProblem validate(const AttentionArguments& arguments, Purpose purpose) {
   const Operands operands(arguments.q, arguments.k, arguments.v, arguments.out, arguments.lse,
-                          /*paged=*/false);
+                          /*paged=*/false, purpose);
   AttentionProblem problem = describe(operands, kDense);
   problem.batch = operands.q.size(0);
   operands.k.require_shape({problem.batch, problem.kv_heads, problem.kv_rows, problem.dim},
@@ -233,9 +234,9 @@ AttentionProblem validate(const AttentionArguments& arguments) {
   return problem;
 }
 
-AttentionProblem validate(const VarlenAttentionArguments& arguments) {
+AttentionProblem validate(const VarlenAttentionArguments& arguments, Purpose purpose) {
   const Operands operands(arguments.q, arguments.k, arguments.v, arguments.out, arguments.lse,
-                          /*paged=*/false);
+                          /*paged=*/false, purpose);
   const Call& call = operands.call;
   AttentionProblem problem = describe(operands, kPacked);
   operands.k.require_shape({problem.kv_rows, problem.kv_heads, problem.dim}, kPacked.k);
@@ -251,9 +252,9 @@ AttentionProblem validate(const VarlenAttentionArguments& arguments) {
   return problem;
 }
 
-AttentionProblem validate(const PagedAttentionArguments& arguments) {
+AttentionProblem validate(const PagedAttentionArguments& arguments, Purpose purpose) {
   const Operands operands(arguments.q, arguments.k_cache, arguments.v_cache, arguments.out,
-                          arguments.lse, /*paged=*/true);
+                          arguments.lse, /*paged=*/true, purpose);
   const Call& call = operands.call;
   AttentionProblem problem = describe(operands, kPaged);
   const int pages = operands.k.size(0);

@@ -36,12 +36,12 @@ bool values_repeat_keys(const WriteKvCacheArguments& arguments) {
 
 }  // namespace
 
-CacheWriteProblem validate(const WriteKvCacheArguments& arguments) {
-  Call call("k", arguments.k);
+CacheWriteProblem validate(const WriteKvCacheArguments& arguments, Purpose purpose) {
+  Call call("k", arguments.k, purpose);
   const Argument& k = call.first();
   const Argument k_cache = call.output("k_cache", arguments.k_cache);
   const Argument v_cache = values_repeat_keys(arguments)
-                               ? Argument("v_cache", arguments.v_cache)
+                               ? Argument("v_cache", arguments.v_cache, purpose)
                                : call.output("v_cache", arguments.v_cache);
   const Argument v = call.input("v", arguments.v);
   const Argument slots = call.input("slots", arguments.slots);

@@ -7,8 +7,8 @@
 
 namespace tilewright {
 
-MergeProblem validate(const MergeAttentionArguments& arguments) {
-  Call call("out_a", arguments.out_a);
+MergeProblem validate(const MergeAttentionArguments& arguments, Purpose purpose) {
+  Call call("out_a", arguments.out_a, purpose);
   const Argument& out_a = call.first();
   const Argument out = call.output("out", arguments.out);
   const Argument lse = call.output("lse", arguments.lse);

@@ -6,6 +6,7 @@
 #include "python/operations.h"
 #include "python/reader.h"
 #include "python/torch.h"
+#include "python/tuning.h"
 #include "tilewright/tilewright.h"
 
 namespace tilewright::python {
@@ -63,6 +64,7 @@ Object make_module() {
       .m_base = PyModuleDef_HEAD_INIT, .m_name = "tilewright.library", .m_size = -1};
   Object module = own(PyModule_Create(&definition));
   add<operations>(module, "operations");
+  add<tuning>(module, "tuning");
   add<describe_build>(module, "build_info");
   add<describe_devices>(module, "devices");
   add<list_selftest_forms>(module, "selftest_forms");

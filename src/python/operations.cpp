@@ -3,7 +3,10 @@
 #include "python/operations.h"
 
 #include <cstddef>
+#include <optional>
+#include <string>
 #include <type_traits>
+#include <vector>
 
 #include "python/function.h"
 #include "python/outputs.h"
@@ -37,25 +40,40 @@ void execute(Operation<Arguments> operation, const Arguments& arguments, Device 
   operation(arguments, context);
 }
 
+template <class Arguments>
+TensorView layout_of_out(const Arguments& arguments, std::optional<DType> dtype) {
+  if constexpr (std::is_same_v<Arguments, GemmArguments>) {
+    const auto& a = arguments.a;
+    const auto& b = arguments.b;
+    const bool b_leads = b.rank == 3 && (a.rank != 3 || a.shape[0] == 1);
+    return product_layout(a, b, b_leads ? b : a, dtype);
+  } else if constexpr (std::is_same_v<Arguments, GroupedGemmArguments>) {
+    return product_layout(arguments.a, arguments.b, arguments.a, dtype);
+  } else if constexpr (requires { arguments.x; }) {
+    TensorView out = layout_like(arguments.x);
+    out.dtype = dtype.value_or(out.dtype);
+    return out;
+  } else if constexpr (std::is_same_v<Arguments, PagedAttentionArguments>) {
+    return output_layout(arguments.q, arguments.v_cache);
+  } else {
+    return output_layout(arguments.q, arguments.v);
+  }
+}
+
 /// Adds the outputs of a direct call to its arguments, and gives what the call will return.
 template <class Arguments>
 Object make_outputs(const Reader& reader, Arguments& arguments, PyObject* out, bool return_lse) {
-  Object result;
-  if (out != Py_None) {
-    arguments.out = reader.view_of(out, "out");
-    result = share(out);
-  } else {
-    if constexpr (std::is_same_v<Arguments, PagedAttentionArguments>) {
-      arguments.out = output_layout(arguments.q, arguments.v_cache);
-    } else {
-      arguments.out = output_layout(arguments.q, arguments.v);
-    }
-    result = torch::allocate(arguments.out, reader.input(0));
+  const bool is_new = out == Py_None;
+  arguments.out = is_new ? layout_of_out(arguments, reader.out_dtype()) : reader.output(out);
+  Object result = is_new ? torch::allocate(arguments.out, reader.input(0)) : share(out);
+  TensorView* second = nullptr;
+  if constexpr (std::is_same_v<Arguments, QuantizeArguments>) {
+    second = &(arguments.scale = scale_layout(arguments));
+  } else if constexpr (requires { arguments.lse; }) {
+    if (return_lse) second = &arguments.lse.emplace(lse_layout(arguments.q));
   }
-  if (!return_lse) return result;
-  const Object lse =
-      torch::allocate(arguments.lse.emplace(lse_layout(arguments.q)), reader.input(0));
-  return own(PyTuple_Pack(2, result.get(), lse.get()));
+  if (second == nullptr) return result;
+  return own(PyTuple_Pack(2, result.get(), torch::allocate(*second, reader.input(0)).get()));
 }
 
 Object make_outputs(const Reader& reader, MergeAttentionArguments& arguments, PyObject* /*out*/,
@@ -90,45 +108,63 @@ Object direct(PyObject* inputs, PyObject* out, PyObject* return_lse, PyObject* b
   return share(Py_NotImplemented);
 }
 
-/// The arguments of a call whose outputs Python has made.
+/// The arguments of a call whose outputs Python has made. The second is an LSE, or scales.
 template <class Arguments>
-Arguments read_all(Reader& reader, PyObject* out, PyObject* lse) {
+Arguments read_all(Reader& reader, PyObject* out, PyObject* second) {
   Arguments arguments;
   reader.read(arguments);
-  if constexpr (!std::is_same_v<Arguments, WriteKvCacheArguments>) {
-    arguments.out = reader.view_of(out, "out");
-    if (lse != Py_None) arguments.lse = reader.view_of(lse, "lse");
+  if constexpr (requires { arguments.out; }) arguments.out = reader.output(out);
+  if constexpr (std::is_same_v<Arguments, QuantizeArguments>) {
+    arguments.scale = reader.view_of(second, "scale");
+  } else if constexpr (requires { arguments.lse; }) {
+    if (second != Py_None) arguments.lse = reader.view_of(second, "lse");
   }
   return arguments;
 }
 
 template <class Arguments, Operation<Arguments> kOperation>
-Object run(PyObject* inputs, PyObject* out, PyObject* lse, PyObject* backend) {
+Object run(PyObject* inputs, PyObject* out, PyObject* second, PyObject* backend) {
   Reader reader(inputs, Tensors::kAny);
-  const auto arguments = read_all<Arguments>(reader, out, lse);
+  const auto arguments = read_all<Arguments>(reader, out, second);
   execute(kOperation, arguments, reader.device(), backend);
   return share(Py_None);
 }
 
-template <class Arguments>
-Object list_operators(PyObject* inputs, PyObject* out, PyObject* lse, PyObject* backend) {
-  Reader reader(inputs, Tensors::kAny);
-  const auto arguments = read_all<Arguments>(reader, out, lse);
-  const Context context = context_for(reader.device(), backend);
-  return tuple_of(get_operators(arguments, context), [](const OperatorDescription& found) {
+Object answer(std::size_t bytes) { return own(PyLong_FromSize_t(bytes)); }
+
+Object answer(const std::vector<std::string>& lines) { return tuple_of(lines, text); }
+
+Object answer(const std::vector<OperatorDescription>& operators) {
+  return tuple_of(operators, [](const OperatorDescription& found) {
     return record({{"name", text(found.name)},
                    {"backend", text(found.backend)},
                    {"tile_rows", build("i", found.tile_rows)},
                    {"tile_columns", build("i", found.tile_columns)},
-                   {"workspace_bytes", own(PyLong_FromSize_t(found.workspace_bytes))}});
+                   {"tile_depth", build("i", found.tile_depth)},
+                   {"stages", build("i", found.stages)},
+                   {"cluster", build("i", found.cluster)},
+                   {"band", build("i", found.band)},
+                   {"splits", build("i", found.splits)},
+                   {"workspace_bytes", answer(found.workspace_bytes)}});
   });
+}
+
+/// Puts one of the questions of tilewright/operators.h.
+template <class Arguments, auto kQuestion>
+Object ask(PyObject* inputs, PyObject* out, PyObject* second, PyObject* backend, PyObject* target) {
+  Reader reader(inputs, Tensors::kDescribed);
+  const Context context{.backend = read_text(backend, "backend"), .threads = torch::cpu_threads()};
+  return answer(
+      kQuestion(read_all<Arguments>(reader, out, second), context, read_text(target, "target_sm")));
 }
 
 template <class Arguments, Operation<Arguments> kOperation>
 Field bind(const char* name) {
   return {name, record({{"direct", function<direct<Arguments, kOperation>>(name)},
                         {"run", function<run<Arguments, kOperation>>(name)},
-                        {"list_operators", function<list_operators<Arguments>>(name)}})};
+                        {"list_operators", function<ask<Arguments, get_operators>>(name)},
+                        {"explain", function<ask<Arguments, explain>>(name)},
+                        {"workspace_size", function<ask<Arguments, workspace_size>>(name)}})};
 }
 
 }  // namespace
@@ -138,7 +174,10 @@ Object operations() {
                  bind<VarlenAttentionArguments, varlen_attention>("varlen_attention"),
                  bind<PagedAttentionArguments, paged_attention>("paged_attention"),
                  bind<WriteKvCacheArguments, write_kv_cache>("write_kv_cache"),
-                 bind<MergeAttentionArguments, merge_attention>("merge_attention")});
+                 bind<MergeAttentionArguments, merge_attention>("merge_attention"),
+                 bind<GemmArguments, gemm>("gemm"),
+                 bind<GroupedGemmArguments, grouped_gemm>("grouped_gemm"),
+                 bind<MoeArguments, moe>("moe"), bind<QuantizeArguments, quantize>("quantize")});
 }
 
 }  // namespace tilewright::python

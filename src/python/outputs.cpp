@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "core/host_device.h"
 #include "python/reader.h"
 
 namespace tilewright::python {
@@ -40,6 +41,12 @@ TensorView packed(TensorView view, const Order& order) {
   return view;
 }
 
+/// fp8 is too coarse to be an output unless that is asked for, and int8 too narrow.
+DType widened(DType dtype) {
+  if (dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2) return DType::kBFloat16;
+  return dtype == DType::kInt8 ? DType::kInt32 : dtype;
+}
+
 }  // namespace
 
 TensorView layout_like(const TensorView& model) { return packed(model, order_of(model)); }
@@ -48,7 +55,7 @@ TensorView output_layout(const TensorView& q, const TensorView& v) {
   if (q.rank == 0 || v.rank == 0) throw Unreadable(q.rank == 0 ? "q" : "v");
   TensorView out = q;
   out.shape[q.rank - 1] = v.shape[v.rank - 1];
-  if (q.dtype == DType::kFloat8E4M3 || q.dtype == DType::kFloat8E5M2) out.dtype = DType::kBFloat16;
+  out.dtype = widened(q.dtype);
   return packed(out, order_of(q));
 }
 
@@ -58,6 +65,29 @@ TensorView lse_layout(const TensorView& q) {
   std::copy_n(q.shape.begin(), lse.rank, lse.shape.begin());
   if (lse.rank == 2) std::swap(lse.shape[0], lse.shape[1]);
   return packed(lse, kRowMajor);
+}
+
+TensorView product_layout(const TensorView& a, const TensorView& b, const TensorView& batched,
+                          std::optional<DType> dtype) {
+  TensorView out{.dtype = dtype.value_or(widened(a.dtype)), .device = a.device};
+  if (a.rank < 2 || b.rank < 2) return out;  // Validation will word the error.
+  if (batched.rank == 3) out.shape[out.rank++] = batched.shape[0];
+  out.shape[out.rank++] = a.shape[a.rank - 2];
+  out.shape[out.rank++] = b.shape[b.rank - 1];
+  return packed(out, kRowMajor);
+}
+
+TensorView scale_layout(const QuantizeArguments& arguments) {
+  TensorView scale = arguments.x;
+  scale.dtype = DType::kFloat32;
+  const auto count_blocks = [&](int axis, std::int64_t side) {
+    if (axis < 0) return;
+    std::int64_t& size = scale.shape[axis];
+    size = side > 0 && side <= size ? ceil_div(size, side) : std::min<std::int64_t>(size, 1);
+  };
+  count_blocks(scale.rank - 2, arguments.block_rows);
+  count_blocks(scale.rank - 1, arguments.block_columns);
+  return packed(scale, kRowMajor);
 }
 
 }  // namespace tilewright::python

@@ -1,7 +1,11 @@
 #include "python/reader.h"
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 
+#include "core/activation.h"
+#include "core/reject.h"
 #include "python/torch.h"
 
 namespace tilewright::python {
@@ -23,15 +27,59 @@ std::optional<double> read_number(PyObject* object, std::string_view name) {
   return value;
 }
 
+std::array<std::int64_t, 2> read_pair(PyObject* object, std::string_view name) {
+  if ((!PyTuple_Check(object) && !PyList_Check(object)) || PySequence_Size(object) != 2) {
+    throw Unreadable(name);
+  }
+  const auto side = [&](int index) {
+    return read_integer(own(PySequence_GetItem(object, index)).get(), name);
+  };
+  return {side(0), side(1)};
+}
+
 Window read_window(PyObject* object) {
   if (object == Py_None) return {};
-  if ((!PyTuple_Check(object) && !PyList_Check(object)) || PySequence_Size(object) != 2) {
-    throw Unreadable("window");
+  const auto [left, right] = read_pair(object, "window");
+  return {.left = left, .right = right};
+}
+
+Activation read_activation(PyObject* object) {
+  if (object == Py_None) return Activation::kNone;
+  const std::string_view name = read_text(object, "activation");
+  const auto* found = std::find(kActivationNames.begin() + 1, kActivationNames.end(), name);
+  if (found == kActivationNames.end()) {
+    reject("activation is \"", name,
+           R"(", but must be "relu", "gelu", "gelu_tanh", "silu" or None)");
   }
-  const auto side = [object](int index) {
-    return read_integer(own(PySequence_GetItem(object, index)).get(), "window");
-  };
-  return {.left = side(0), .right = side(1)};
+  return static_cast<Activation>(found - kActivationNames.begin());
+}
+
+DType read_dtype(PyObject* object, std::string_view name) {
+  const std::optional<DType> dtype = torch::dtype_of(object);
+  if (!dtype) throw Unreadable(name);
+  return *dtype;
+}
+
+std::optional<DType> read_out_dtype(PyObject* object) {
+  if (object == Py_None) return std::nullopt;
+  return read_dtype(object, "out_dtype");
+}
+
+/// The tuple is (address, dtype, the GPU's index or -1, shape, strides).
+TensorView read_layout(PyObject* object, std::string_view name) {
+  if (!PyTuple_Check(object) || PyTuple_Size(object) != 5) throw Unreadable(name);
+  const auto field = [&](int index) { return PyTuple_GetItem(object, index); };
+  const auto gpu = static_cast<int>(read_integer(field(2), name));
+  TensorView view{.data = reinterpret_cast<void*>(read_integer(field(0), name)),
+                  .dtype = read_dtype(field(1), name),
+                  .device = gpu < 0 ? Device::cpu() : Device::cuda(gpu),
+                  .rank = static_cast<int>(PyTuple_Size(field(3)))};
+  // Validation refuses a rank that is too high.
+  for (int axis = 0; axis < std::min(view.rank, TensorView::kMaxRank); ++axis) {
+    view.shape[axis] = read_integer(PyTuple_GetItem(field(3), axis), name);
+    view.strides[axis] = read_integer(PyTuple_GetItem(field(4), axis), name);
+  }
+  return view;
 }
 
 }  // namespace
@@ -106,6 +154,55 @@ void Reader::read(MergeAttentionArguments& arguments) {
   arguments.lse_b = tensor("lse_b");
 }
 
+void Reader::read(GemmArguments& arguments) {
+  arguments.a = tensor("a");
+  arguments.b = tensor("b");
+  arguments.bias = optional_tensor("bias");
+  arguments.c = optional_tensor("c");
+  arguments.alpha = number("alpha");
+  arguments.beta = number("beta");
+  arguments.activation = read_activation(next());
+  arguments.a_scale = scale("a_scale");
+  arguments.b_scale = scale("b_scale");
+  out_dtype_ = read_out_dtype(next());
+}
+
+void Reader::read(GroupedGemmArguments& arguments) {
+  arguments.a = tensor("a");
+  arguments.b = tensor("b");
+  arguments.offsets = tensor("offsets");
+  arguments.bias = optional_tensor("bias");
+  arguments.a_scale = scale("a_scale");
+  arguments.b_scale = scale("b_scale");
+  out_dtype_ = read_out_dtype(next());
+}
+
+void Reader::read(MoeArguments& arguments) {
+  arguments.x = tensor("x");
+  arguments.w_gate_up = tensor("w_gate_up");
+  arguments.w_down = tensor("w_down");
+  arguments.expert_ids = tensor("expert_ids");
+  arguments.expert_weights = tensor("expert_weights");
+  arguments.gate_up_bias = optional_tensor("gate_up_bias");
+  arguments.down_bias = optional_tensor("down_bias");
+  arguments.gate_up_scale = optional_tensor("gate_up_scale");
+  arguments.down_scale = optional_tensor("down_scale");
+  arguments.options = {.activation = read_activation(next()),
+                       .interleaved = read_flag(next(), "interleaved"),
+                       .limit = read_number(next(), "limit"),
+                       .silu_alpha = number("silu_alpha"),
+                       .up_offset = number("up_offset")};
+  out_dtype_ = read_out_dtype(next());
+}
+
+void Reader::read(QuantizeArguments& arguments) {
+  arguments.x = tensor("x");
+  const auto [rows, columns] = read_pair(next(), "block");
+  arguments.block_rows = rows;
+  arguments.block_columns = columns;
+  out_dtype_ = read_dtype(next(), "dtype");
+}
+
 PyObject* Reader::input(int index) const {
   PyObject* object = PyTuple_GetItem(inputs_, index);
   if (object == nullptr) throw PythonError();
@@ -113,6 +210,7 @@ PyObject* Reader::input(int index) const {
 }
 
 TensorView Reader::view_of(PyObject* object, std::string_view name) const {
+  if (accepted_ == Tensors::kDescribed) return read_layout(object, name);
   const bool fits =
       accepted_ == Tensors::kAny ? torch::is_tensor(object) : torch::is_plain_tensor(object);
   if (!fits || (accepted_ == Tensors::kPlainWithoutGrad && torch::requires_grad(object))) {
@@ -121,6 +219,15 @@ TensorView Reader::view_of(PyObject* object, std::string_view name) const {
   const std::optional<TensorView> view = torch::view_of(object, name);
   if (!view) throw Unreadable(name);
   return *view;
+}
+
+TensorView Reader::output(PyObject* object) const {
+  const TensorView view = view_of(object, "out");
+  if (out_dtype_ && *out_dtype_ != view.dtype) {
+    reject("out_dtype is ", *out_dtype_, ", but must be left out or be ", view.dtype,
+           ", as out is");
+  }
+  return view;
 }
 
 TensorView Reader::tensor(std::string_view name) {
@@ -137,8 +244,14 @@ std::optional<TensorView> Reader::optional_tensor(std::string_view name) {
 
 Scale Reader::scale(std::string_view name) {
   PyObject* object = next();
-  if (torch::is_tensor(object)) return view_of(object, name);
+  if (torch::is_tensor(object) || PyTuple_Check(object)) return view_of(object, name);
   return static_cast<float>(read_number(object, name).value_or(1));
+}
+
+double Reader::number(std::string_view name) {
+  const std::optional<double> value = read_number(next(), name);
+  if (!value) throw Unreadable(name);
+  return *value;
 }
 
 AttentionOptions Reader::attention_options() {

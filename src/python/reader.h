@@ -8,6 +8,7 @@
 
 #include "python/object.h"
 #include "tilewright/attention.h"
+#include "tilewright/gemm.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright::python {
@@ -22,9 +23,10 @@ struct Unreadable : std::exception {
 
 /// Which tensors a reader takes.
 enum class Tensors : std::uint8_t {
-  kAny,              ///< torch's dispatcher has already dealt with all that is special.
-  kPlain,            ///< No subclass and no lazy negation.
-  kPlainWithoutGrad  ///< Nor one that autograd must follow.
+  kAny,               ///< torch's dispatcher has already dealt with all that is special.
+  kPlain,             ///< No subclass and no lazy negation.
+  kPlainWithoutGrad,  ///< Nor one that autograd must follow.
+  kDescribed  ///< Only the `Layout`s of python/tilewright/_layouts.py, which have no memory.
 };
 
 std::int64_t read_integer(PyObject* object, std::string_view name);
@@ -43,9 +45,19 @@ class Reader {
   void read(PagedAttentionArguments& arguments);
   void read(WriteKvCacheArguments& arguments);
   void read(MergeAttentionArguments& arguments);
+  void read(GemmArguments& arguments);
+  void read(GroupedGemmArguments& arguments);
+  void read(MoeArguments& arguments);
+  void read(QuantizeArguments& arguments);
 
   [[nodiscard]] PyObject* input(int index) const;
   [[nodiscard]] TensorView view_of(PyObject* object, std::string_view name) const;
+
+  /// The view of `out`, which must agree with `out_dtype`.
+  [[nodiscard]] TensorView output(PyObject* object) const;
+
+  /// The type that the inputs ask for, once they have been read.
+  [[nodiscard]] std::optional<DType> out_dtype() const { return out_dtype_; }
 
   /// That of the first input, once it has been read.
   [[nodiscard]] Device device() const { return device_; }
@@ -55,12 +67,14 @@ class Reader {
   TensorView tensor(std::string_view name);
   std::optional<TensorView> optional_tensor(std::string_view name);
   Scale scale(std::string_view name);
+  double number(std::string_view name);
   AttentionOptions attention_options();
 
   PyObject* inputs_;
   Tensors accepted_;
   int position_ = 0;
   Device device_;
+  std::optional<DType> out_dtype_;
 };
 
 }  // namespace tilewright::python

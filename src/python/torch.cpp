@@ -157,6 +157,13 @@ std::optional<TensorView> view_of(PyObject* tensor, std::string_view name) {
   return view;
 }
 
+std::optional<DType> dtype_of(PyObject* object) {
+  for (const KnownType& known : kKnownTypes) {
+    if (handles->dtypes[static_cast<int>(known.dtype)].get() == object) return known.dtype;
+  }
+  return std::nullopt;
+}
+
 Object allocate(TensorView& view, PyObject* neighbour) {
   const Object shape = to_tuple(view.shape, view.rank);
   const Object strides = to_tuple(view.strides, view.rank);

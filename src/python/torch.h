@@ -30,6 +30,9 @@ bool requires_grad(PyObject* tensor);
 /// Nothing, if the tensor has a layout, a device or a type that no call takes.
 std::optional<TensorView> view_of(PyObject* tensor, std::string_view name);
 
+/// Nothing, unless the object is a torch.dtype that some call takes.
+std::optional<DType> dtype_of(PyObject* object);
+
 /// A new tensor of the view's type, shape and strides, on its device, where `neighbour` is too.
 /// The view receives its address.
 Object allocate(TensorView& view, PyObject* neighbour);

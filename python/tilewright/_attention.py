@@ -1,15 +1,11 @@
-"""The public calls. docs/api.md states the rules that they share."""
+"""The public attention calls. docs/api.md states the rules that they share."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tilewright import _calls, _dispatch
-from tilewright._calls import ATTENTION, PAGED_ATTENTION, VARLEN_ATTENTION
+from tilewright import _dispatch
+from tilewright._calls import ATTENTION, MERGE_ATTENTION, PAGED_ATTENTION, VARLEN_ATTENTION
 from tilewright._dispatch import attend
 
 Window = tuple[int, int]
@@ -170,51 +166,4 @@ def merge_attention(
     Returns:
         The output and LSE that one call over both sets of keys would have given.
     """
-    return _dispatch.merge_attention((out_a, lse_a, out_b, lse_b), backend)
-
-
-@dataclass(frozen=True)
-class OperatorChoice:
-    """A kernel that can run a call. Pass its name as `backend` to run it."""
-
-    name: str
-    backend: str
-    tile_rows: int
-    tile_columns: int
-    workspace_bytes: int
-
-
-_CALLS: dict[Callable[..., Any], _calls.Call] = {
-    attention: ATTENTION,
-    varlen_attention: VARLEN_ATTENTION,
-    paged_attention: PAGED_ATTENTION,
-    write_kv_cache: _calls.WRITE_KV_CACHE,
-    merge_attention: _calls.MERGE_ATTENTION,
-}
-
-
-def supported_operators(
-    call: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> list[OperatorChoice]:
-    """The kernels that could run `call(*args, **kwargs)`, fastest first. Nothing is run.
-
-    `backend` narrows the list, and the reference is in it only when named there.
-    """
-    if call not in _CALLS:
-        raise TypeError(f"call must be an operation such as tilewright.attention, not {call!r}")
-    described = _CALLS[call]
-    bound = inspect.signature(call).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
-    inputs = tuple(given[name] for name in described.parameters)
-    out, backend = given.get("out"), given["backend"]
-    described.check(inputs, out, backend)
-
-    lse = None
-    if call is merge_attention:
-        out, lse = torch.empty_like(inputs[0]), torch.empty_like(inputs[1])
-    elif call is not write_kv_cache:
-        out = _calls.new_output(inputs[0], inputs[2]) if out is None else out
-        lse = _calls.new_lse(inputs[0]) if given["return_lse"] else None
-    records = described.list_operators(inputs, out, lse, backend)
-    return [OperatorChoice(**record) for record in records]
+    return _dispatch.make_pair(MERGE_ATTENTION, (out_a, lse_a, out_b, lse_b), backend)

@@ -1,0 +1,82 @@
+#include "api/moe_steps.h"
+
+#include <algorithm>
+
+#include "core/argument.h"
+#include "core/product_scales.h"
+
+namespace tilewright {
+namespace {
+
+/// A matrix with a row for each choice, before it has an address.
+struct Buffer {
+  int rows, columns;
+  DType dtype;
+  std::int64_t row_alignment = 16;  ///< In bytes.
+
+  [[nodiscard]] std::int64_t row_bytes() const {
+    return round_up(std::int64_t{columns} * size_of(dtype), row_alignment);
+  }
+  [[nodiscard]] std::size_t bytes() const { return rows * row_bytes(); }
+  [[nodiscard]] Matrix at(void* address) const {
+    return {.data = address,
+            .row = rows > 1 ? row_bytes() / size_of(dtype) : 0,
+            .column = columns > 1 ? 1 : 0,
+            .dtype = dtype};
+  }
+};
+
+Buffer scales_for(const Buffer& values) {
+  return {.rows = values.rows,
+          .columns = scale_blocks(values.columns),
+          .dtype = DType::kFloat32,
+          .row_alignment = 1};
+}
+
+OperandScale by_row(const Matrix& scales) {
+  return {
+      .data = static_cast<const float*>(scales.data), .line = scales.row, .depth = scales.column};
+}
+
+}  // namespace
+
+MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(problem) {
+  const auto take = [&](std::size_t size) {
+    void* address = reinterpret_cast<void*>(base + bytes);
+    bytes += round_up(size, kAlignment);
+    return address;
+  };
+  const int rows = up.rows;
+  const bool fp8 = is_fp8(up.b.dtype);
+  const Buffer tokens{
+      .rows = rows, .columns = up.depth, .dtype = fp8 ? DType::kFloat8E4M3 : gather.x.dtype};
+  const Buffer hidden{.rows = rows, .columns = down.depth, .dtype = gather.x.dtype};
+  const Buffer results{.rows = rows, .columns = down.columns, .dtype = combine.out.dtype};
+
+  gather.offsets = static_cast<std::int32_t*>(take(gather.experts * sizeof(std::int32_t)));
+  up.offsets = down.offsets = {.data = gather.offsets, .row = gather.experts > 1 ? 1 : 0};
+  combine.row_of_choice = gather.row_of_choice =
+      static_cast<std::int32_t*>(take(rows * sizeof(std::int32_t)));
+
+  // The first product is done with the tokens before the second writes its results.
+  void* ends = take(std::max(tokens.bytes(), results.bytes()));
+  up.a = gather.rows = tokens.at(ends);
+  down.a = up.out = hidden.at(take(hidden.bytes()));
+  combine.rows = down.out = results.at(ends);
+  if (!fp8) return;
+
+  const Buffer rounded{.rows = rows, .columns = down.depth, .dtype = DType::kFloat8E4M3};
+  void* scales = take(std::max(scales_for(tokens).bytes(), scales_for(rounded).bytes()));
+  gather.scales = scales_for(tokens).at(scales);
+  quantize = {.rows = rows,
+              .columns = down.depth,
+              .block_columns = kScaleBlock,
+              .x = up.out,
+              .out = rounded.at(take(rounded.bytes())),
+              .scale = scales_for(rounded).at(scales)};
+  up.a_scale = by_row(gather.scales);
+  down.a = quantize.out;
+  if (down.depth > 0) down.a_scale = by_row(quantize.scale);
+}
+
+}  // namespace tilewright

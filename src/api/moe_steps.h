@@ -1,0 +1,23 @@
+// The expert layer as a chain of smaller problems, and the memory that passes between them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/moe_problem.h"
+#include "core/quantize_problem.h"
+
+namespace tilewright {
+
+/// Gather, up, quantize (for fp8 weights only), down and combine, with every buffer in its place.
+struct MoeSteps : MoeProblem {
+  static constexpr std::size_t kAlignment = 256;
+
+  /// The buffers start at `base`, a multiple of kAlignment. Nothing is read or written there.
+  MoeSteps(const MoeProblem& problem, std::uintptr_t base);
+
+  QuantizeProblem quantize;
+  std::size_t bytes = 0;  ///< Of all the buffers: a multiple of kAlignment.
+};
+
+}  // namespace tilewright

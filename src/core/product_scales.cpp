@@ -1,0 +1,124 @@
+#include "core/product_scales.h"
+
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <variant>
+
+#include "core/overlap.h"
+#include "core/reject.h"
+
+namespace tilewright {
+namespace {
+
+/// A scale's sizes, lined up from the right. Those that it lacks are 1.
+struct Shape {
+  explicit Shape(const Argument& scale)
+      : batch(scale.size_from_end(2)),
+        rows(scale.size_from_end(1)),
+        columns(scale.size_from_end(0)) {}
+
+  [[nodiscard]] bool is(int r, int c) const { return rows == r && columns == c; }
+  [[nodiscard]] bool spans(int products) const { return batch == 1 || batch == products; }
+
+  int batch, rows, columns;
+};
+
+OperandScale scales_of_a(const GemmProblem& p, const Argument& scale) {
+  const Shape shape(scale);
+  const bool fits =
+      shape.is(1, 1) || (scale.rank() >= 2 && shape.rows == p.rows &&
+                         (shape.columns == 1 || shape.columns == scale_blocks(p.depth)));
+  if (!fits || scale.rank() > 3 || !shape.spans(p.grouped ? 1 : p.batch)) {
+    const char* rows = p.grouped ? "T" : "M";
+    reject("a_scale has shape ", shape_of(scale.view()), ", but must hold one value, or be [", rows,
+           ",1] = [", p.rows, ", 1] or [", rows, ",ceil(K/128)] = [", p.rows, ", ",
+           scale_blocks(p.depth), "]",
+           !p.grouped && p.batch != 1 ? ", with or without a leading L" : "");
+  }
+  const Matrix m = scale.matrix();
+  return {.data = static_cast<const float*>(m.data),
+          .batch = m.batch,
+          .line = m.row,
+          .depth = m.column};
+}
+
+OperandScale scales_of_b(const GemmProblem& p, const Argument& scale) {
+  const Matrix m = scale.matrix();
+  const auto* data = static_cast<const float*>(m.data);
+  if (p.grouped && scale.rank() == 1 && scale.size(0) == p.batch) {
+    return {.data = data, .batch = m.column};
+  }
+  const Shape shape(scale);
+  const int deep = scale_blocks(p.depth);
+  const int wide = scale_blocks(p.columns);
+  const bool one_value = shape.is(1, 1) && shape.spans(p.batch);
+  const bool has_axes = p.grouped ? scale.rank() == 3 && shape.batch == p.batch
+                                  : scale.rank() >= 2 && shape.spans(p.batch);
+  // Where two forms have the same shape, they also have the same meaning.
+  if (scale.rank() <= 3 && (one_value || (has_axes && shape.is(1, p.columns)))) {
+    return {.data = data, .batch = m.batch, .line = m.column};
+  }
+  if (scale.rank() <= 3 && has_axes && shape.is(deep, wide)) return block_scales(m);
+  if (p.grouped) {
+    reject("b_scale has shape ", shape_of(scale.view()), ", but must hold one value, or be [G] = [",
+           p.batch, "], [G,1,N] = [", p.batch, ", 1, ", p.columns,
+           "] or [G,ceil(K/128),ceil(N/128)] = [", p.batch, ", ", deep, ", ", wide, "]");
+  }
+  reject("b_scale has shape ", shape_of(scale.view()),
+         ", but must hold one value, or be [1,N] = [1, ", p.columns,
+         "] or [ceil(K/128),ceil(N/128)] = [", deep, ", ", wide, "]",
+         p.batch != 1 ? ", with or without a leading L" : "");
+}
+
+}  // namespace
+
+void add_scales(GemmProblem& problem, const Call& call, const Scale& a_scale, const Scale& b_scale,
+                double alpha) {
+  // In fp64, so that a large number and a small one cancel before anything is rounded.
+  double factor = alpha;
+  const auto read = [&](const char* name, const Scale& scale, auto interpret) -> OperandScale {
+    const float* number = std::get_if<float>(&scale);
+    if (problem.out.dtype == DType::kInt32 && (number == nullptr || *number != 1)) {
+      reject(name, " is given, but an int32 output takes no scale: ask for a float out_dtype");
+    }
+    if (number != nullptr) {
+      factor *= finite_float(name, *number);
+      return {};
+    }
+    const Argument tensor = call.input(name, std::get<TensorView>(scale));
+    tensor.require_type(std::array{DType::kFloat32});
+    const bool no_terms =
+        problem.batch == 0 || problem.rows == 0 || problem.columns == 0 || problem.depth == 0;
+    if (no_terms && is_empty(tensor.view())) return {};
+    const OperandScale result = interpret(problem, tensor);
+    if (result.varies_with_depth() && !is_fp8(problem.a.dtype)) {
+      reject(name, " has shape ", shape_of(tensor.view()),
+             ", with a scale for each block of K, but a has dtype ", problem.a.dtype,
+             ", and must be float8_e4m3fn or float8_e5m2 for that");
+    }
+    return no_terms ? OperandScale{} : result;
+  };
+  finite_float("alpha", alpha);
+  problem.a_scale = read("a_scale", a_scale, scales_of_a);
+  problem.b_scale = read("b_scale", b_scale, scales_of_b);
+  problem.alpha = finite_float("alpha * a_scale * b_scale", factor);
+}
+
+OperandScale block_scales(const Matrix& scales) {
+  return {.data = static_cast<const float*>(scales.data),
+          .batch = scales.batch,
+          .line = scales.column,
+          .depth = scales.row,
+          .line_shift = std::countr_zero(unsigned{kScaleBlock})};
+}
+
+float finite_float(const char* name, double value) {
+  if (std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
+    reject(name, " is ", value, ", but must be finite in float32");
+  }
+  return static_cast<float>(value);
+}
+
+}  // namespace tilewright

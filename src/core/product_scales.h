@@ -1,0 +1,21 @@
+// The shapes that a product's scales may have.
+#pragma once
+
+#include "core/argument.h"
+#include "core/gemm_problem.h"
+
+namespace tilewright {
+
+constexpr int scale_blocks(int extent) { return ceil_div(extent, kScaleBlock); }
+
+/// Adds the scales to a problem that has its sizes and operands. Plain numbers go into its alpha.
+void add_scales(GemmProblem& problem, const Call& call, const Scale& a_scale, const Scale& b_scale,
+                double alpha);
+
+/// An fp32 tensor of b's scales, by (batch, block of depth, block of columns).
+OperandScale block_scales(const Matrix& scales);
+
+/// Throws unless the number is finite in fp32.
+float finite_float(const char* name, double value);
+
+}  // namespace tilewright

@@ -1,0 +1,201 @@
+// The rules for the arguments of dense, batched and grouped products.
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
+#include <utility>
+
+#include "core/activation.h"
+#include "core/argument.h"
+#include "core/product_scales.h"
+#include "core/reject.h"
+#include "core/validate.h"
+
+namespace tilewright {
+namespace {
+
+using enum DType;
+
+constexpr std::array kOperandTypes{kFloat16, kBFloat16, kFloat32, kFloat8E4M3, kFloat8E5M2, kInt8};
+constexpr std::array kOutputTypes{kFloat16, kBFloat16, kFloat32, kFloat8E4M3, kFloat8E5M2};
+constexpr std::array kInt8OutputTypes{kInt32,   kFloat16,    kBFloat16,
+                                      kFloat32, kFloat8E4M3, kFloat8E5M2};
+
+void require_matrices(const Argument& tensor, const char* layouts) {
+  if (tensor.rank() != 2 && tensor.rank() != 3) {
+    reject(tensor.name(), " has shape ", shape_of(tensor.view()), ", but must be ", layouts);
+  }
+}
+
+/// Takes the types, and the sizes of one product. The shape of `out` is compared later.
+GemmProblem describe(const Argument& a, const Argument& b, const Argument& out) {
+  if (b.size_from_end(1) != a.size_from_end(0)) {
+    reject("b has shape ", shape_of(b.view()), ", but must have K = ", a.size_from_end(0),
+           " rows, as a has shape ", shape_of(a.view()));
+  }
+  a.require_type(kOperandTypes);
+  if (is_fp8(a.dtype())) {
+    b.require_type(kFloat8Types, ", given a's dtype");
+  } else {
+    b.require_type_of(a);
+  }
+  out.require_type(a.dtype() == kInt8 ? std::span<const DType>(kInt8OutputTypes) : kOutputTypes,
+                   ", given a's dtype (out_dtype sets it)");
+  return {.rows = a.size_from_end(1),
+          .columns = b.size_from_end(0),
+          .depth = a.size_from_end(0),
+          .a = a.matrix(),
+          .b = b.matrix(),
+          .out = out.matrix()};
+}
+
+/// `bias` or `c`.
+Matrix addend(const GemmProblem& problem, const Argument& tensor) {
+  if (problem.out.dtype == kInt32) {
+    tensor.require_type(std::array{kInt32}, ", as the output is");
+  } else {
+    tensor.require_type(kComputeTypes);
+  }
+  return tensor.matrix();
+}
+
+void add_bias(GemmProblem& problem, const Argument& bias) {
+  const int rows = bias.size_from_end(1);
+  const int columns = bias.size_from_end(0);
+  const bool by_column = rows == 1 && columns == problem.columns;
+  const bool by_row = bias.rank() == 2 && rows == problem.rows && columns == 1;
+  if (bias.rank() == 0 || bias.rank() > 2 || !(by_column || by_row)) {
+    reject("bias has shape ", shape_of(bias.view()), ", but must be [N] = [", problem.columns,
+           "] or [M,1] = [", problem.rows, ", 1]");
+  }
+  problem.bias = addend(problem, bias);
+}
+
+bool same_elements(const Argument& first, const Argument& second) {
+  const Matrix a = first.matrix();
+  const Matrix b = second.matrix();
+  return a.data == b.data && a.dtype == b.dtype && a.batch == b.batch && a.row == b.row &&
+         a.column == b.column;
+}
+
+void add_c(GemmProblem& problem, const Argument& c, const Argument& out) {
+  bool broadcasts = c.rank() <= out.rank();
+  for (int back = 0; back < c.rank(); ++back) {
+    broadcasts &= c.size_from_end(back) == 1 || c.size_from_end(back) == out.size_from_end(back);
+  }
+  if (!broadcasts) {
+    reject("c has shape ", shape_of(c.view()), ", but must broadcast to the output's ",
+           shape_of(out.view()));
+  }
+  if (!same_elements(c, out)) out.require_apart_from(c);
+  const Matrix matrix = addend(problem, c);
+  if (problem.beta != 0) problem.c = matrix;
+}
+
+void require_exact_arithmetic(const GemmArguments& arguments) {
+  constexpr const char* kReason = " for an int32 output: ask for a float out_dtype";
+  if (arguments.alpha != 1) reject("alpha is ", arguments.alpha, ", but must be 1", kReason);
+  if (arguments.beta != 0 && arguments.beta != 1) {
+    reject("beta is ", arguments.beta, ", but must be 0 or 1", kReason);
+  }
+  if (arguments.activation != Activation::kNone && arguments.activation != Activation::kRelu) {
+    reject("activation is \"", name_of(arguments.activation), "\", but must be none or \"relu\"",
+           kReason);
+  }
+}
+
+/// Products that share b are one taller product, if their rows are evenly spaced. That fills tiles
+/// and reads b once: a linear layer's input is often [L,1,K].
+void stack_batch(GemmProblem& p) {
+  const std::int64_t rows = std::int64_t{p.batch} * p.rows;
+  if (p.batch < 2 || rows > kMaxLength || p.b.batch != 0 || p.b_scale.batch != 0) return;
+  const auto even = [&](std::int64_t batch, std::int64_t row) {
+    return p.rows == 1 || batch == row * p.rows;
+  };
+  const std::array matrices{&p.a, &p.out, &p.bias, &p.c};
+  if (p.a.batch == 0 || !even(p.a_scale.batch, p.a_scale.line) ||
+      !std::ranges::all_of(matrices, [&](const Matrix* m) { return even(m->batch, m->row); })) {
+    return;
+  }
+  const auto stack = [&](std::int64_t& batch, std::int64_t& row) {
+    if (p.rows == 1) row = batch;
+    batch = 0;
+  };
+  for (Matrix* matrix : matrices) stack(matrix->batch, matrix->row);
+  stack(p.a_scale.batch, p.a_scale.line);
+  p.batch = 1;
+  p.rows = static_cast<int>(rows);
+}
+
+}  // namespace
+
+GemmProblem validate(const GemmArguments& arguments, Purpose purpose) {
+  Call call("a", arguments.a, purpose);
+  const Argument& a = call.first();
+  const Argument out = call.output("out", arguments.out);
+  const Argument b = call.input("b", arguments.b);
+  require_matrices(a, "[M,K] or [L,M,K]");
+  require_matrices(b, "[K,N] or [L,K,N]");
+  GemmProblem problem = describe(a, b, out);
+
+  problem.batch = a.size_from_end(2) == 1 ? b.size_from_end(2) : a.size_from_end(2);
+  if (b.size_from_end(2) != 1 && b.size_from_end(2) != problem.batch) {
+    reject("b has shape ", shape_of(b.view()), ", but must hold 1 or L = ", problem.batch,
+           " matrices, as a has shape ", shape_of(a.view()));
+  }
+  if (a.rank() == 3 || b.rank() == 3) {
+    out.require_shape({problem.batch, problem.rows, problem.columns}, "[L,M,N]");
+  } else {
+    out.require_shape({problem.rows, problem.columns}, "[M,N]");
+  }
+
+  problem.activation = known_activation(arguments.activation);
+  if (out.dtype() == kInt32) require_exact_arithmetic(arguments);
+  problem.beta = finite_float("beta", arguments.beta);
+  if (arguments.bias) add_bias(problem, call.input("bias", *arguments.bias));
+  if (arguments.c) {
+    add_c(problem, Argument("c", *arguments.c, a), out);
+  } else if (arguments.beta != 0) {
+    reject("beta is ", arguments.beta, ", but must be 0 unless c is given");
+  }
+  add_scales(problem, call, arguments.a_scale, arguments.b_scale, arguments.alpha);
+  stack_batch(problem);
+  return problem;
+}
+
+GemmProblem validate(const GroupedGemmArguments& arguments, Purpose purpose) {
+  Call call("a", arguments.a, purpose);
+  const Argument& a = call.first();
+  const Argument out = call.output("out", arguments.out);
+  const Argument b = call.input("b", arguments.b);
+  const Argument offsets = call.input("offsets", arguments.offsets);
+  if (a.rank() != 3 || a.size(0) != 1) a.require_rank(2, "[T,K]");
+  b.require_rank(3, "[G,K,N]");
+  GemmProblem problem = describe(a, b, out);
+  problem.grouped = true;
+  problem.batch = b.size(0);
+
+  if (out.rank() == 3) {
+    out.require_shape({1, problem.rows, problem.columns}, "[1,T,N]");
+  } else {
+    out.require_shape({problem.rows, problem.columns}, "[T,N]");
+  }
+  offsets.require_shape({problem.batch}, "[G]");
+  problem.offsets = offsets.indices();
+  if (arguments.bias) {
+    const Argument bias = call.input("bias", *arguments.bias);
+    bias.require_shape({problem.batch, problem.columns}, "[G,N]");
+    problem.bias = addend(problem, bias);
+    std::swap(problem.bias.batch, problem.bias.row);
+  }
+  add_scales(problem, call, arguments.a_scale, arguments.b_scale, 1);
+  if (problem.batch > 0) return problem;
+  // With no groups every row is zeros, as it is in a product of no depth.
+  return {.rows = problem.rows,
+          .columns = problem.columns,
+          .a = problem.a,
+          .b = problem.b,
+          .out = problem.out};
+}
+
+}  // namespace tilewright
