@@ -2,14 +2,15 @@
 
 Time on a GPU is dear, so one run should tell as much as it can. An operator that faults or hangs
 takes its process's CUDA context with it. It is then named in a file that all workers share, and
-the rest of the run leaves it out.
+the rest of the run leaves it out. Operators whose names differ only in their numbers share a
+kernel, so after a few such losses all of them are left out.
 
 TILEWRIGHT_TEST_OPERATORS, a regular expression, narrows the operators that are run.
 """
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +22,8 @@ from tilewright.testing.memory import guards_intact, poisoned, poisoned_allocati
 
 # The scalar reference takes about a tenth of a second for this many multiplications.
 REFERENCE_WORK = 4e7
-FAULTS_SHOWN = 3
+FAULTS_SHOWN = 3  # In full. The others get a line each.
+LOSSES_IN_A_FAMILY = 3
 DEFAULT = "(default)"
 
 
@@ -45,6 +47,15 @@ class Ledger:
 LEDGER = Ledger()
 
 
+def survivors(names):
+    def family(name):
+        return re.sub(r"\d+", "", name)
+
+    retired = LEDGER.retired()
+    losses = Counter(map(family, retired))
+    return [n for n in names if n not in retired and losses[family(n)] < LOSSES_IN_A_FAMILY]
+
+
 def device_error():
     """The error that has ended this process's CUDA context, if one has."""
     if not torch.cuda.is_initialized():
@@ -62,9 +73,9 @@ def each_operator(names, case, check):
     The name None stands for the library's own choice.
     """
     assert names, f"no operator supports {case}"
-    pattern, retired = os.environ.get("TILEWRIGHT_TEST_OPERATORS", ""), LEDGER.retired()
+    pattern = os.environ.get("TILEWRIGHT_TEST_OPERATORS", "")
     names = [name or DEFAULT for name in names]
-    names = [name for name in names if re.search(pattern, name) and name not in retired]
+    names = survivors(name for name in names if re.search(pattern, name))
     if not names:
         pytest.skip("every operator for this case is filtered out, or has crashed before")
     title = str(case)  # Describing a problem reads its lengths, which a crash would prevent.
@@ -87,9 +98,10 @@ def each_operator(names, case, check):
     LEDGER.suspect = test
     if faults:
         lines = [f"[{', '.join(names)}] {fault}" for fault, names in faults.items()]
-        others = [name for names in list(faults.values())[FAULTS_SHOWN:] for name in names]
-        more = [f"also wrong: {', '.join(others)}"] if others else []
-        pytest.fail("\n".join([*lines[:FAULTS_SHOWN], *more, f"case: {title}"]), pytrace=False)
+        lines[FAULTS_SHOWN:] = [line.partition("\n")[0] for line in lines[FAULTS_SHOWN:]]
+        wrong = sum(map(len, faults.values()))
+        heading = f"{wrong} of {len(names)} operators fail on {title}"
+        pytest.fail("\n".join([heading, *lines]), pytrace=False)
 
 
 def operators_of(problem, **options):
@@ -139,6 +151,13 @@ def rows_fault(out, rows):
     if ((got - wanted).abs() <= torch.finfo(out.dtype).eps * wanted.abs()).all():
         return None
     return f"rows lie between {got.amin(1).tolist()} and {got.amax(1).tolist()}, not at {rows}"
+
+
+def side_streams(device, count):
+    """Streams that start after all the work so far. The CPU's do nothing."""
+    module = torch.get_device_module(device)
+    module.synchronize()
+    return module, [module.Stream() for _ in range(count)]
 
 
 def record(call, device):

@@ -6,20 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import BF16, FP16, TUNED_DIMS, assign, build, label, normal, ramp, sized, spec_of
-from harness import each_operator, record, rows_fault
+from harness import each_operator, record, rows_fault, side_streams
 
 import tilewright as tw
 from tilewright.testing import Expectation, Problem, Spec
 from tilewright.testing.memory import bits, poisoned_allocations
 
 MIXED = [(1, 2000), (4, 300), (140, 400)]
-
-
-def side_streams(device, count):
-    """Streams that start after all the work so far. The CPU's do nothing."""
-    module = torch.get_device_module(device)
-    module.synchronize()
-    return module, [module.Stream() for _ in range(count)]
 
 
 def test_a_replay_reads_new_inputs(device, kind):

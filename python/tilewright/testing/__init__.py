@@ -1,4 +1,4 @@
-"""Random attention problems, and a check of any result against fp64.
+"""Random problems, and a check of any result against fp64.
 
 The test suite and the benchmarks both use it, on any device::
 
@@ -11,13 +11,28 @@ from tilewright.testing.accuracy import Expectation
 from tilewright.testing.builders import Spec, dense_problem, packed_problem, paged_problem
 from tilewright.testing.oracle import Sample
 from tilewright.testing.problem import Problem
+from tilewright.testing.product_accuracy import ProductExpectation
+from tilewright.testing.product_builders import (
+    Operands,
+    expert_layer,
+    gemm_problem,
+    grouped_problem,
+)
+from tilewright.testing.products import ExpertLayer, Product
 
 __all__ = [
     "Expectation",
+    "ExpertLayer",
+    "Operands",
     "Problem",
+    "Product",
+    "ProductExpectation",
     "Sample",
     "Spec",
     "dense_problem",
+    "expert_layer",
+    "gemm_problem",
+    "grouped_problem",
     "packed_problem",
     "paged_problem",
 ]

@@ -63,7 +63,7 @@ class Expectation:
         wrong[self._used] = False
         if not wrong.any():
             return None
-        return f"{name}: padding rows {_runs(wrong.nonzero())} do not hold {value}"
+        return f"{name}: padding rows {as_ranges(wrong.nonzero())} do not hold {value}"
 
     def _out_fault(self, out: torch.Tensor, *, strict: bool) -> str | None:
         if self._answer is None:
@@ -147,17 +147,18 @@ class Expectation:
         rows, at = wrong.any(dim=2).any(dim=1), (row, head, column)
         return (
             f"{name}: {int(wrong.sum())} of {wrong.numel()} wrong ({int(got.isnan().sum())} NaN,"
-            f" {int((wrong & (got == 0)).sum())} zero) in requests {_runs(answer.request[rows])};"
-            f" heads {_runs(answer.heads[wrong.any(dim=2).any(dim=0)])};"
-            f" rows {_runs(answer.query[rows])};"
-            f" columns {_runs(wrong.any(dim=1).any(dim=0).nonzero())}\n"
+            f" {int((wrong & (got == 0)).sum())} zero)"
+            f" in requests {as_ranges(answer.request[rows])};"
+            f" heads {as_ranges(answer.heads[wrong.any(dim=2).any(dim=0)])};"
+            f" rows {as_ranges(answer.query[rows])};"
+            f" columns {as_ranges(wrong.any(dim=1).any(dim=0).nonzero())}\n"
             f"  worst at request {int(answer.request[row])} head {int(answer.heads[head])}"
             f" row {int(answer.query[row])} column {column}: {float(got[at]):.6g},"
             f" not {float(exact[at]):.6g} +- {float(bound.expand_as(got)[at]):.2g}"
         )
 
 
-def _runs(indices: torch.Tensor, most: int = 6) -> str:
+def as_ranges(indices: torch.Tensor, most: int = 6) -> str:
     """Indices as ranges, such as "0-63,128"."""
     ordered = sorted(set(indices.flatten().tolist()))
     runs = [

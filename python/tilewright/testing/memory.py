@@ -16,6 +16,9 @@ GUARD_BYTES = 4096
 ALIGNED_LAYOUTS = ("contiguous", "transposed", "padded")
 # The first starts one element late, and the second has one spare element after each row.
 AWKWARD_LAYOUTS = ("misaligned", "odd_rows", "every_other_column", "column_major")
+# A matrix of any size whose rows, or columns, are dense and aligned, with a gap after each.
+PITCHED_LAYOUTS = ("pitched", "pitched_columns")
+LAYOUTS = ALIGNED_LAYOUTS + AWKWARD_LAYOUTS + PITCHED_LAYOUTS
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -29,17 +32,19 @@ def poisoned(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device | str, layout: str = "contiguous"
 ) -> torch.Tensor:
     """A tensor of poison, with more poison before it, after it and in its gaps."""
-    if layout not in ALIGNED_LAYOUTS + AWKWARD_LAYOUTS:
-        raise ValueError(f"layout is {layout!r}, not one of {ALIGNED_LAYOUTS + AWKWARD_LAYOUTS}")
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout is {layout!r}, not one of {LAYOUTS}")
     order, extents = list(range(len(shape))), list(shape)
     if layout == "transposed":
         order[-3], order[-2] = order[-2], order[-3]
-    elif layout == "column_major":
+    elif layout in ("column_major", "pitched_columns"):
         order[-2], order[-1] = order[-1], order[-2]
     elif layout == "padded":
         extents = [*(extent + 1 for extent in shape[:-1]), shape[-1] + 16]
     elif layout == "odd_rows":
         extents[-1] += 1
+    if layout in PITCHED_LAYOUTS:
+        extents[order[-1]] += 16 - extents[order[-1]] % 16
 
     strides = [0] * len(shape)
     span = 2 if layout == "every_other_column" else 1

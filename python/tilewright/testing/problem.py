@@ -1,11 +1,11 @@
-"""The arguments of one dense, packed or paged attention call, held so that it can be repeated."""
+"""The arguments of one call, held so that it can be repeated, and their form for attention."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -31,9 +31,48 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+_Self = TypeVar("_Self", bound="Invocation")
+
+
+class Invocation:
+    """A function of the library with its arguments. Subclasses are dataclasses."""
+
+    options: dict[str, Any]
+
+    @property
+    def call(self) -> Callable[..., Any]:
+        """The function that takes these arguments."""
+        raise NotImplementedError
+
+    @property
+    def arguments(self) -> tuple[torch.Tensor, ...]:
+        """The positional ones."""
+        raise NotImplementedError
+
+    def with_options(self: _Self, **options: object) -> _Self:
+        """The same tensors with more options, or other values for them."""
+        return replace(self, options=self.options | options)  # type: ignore[type-var]
+
+    def run(self, **options: object) -> Any:
+        """Makes the call, with further options such as `backend` or `out`."""
+        return self.call(*self.arguments, **self.options | options)
+
+    def operators(self, **options: object) -> list[str]:
+        """The names of the operators that support the call, fastest first."""
+        choices = tilewright.supported_operators(
+            self.call, *self.arguments, **self.options | options
+        )
+        return [choice.name for choice in choices]
+
+    def __str__(self) -> str:
+        """One line that holds what is needed to understand a failure."""
+        options = (f"{name}={_brief(value)}" for name, value in self.options.items())
+        return " ".join([self.call.__name__, *map(_brief, self.arguments), *options])
+
+
 @dataclass(frozen=True)
-class Problem:
-    """One call. `indices` are its positional arguments after `v`, and tell which call it is."""
+class Problem(Invocation):
+    """One attention call. `indices` are its positional arguments after `v`, and tell which."""
 
     q: torch.Tensor
     k: torch.Tensor
@@ -57,6 +96,11 @@ class Problem:
             "paged": tilewright.paged_attention,
         }
         return calls[self.kind]
+
+    @property
+    def arguments(self) -> tuple[torch.Tensor, ...]:
+        """The positional ones."""
+        return self.q, self.k, self.v, *self.indices
 
     @property
     def batch(self) -> int:
@@ -101,21 +145,6 @@ class Problem:
                 pairwise(queries), key_ranges, strict=True
             )
         ]
-
-    def with_options(self, **options: object) -> Problem:
-        """The same tensors with more options, or other values for them."""
-        return replace(self, options=self.options | options)
-
-    def run(self, **options: object) -> Any:
-        """Makes the call, with further options such as `backend` or `out`."""
-        return self.call(self.q, self.k, self.v, *self.indices, **self.options | options)
-
-    def operators(self, **options: object) -> list[str]:
-        """The names of the operators that support the call, fastest first."""
-        choices = tilewright.supported_operators(
-            self.call, self.q, self.k, self.v, *self.indices, **self.options | options
-        )
-        return [choice.name for choice in choices]
 
     def __str__(self) -> str:
         """One line that holds what is needed to understand a failure."""

@@ -1,0 +1,153 @@
+"""Products, expert layers and quantisation in plain PyTorch, at a chosen precision.
+
+In fp64 they give the right answer. In the output's type, with every step rounded to it, they give
+the error that the accuracy rule allows twice over.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tilewright.testing.memory import bits
+from tilewright.testing.problem import is_fp8
+from tilewright.testing.products import SCALE_BLOCK, ExpertLayer, Product
+
+ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda values: values,
+    "relu": torch.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Saturates, so that the plain result is always a number."""
+    if dtype.itemsize > 2:
+        return values.to(dtype)
+    limit = torch.finfo(dtype).max
+    return values.float().clamp(-limit, limit).to(dtype)
+
+
+def quantized(
+    x: Tensor, block: tuple[int, int] = (1, SCALE_BLOCK), dtype: torch.dtype = torch.float8_e4m3fn
+) -> tuple[Tensor, Tensor]:
+    """What `quantize` returns, to the bit."""
+    rows, columns = x.shape[-2:]
+    height, width = (
+        max(extent, 1) if side < 0 else side
+        for side, extent in zip(block, (rows, columns), strict=True)
+    )
+    sizes = x.float().abs().nan_to_num(nan=0, posinf=0)
+    sizes = functional.pad(sizes, (0, -columns % width, 0, -rows % height))
+    peaks = sizes.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).amax(dim=(-3, -1))
+    # Given a Python number, a GPU would multiply by its reciprocal, which rounds differently.
+    scale = peaks / peaks.new_full((), torch.finfo(dtype).max)
+    scale = scale.clamp(min=torch.finfo(torch.float32).tiny)
+    return rounded(x.float() / _spread(scale, x.shape), dtype), scale
+
+
+def _spread(scale: Tensor, shape: Sequence[int]) -> Tensor:
+    """Repeats the value of each block, so that the scales broadcast to the shape."""
+    for axis in (-2, -1) if scale.dim() >= 2 else ():
+        if scale.shape[axis] not in (1, shape[axis]):
+            scale = scale.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, shape[axis])
+    return scale
+
+
+def _true_values(stored: Tensor, scale: Any, dtype: torch.dtype) -> Tensor:
+    values = stored.to(torch.promote_types(dtype, torch.float32))
+    if scale is not None:
+        values = values * (_spread(scale, stored.shape) if torch.is_tensor(scale) else scale)
+    return rounded(values, dtype)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """torch sums 16-bit products in fp32 too, but very slowly on most CPUs."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return rounded(a.to(wide) @ b.to(wide), a.dtype)
+
+
+def rows_of(tensor: Any, rows: Sequence[int] | None) -> Any:
+    """These rows, or all for None. A value that is the same for every row stays as it is."""
+    if rows is None or not torch.is_tensor(tensor) or tensor.dim() < 2 or tensor.shape[-2] == 1:
+        return tensor
+    return bits(tensor)[..., list(rows), :].view(tensor.dtype)
+
+
+def _of_group(tensor: Any, group: int, groups: int) -> Any:
+    varies = torch.is_tensor(tensor) and tensor.dim() > 0 and len(tensor) == groups
+    return tensor[group] if varies else tensor
+
+
+def multiply(problem: Product, rows: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
+    """These rows, in rising order, of the result before its activation."""
+    options = problem.options
+    a = _true_values(rows_of(problem.a, rows), rows_of(options.get("a_scale"), rows), dtype)
+    b_scale, bias = options.get("b_scale"), options.get("bias")
+    if problem.offsets is None:
+        out = _matmul(a, _true_values(problem.b, b_scale, dtype))
+        out = rounded(out * options.get("alpha", 1.0), dtype)
+        for term, factor in ((bias, 1.0), (options.get("c"), options.get("beta", 0.0))):
+            if term is not None and factor:
+                out = rounded(out + factor * rounded(rows_of(term, rows), dtype), dtype)
+        return out
+
+    out = a.new_zeros(len(a), problem.b.shape[-1])
+    numbers = range(len(a)) if rows is None else rows
+    for group, members in enumerate(problem.groups()):
+        own = slice(bisect_left(numbers, members.start), bisect_left(numbers, members.stop))
+        if own.start < own.stop:
+            b = _true_values(problem.b[group], _of_group(b_scale, group, len(problem.b)), dtype)
+            out[own] = _matmul(a[own], b)
+            if bias is not None:
+                out[own] += rounded(bias[group], dtype)
+    return out
+
+
+def run_experts(layer: ExpertLayer, tokens: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
+    """These tokens' results. Under fp8 weights, each product's input is rounded to e4m3."""
+    options = layer.options
+    x, ids, weights = (
+        tensor if tokens is None else tensor[list(tokens)]
+        for tensor in (layer.x, layer.expert_ids, layer.expert_weights)
+    )
+
+    def project(inputs: Tensor, name: str, expert: int) -> Tensor:
+        matrix = getattr(layer, f"w_{name}")[expert]
+        scale, bias = (options.get(f"{name}_{part}") for part in ("scale", "bias"))
+        stored = quantized(inputs) if is_fp8(matrix.dtype) else (inputs, None)
+        matrix = _true_values(matrix, None if scale is None else scale[expert], dtype)
+        out = _matmul(_true_values(*stored, dtype), matrix.T)
+        return out if bias is None else out + rounded(bias[expert], dtype)
+
+    choices: dict[int, list[int]] = {}
+    for choice, expert in enumerate(ids.flatten().tolist()):
+        if 0 <= expert < len(layer.w_down):
+            choices.setdefault(expert, []).append(choice)
+    terms = x.new_zeros(ids.numel(), x.shape[1], dtype=dtype)
+    shares = rounded(weights.reshape(-1, 1).double(), dtype)
+    for expert, chosen in choices.items():
+        index = torch.tensor(chosen).to(x.device, non_blocking=True)
+        hidden = _gated(project(x[index // ids.shape[1]], "gate_up", expert), options)
+        terms[index] = project(hidden, "down", expert) * shares[index]
+    return terms.view(*ids.shape, x.shape[1]).sum(dim=1)
+
+
+def _gated(both: Tensor, options: dict[str, Any]) -> Tensor:
+    width = both.shape[1] // 2
+    gate, up = both[:, :width], both[:, width:]
+    if options.get("interleaved"):
+        gate, up = both[:, 0::2], both[:, 1::2]
+    if (limit := options.get("limit")) is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if (activation := options.get("activation", "silu")) == "silu":
+        gate = gate * torch.sigmoid(options.get("silu_alpha", 1.0) * gate)
+    else:
+        gate = ACTIVATIONS[activation](gate)
+    return gate * (up + options.get("up_offset", 0.0))

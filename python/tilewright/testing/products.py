@@ -1,0 +1,99 @@
+"""The arguments of one call to `gemm`, `grouped_gemm` or `moe`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+import tilewright
+from tilewright.testing.problem import Invocation, is_fp8
+
+SCALE_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Product(Invocation):
+    """A dense or batched product, or with `offsets` a grouped one."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    offsets: torch.Tensor | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def call(self) -> Callable[..., Any]:
+        """The function that takes these arguments."""
+        return tilewright.gemm if self.offsets is None else tilewright.grouped_gemm
+
+    @property
+    def arguments(self) -> tuple[torch.Tensor, ...]:
+        """The positional ones."""
+        return (self.a, self.b) if self.offsets is None else (self.a, self.b, self.offsets)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        """The shape of the output."""
+        batch = self.b.shape[:-2] if self.offsets is None else ()
+        return (*(self.a.shape[:-2] or batch), self.a.shape[-2], self.b.shape[-1])
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        """The type of the output."""
+        usual = {torch.int8: torch.int32}.get(self.a.dtype, self.a.dtype)
+        return self.options.get("out_dtype") or (torch.bfloat16 if is_fp8(usual) else usual)
+
+    @property
+    def multiplications(self) -> int:
+        """The most that the call needs."""
+        return torch.Size(self.out_shape).numel() * self.a.shape[-1]
+
+    def groups(self) -> list[range]:
+        """The rows of each group as the offsets are now, which waits for the device."""
+        assert self.offsets is not None
+        return [range(*ends) for ends in pairwise([0, *self.offsets.tolist()])]
+
+    def __str__(self) -> str:
+        """One line that holds what is needed to understand a failure."""
+        if self.offsets is None:
+            return super().__str__()
+        ends = ",".join(map(str, self.offsets[:12].tolist()))
+        return f"{super().__str__()} offsets={ends}{',...' * (len(self.offsets) > 12)}"
+
+
+@dataclass(frozen=True)
+class ExpertLayer(Invocation):
+    """A call to `moe`."""
+
+    x: torch.Tensor
+    w_gate_up: torch.Tensor
+    w_down: torch.Tensor
+    expert_ids: torch.Tensor
+    expert_weights: torch.Tensor
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def call(self) -> Callable[..., Any]:
+        """The function that takes these arguments."""
+        return tilewright.moe
+
+    @property
+    def arguments(self) -> tuple[torch.Tensor, ...]:
+        """The positional ones."""
+        return self.x, self.w_gate_up, self.w_down, self.expert_ids, self.expert_weights
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        """The shape of the output."""
+        return tuple(self.x.shape)
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        """The type of the output."""
+        return self.x.dtype
+
+    @property
+    def multiplications(self) -> int:
+        """The most that the call needs."""
+        return 3 * self.expert_ids.numel() * self.w_down.shape[1:].numel()

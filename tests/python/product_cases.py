@@ -1,0 +1,96 @@
+"""What the tests of `gemm`, `grouped_gemm` and `moe` share: types, layouts and the check."""
+
+import torch
+from cases import BF16, E4M3, E5M2, FP16, FP32, normal
+from harness import REFERENCE_WORK, each_operator
+
+from tilewright.testing import Operands, ProductExpectation
+from tilewright.testing.accuracy import as_ranges
+from tilewright.testing.memory import bits, guarded, guards_intact, poisoned, poisoned_allocations
+
+INT8, INT32 = torch.int8, torch.int32
+TYPES = {
+    "bf16": {"dtype": BF16},
+    "fp16": {"dtype": FP16},
+    "fp32": {"dtype": FP32},
+    "e4m3": {"dtype": E4M3},
+    "e5m2": {"dtype": E5M2},
+    "e4m3-e5m2": {"dtype": E4M3, "b_dtype": E5M2},
+    "e5m2-e4m3": {"dtype": E5M2, "b_dtype": E4M3},
+    "e4m3-lines": {"dtype": E4M3, "scales": ("line", "line")},
+    "e4m3-blocks": {"dtype": E4M3, "scales": ("block", "block")},
+    "int8": {"dtype": INT8},
+}
+# One for each main loop of the fast kernels.
+MAIN_TYPES = ["bf16", "e4m3-blocks"]
+# By the dimension that is contiguous in a, and in b. Any size is aligned in these.
+LAYOUTS = {
+    "kk": ("pitched", "pitched_columns"),
+    "kn": ("pitched", "pitched"),
+    "mk": ("pitched_columns", "pitched_columns"),
+    "mn": ("pitched_columns", "pitched"),
+}
+
+
+def operands(device, types="bf16", layouts="kk", **fields):
+    layouts = LAYOUTS.get(layouts, layouts)
+    return Operands(**{"device": device, "layouts": layouts} | TYPES[types] | fields)
+
+
+def term(problem, shape, dtype=FP32, layout="contiguous", seed=1):
+    """A random bias or c."""
+    values = normal(shape, problem.arguments[0].device, seed=seed)
+    return guarded((values * 1000 if dtype == INT32 else values).to(dtype), layout)
+
+
+def fill(tensor, values):
+    """Works in fp8 too. The values are a number, or a tensor that broadcasts."""
+    bits(tensor).copy_(bits(torch.as_tensor(values).to(tensor.device).to(tensor.dtype)))
+
+
+def destination(problem, layout="pitched"):
+    device = problem.arguments[0].device
+    return layout and poisoned(problem.out_shape, problem.out_dtype, device, layout)
+
+
+def operators_of(problem, **options):
+    """The operators that a call can choose, and the reference where it is quick enough."""
+    names = problem.operators(**options)
+    if problem.arguments[0].is_cpu and problem.multiplications <= REFERENCE_WORK / 8:
+        names += problem.operators(backend="reference", **options)
+    return names
+
+
+def exact_fault(out, wanted):
+    """Where a matrix differs from values that are known without the oracle."""
+    wrong = out != wanted
+    if not wrong.any():
+        return None
+    row, column = wrong.nonzero()[0].tolist()
+    value = torch.as_tensor(wanted).expand(out.shape)[row, column]
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} wrong in rows {as_ranges(wrong.any(1).nonzero())};"
+        f" columns {as_ranges(wrong.any(0).nonzero())};"
+        f" first {float(out[row, column])}, not {float(value)}"
+    )
+
+
+def verify(problem, *, out_layout="pitched", known=None):
+    """Checks every operator in poisoned memory, against fp64 or against `known` values.
+
+    With no `out_layout`, the call allocates its output.
+    """
+    fault = ProductExpectation(problem).fault if known is None else lambda o: exact_fault(o, known)
+
+    def check(name):
+        out = destination(problem, out_layout)
+        with poisoned_allocations():
+            result = problem.run(backend=name, out=out)
+        if out is not None and not guards_intact(out):
+            return f"wrote outside of out ({out_layout}); {fault(result)}"
+        if out is not None and result.data_ptr() != out.data_ptr():
+            return "returned another tensor than out"
+        return fault(result)
+
+    names = operators_of(problem, out=destination(problem, out_layout))
+    each_operator(names, f"{problem} out={out_layout}", check)
