@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tilewright
-from tilewright.bench import attention, command, paged, shapes, timing
+from tilewright.bench import attention, command, gemm, grouped, moe, paged, shapes, timing
 from tilewright.bench.device import Ceilings
 from tilewright.cli import main
 
@@ -121,6 +121,9 @@ def test_recorded_times_stand_in_only_on_their_card_and_their_shapes(bench, monk
     ("words", "cause"),
     [
         (["--only", "lama"], "--only 'lama'"),
+        (["--layers", "2"], "--layers"),
+        (["gemm", "model"], "by itself"),
+        (["gemm", "moe", "--plot", "chart.png"], "one suite at a time"),
         (["--peers", "abacus"], "--peers 'abacus'"),
         (["--shape", SMALL, "--backend", "abacus"], "abacus"),
         (["--plot", "chart.txt"], "--plot"),
@@ -169,3 +172,62 @@ def test_the_gpu_workloads():
     assert traffic["decode-64x4k"] == 2**30 + 2**20
     assert traffic["decode-64x4k-fp8"] == 2**29 + 2**20
     assert traffic["mla-16"] == 2 * 64 * (4096 * 576 + 16 * (576 + 512))
+
+
+PRODUCTS = """
+gemm:
+  - {name: plain, m: 8, n: 32, k: 48}
+  - {name: turned, m: 8, n: 32, k: 48, dtype: fp16, a_order: column, b_order: row}
+  - {name: blocks, m: 8, n: 256, k: 384, dtype: e4m3}
+  - {name: lines, m: 16, n: 32, k: 48, dtype: e4m3, scales: line}
+grouped:
+  - {name: plain, groups: 3, rows: 20, n: 32, k: 48}
+  - {name: blocks, groups: 3, rows: 20, n: 130, k: 144, dtype: e4m3}
+moe:
+  - {name: plain, tokens: 3, experts: 4, top_k: 2, hidden: 64, width: 32}
+  - {name: blocks, tokens: 3, experts: 4, top_k: 2, hidden: 128, width: 128, dtype: e4m3}
+"""
+
+
+def test_the_product_suites_run_together(bench, tmp_path):
+    (tmp_path / "shapes.yaml").write_text(PRODUCTS)
+    status, text, results = bench("gemm", "grouped", "moe", f"--shapes={tmp_path}/shapes.yaml")
+    assert status == 0, text
+    assert "WRONG" not in text
+    work = {"gemm": 2 * 8 * 32 * 48, "grouped": 2 * 20 * 32 * 48, "moe": 6 * 3 * 2 * 64 * 32}
+    assert [suite["suite"] for suite in results] == list(work)
+    for suite in results:
+        assert all(row["contenders"][0]["microseconds"] for row in suite["rows"])
+        ours, peer = suite["rows"][0]["contenders"]
+        assert ours["tflops"] * ours["microseconds"] * 1e6 == pytest.approx(work[suite["suite"]])
+        assert peer["microseconds"], peer
+
+
+def test_a_peer_that_fails_is_noted_and_a_wrong_product_is_caught(bench, monkeypatch):
+    def fail(*_):
+        raise KeyError("no kernel today")
+
+    monkeypatch.setattr(torch, "mm", fail)
+    status, text, _ = bench("gemm", "--shape", "m=8,n=32,k=48")
+    assert status == 0
+    assert "refused: 'no kernel today'" in text
+
+    right = tilewright.gemm
+    monkeypatch.setattr("tilewright.testing.Product.operators", lambda *_, **__: ["broken"])
+    monkeypatch.setattr(tilewright, "gemm", lambda a, b, **_: right(a[:, 1:], b[1:]))
+    status, text, _ = bench("gemm", "--shape", "m=8,n=32,k=48")
+    assert status == 1
+    assert "tilewright is WRONG" in text
+
+
+@pytest.mark.parametrize(("module", "rows"), [(gemm, 26), (grouped, 18), (moe, 4)])
+def test_every_recorded_time_has_its_row(module, rows):
+    names = {shape.name for shape in shapes.built_in(module.SUITE, torch.device("cuda"))}
+    (recorded,) = module.SUITE.recorded.values()
+    assert len(names & recorded.keys()) == len(recorded) == rows
+    assert shapes.built_in(module.SUITE, torch.device("cpu"))
+
+
+def test_only_groups_with_rows_count_as_traffic():
+    shape = grouped.GroupedShape(name="", groups=100, rows=1, n=16, k=32)
+    assert shape.traffic() == 2 * (32 + 16 * 32 + 16)

@@ -3,4 +3,4 @@
 A suite is a module here that defines `SUITE` (see `suite.py`), with its shapes in `workloads/`.
 """
 
-SUITES = ("attention", "paged")
+SUITES = ("attention", "paged", "gemm", "grouped", "moe")

@@ -8,8 +8,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from tilewright.bench.attention_common import AttentionShape, case_of, flash_attention_3, ours
-from tilewright.bench.suite import Case, Contender, Lineup, Suite
+from tilewright.bench.attention_common import AttentionShape, case_of, flash_attention_3
+from tilewright.bench.suite import Case, Contender, Lineup, Suite, ours
 from tilewright.testing import Problem, dense_problem
 
 # On the CPU, torch's flash back end is the one that it picks by default.

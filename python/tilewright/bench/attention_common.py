@@ -1,9 +1,9 @@
-"""What the dense and the paged suite share: heads and types, our contenders, and the check."""
+"""What the dense and the paged suite share: heads and types, and the check."""
 
 import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -86,26 +86,6 @@ def flash_attention_3() -> Any:
         return importlib.import_module("flash_attn_interface")
     except ImportError:
         return None
-
-
-def ours(
-    problems: Sequence[Problem], backend: str | None, name: str | None = None, **options: Any
-) -> list[Contender]:
-    """Our contender for a back end, or one for each operator."""
-    label = name or backend or "tilewright"
-    try:
-        operators = problems[0].operators(backend=None if backend == "each" else backend, **options)
-    except ValueError as error:
-        return [Contender(label, [], refusal=str(error))]
-    if backend == "each":
-        return [one for operator in operators for one in ours(problems, operator, **options)]
-    if not operators:
-        return [Contender(label, [], refusal="no operator supports this shape")]
-    calls = [
-        partial(p.call, p.q, p.k, p.v, *p.indices, backend=backend, **p.options | options)
-        for p in problems
-    ]
-    return [Contender(label, calls, operators[0])]
 
 
 def case_of(problem: Problem, contenders: Sequence[Contender]) -> Case:

@@ -4,6 +4,8 @@ import argparse
 import importlib
 import json
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,24 +14,32 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tilewright.bench import report, shapes
-from tilewright.bench.device import Ceilings, default_device, device_name, measure_ceilings
+from tilewright.bench.device import default_device, device_name, is_lost, measure_ceilings
 from tilewright.bench.runner import (
-    CPU_WINDOW_MS,
-    GPU_WINDOW_MS,
+    FULL_METHODS,
+    QUICK_METHOD,
     Entry,
+    Method,
     Results,
     Row,
-    default_window,
     run_shape,
     time_the_host,
 )
-from tilewright.bench.suite import Lineup, S, Suite
+from tilewright.bench.suite import Lineup, S, Shape, Suite
 
 _RECORDED_ON = "H100 80GB HBM3"
 _LONGEST_CALL_SECONDS = 30
 
 
-def _choose_shapes(suite: Suite[S], args: argparse.Namespace, device: torch.device) -> list[S]:
+@dataclass(frozen=True)
+class _Plan:
+    suite: Suite[Any]
+    shapes: list[Any]
+    lineup: Lineup
+    recorded_peers: list[str]
+
+
+def _all_shapes(suite: Suite[S], args: argparse.Namespace, device: torch.device) -> list[S]:
     own = [shape for path in args.shapes for shape in shapes.from_file(suite, path)]
     own += [shapes.from_flag(suite, text, number) for number, text in enumerate(args.shape, 1)]
     found = own or shapes.built_in(suite, device)
@@ -39,28 +49,54 @@ def _choose_shapes(suite: Suite[S], args: argparse.Namespace, device: torch.devi
             raise ValueError(f"two shapes are named {shape.name!r}")
         if shape.versus and shape.versus not in names:
             raise ValueError(f"shape {shape.name!r}: versus names no shape: {shape.versus!r}")
-
-    def matches(shape: S, pattern: str) -> bool:
-        return pattern in (shape.name, shape.group) or fnmatchcase(shape.name, pattern)
-
-    for pattern in args.only:
-        if not any(matches(shape, pattern) for shape in found):
-            raise ValueError(f"--only {pattern!r} matches none of {', '.join(names)}")
-    return [s for s in found if not args.only or any(matches(s, pattern) for pattern in args.only)]
+    return found
 
 
-def _choose_peers(
-    suite: Suite[S], wanted: list[str], device: torch.device
-) -> tuple[list[str], list[str]]:
-    """Those to time, and those whose recorded times stand in."""
-    live = list(suite.peers(device))
+def _matches(shape: Shape, pattern: str) -> bool:
+    return pattern in (shape.name, shape.group) or fnmatchcase(shape.name, pattern)
+
+
+def _whole_plan(name: str, args: argparse.Namespace, device: torch.device) -> _Plan:
+    suite: Suite[Any] = importlib.import_module(f"tilewright.bench.{name}").SUITE
+    live = suite.peers(device)
     recorded = [peer for peer in suite.recorded if peer not in live]
-    known = live + (recorded if _RECORDED_ON in device_name(device) else [])
-    for peer in wanted:
-        if peer not in (*known, "none"):
-            raise ValueError(f"--peers {peer!r} is not to be had here: {', '.join(known)}, none")
-    chosen = [peer for peer in known if not wanted or peer in wanted]
-    return [peer for peer in chosen if peer in live], [peer for peer in chosen if peer not in live]
+    return _Plan(
+        suite,
+        _all_shapes(suite, args, device),
+        Lineup(device, args.backend or [None], live),
+        recorded if _RECORDED_ON in device_name(device) else [],
+    )
+
+
+def _plans(args: argparse.Namespace, device: torch.device) -> list[_Plan]:
+    """Each word of --only and --peers must mean something in one of the suites."""
+    whole = [_whole_plan(name, args, device) for name in args.suites]
+    found = [shape for plan in whole for shape in plan.shapes]
+    for pattern in args.only:
+        if not any(_matches(shape, pattern) for shape in found):
+            names = ", ".join(shape.name for shape in found)
+            raise ValueError(f"--only {pattern!r} matches none of {names}")
+    known = [peer for plan in whole for peer in (*plan.lineup.peers, *plan.recorded_peers)]
+    known = list(dict.fromkeys([*known, "none"]))
+    for peer in args.peers:
+        if peer not in known:
+            raise ValueError(f"--peers {peer!r} is not to be had here: {', '.join(known)}")
+
+    def narrowed(plan: _Plan) -> _Plan:
+        chosen = [s for s in plan.shapes if any(_matches(s, word) for word in args.only or ["*"])]
+        live, recorded = (
+            [peer for peer in peers if peer in (args.peers or known)]
+            for peers in (plan.lineup.peers, plan.recorded_peers)
+        )
+        return _Plan(plan.suite, chosen, replace(plan.lineup, peers=live), recorded)
+
+    return [plan for plan in map(narrowed, whole) if plan.shapes]
+
+
+def _method(args: argparse.Namespace, device: torch.device) -> Method:
+    usual = QUICK_METHOD if args.quick else FULL_METHODS[device.type]
+    windows = (args.window or usual.window_ms, args.window or usual.memory_window_ms)
+    return Method(*windows, args.rounds or usual.rounds)
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
@@ -71,6 +107,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
         if path and any(path.resolve() == source.resolve() for source in args.shapes):
             raise ValueError(f"{flag} would overwrite the shapes in {path}")
     if args.plot:
+        if len(args.suites) > 1:
+            raise ValueError("--plot draws one suite at a time")
         from tilewright.bench import plot  # matplotlib takes a second to load.
 
         plot.check_format(args.plot)
@@ -90,22 +128,37 @@ def _progress_bar() -> Progress:
     )
 
 
-def _measure(
-    suite: Suite[S], shape: S, lineup: Lineup, ceilings: Ceilings, args: argparse.Namespace
-) -> Row:
-    if (seconds := shape.flops() / ceilings.matmul_tflops / 1e12) > _LONGEST_CALL_SECONDS:
+def _measure(plan: _Plan, shape: Shape, results: Results) -> Row:
+    if (seconds := shape.flops() / results.ceilings.matmul_tflops / 1e12) > _LONGEST_CALL_SECONDS:
         limit = f"the limit is {_LONGEST_CALL_SECONDS} s"
         return Row(shape, skipped=f"one call would take about {seconds:,.0f} s, and {limit}")
-    window = args.window or default_window(shape, lineup.device)
-    return run_shape(suite, shape, lineup, window, args.rounds)
+    return run_shape(plan.suite, shape, plan.lineup, results.method)
+
+
+def _run_suite(plan: _Plan, results: Results, save: Callable[[], None]) -> None:
+    suite, device = plan.suite, plan.lineup.device
+    built_in = shapes.built_in(suite, device)
+    with _progress_bar() as progress:
+        task = progress.add_task(suite.name, total=len(plan.shapes))
+        for shape in plan.shapes:
+            progress.update(task, description=shape.name)
+            row = _measure(plan, shape, results)
+            for peer in plan.recorded_peers if row.entries and shape in built_in else ():
+                if time := suite.recorded[peer].get(shape.name):
+                    row.entries.insert(1, Entry(peer, microseconds=time, recorded=True))
+            results.rows.append(row)
+            save()
+            progress.advance(task)
+            if is_lost(device):
+                return
+    if not any(row.error for row in results.rows):
+        results.host_microseconds = time_the_host(suite, plan.lineup)
+        save()
 
 
 def run(args: argparse.Namespace) -> int:
-    suite: Suite[Any] = importlib.import_module(f"tilewright.bench.{args.suite}").SUITE
     device = torch.device("cpu") if args.cpu else default_device()
-    chosen, built_in = _choose_shapes(suite, args, device), shapes.built_in(suite, device)
-    peers, recorded = _choose_peers(suite, args.peers, device)
-    lineup = Lineup(device, args.backend or [None], peers)
+    plans, method = _plans(args, device), _method(args, device)
     _check_outputs(args)
 
     console = Console(markup=False, emoji=False, highlight=False)
@@ -115,39 +168,32 @@ def run(args: argparse.Namespace) -> int:
         which = "your shapes" if args.shape or args.shapes else "CPU-sized shapes"
         console.print(f"{'As asked' if args.cpu else 'No GPU is usable'}: {which} run on the CPU.")
 
+    ceilings = measure_ceilings(device, method.window_ms)
+    everything: list[Results] = []
+
     def save() -> None:
         if args.json:
-            args.json.write_text(json.dumps(report.as_json(results), indent=1) + "\n")
+            suites = [report.as_json(results) for results in everything]
+            content = suites if len(args.suites) > 1 else suites[0]
+            args.json.write_text(json.dumps(content, indent=1) + "\n")
 
-    with _progress_bar() as progress:
-        task = progress.add_task("ceilings", total=len(chosen))
-        window = args.window or (CPU_WINDOW_MS if device.type == "cpu" else GPU_WINDOW_MS)
-        results = Results(suite.name, device_name(device), measure_ceilings(device, window))
+    for plan in plans:
+        everything.append(Results(plan.suite.name, device_name(device), ceilings, method))
         try:  # A run that is cut short still shows, and saves, what it has measured.
-            for shape in chosen:
-                progress.update(task, description=shape.name)
-                row = _measure(suite, shape, lineup, results.ceilings, args)
-                for peer in recorded if row.entries and shape in built_in else ():
-                    if time := suite.recorded[peer].get(shape.name):
-                        row.entries.insert(1, Entry(peer, microseconds=time, recorded=True))
-                results.rows.append(row)
-                save()
-                progress.advance(task)
-                if row.error:  # After a fault, a CUDA context serves no further work.
-                    break
-            else:
-                results.host_microseconds = time_the_host(suite, lineup)
-                save()
+            _run_suite(plan, everything[-1], save)
         finally:
-            progress.stop()
-            report.show(results, console)
+            report.show(everything[-1], console)
+        if is_lost(device):
+            console.print("The device is lost to this process, so no later row has run.")
+            return 1
 
-    if any(row.is_wrong for row in results.rows):
+    rows = [row for results in everything for row in results.rows]
+    if any(row.is_wrong for row in rows):
         return 1
-    if not any(row.time for row in results.rows):
+    if not any(row.time for row in rows):
         raise ValueError("none of the shapes could be run")
     if args.plot:
         from tilewright.bench import plot
 
-        plot.draw(results, args.plot)
+        plot.draw(everything[0], args.plot)
     return 0

@@ -32,6 +32,15 @@ def device_name(device: torch.device) -> str:
     return f"{library.devices()[0]['name']}, {torch.get_num_threads()} threads"
 
 
+def is_lost(device: torch.device) -> bool:
+    """After some faults, a CUDA context serves no further work."""
+    try:
+        torch.get_device_module(device).synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from tilewright.bench.attention_common import AttentionShape, case_of, flash_attention_3, ours
-from tilewright.bench.suite import Case, Contender, Lineup, Suite
+from tilewright.bench.attention_common import AttentionShape, case_of, flash_attention_3
+from tilewright.bench.suite import Case, Contender, Lineup, Suite, ours
 from tilewright.testing import Problem, paged_problem
 from tilewright.testing.builders import POOLS
 from tilewright.testing.memory import bits

@@ -41,7 +41,7 @@ def _panel(
     axes.axvline(factor * limit, color="#555555", linestyle="--", linewidth=0.8, zorder=0)
     axes.set_yticks(range(len(rows)), [row.shape.name for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    source = "a plain read" if by_memory else "torch's sustained matmul"
+    source = "a plain read" if by_memory else f"torch's {results.ceilings.matmul_dtype} matmul"
     axes.set_xlabel(f"{unit} (dashed: {source}, {factor * limit:.0f})")
     axes.margins(x=0.08)
     axes.spines[["top", "right"]].set_visible(False)

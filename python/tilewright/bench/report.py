@@ -41,9 +41,8 @@ class Rates:
 
 def rates(shape: Shape, microseconds: float, ceilings: Ceilings) -> Rates:
     tflops, gbps = shape.flops() / microseconds / 1e6, shape.traffic() / microseconds / 1e3
-    share, ceiling = max(
-        (tflops / ceilings.matmul_tflops, "matmul"), (gbps / ceilings.read_gbps, "read")
-    )
+    matmul_tflops = ceilings.matmul_tflops * shape.matmul_speed()
+    share, ceiling = max((tflops / matmul_tflops, "matmul"), (gbps / ceilings.read_gbps, "read"))
     return Rates(tflops, gbps, ceiling, share)
 
 
@@ -132,11 +131,13 @@ def _summary(results: Results) -> list[str]:
 
 
 def show(results: Results, console: Console) -> None:
-    ceilings = results.ceilings
+    ceilings, method = results.ceilings, results.method
     console.print(f"{results.suite} on {results.device}")
     console.print(
         f"Measured ceilings: {figure(ceilings.matmul_tflops)} TFLOP/s in torch's sustained"
-        f" {ceilings.matmul_dtype} matmul, {figure(ceilings.read_gbps)} GB/s in a plain read\n",
+        f" {ceilings.matmul_dtype} matmul, {figure(ceilings.read_gbps)} GB/s in a plain read\n"
+        f"Timings: {method.rounds} of {method.window_ms:g} ms each, or of"
+        f" {method.memory_window_ms:g} ms where memory is the limit\n",
         soft_wrap=True,
     )
     console.print(_table(results))
@@ -154,6 +155,7 @@ def as_json(results: Results) -> dict[str, Any]:
         "device": results.device,
         "versions": {"tilewright": __version__, "torch": str(torch.__version__)},
         "ceilings": asdict(results.ceilings),
+        "method": asdict(results.method),
         "host_microseconds": results.host_microseconds,
         "rows": [
             {

@@ -8,17 +8,30 @@ from dataclasses import dataclass, field
 import torch
 
 from tilewright.bench.device import Ceilings, free_bytes
-from tilewright.bench.suite import Contender, Lineup, S, Shape, Suite
+from tilewright.bench.suite import Call, Contender, Lineup, S, Shape, Suite
 from tilewright.bench.timing import Timer, host_microseconds, input_sets, make_timer, race
 from tilewright.testing.memory import poisoned_allocations
 
-GPU_WINDOW_MS = 350
-# Work that waits for memory stays under the power cap, and a CPU's clock is steadier.
-SHORT_WINDOW_MS = 40
-CPU_WINDOW_MS = 100
 _MEMORY_BOUND_FLOPS_A_BYTE = 100
 # Inputs, a temporary copy while they are drawn, and an output for each contender.
 _MEMORY_MARGIN = 2.5
+
+
+@dataclass(frozen=True)
+class Method:
+    """How long each timing lasts, and how many each contender gets."""
+
+    window_ms: float
+    memory_window_ms: float  # Work that waits for memory stays under the power cap.
+    rounds: int
+
+    def window_for(self, shape: Shape) -> float:
+        memory_bound = shape.flops() < _MEMORY_BOUND_FLOPS_A_BYTE * shape.traffic()
+        return self.memory_window_ms if memory_bound else self.window_ms
+
+
+FULL_METHODS = {"cuda": Method(350, 40, 4), "cpu": Method(100, 100, 4)}
+QUICK_METHOD = Method(100, 25, 2)
 
 
 @dataclass
@@ -43,7 +56,7 @@ class Row:
     shape: Shape
     entries: list[Entry] = field(default_factory=list)
     skipped: str | None = None
-    error: str | None = None  # The device failed while this row ran.
+    error: str | None = None  # Our call, or the device, failed while this row ran.
 
     @property
     def time(self) -> float | None:
@@ -64,19 +77,13 @@ class Results:
     suite: str
     device: str
     ceilings: Ceilings
+    method: Method
     rows: list[Row] = field(default_factory=list)
     host_microseconds: dict[str, float] = field(default_factory=dict)
 
 
-def default_window(shape: Shape, device: torch.device) -> float:
-    if device.type == "cpu":
-        return CPU_WINDOW_MS
-    memory_bound = shape.flops() < _MEMORY_BOUND_FLOPS_A_BYTE * shape.traffic()
-    return SHORT_WINDOW_MS if memory_bound else GPU_WINDOW_MS
-
-
-def run_shape(suite: Suite[S], shape: S, lineup: Lineup, window_ms: float, rounds: int) -> Row:
-    sets = input_sets(shape.footprint(), lineup.device)
+def run_shape(suite: Suite[S], shape: S, lineup: Lineup, method: Method) -> Row:
+    sets = input_sets(shape.working_set(), lineup.device)
     needed, free = _MEMORY_MARGIN * sets * shape.footprint(), free_bytes(lineup.device)
     if needed > free:
         return Row(shape, skipped=f"needs {needed / 1e9:,.1f} GB, and {free / 1e9:.1f} are free")
@@ -92,11 +99,12 @@ def run_shape(suite: Suite[S], shape: S, lineup: Lineup, window_ms: float, round
                 entry.fault = case.fault(contender, entered[0])
                 timed.append(entry)
                 timers.append(entered[1])
-        for entry, samples in zip(timed, race(timers, sets, window_ms, rounds), strict=True):
+        times = race(timers, sets, method.window_for(shape), method.rounds)
+        for entry, samples in zip(timed, times, strict=True):
             entry.rounds, entry.microseconds = samples, statistics.mean(samples)
     except torch.OutOfMemoryError:
         return Row(shape, skipped="ran out of memory")
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         return Row(shape, error=_first_line(error))
 
     best: dict[str, Entry] = {}
@@ -115,12 +123,24 @@ def _enter(
             # In reused memory, an earlier contender's right answer could pass for ours.
             with poisoned_allocations() if contender.operator else nullcontext():
                 out = contender.calls[0]()
+            if device.type == "cuda":
+                _require_no_waiting(contender.calls[0])
             return out, make_timer(contender.calls, device)
-    except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+    except Exception as error:
         if contender.operator:
             raise
         entry.refusal = _first_line(error)
         return None
+
+
+def _require_no_waiting(call: Call) -> None:
+    """A capture that fails halfway leaves torch's allocator unfit for the rows after it."""
+    previous = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
 
 
 def _rank(entry: Entry) -> float:

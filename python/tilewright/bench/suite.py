@@ -1,11 +1,14 @@
-"""What a suite gives the runner. Nothing here, or in the runner, knows about attention."""
+"""What a suite gives the runner. Nothing here, or in the runner, knows the operation."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import torch
+
+from tilewright.testing.problem import Invocation
 
 Call = Callable[[], torch.Tensor]
 
@@ -30,6 +33,14 @@ class Shape:
         """The bytes that one set of inputs and its output occupy."""
         return self.traffic()
 
+    def working_set(self) -> float:
+        """The bytes with which one call pushes other sets of inputs out of the cache."""
+        return self.footprint()
+
+    def matmul_speed(self) -> float:
+        """How many times as fast as in bf16 tensor cores do this row's arithmetic."""
+        return 1
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -40,6 +51,25 @@ class Contender:
     operator: str | None = None  # Ours name the operator that runs; peers do not.
     context: Callable[[], AbstractContextManager[object]] = nullcontext
     refusal: str | None = None
+
+
+def ours(
+    problems: Sequence[Invocation], backend: str | None, name: str | None = None, **options: Any
+) -> list[Contender]:
+    """Our contender for a back end, or one for each operator."""
+    label = name or backend or "tilewright"
+    try:
+        operators = problems[0].operators(backend=None if backend == "each" else backend, **options)
+    except ValueError as error:
+        return [Contender(label, [], refusal=str(error))]
+    if backend == "each":
+        return [one for operator in operators for one in ours(problems, operator, **options)]
+    if not operators:
+        return [Contender(label, [], refusal="no operator supports this shape")]
+    calls = [
+        partial(p.call, *p.arguments, backend=backend, **p.options | options) for p in problems
+    ]
+    return [Contender(label, calls, operators[0])]
 
 
 @dataclass(frozen=True)

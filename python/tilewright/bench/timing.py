@@ -18,11 +18,11 @@ _BYTES_TO_FLUSH_L2 = 250e6
 _MOST_INPUT_SETS = 48
 
 
-def input_sets(footprint: float, device: torch.device) -> int:
+def input_sets(working_set: float, device: torch.device) -> int:
     """How many sets of inputs to go through, so that each has left L2 before its next turn."""
     if device.type == "cpu":
         return 1
-    return min(math.ceil(_BYTES_TO_FLUSH_L2 / footprint), _MOST_INPUT_SETS)
+    return min(math.ceil(_BYTES_TO_FLUSH_L2 / working_set), _MOST_INPUT_SETS)
 
 
 def make_timer(calls: Sequence[Callable[[], object]], device: torch.device) -> Timer:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from tilewright.bench import SUITES
 
+_ALL_SUITES = (*SUITES, "model")
+
 
 def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
@@ -16,10 +18,16 @@ def milliseconds(text: str) -> float:
     return value
 
 
-def _rounds(text: str) -> int:
+def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 1000:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 1000, not {text}")
     return int(text)
+
+
+def _suite(text: str) -> str:
+    if text not in _ALL_SUITES:
+        raise argparse.ArgumentTypeError(f"must be one of {', '.join(_ALL_SUITES)}, not {text!r}")
+    return text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +37,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
     parser.add_argument(
-        "suite", nargs="?", choices=SUITES, default=SUITES[0], help="default: %(default)s"
+        "suites",
+        nargs="*",
+        type=_suite,
+        default=[SUITES[0]],
+        metavar="SUITE",
+        help=f"any of {', '.join(_ALL_SUITES)} (default: {SUITES[0]})",
     )
     add_list("--only", "run only these rows: names, patterns such as 'llama-*', or groups")
     add_list("--peers", "time only these peers, or 'none'")
@@ -56,11 +69,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="length of one timing (default: 350; 40 for memory-bound rows; 100 on a CPU)",
     )
     parser.add_argument(
-        "--rounds",
-        type=_rounds,
-        default=4,
-        metavar="N",
-        help="timings of each contender (default: 4)",
+        "--rounds", type=_count, metavar="N", help="timings of each contender (default: 4)"
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="two short timings each: a few percent less exact"
+    )
+    parser.add_argument(
+        "--layers", type=_count, metavar="N", help="of each model (default: 8; 2 on a CPU)"
     )
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure to a file")
@@ -70,6 +85,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    args.suites = list(dict.fromkeys(args.suites))
+    if args.suites == ["model"]:
+        from tilewright.bench import model
+
+        return model.run(args)
+    if "model" in args.suites:
+        raise ValueError("the model suite runs by itself")
+    if args.layers:
+        raise ValueError("--layers applies only to the model suite")
     from tilewright.bench import command
 
     return command.run(args)

@@ -1,0 +1,91 @@
+"""The dense product suite, beside cuBLAS as torch calls it."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from tilewright.bench.product_common import ProductShape, by_row, case_of
+from tilewright.bench.suite import Call, Case, Contender, Lineup, Suite, ours
+from tilewright.testing import Product, gemm_problem
+
+_ROWS_TO_CHECK = 256
+
+# DeepGEMM 2.6.1, built with CUDA 13.0, in windows of 80 ms: bf16, then fp8 with block scales.
+_DEEPGEMM_MICROSECONDS = {
+    "square-1k": (6.8, 5.0),
+    "square-2k": (29.1, 16.4),
+    "square-4k": (221.7, 109.6),
+    "square-8k": (1634.2, 860.3),
+    "wave-fit": (494.7, 282.5),
+    "qkv-1": (19.7, 12.1),
+    "out-16": (14.2, 9.0),
+    "up-16": (81.2, 44.5),
+    "down-64": (43.6, 25.0),
+    "qkv-128": (21.4, 12.1),
+    "down-320": (109.1, 60.8),
+    "qkv-1100": (97.2, 53.8),
+    "up-4096": (1497.4, 756.6),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GemmShape(ProductShape):
+    m: int
+
+    def flops(self) -> float:
+        return 2.0 * self.m * self.n * self.k
+
+    def traffic(self) -> float:
+        return self.bytes_of(self.m, 1)
+
+
+def _as_cublas_reads(scales: torch.Tensor, multiple: int = 1) -> torch.Tensor:
+    """Block scales in column-major order, with the rows padded to a multiple."""
+    rows, columns = scales.shape
+    padded = scales.new_zeros(columns, rows + -rows % multiple).T
+    padded[:rows] = scales
+    return padded
+
+
+def _scaled_by_torch(problem: Product, kind: str) -> Call:
+    a_scale, b_scale = problem.options["a_scale"], problem.options["b_scale"]
+    recipes = functional.ScalingType
+    a_recipe = b_recipe = recipes.RowWise if kind == "line" else recipes.TensorWise
+    if kind == "block":  # cuBLAS is not charged for this change of layout.
+        a_recipe, b_recipe = recipes.BlockWise1x128, recipes.BlockWise128x128
+        a_scale, b_scale = _as_cublas_reads(a_scale), _as_cublas_reads(b_scale, multiple=4)
+    arguments = (problem.a, problem.b, a_scale, a_recipe, b_scale, b_recipe)
+    return partial(functional.scaled_mm, *arguments, use_fast_accum=False)
+
+
+def _by_torch(name: str, shape: GemmShape, problems: list[Product]) -> Contender:
+    if shape.scale_kind is None:
+        return Contender(name, [partial(torch.mm, p.a, p.b) for p in problems])
+    if problems[0].a.is_cpu:
+        return Contender(name, [], refusal="scaled_mm needs a GPU")
+    return Contender(name, [_scaled_by_torch(problem, shape.scale_kind) for problem in problems])
+
+
+def _prepare(shape: GemmShape, lineup: Lineup, sets: int) -> Case:
+    problems = [
+        gemm_problem(shape.m, shape.n, shape.k, shape.operands(lineup.device, seed))
+        for seed in range(sets)
+    ]
+    contenders = [one for backend in lineup.backends for one in ours(problems, backend)]
+    contenders += [_by_torch(peer, shape, problems) for peer in lineup.peers]
+    return case_of(problems[0], contenders, _ROWS_TO_CHECK)
+
+
+SUITE = Suite(
+    name="gemm",
+    shape_type=GemmShape,
+    prepare=_prepare,
+    peers=lambda device: ["torch" if device.type == "cpu" else "cublas"],
+    probes={
+        "cpu": GemmShape(name="probe", m=1, n=8, k=8),
+        "cuda": GemmShape(name="probe", m=16, n=1024, k=1024),
+    },
+    recorded={"deepgemm": by_row(_DEEPGEMM_MICROSECONDS)},
+)

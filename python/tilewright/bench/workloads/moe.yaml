@@ -1,0 +1,15 @@
+# The shapes of `tilewright bench moe` on a GPU: the expert layer of Qwen3-30B.
+- {name: qwen3-1, group: bf16, tokens: 1, experts: 128, top_k: 8, hidden: 2048, width: 768}
+- {name: qwen3-32, group: bf16, tokens: 32, experts: 128, top_k: 8, hidden: 2048, width: 768}
+- {name: qwen3-512, group: bf16, tokens: 512, experts: 128, top_k: 8, hidden: 2048, width: 768}
+- {name: qwen3-4096, group: bf16, tokens: 4096, experts: 128, top_k: 8, hidden: 2048, width: 768}
+
+# With a scale for each 128 x 128 block of the weights.
+- {name: qwen3-1-fp8, group: fp8, tokens: 1, experts: 128, top_k: 8, hidden: 2048,
+   width: 768, dtype: e4m3, versus: qwen3-1}
+- {name: qwen3-32-fp8, group: fp8, tokens: 32, experts: 128, top_k: 8, hidden: 2048,
+   width: 768, dtype: e4m3, versus: qwen3-32}
+- {name: qwen3-512-fp8, group: fp8, tokens: 512, experts: 128, top_k: 8, hidden: 2048,
+   width: 768, dtype: e4m3, versus: qwen3-512}
+- {name: qwen3-4096-fp8, group: fp8, tokens: 4096, experts: 128, top_k: 8, hidden: 2048,
+   width: 768, dtype: e4m3, versus: qwen3-4096}
