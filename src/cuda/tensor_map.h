@@ -20,10 +20,11 @@ constexpr bool tma_accepts(std::int64_t bytes) {
   return bytes >= 0 && bytes % 16 == 0 && bytes < (std::int64_t{1} << 40);
 }
 
-/// A map of 16-bit values, whose boxes are one panel of a SharedTile wide. The address must be
-/// mapped even if no box touches it: TMA reads there in place of what is out of bounds. A miss in
-/// L2 fetches 128 or 256 bytes.
+/// A map of values of one or two bytes, whose boxes are one panel of a SharedTile wide. The address
+/// must be mapped even if no box touches it: TMA reads there in place of what is out of bounds. A
+/// miss in L2 fetches 128 or 256 bytes.
 CUtensorMap make_tensor_map(std::uintptr_t address, int columns,
-                            const std::array<TensorMapAxis, 4>& axes, int fetched_bytes = 128);
+                            const std::array<TensorMapAxis, 4>& axes, int fetched_bytes = 128,
+                            int element_bytes = 2);
 
 }  // namespace tilewright::cuda

@@ -43,4 +43,11 @@ TW_DEVICE void store_matrices(std::uint32_t row_address, const std::uint32_t* fr
                : "memory");
 }
 
+TW_DEVICE void store_matrices_transposed(std::uint32_t row_address, const std::uint32_t* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row_address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
 }  // namespace tilewright::ptx

@@ -37,6 +37,15 @@ TW_DEVICE void tma_load(std::uint32_t to, const CUtensorMap& map, Corner corner,
       : "memory");
 }
 
+/// Into L2 only, where it cannot go stale: it may run before the data's writer has finished.
+TW_DEVICE void tma_prefetch(const CUtensorMap& map, Corner corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];"
+               :
+               : "l"(&map), "r"(corner.column), "r"(corner.second), "r"(corner.third),
+                 "r"(corner.fourth), "r"(corner.fifth)
+               : "memory");
+}
+
 /// One read fills the same place, and counts on the same barrier, in every block of the cluster.
 template <int Cluster>
 TW_DEVICE void tma_multicast(std::uint32_t to, const CUtensorMap& map, Corner corner,
@@ -64,9 +73,11 @@ TW_DEVICE void tma_store(const CUtensorMap& map, Corner corner, std::uint32_t fr
 
 TW_DEVICE void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-/// Returns when this thread's committed stores have read their shared memory.
+/// Returns when all but the latest `Pending` of this thread's commits have read their shared
+/// memory.
+template <int Pending = 0>
 TW_DEVICE void tma_wait_for_sources() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
 }  // namespace tilewright::ptx

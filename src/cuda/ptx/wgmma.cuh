@@ -1,4 +1,4 @@
-// Warpgroup instructions (sm_90a): the asynchronous 64 x N x 16 product, and register budgets.
+// Warpgroup instructions (sm_90a): the asynchronous 64 x N product, and register budgets.
 #pragma once
 
 #include <cstdint>
@@ -46,67 +46,101 @@ TW_DEVICE void discard(float (&registers)[Count]) {
   TW_UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "=f"(registers[i]));
 }
 
-/// d = a b, or d += a b. `a` is four registers or a descriptor, and `b` is a descriptor of
-/// [N, 16] values or, if transposed, of [16, N].
+/// d = a b, or d += a b, over 32 bytes of K. `a` is four registers or a descriptor, and `b` is a
+/// descriptor. An operand has K contiguous unless it is transposed, which fp8 cannot be.
 template <int N>
 struct Wgmma;
 
 // An asm statement cannot expand an array, so each width spells out its registers.
 // clang-format off
-#define TW_BIND_16(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
-                      "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
-#define TW_BIND_64(i) TW_BIND_16(i), TW_BIND_16((i) + 8), TW_BIND_16((i) + 16), TW_BIND_16((i) + 24)
-#define TW_OUTPUTS_64 TW_BIND_64(0)
-#define TW_OUTPUTS_80 TW_OUTPUTS_64, TW_BIND_16(32)
-#define TW_OUTPUTS_96 TW_OUTPUTS_80, TW_BIND_16(40)
-#define TW_OUTPUTS_128 TW_OUTPUTS_64, TW_BIND_64(32)
-#define TW_OUTPUTS_192 TW_OUTPUTS_128, TW_BIND_64(64)
-#define TW_OUTPUTS_256 TW_OUTPUTS_192, TW_BIND_64(96)
+#define TW_BIND(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
+                   "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define TW_OUTPUTS_16 TW_BIND(0)
+#define TW_OUTPUTS_32 TW_OUTPUTS_16, TW_BIND(8)
+#define TW_OUTPUTS_48 TW_OUTPUTS_32, TW_BIND(16)
+#define TW_OUTPUTS_64 TW_OUTPUTS_48, TW_BIND(24)
+#define TW_OUTPUTS_80 TW_OUTPUTS_64, TW_BIND(32)
+#define TW_OUTPUTS_96 TW_OUTPUTS_80, TW_BIND(40)
+#define TW_OUTPUTS_112 TW_OUTPUTS_96, TW_BIND(48)
+#define TW_OUTPUTS_128 TW_OUTPUTS_112, TW_BIND(56)
+#define TW_OUTPUTS_144 TW_OUTPUTS_128, TW_BIND(64)
+#define TW_OUTPUTS_160 TW_OUTPUTS_144, TW_BIND(72)
+#define TW_OUTPUTS_176 TW_OUTPUTS_160, TW_BIND(80)
+#define TW_OUTPUTS_192 TW_OUTPUTS_176, TW_BIND(88)
+#define TW_OUTPUTS_208 TW_OUTPUTS_192, TW_BIND(96)
+#define TW_OUTPUTS_224 TW_OUTPUTS_208, TW_BIND(104)
+#define TW_OUTPUTS_240 TW_OUTPUTS_224, TW_BIND(112)
+#define TW_OUTPUTS_256 TW_OUTPUTS_240, TW_BIND(120)
 
-#define TW_NAMES_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-                    "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define TW_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define TW_NAMES_32 TW_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define TW_NAMES_48 TW_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define TW_NAMES_64 TW_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define TW_NAMES_80 TW_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define TW_NAMES_96 TW_NAMES_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define TW_NAMES_128 TW_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define TW_NAMES_192 TW_NAMES_128 \
-    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define TW_NAMES_256 TW_NAMES_192 \
-    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define TW_NAMES_112 TW_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define TW_NAMES_128 TW_NAMES_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define TW_NAMES_144 TW_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define TW_NAMES_160 TW_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define TW_NAMES_176 TW_NAMES_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define TW_NAMES_192 TW_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define TW_NAMES_208 TW_NAMES_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define TW_NAMES_224 TW_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define TW_NAMES_240 TW_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define TW_NAMES_256 TW_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define TW_WGMMA(N, TYPE, ADD, OPERANDS, ...)                                                     \
+#define TW_WGMMA(N, TYPES, ADD, OPERANDS, ...)                                                    \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #ADD ", 0;\n"                             \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                    \
-               " {" TW_NAMES_##N "}, " OPERANDS ";\n}"                                            \
+               "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" TW_NAMES_##N "}, " OPERANDS ";\n}" \
                : TW_OUTPUTS_##N                                                                   \
-               : "r"(static_cast<int>(add)), "l"(b), "n"(TransposedB ? 1 : 0), __VA_ARGS__)
+               : "r"(static_cast<int>(add)), "l"(b), __VA_ARGS__)
 
-#define TW_WGMMA_OF_TYPE(N, ...)                           \
-  if constexpr (IsHalf) TW_WGMMA(N, "f16", __VA_ARGS__);   \
-  else TW_WGMMA(N, "bf16", __VA_ARGS__)
+#define TW_WGMMA_16_BIT(N, ...)                                    \
+  if constexpr (IsHalf) TW_WGMMA(N, "k16.f32.f16.f16", __VA_ARGS__); \
+  else TW_WGMMA(N, "k16.f32.bf16.bf16", __VA_ARGS__)
+
+#define TW_WGMMA_FLOAT8(N, ...)                                                     \
+  if constexpr (AIsE4M3 && BIsE4M3) TW_WGMMA(N, "k32.f32.e4m3.e4m3", __VA_ARGS__);  \
+  else if constexpr (AIsE4M3) TW_WGMMA(N, "k32.f32.e4m3.e5m2", __VA_ARGS__);        \
+  else if constexpr (BIsE4M3) TW_WGMMA(N, "k32.f32.e5m2.e4m3", __VA_ARGS__);        \
+  else TW_WGMMA(N, "k32.f32.e5m2.e5m2", __VA_ARGS__)
 
 // The arguments after N number the inputs, which follow the N / 2 outputs.
-#define TW_DEFINE_WGMMA(N, ADD, B, TRANSPOSED, A0, A1, A2, A3)                                    \
+#define TW_DEFINE_WGMMA(N, ADD, B, I0, I1, I2, I3, I4)                                            \
   template <>                                                                                     \
   struct Wgmma<N> {                                                                               \
-    template <bool IsHalf, bool TransposedB>                                                      \
+    template <bool IsHalf, bool TransposedB, bool TransposedA = false>                            \
     static TW_DEVICE void issue(float* d, std::uint64_t a, std::uint64_t b, bool add) {           \
-      TW_WGMMA_OF_TYPE(N, ADD, "%" #A0 ", %" #B ", add, 1, 1, 0, %" #TRANSPOSED, "l"(a));         \
+      TW_WGMMA_16_BIT(N, ADD, "%" #I0 ", %" #B ", add, 1, 1, %" #I1 ", %" #I2,                    \
+                      "l"(a), "n"(TransposedA ? 1 : 0), "n"(TransposedB ? 1 : 0));                \
     }                                                                                             \
     template <bool IsHalf, bool TransposedB>                                                      \
     static TW_DEVICE void issue(float* d, const std::uint32_t* a, std::uint64_t b, bool add) {    \
-      TW_WGMMA_OF_TYPE(N, ADD,                                                                    \
-                       "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, %" #TRANSPOSED, \
-                       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                               \
+      TW_WGMMA_16_BIT(N, ADD,                                                                     \
+                      "{%" #I0 ", %" #I1 ", %" #I2 ", %" #I3 "}, %" #B ", add, 1, 1, %" #I4,      \
+                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "n"(TransposedB ? 1 : 0));      \
+    }                                                                                             \
+    template <bool AIsE4M3, bool BIsE4M3>                                                         \
+    static TW_DEVICE void issue_float8(float* d, std::uint64_t a, std::uint64_t b, bool add) {    \
+      TW_WGMMA_FLOAT8(N, ADD, "%" #I0 ", %" #B ", add, 1, 1", "l"(a));                            \
     }                                                                                             \
   }
 
+TW_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14);
+TW_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22);
+TW_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30);
 TW_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38);
 TW_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46);
 TW_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54);
+TW_DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61, 62);
 TW_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70);
+TW_DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77, 78);
+TW_DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86);
+TW_DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94);
 TW_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102);
+TW_DEFINE_WGMMA(208, 104, 105, 106, 107, 108, 109, 110);
+TW_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118);
+TW_DEFINE_WGMMA(240, 120, 121, 122, 123, 124, 125, 126);
 TW_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134);
 // clang-format on
 

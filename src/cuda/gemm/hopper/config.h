@@ -1,0 +1,49 @@
+// What tells one Hopper product from another. Little is fixed at compile time: a tile's height,
+// its width and the cluster's size cost nothing in the main loop, so they are chosen at launch.
+#pragma once
+
+#include <cstdint>
+
+namespace tilewright::cuda::hopper_gemm {
+
+/// The side of a piece: what a warpgroup multiplies at once, and what it stores at once.
+inline constexpr int kPiece = 64;
+/// The rows of a piece that one warp stores.
+inline constexpr int kStripRows = 16;
+inline constexpr int kMaxStages = 16;
+
+enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8 };
+
+/// A compiled kernel.
+struct Config {
+  Input input = Input::kBFloat16;
+  /// Tiles of one piece a consumer. Two such blocks fit on an SM, so that the next launch can set
+  /// itself up, and prefetch its weights, while this one runs.
+  bool small = false;
+
+  [[nodiscard]] constexpr bool float8() const { return input == Input::kFloat8; }
+  /// 16-bit kernels compute the transpose of a tile. Its rows are then wgmma's N, which comes in
+  /// steps of 16 and not 64. fp8 cannot: each thread would need the scales of 64 rows, not of 2.
+  [[nodiscard]] constexpr bool transposes() const { return !float8(); }
+  [[nodiscard]] constexpr int row_step() const { return transposes() ? kStripRows : kPiece; }
+  [[nodiscard]] constexpr int pieces() const { return small ? 1 : 4; }  ///< For each consumer.
+  [[nodiscard]] constexpr int element_bytes() const { return float8() ? 1 : 2; }
+  [[nodiscard]] constexpr int block_depth() const { return 128 / element_bytes(); }
+  /// Two warps produce, but only whole warpgroups can pass their registers on.
+  [[nodiscard]] constexpr int producer_threads() const { return small ? 64 : 128; }
+};
+
+/// How one operator launches its kernel.
+struct Shape {
+  int rows = 256;     ///< The most that a tile has.
+  int columns = 128;  ///< A piece for each consumer.
+  int cluster = 1;    ///< Blocks side by side, which share their rows of a.
+  int splits = 1;     ///< The most workers that share a tile of the last, partly filled round.
+
+  [[nodiscard]] constexpr bool small() const { return rows <= kPiece; }
+  [[nodiscard]] constexpr int consumers() const { return columns / kPiece; }
+  /// In tiles. A round of the largest then covers a square of the output.
+  [[nodiscard]] constexpr int band() const { return 2048 / rows; }
+};
+
+}  // namespace tilewright::cuda::hopper_gemm

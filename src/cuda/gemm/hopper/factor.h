@@ -1,0 +1,44 @@
+// How TMA gets at a or b: where it lies, or through a copy in the workspace.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/gemm_problem.h"
+#include "core/operator.h"
+#include "cuda/gemm/hopper/params.h"
+
+namespace tilewright::cuda::hopper_gemm {
+
+/// Either operand, by (batch, line, depth).
+class Factor {
+ public:
+  static Factor a(const GemmProblem& problem);
+  static Factor b(const GemmProblem& problem);
+
+  /// TMA can read it, with lines contiguous and not K.
+  [[nodiscard]] bool transposed() const { return layout_ == Layout::kAlongLines; }
+  /// Zero unless it must be copied.
+  [[nodiscard]] std::size_t copy_bytes() const;
+
+  /// Launches the copy, if there is one, and describes the result.
+  Source prepare(int box_lines, std::byte* room, const Launch& launch) const;
+
+ private:
+  enum class Layout : std::uint8_t { kAlongDepth, kAlongLines, kUnreadable };
+
+  Factor(const Matrix& matrix, int batch, int lines, int depth);
+
+  [[nodiscard]] std::int64_t bytes(std::int64_t elements) const {
+    return elements * size_of(matrix_.dtype);
+  }
+  /// Of the copy. Lines start on cache lines, so that no box touches more of those than it needs.
+  [[nodiscard]] std::int64_t pitch() const;
+
+  Matrix matrix_;
+  int batch_, lines_, depth_;
+  Layout layout_ = Layout::kUnreadable;
+  bool in_halves_ = false;
+};
+
+}  // namespace tilewright::cuda::hopper_gemm

@@ -1,0 +1,30 @@
+// A signal from one block to another, in a workspace that nobody has cleared.
+//
+// A flag is raised when it holds the launch's token: 64 random bits, which leftovers match once in
+// 2^64 times. Its last reader lowers it, so a graph can replay the launch with the same token.
+// Clearing flags with a kernel of their own would add some 2 us to products that take 10.
+#pragma once
+
+#include <cstdint>
+#include <cuda/atomic>
+
+#include "core/host_device.h"
+
+namespace tilewright::cuda::hopper_gemm {
+
+class Flag {
+ public:
+  TW_DEVICE Flag(std::uint64_t& word, std::uint64_t token) : word_(word), token_(token) {}
+
+  TW_DEVICE void raise() const { word_.store(token_, ::cuda::memory_order_release); }
+  TW_DEVICE void lower() const { word_.store(~token_, ::cuda::memory_order_relaxed); }
+  TW_DEVICE void wait() const {
+    while (word_.load(::cuda::memory_order_acquire) != token_) __nanosleep(20);
+  }
+
+ private:
+  ::cuda::atomic_ref<std::uint64_t, ::cuda::thread_scope_device> word_;
+  std::uint64_t token_;
+};
+
+}  // namespace tilewright::cuda::hopper_gemm

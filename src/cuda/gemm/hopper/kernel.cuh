@@ -1,0 +1,88 @@
+// The Hopper kernel for dense and grouped products. One block stays on each SM for the whole
+// launch, and each of its warps has one job:
+//
+//     scheduler --tiles--> loader --stages--> one or two consumers --> output
+//
+// docs/gemm.md explains the design. The main loops are in multiply.cuh and multiply_float8.cuh.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/gemm/hopper/general_epilogue.cuh"
+#include "cuda/gemm/hopper/handover.cuh"
+#include "cuda/gemm/hopper/loader.cuh"
+#include "cuda/gemm/hopper/multiply.cuh"
+#include "cuda/gemm/hopper/multiply_float8.cuh"
+#include "cuda/gemm/hopper/plain_epilogue.cuh"
+#include "cuda/gemm/hopper/scheduler.cuh"
+
+namespace tilewright::cuda::hopper_gemm {
+
+template <Config C>
+TW_DEVICE void consume(const Params& params, Seat<C> seat) {
+  std::conditional_t<C.float8(), Float8Multiplier<C>, Multiplier<C>> multiplier(params, seat);
+  PlainEpilogue<C> plain(params, seat);
+  const GeneralEpilogue<C> general(params, seat);
+  ptx::wait_for_predecessor();
+
+  for (unsigned n = 0;; ++n) {
+    const Tile& tile = barriers(params).wait_for_tile(n);
+    if (uniform(tile.rows) == 0) break;
+    if (uniform(tile.blocks) == 0) {
+      general.clear(tile);
+    } else {
+      Sums<C> sums;
+      multiplier.run(tile, sums);
+      const Handover<C> handover(params, tile, seat);
+      if (uniform(tile.part + 1 < tile.parts)) {
+        handover.give(sums);
+      } else {
+        if (uniform(tile.parts) > 1) handover.take(sums);
+        params.plain ? plain.run(tile, sums) : general.run(tile, sums);
+      }
+    }
+    __syncwarp();
+    barriers(params).release_tile(n);
+  }
+  ptx::tma_wait_for_sources();
+}
+
+template <Config C>
+TW_DEVICE void produce(const Params& params, int warp) {
+  if (warp == 0 && block_rank(params) == 0) {
+    params.problem.grouped ? schedule_groups(params) : schedule_dense(params);
+  } else if (warp == 1 && lane_index() == 0) {
+    Loader<C>(params).run();
+  }
+}
+
+template <Input InputType, bool Small>
+__global__ void __launch_bounds__(Small ? 320 : 384, Small ? 2 : 1)
+    gemm_kernel(const __grid_constant__ Params params) {
+  constexpr Config C{.input = InputType, .small = Small};
+  const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
+
+  if (threadIdx.x == 0) barriers(params).init(params.shape);
+  if (threadIdx.x == 32) {
+    ptx::prefetch_tensor_map(params.b.map);
+    ptx::prefetch_tensor_map(params.a.map);
+    if (params.plain) ptx::prefetch_tensor_map(params.out_map);
+  }
+  params.shape.cluster == 1 ? __syncthreads() : ptx::cluster_sync();
+
+  if (warpgroup == params.shape.consumers()) {
+    if constexpr (!Small) ptx::give_up_registers<40>();
+    produce<C>(params, warp);
+  } else {
+    if constexpr (!Small) ptx::claim_registers<232>();
+    consume<C>(params, {.consumer = warpgroup, .warp = warp});
+  }
+
+  if (params.shape.cluster > 1) {  // The other block may yet arrive on our barriers.
+    __syncwarp();
+    ptx::cluster_sync();
+  }
+}
+
+}  // namespace tilewright::cuda::hopper_gemm

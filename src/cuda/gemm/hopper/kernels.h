@@ -1,0 +1,14 @@
+// The compiled kernels. They are spread over several files so that they compile in parallel.
+#pragma once
+
+#include "cuda/gemm/hopper/params.h"
+
+namespace tilewright::cuda::hopper_gemm {
+
+using Kernel = void (*)(Params);
+
+Kernel float16_kernel(bool small);
+Kernel bfloat16_kernel(bool small);
+Kernel float8_kernel(bool small);
+
+}  // namespace tilewright::cuda::hopper_gemm

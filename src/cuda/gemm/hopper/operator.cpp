@@ -1,0 +1,166 @@
+// Lists the Hopper products, and launches them.
+#include <cstdint>
+#include <memory>
+#include <random>
+#include <string>
+
+#include "cuda/gemm/hopper/factor.h"
+#include "cuda/gemm/hopper/kernels.h"
+#include "cuda/gemm/hopper/plan.h"
+#include "cuda/gemm/operators.h"
+#include "cuda/runtime.h"
+#include "cuda/tensor_map.h"
+
+namespace tilewright::cuda::hopper_gemm {
+namespace {
+
+/// Such as "hopper.m256n128" or "hopper.m128n128.pair.split4".
+std::string name_of(const Shape& shape) {
+  using std::to_string;
+  std::string name = "hopper.m";
+  name.append(to_string(shape.rows)).append("n").append(to_string(shape.columns));
+  if (shape.cluster > 1) name += ".pair";
+  if (shape.splits > 1) name.append(".split").append(to_string(shape.splits));
+  return name;
+}
+
+/// Those of a full tile. Lower tiles leave room for more.
+int stages_of(const Shape& shape) {
+  const GemmProblem tile{.rows = shape.rows,
+                         .columns = shape.columns,
+                         .depth = 1,
+                         .a = {.row = 8, .dtype = DType::kBFloat16}};
+  return make_plan(shape, tile, {.sm = 90, .processors = 2, .shared_memory = 227 * 1024})
+      .shared.stages;
+}
+
+Kernel kernel_for(const Config& config) {
+  if (config.float8()) return float8_kernel(config.small);
+  return config.input == Input::kFloat16 ? float16_kernel(config.small)
+                                         : bfloat16_kernel(config.small);
+}
+
+std::uint64_t fresh_token() {
+  thread_local std::mt19937_64 tokens = [] {
+    std::random_device device;
+    std::seed_seq seed{device(), device(), device(), device()};
+    return std::mt19937_64(seed);
+  }();
+  return tokens();
+}
+
+/// Where things start in the workspace. Claims or flags come first.
+struct Workspace {
+  Workspace(const Plan& plan, const GemmProblem& problem)
+      : sums(round_up<std::size_t>(
+            problem.grouped ? sizeof(Claims) : plan.handovers() * sizeof(std::uint64_t), 256)),
+        a(sums + (std::size_t{32} * 16 * plan.part_vectors * plan.handovers())),
+        b(a + Factor::a(problem).copy_bytes()),
+        end(b + Factor::b(problem).copy_bytes()) {}
+
+  std::size_t sums, a, b, end;
+};
+
+void choose_epilogue(const Config& config, Params& params) {
+  const GemmProblem& problem = params.problem;
+  const Matrix& out = problem.out;
+  const int bytes = size_of(out.dtype);
+  params.out_is_aligned = out.column == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
+                          tma_accepts(out.row * bytes) && tma_accepts(out.batch * bytes);
+
+  const auto is_left = [](const OperandScale& scale) {
+    return scale.data != nullptr && !scale.varies_with_depth();
+  };
+  const OperandScale& across = config.transposes() ? problem.a_scale : problem.b_scale;
+  const bool terms_vary_across =
+      (is_left(across) && across.line != 0) ||
+      (config.transposes() ? problem.bias.row : problem.bias.column) != 0;
+  params.reads_terms =
+      problem.bias.data != nullptr || is_left(problem.a_scale) || is_left(problem.b_scale);
+  params.plain = params.out_is_aligned && bytes == 2 && problem.columns % 8 == 0 &&
+                 problem.activation == Activation::kNone && !problem.gated() &&
+                 problem.c.data == nullptr && !terms_vary_across;
+  if (!params.plain) return;
+  params.out_map = make_tensor_map(
+      reinterpret_cast<std::uintptr_t>(out.data), problem.columns,
+      {{{.size = problem.rows, .stride = out.row * bytes, .box = kStripRows},
+        {},
+        {.size = problem.grouped ? 1 : problem.batch, .stride = out.batch * bytes}}});
+}
+
+class HopperOperator final : public Operator<GemmProblem> {
+ public:
+  explicit HopperOperator(const Shape& shape)
+      : Operator({.name = name_of(shape),
+                  .backend = Backend::kHopper,
+                  .tile_rows = shape.rows,
+                  .tile_columns = shape.columns,
+                  .stages = stages_of(shape),
+                  .cluster = shape.cluster,
+                  .tile_depth = Config{}.block_depth(),
+                  .band = shape.band(),
+                  .splits = shape.splits}),
+        shape_(shape) {}
+
+  [[nodiscard]] std::string_view refusal(const GemmProblem& problem,
+                                         const Target& target) const override {
+    return hopper_gemm::refusal(shape_, problem, target);
+  }
+
+  [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
+    return hopper_gemm::cost(make_plan(shape_, problem, target), problem, target);
+  }
+
+  [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,
+                                           const Target& target) const override {
+    return Workspace(make_plan(shape_, problem, target), problem).end;
+  }
+
+  void run(const GemmProblem& problem, const Launch& launch) const override {
+    const Config config = config_for(shape_, problem);
+    Params params{make_plan(shape_, problem, launch.target), problem};
+    const Workspace workspace(params, problem);
+    auto* base = static_cast<std::byte*>(launch.workspace);
+    params.a = Factor::a(problem).prepare(params.box_rows, base + workspace.a, launch);
+    params.b = Factor::b(problem).prepare(kPiece, base + workspace.b, launch);
+    choose_epilogue(config, params);
+    params.token = fresh_token();
+    params.claims = reinterpret_cast<Claims*>(base);
+    params.flags = reinterpret_cast<std::uint64_t*>(base);
+    params.sums = base + workspace.sums;
+
+    launch_kernel(kernel_for(config),
+                  {.grid = dim3(params.workers * shape_.cluster),
+                   .threads = (128 * shape_.consumers()) + config.producer_threads(),
+                   .shared_bytes = params.shared.bytes(),
+                   .cluster = shape_.cluster,
+                   .starts_early = true},
+                  launch, params);
+  }
+
+ private:
+  Shape shape_;
+};
+
+}  // namespace
+}  // namespace tilewright::cuda::hopper_gemm
+
+namespace tilewright::cuda {
+
+void add_hopper_operators(OperatorList<GemmProblem>& list) {
+  for (const int splits : {1, 2, 4, 8}) {
+    for (const int rows : {256, 192, 160, 128, 64}) {
+      for (const int columns : {128, 64}) {
+        for (const int cluster : {2, 1}) {
+          if (rows > 64 && columns == 64 && (cluster == 1 || splits > 2)) continue;
+          if (rows == 160 && (columns == 64 || splits > 1)) continue;
+          if (rows > 128 && splits > 4) continue;
+          list.push_back(std::make_unique<hopper_gemm::HopperOperator>(hopper_gemm::Shape{
+              .rows = rows, .columns = columns, .cluster = cluster, .splits = splits}));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,83 @@
+// Everything that the host tells a Hopper product.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/gemm_problem.h"
+#include "cuda/gemm/hopper/config.h"
+#include "cuda/gemm/hopper/tiling.h"
+
+namespace tilewright::cuda::hopper_gemm {
+
+/// How TMA reads a or b. A `line` is a row of a or a column of b.
+struct Source {
+  CUtensorMap map;
+  int box_lines = kPiece;
+  bool transposed = false;  ///< Lines are contiguous, and not K.
+  bool batched = false;
+};
+
+/// Shared memory holds the stages, then each warp's staging buffers, then the barriers.
+struct SharedLayout {
+  static constexpr int kBufferBytes = kStripRows * kPiece * 2;
+  static constexpr int kBarrierBytes = 512;
+
+  int stages = 0;
+  int a_bytes = 0, stage_bytes = 0;  ///< A stage holds a's tile, then b's.
+  int strips = 0;                    ///< For each consumer.
+  int buffers = 0;                   ///< For each strip: 2 or 4.
+  int consumers = 0;
+
+  [[nodiscard]] TW_HOST_DEVICE int strip_bytes() const { return buffers * kBufferBytes; }
+  [[nodiscard]] TW_HOST_DEVICE int staging(int consumer) const {
+    return (stages * stage_bytes) + (consumer * strips * strip_bytes());
+  }
+  [[nodiscard]] TW_HOST_DEVICE int barriers() const { return staging(consumers); }
+  [[nodiscard]] TW_HOST_DEVICE int bytes() const { return barriers() + kBarrierBytes; }
+};
+
+/// In the workspace of a grouped product.
+struct Claims {
+  std::uint64_t ready;  ///< A flag: the counters have been cleared.
+  int claimed, finished;
+};
+
+/// What can be settled without a GPU.
+struct Plan {
+  Shape shape;
+  Tiling tiling;
+  DenseOrder order;
+  SharedLayout shared;
+  int workers = 0;
+  int box_rows = 0;  ///< Of a.
+  bool reads_b_once = false;
+  bool admits_late = false;
+  int early_blocks = 0;  ///< Prefetched before the previous kernel has ended.
+  int lookahead = 0;
+  bool drains = false;
+  int part_vectors = 0;  ///< The 16-byte vectors that a thread hands over in a split tile.
+
+  /// Each warp of each part but the last has a flag, and room for its sums.
+  [[nodiscard]] TW_HOST_DEVICE int handovers() const {
+    return order.split * (order.parts - 1) * shape.cluster * shape.consumers() * 4;
+  }
+};
+
+struct Params : Plan {
+  GemmProblem problem;
+  Source a, b;
+  CUtensorMap out_map;
+  bool out_is_aligned = false;  ///< Rows are contiguous, and start at multiples of 16 bytes.
+  bool plain = false;           ///< The output goes straight from registers to TMA.
+  bool reads_terms = false;     ///< It has a bias, or scales that the main loop has not applied.
+
+  std::uint64_t token = 0;  ///< What a raised flag holds.
+  Claims* claims = nullptr;
+  std::uint64_t* flags = nullptr;
+  std::byte* sums = nullptr;
+};
+
+}  // namespace tilewright::cuda::hopper_gemm

@@ -1,0 +1,139 @@
+#include "cuda/gemm/hopper/plan.h"
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/argument.h"
+#include "cuda/gemm/hopper/factor.h"
+#include "cuda/gemm/hopper/knob.h"
+
+namespace tilewright::cuda::hopper_gemm {
+namespace {
+
+constexpr int kLineBytes = 128;
+constexpr int kReservedBytes = 1024;  ///< Of shared memory, by the system, for each block.
+
+/// The rows of a that one copy moves. The blocks of a cluster take turns.
+int box_rows(const Plan& plan, const GemmProblem& problem, bool transposed) {
+  if (transposed) return kPiece;
+  if (problem.grouped) return plan.shape.small() ? kStripRows : 2 * kStripRows;
+  const int rows = min(plan.tiling.height(problem.rows), problem.rows);
+  return plan.shape.cluster == 1 ? rows : round_up(ceil_div(rows, 2), 8);
+}
+
+SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target& target) {
+  const int rows =
+      min(problem.grouped ? plan.shape.rows : plan.tiling.height(problem.rows), problem.rows);
+  // wgmma may read rows of a past these. They lie in the same stage, and their sums are dropped.
+  const int a_bytes = round_up(round_up(rows, plan.box_rows), 8) * kLineBytes;
+  SharedLayout layout{.a_bytes = a_bytes,
+                      .stage_bytes = a_bytes + (plan.shape.columns * kLineBytes),
+                      .strips = min(ceil_div(rows, kStripRows), 4),
+                      .buffers = knob("BUFFERS", 2),
+                      .consumers = plan.shape.consumers()};
+  const bool leaves_half = plan.shape.small() && knob("HALF", !problem.grouped) != 0;
+  const int room = leaves_half ? (target.shared_memory - kReservedBytes) / 2 : target.shared_memory;
+  layout.stages = min((room - layout.bytes()) / layout.stage_bytes, knob("STAGES", kMaxStages));
+  return layout;
+}
+
+/// Sets the order and the number of workers.
+void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
+  const int tiles = problem.batch * plan.tiling.count(problem.rows);
+  const int left_over = tiles % most_workers;
+  const int blocks = plan.tiling.blocks;
+  const int parts =
+      left_over == 0 ? 1 : min(min(plan.shape.splits, most_workers / left_over), blocks / 2);
+  if (parts <= 1) {
+    plan.order = {.whole = tiles};
+    // No more than it takes to end in as many rounds.
+    plan.workers = knob("EVEN", 1) != 0 ? ceil_div(tiles, ceil_div(tiles, most_workers))
+                                        : min(tiles, most_workers);
+    return;
+  }
+
+  const double kHandoverMicroseconds = knob("HEAD", 12) / 10.0;
+  const Config config = config_for(plan.shape, problem);
+  const int height = plan.tiling.height(problem.rows);
+  const double head_start = kHandoverMicroseconds / block_microseconds(plan.shape, config, height);
+  const auto part_blocks = static_cast<int>(std::lround((blocks - head_start) / parts));
+  plan.order = {.whole = tiles - left_over,
+                .split = left_over,
+                .parts = parts,
+                .part_blocks = clamp(part_blocks, 1, blocks / parts)};
+  plan.workers = min(plan.order.items(), most_workers);
+  // A warp holds 16 x 64 values of each piece.
+  plan.part_vectors =
+      config.transposes() ? height / 8 : 8 * (config.small ? 1 : 2 * ceil_div(height, 128));
+}
+
+}  // namespace
+
+Config config_for(const Shape& shape, const GemmProblem& problem) {
+  const Input half = problem.a.dtype == DType::kFloat16 ? Input::kFloat16 : Input::kBFloat16;
+  return {.input = is_fp8(problem.a.dtype) ? Input::kFloat8 : half, .small = shape.small()};
+}
+
+std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target) {
+  const bool float8 = is_fp8(problem.a.dtype);
+  if (!float8 && size_of(problem.a.dtype) != 2) return "takes float16, bfloat16 or float8 operands";
+  if (problem.depth == 0) return "needs K above 0";
+  const bool halves = problem.gate.layout == Gate::Layout::kHalves;
+  if (Factor::b(problem).transposed()) {
+    if (float8) return "needs float8 weights to have K contiguous";
+    if (halves) return "needs gated weights to be interleaved, or to have K contiguous";
+  }
+  if (halves && problem.b_scale.varies_with_depth() && problem.out_columns() % kPiece != 0) {
+    return "needs block-scaled gates to come in multiples of 64";
+  }
+  if (problem.grouped && shape.splits > 1) return "does not split the K of groups";
+  if (float8 && !shape.small() && shape.consumers() == 1) return "is too narrow for float8";
+  if ((float8 || Factor::a(problem).transposed()) && shape.rows % kPiece != 0) {
+    return "needs a to be of 16 bits, with K contiguous";
+  }
+  if (target.processors < shape.cluster) return "needs two SMs";
+
+  constexpr std::int64_t kMost = 1 << 30;
+  const std::int64_t row_tiles = ceil_div<std::int64_t>(problem.rows, shape.rows);
+  const std::int64_t all_row_tiles =
+      problem.grouped ? row_tiles + problem.batch : row_tiles * problem.batch;
+  if (max(max(problem.rows, problem.columns), problem.depth) > 2 * kMost - 1024 ||
+      all_row_tiles > kMost / ceil_div<std::int64_t>(problem.columns, shape.columns)) {
+    return "takes at most 2^30 tiles, and sizes up to 2^31 - 1024";
+  }
+  return {};
+}
+
+Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& target) {
+  const Config config = config_for(shape, problem);
+  const bool transposed = Factor::a(problem).transposed();
+  const int columns = shape.columns * shape.cluster;
+  Plan plan{.shape = shape,
+            .tiling = {.most_rows = Divisor(shape.rows),
+                       .row_step = transposed ? kPiece : config.row_step(),
+                       .columns = columns,
+                       .column_tiles = ceil_div(problem.columns, columns),
+                       .blocks = ceil_div(problem.depth, config.block_depth())}};
+  plan.tiling.band = min(knob("BAND", shape.band()), plan.tiling.row_tiles(problem.rows));
+  plan.box_rows = box_rows(plan, problem, transposed);
+  plan.shared = lay_out(plan, problem, target);
+
+  const int most_workers = target.processors / shape.cluster;
+  if (problem.grouped) {
+    const int most_tiles = plan.tiling.count(problem.rows) +
+                           (min(problem.batch, problem.rows) * plan.tiling.column_tiles);
+    plan.workers = min(most_tiles, most_workers);
+    plan.reads_b_once = problem.rows / problem.batch <= shape.rows / 2;
+  } else {
+    deal(plan, problem, most_workers);
+    plan.reads_b_once = problem.rows <= shape.rows && (problem.batch == 1 || problem.b.batch != 0);
+    plan.early_blocks = knob("EARLY", plan.shared.stages);
+  }
+  plan.reads_b_once = knob("ONCE", plan.reads_b_once) != 0;
+  plan.lookahead = knob("LOOK", 0);
+  plan.drains = knob("DRAINS", 0) != 0;
+  plan.admits_late = knob("LATE", 1) != 0;
+  return plan;
+}
+
+}  // namespace tilewright::cuda::hopper_gemm

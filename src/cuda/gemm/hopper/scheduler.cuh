@@ -1,0 +1,110 @@
+// Decides which tile comes next: the only part of the kernel in which dense and grouped products
+// differ. It is one warp of a cluster's first block.
+#pragma once
+
+#include "cuda/gemm/hopper/flag.cuh"
+#include "cuda/gemm/hopper/storage.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace tilewright::cuda::hopper_gemm {
+
+/// It reads no memory, and so can run ahead of the previous kernel.
+TW_DEVICE void schedule_dense(const Params& params) {
+  if (lane_index() != 0) return;
+  for (int n = 0;; ++n) {
+    const int item = worker_index(params) + (n * params.workers);
+    const Tile tile = params.order.at(params.tiling, params.problem.rows, item);
+    barriers(params).publish(n, tile, params.shape.cluster);
+    if (tile.rows == 0) return;
+  }
+}
+
+/// Finds tiles by their rising numbers. Each lane holds one of 32 consecutive groups, and the rows
+/// past the last offset count as one more.
+class GroupWalk {
+ public:
+  explicit TW_DEVICE GroupWalk(const Params& params) : params_(params), ahead_(offset(0)) {}
+
+  /// Only one lane gets a tile with rows, and none does if the number is past the last.
+  TW_DEVICE Tile find(int number) {
+    while (number >= last(end_tile_)) {
+      if (first_group_ + 32 > params_.problem.batch) return {};
+      step();
+    }
+    const int index = number - (end_tile_ - params_.tiling.count(rows_));
+    if (index < 0 || number >= end_tile_) return {};
+    const int group = first_group_ + lane_index();
+    Tile tile = params_.tiling.tile(group, end_row_ - rows_, rows_, index);
+    if (group == params_.problem.batch) tile.blocks = 0;
+    return tile;
+  }
+
+ private:
+  static TW_DEVICE int last(int value) { return __shfl_sync(kAllLanes, value, 31); }
+
+  /// Lanes below the distance get their own value back.
+  static TW_DEVICE int from_below(int value, int distance) {
+    return __shfl_up_sync(kAllLanes, value, distance);
+  }
+
+  [[nodiscard]] TW_DEVICE int offset(int first_group) const {
+    const GemmProblem& problem = params_.problem;
+    const int group = first_group + lane_index();
+    return group < problem.batch ? problem.group_end(group, 0) : problem.rows;
+  }
+
+  TW_DEVICE void step() {
+    const int first_row = last(end_row_);
+    const int first_tile = last(end_tile_);
+    first_group_ += 32;
+    end_row_ = max(ahead_, first_row);
+    ahead_ = offset(first_group_ + 32);
+    TW_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+      end_row_ = max(end_row_, from_below(end_row_, distance));
+    }
+    const int previous_end = from_below(end_row_, 1);
+    rows_ = end_row_ - (lane_index() == 0 ? first_row : previous_end);
+    end_tile_ = params_.tiling.count(rows_);
+    TW_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+      const int below = from_below(end_tile_, distance);
+      if (lane_index() >= distance) end_tile_ += below;
+    }
+    end_tile_ += first_tile;
+  }
+
+  const Params& params_;
+  int ahead_;  ///< This lane's offset after the next step.
+  int first_group_ = -32;
+  int rows_ = 0, end_row_ = 0, end_tile_ = 0;
+};
+
+/// Tiles differ in height, so a worker claims its next one only when it is about to need it. That
+/// also keeps neighbouring tiles close in time, and their operands in L2.
+TW_DEVICE void schedule_groups(const Params& params) {
+  const bool leads = lane_index() == 0;
+  Claims& claims = *params.claims;
+  const Flag cleared(claims.ready, params.token);
+  ptx::wait_for_predecessor();
+
+  GroupWalk walk(params);
+  int number = worker_index(params);
+  for (int n = 0;; ++n) {
+    const Tile tile = walk.find(number);
+    const bool ended = !__any_sync(kAllLanes, tile.rows > 0);
+    if (ended ? leads : tile.rows > 0) barriers(params).publish(n, tile, params.shape.cluster);
+    if (n == 0 && leads) {
+      if (blockIdx.x == 0) {
+        claims.claimed = claims.finished = 0;
+        cleared.raise();
+      }
+      cleared.wait();
+    }
+    __syncwarp();
+    if (ended) break;
+    barriers(params).wanted.wait(n % 2);
+    number = params.workers + uniform(leads ? atomicAdd(&claims.claimed, 1) : 0);
+  }
+  if (leads && atomicAdd(&claims.finished, 1) == params.workers - 1) cleared.lower();
+}
+
+}  // namespace tilewright::cuda::hopper_gemm

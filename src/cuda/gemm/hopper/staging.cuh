@@ -1,0 +1,42 @@
+// Where a consumer puts a piece of its result on the way out: a strip of 16 rows for each warp.
+#pragma once
+
+#include "cuda/gemm/hopper/seat.cuh"
+#include "cuda/gemm/hopper/storage.cuh"
+
+namespace tilewright::cuda::hopper_gemm {
+
+/// The scale that is left to apply once the main loop has applied those of blocks.
+TW_DEVICE float final_scale(const OperandScale& scale, int batch, int line) {
+  return scale.varies_with_depth() ? 1.0F : scale.at(batch, line);
+}
+
+template <Config C>
+class Staging {
+ public:
+  TW_DEVICE Staging(const Params& params, Seat<C> seat) : params_(params), seat_(seat) {}
+
+  [[nodiscard]] TW_DEVICE std::byte* strip(int index) const {
+    const SharedLayout& layout = params_.shared;
+    return shared_memory() + layout.staging(seat_.consumer) + (index * layout.strip_bytes());
+  }
+
+  /// Where this warp's strip of a piece starts in the product.
+  [[nodiscard]] TW_DEVICE int row(const Tile& tile, int piece) const {
+    return tile.row + seat_.row(piece) + (kStripRows * seat_.warp);
+  }
+  [[nodiscard]] TW_DEVICE int column(const Tile& tile, int piece) const {
+    return first_column(params_, tile) + seat_.column(piece);
+  }
+
+  /// Between writing a strip and reading it. Only in a transposed piece do other warps write it.
+  TW_DEVICE void sync() const {
+    C.transposes() ? ptx::named_sync(1 + seat_.consumer, kWarpgroupThreads) : __syncwarp();
+  }
+
+ private:
+  const Params& params_;
+  Seat<C> seat_;
+};
+
+}  // namespace tilewright::cuda::hopper_gemm
