@@ -10,4 +10,5 @@
 #include "tilewright/operators.h"
 #include "tilewright/selftest.h"
 #include "tilewright/tensor.h"
+#include "tilewright/tuning.h"
 // IWYU pragma: end_exports

@@ -1,0 +1,7 @@
+#include "python/tuning.h"
+
+namespace tilewright::python {
+
+Object tuning() { return record({}); }
+
+}  // namespace tilewright::python

@@ -1,0 +1,21 @@
+// The search itself, which knows nothing of problems or devices.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "tilewright/tuning.h"
+#include "tune/stopwatch.h"
+
+namespace tilewright::tune {
+
+struct Entrant {
+  Measurement measurement;  ///< With its name, tiling and estimate filled in.
+  std::function<void()> launch;
+};
+
+/// `entrants` come by rising estimate, and there is at least one. `peer` may be empty.
+SearchResult race(std::vector<Entrant> entrants, const std::function<void()>& peer,
+                  const SearchOptions& options, const Stopwatch& stopwatch);
+
+}  // namespace tilewright::tune
