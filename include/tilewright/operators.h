@@ -1,9 +1,9 @@
 // The kernels that a call chooses from. To run one of them, put its name in `Context::backend`.
 //
 // These functions read and write no tensor, so a tensor's address may be null: it then counts as
-// well aligned. A `target` is "cpu", "80", "86", "89", "90", "90a", "100", "100a", "100f" or "120",
-// and needs no such device. With none, it is the tensors' device. `context.backend` narrows the
-// choice, and the reference is a candidate only when it is named there.
+// well aligned. A `target` is one of `target_names()`, and needs no such device. With none, it is
+// the tensors' device. `context.backend` narrows the choice, and the reference is a candidate only
+// when it is named there.
 #pragma once
 
 #include <cstddef>
@@ -36,6 +36,9 @@ struct OperatorDescription {
   int splits = 1;        ///< In a product: how many blocks share a tile's K. 0 means stream-K.
   std::size_t workspace_bytes = 0;
 };
+
+/// "cpu", and GPU architectures as nvcc numbers them, such as "80" and "90a".
+TILEWRIGHT_API std::vector<std::string> target_names();
 
 /// The operators that support these arguments, fastest first: the call itself would run the first.
 /// For `moe` they are those that can run both products, in their order for the first.

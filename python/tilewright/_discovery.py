@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -26,8 +26,8 @@ _CALLS: dict[Callable[..., Any], Call] = {
 
 
 @dataclass(frozen=True)
-class OperatorChoice:
-    """A kernel that can run a call. Pass its name as `backend` to run it."""
+class OperatorMetadata:
+    """A kernel, whatever the call. include/tilewright/operators.h explains the fields."""
 
     name: str
     backend: str
@@ -38,7 +38,18 @@ class OperatorChoice:
     cluster: int
     band: int
     splits: int
+
+
+@dataclass(frozen=True)
+class OperatorChoice(OperatorMetadata):
+    """A kernel that can run a call. Pass its name as `backend` to run it."""
+
     workspace_bytes: int
+
+    @property
+    def metadata(self) -> OperatorMetadata:
+        """All but what depends on the call."""
+        return OperatorMetadata(*(getattr(self, each.name) for each in fields(OperatorMetadata)))
 
 
 class Inquiry:
@@ -104,5 +115,5 @@ def supported_operators(
 
 
 def workspace_size(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> int:
-    """The bytes that `call(*args, **kwargs)` would borrow from torch's allocator. Nothing is run."""
+    """The bytes that `call(*args, **kwargs)` would borrow from torch's allocator."""
     return Inquiry(call, *args, **kwargs).workspace_size()

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <string>
+#include <vector>
 
 #include "core/reject.h"
+#include "tilewright/error.h"
+#include "tilewright/operators.h"
 
 namespace tilewright {
 namespace {
@@ -37,10 +40,9 @@ constexpr std::array<NamedTarget, 9> kGpus{{
 }};
 
 /// A fake tensor may claim a GPU that this process does not have.
-bool is_present([[maybe_unused]] Device device, [[maybe_unused]] int sm) {
+bool is_present([[maybe_unused]] Device gpu) {
 #if TILEWRIGHT_WITH_CUDA
-  return device.kind == Device::Kind::kCuda && device.index >= 0 &&
-         device.index < cuda::device_count() && cuda::target_of(device.index).sm == sm;
+  return gpu.index >= 0 && gpu.index < cuda::device_count();
 #else
   return false;
 #endif
@@ -48,8 +50,19 @@ bool is_present([[maybe_unused]] Device device, [[maybe_unused]] int sm) {
 
 }  // namespace
 
+std::vector<std::string> target_names() {
+  std::vector<std::string> names{"cpu"};
+  for (const NamedTarget& gpu : kGpus) names.emplace_back(gpu.name);
+  return names;
+}
+
 Setting setting_for(Device device, const Context& context, std::string_view target) {
-  if (target.empty()) return setting_for(device, context);
+  const bool on_gpu = device.kind == Device::Kind::kCuda;
+  if (target.empty()) {
+    if (!on_gpu || is_present(device)) return setting_for(device, context);
+    throw DeviceError("the tensors are on cuda:" + std::to_string(device.index) +
+                      ", which this process or build cannot reach: name a target, such as \"90a\"");
+  }
   if (target == "cpu") return setting_for(Device::cpu(), context);
   const auto* named = std::ranges::find(kGpus, target, &NamedTarget::name);
   if (named == kGpus.end()) {
@@ -57,11 +70,13 @@ Setting setting_for(Device device, const Context& context, std::string_view targ
     for (const NamedTarget& gpu : kGpus) names.append("\"").append(gpu.name).append("\", ");
     reject("target_sm is \"", target, "\", but must be ", names, "or \"cpu\"");
   }
-  Setting setting = is_present(device, named->target.sm) ? setting_for(device, context)
-                                                         : Setting{.device = Device::cuda(),
-                                                                   .target = named->target,
-                                                                   .backend = context.backend,
-                                                                   .at_hand = false};
+  Setting setting{.device = Device::cuda(),
+                  .target = named->target,
+                  .backend = context.backend,
+                  .at_hand = false};
+  if (on_gpu && is_present(device) && target_for(device, context).sm == named->target.sm) {
+    setting = setting_for(device, context);
+  }
   // As for nvcc, a bare number asks for code that later GPUs can run too.
   setting.arch_specific = target.ends_with('a');
   return setting;

@@ -32,6 +32,8 @@ Object describe_devices() {
   });
 }
 
+Object list_targets() { return tuple_of(target_names(), text); }
+
 /// The self-test names a device by the index of its GPU, or by -1 for the CPU.
 Device device_at(PyObject* gpu) {
   const auto index = static_cast<int>(read_integer(gpu, "gpu"));
@@ -67,6 +69,7 @@ Object make_module() {
   add<tuning>(module, "tuning");
   add<describe_build>(module, "build_info");
   add<describe_devices>(module, "devices");
+  add<list_targets>(module, "target_names");
   add<list_selftest_forms>(module, "selftest_forms");
   add<run_selftest>(module, "selftest");
   return module;

@@ -48,6 +48,21 @@ TEST(RecentChoices, TellApartAllThatAnOperatorMayAsk) {
   EXPECT_FALSE(shares_choice(problem_at(0x10000), {.sm = 80, .processors = 132}));
 }
 
+TEST(RecentChoices, HoldTheProductsOfALayerAndTellThemApart) {
+  const auto product = [](int columns, std::uintptr_t b) {
+    return GemmProblem{.rows = 1, .columns = columns, .depth = 64, .b = {.data = at(b)}};
+  };
+  const auto* choice = operators_on<GemmProblem>(Device::Kind::kCpu).front().get();
+  for (int columns = 1; columns <= 10; ++columns)
+    recent_choice(product(columns, 0x10000), kTarget) = choice;
+#if __has_builtin(__builtin_clear_padding)
+  for (int columns = 1; columns <= 10; ++columns)
+    EXPECT_EQ(recent_choice(product(columns, 0x50000), kTarget), choice);
+#endif
+  EXPECT_EQ(recent_choice(product(11, 0x10000), kTarget), nullptr);
+  EXPECT_EQ(recent_choice(product(1, 0x10002), kTarget), nullptr);
+}
+
 TEST(RecentChoices, BelongToOneThread) {
   shares_choice(problem_at(0x10000));
   std::thread([] { EXPECT_EQ(recent_choice(problem_at(0x10000), kTarget), nullptr); }).join();

@@ -168,6 +168,10 @@ inline void call(const VarlenAttentionArguments& a, const Context& c = {}) {
 inline void call(const PagedAttentionArguments& a, const Context& c = {}) { paged_attention(a, c); }
 inline void call(const WriteKvCacheArguments& a, const Context& c = {}) { write_kv_cache(a, c); }
 inline void call(const MergeAttentionArguments& a, const Context& c = {}) { merge_attention(a, c); }
+inline void call(const GemmArguments& a, const Context& c = {}) { gemm(a, c); }
+inline void call(const GroupedGemmArguments& a, const Context& c = {}) { grouped_gemm(a, c); }
+inline void call(const MoeArguments& a, const Context& c = {}) { moe(a, c); }
+inline void call(const QuantizeArguments& a, const Context& c = {}) { quantize(a, c); }
 
 /// One for each instruction set that this processor has.
 inline std::vector<std::string> cpu_operators() {

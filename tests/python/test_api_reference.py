@@ -1,4 +1,4 @@
-"""The examples in docs/api.md run, and its signatures are the real ones."""
+"""The examples in the reference pages run, and their signatures are the real ones."""
 
 import inspect
 import re
@@ -9,27 +9,32 @@ import torch
 
 import tilewright as tw
 
-PAGE = Path(__file__).parents[2] / "docs" / "api.md"
+DOCS = Path(__file__).parents[2] / "docs"
 OPTIONS = (
     "scale=None, window=None, softcap=None, sinks=None, alibi_slopes=None, "
     "batch_invariant=False, out=None, return_lse=False, backend=None"
 )
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(language, page=DOCS / "api.md"):
+    text = page.read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-def test_the_examples_run():
+@pytest.mark.parametrize("page", ["api.md", "operators.md"])
+def test_the_examples_run(page):
     torch.manual_seed(0)
-    examples = blocks("python")
+    examples = blocks("python", DOCS / page)
     assert examples
-    exec(compile("\n".join(examples), PAGE, "exec"), {})
+    exec(compile("\n".join(examples), page, "exec"), {})
 
 
 @pytest.mark.parametrize(
     "call",
-    [tw.attention, tw.varlen_attention, tw.paged_attention, tw.write_kv_cache, tw.merge_attention],
+    [
+        *(tw.attention, tw.varlen_attention, tw.paged_attention, tw.write_kv_cache),
+        *(tw.merge_attention, tw.gemm, tw.grouped_gemm, tw.moe, tw.quantize),
+    ],
 )
 def test_the_signatures_are_the_real_ones(call):
     parameters = inspect.signature(call).parameters.values()

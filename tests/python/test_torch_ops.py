@@ -45,6 +45,27 @@ def into_out(q, out):
     return (tw.attention(q, q, q, out=out) + 1,)
 
 
+def linear(x, weight, bias):
+    return (tw.gemm(x, weight.T, bias=bias, alpha=0.5, activation="gelu", b_scale=2.0),)
+
+
+def accumulate(x, weight, out):
+    return (tw.gemm(x, weight.T, c=out, beta=1.0, out=out) + 1,)
+
+
+def grouped(x, weights, offsets):
+    return (tw.grouped_gemm(x, weights.mT, offsets, out_dtype=torch.float32),)
+
+
+def experts(x, w_gate_up, w_down, ids, shares):
+    return (tw.moe(x, w_gate_up, w_down, ids, shares, limit=7.0, interleaved=True),)
+
+
+def round_to_fp8(x):
+    values, scale = tw.quantize(x)
+    return scale, values.view(torch.uint8)
+
+
 def arguments(function, rows, where="cpu"):
     generator = torch.Generator().manual_seed(rows)
 
@@ -56,6 +77,7 @@ def arguments(function, rows, where="cpu"):
     k, v, cache = normal(rows, 2, 16), normal(rows, 2, 16), normal(4, 8, 2, 16)
     lse_a, lse_b = (normal(4, rows, dtype=torch.float32) for _ in range(2))
     batch = (normal(3, rows, 4, 16), normal(3, rows, 2, 16), normal(3, rows, 2, 24))
+    x, weights, ids = normal(rows, 32), normal(3, 48, 32), torch.arange(2 * rows).view(-1, 2) % 4
     tensors = {
         dense: (*batch, normal(rows, rows) > 0, normal(4)),
         varlen: (queries, k, v, starts),
@@ -63,11 +85,18 @@ def arguments(function, rows, where="cpu"):
         write: (k, v, cache, cache + 1, torch.arange(rows) - 1),
         merge: (queries, lse_a, normal(rows, 4, 16), lse_b),
         into_out: (batch[0], torch.zeros_like(batch[0])),
+        linear: (x, normal(48, 32), normal(48)),
+        accumulate: (x, normal(48, 32), normal(rows, 48)),
+        grouped: (x, weights, starts),
+        experts: (x, weights, normal(3, 32, 24), ids, normal(rows, 2)),
+        round_to_fp8: (normal(rows, 200),),
     }[function]
     return [tensor.to(where) for tensor in tensors]
 
 
-each_function = pytest.mark.parametrize("function", [dense, varlen, paged, write, merge, into_out])
+ATTENTION = [dense, varlen, paged, merge, into_out]
+PRODUCTS = [linear, accumulate, grouped, experts, round_to_fp8]
+each_function = pytest.mark.parametrize("function", [write, *ATTENTION, *PRODUCTS])
 
 
 def assert_same_as_eager(function, stand_in, rows, where="cpu"):
@@ -152,7 +181,7 @@ def test_eager_calls_avoid_the_dispatcher(function):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("function", [dense, varlen, paged, merge, into_out])
+@pytest.mark.parametrize("function", ATTENTION + PRODUCTS)
 def test_forward_works_and_backward_raises(function, compiled):
     inputs = arguments(function, 7)
     inputs[0].requires_grad_()
