@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "core/merge_problem.h"
-#include "cuda/attention/chunk.cuh"
 #include "cuda/attention/operators.h"
-#include "cuda/attention/row_walk.cuh"
 #include "cuda/runtime.h"
+#include "cuda/tile/chunk.cuh"
+#include "cuda/tile/row_walk.cuh"
 
 namespace tilewright::cuda {
 namespace {

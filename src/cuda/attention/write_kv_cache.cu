@@ -3,10 +3,10 @@
 #include <memory>
 
 #include "core/cache_write_problem.h"
-#include "cuda/attention/chunk.cuh"
 #include "cuda/attention/operators.h"
-#include "cuda/attention/row_walk.cuh"
 #include "cuda/runtime.h"
+#include "cuda/tile/chunk.cuh"
+#include "cuda/tile/row_walk.cuh"
 
 namespace tilewright::cuda {
 namespace {

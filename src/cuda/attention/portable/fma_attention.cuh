@@ -6,9 +6,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "cuda/attention/chunk.cuh"
 #include "cuda/attention/portable/config.h"
 #include "cuda/attention/portable/plan.h"
+#include "cuda/tile/chunk.cuh"
 #include "cuda/tile/element.cuh"
 #include "cuda/tile/fragment.cuh"
 

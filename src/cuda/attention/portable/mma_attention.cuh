@@ -5,11 +5,11 @@
 
 #include <cstdint>
 
-#include "cuda/attention/chunk.cuh"
 #include "cuda/attention/portable/config.h"
 #include "cuda/attention/portable/plan.h"
 #include "cuda/attention/portable/tiles.cuh"
 #include "cuda/ptx/cp_async.cuh"
+#include "cuda/tile/chunk.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/logits.cuh"
 #include "cuda/tile/softmax.cuh"

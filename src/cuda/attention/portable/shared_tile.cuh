@@ -7,11 +7,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/attention/chunk.cuh"
 #include "cuda/attention/portable/config.h"
 #include "cuda/attention/portable/plan.h"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/matrix.cuh"
+#include "cuda/tile/chunk.cuh"
 #include "cuda/tile/fragment.cuh"
 
 namespace tilewright::cuda::portable {

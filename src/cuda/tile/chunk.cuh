@@ -8,9 +8,9 @@
 #include <cstring>
 #include <type_traits>
 
-#include "core/attention_problem.h"
 #include "core/host_device.h"
 #include "cuda/tile/element.cuh"
+#include "tilewright/tensor.h"
 
 namespace tilewright::cuda {
 
@@ -25,7 +25,8 @@ struct alignas(sizeof(Element) == 1 ? 8 : 16) Chunk {
   std::uint32_t words[kChunkSize * sizeof(Element) / 4];
 
   /// Reads the first `count` elements, at most eight. The others are zeros.
-  static TW_DEVICE Chunk load(const Strided& tensor, std::int64_t offset, int count) {
+  template <class Tensor>
+  static TW_DEVICE Chunk load(const Tensor& tensor, std::int64_t offset, int count) {
     const Bits* from = static_cast<const Bits*>(tensor.data) + offset;
     if (is_vector(from, tensor.column, count)) return *reinterpret_cast<const Chunk*>(from);
     Chunk chunk{};
@@ -37,7 +38,8 @@ struct alignas(sizeof(Element) == 1 ? 8 : 16) Chunk {
   }
 
   /// Writes the first `count` elements, at most eight.
-  TW_DEVICE void store(const Strided& tensor, std::int64_t offset, int count) const {
+  template <class Tensor>
+  TW_DEVICE void store(const Tensor& tensor, std::int64_t offset, int count) const {
     Bits* to = static_cast<Bits*>(tensor.data) + offset;
     if (is_vector(to, tensor.column, count)) {
       *reinterpret_cast<Chunk*>(to) = *this;
@@ -98,8 +100,8 @@ struct alignas(sizeof(Element) == 1 ? 8 : 16) Chunk {
 };
 
 /// Stores the first `count` values in a tensor of Element, or of either fp8 type.
-template <class Element>
-TW_DEVICE void store_quantised(const float (&values)[kChunkSize], const Strided& tensor,
+template <class Element, class Tensor>
+TW_DEVICE void store_quantised(const float (&values)[kChunkSize], const Tensor& tensor,
                                std::int64_t offset, int count) {
   if (tensor.dtype == DType::kFloat8E4M3) {
     Chunk<Float8E4M3>::from(values).store(tensor, offset, count);
@@ -107,6 +109,32 @@ TW_DEVICE void store_quantised(const float (&values)[kChunkSize], const Strided&
     Chunk<Float8E5M2>::from(values).store(tensor, offset, count);
   } else {
     Chunk<Element>::from(values).store(tensor, offset, count);
+  }
+}
+
+/// As Chunk::load, from a tensor of fp16, bf16 or fp32.
+template <class Tensor>
+TW_DEVICE void load_floats(float (&values)[kChunkSize], const Tensor& tensor, std::int64_t offset,
+                           int count) {
+  if (tensor.dtype == DType::kFloat16) {
+    Chunk<Half>::load(tensor, offset, count).to(values);
+  } else if (tensor.dtype == DType::kBFloat16) {
+    Chunk<BFloat16>::load(tensor, offset, count).to(values);
+  } else {
+    Chunk<float>::load(tensor, offset, count).to(values);
+  }
+}
+
+/// As Chunk::store, to a tensor of fp16, bf16, fp32 or fp8.
+template <class Tensor>
+TW_DEVICE void store_floats(const float (&values)[kChunkSize], const Tensor& tensor,
+                            std::int64_t offset, int count) {
+  if (tensor.dtype == DType::kFloat16) {
+    Chunk<Half>::from(values).store(tensor, offset, count);
+  } else if (tensor.dtype == DType::kBFloat16) {
+    Chunk<BFloat16>::from(values).store(tensor, offset, count);
+  } else {
+    store_quantised<float>(values, tensor, offset, count);
   }
 }
 

@@ -7,8 +7,8 @@
 
 #include "core/host_device.h"
 #include "core/operator.h"
-#include "cuda/attention/chunk.cuh"
 #include "cuda/runtime.h"
+#include "cuda/tile/chunk.cuh"
 
 namespace tilewright::cuda {
 
