@@ -1,0 +1,210 @@
+// Sorts an expert layer's choices, and copies their tokens into that order. A choice's row is the
+// number of choices that sort before it, so both ways of finding it just count: they need no
+// atomics and no workspace, and take any number of experts.
+#include <cstdint>
+#include <memory>
+
+#include "core/divisor.h"
+#include "cuda/gemm/operators.h"
+#include "cuda/gemm/rounding.cuh"
+#include "cuda/gemm/step.cuh"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/row_walk.cuh"
+
+namespace tilewright::cuda {
+namespace {
+
+/// Up to here, counting anew for every choice costs less than a second launch.
+constexpr int kFewChoices = 512;
+constexpr int kSortWarps = 32;
+
+struct GatherParams {
+  GatherProblem problem;
+  Divisor top_k;
+  int choices;
+  RowWalk walk;  ///< Over the tokens.
+
+  /// A choice that does not exist, or names no expert, gets `experts` and so sorts last.
+  [[nodiscard]] TW_DEVICE int expert_of(int choice) const {
+    const int existing = min(choice, choices - 1);  // Loads behind no branch can overlap.
+    const std::int64_t id = problem.expert_ids.at(existing / top_k, existing % top_k);
+    return choice < choices && id >= 0 && id < problem.experts ? static_cast<int>(id)
+                                                               : problem.experts;
+  }
+
+  /// Whole strips, whose threads find a scale together.
+  [[nodiscard]] TW_HOST_DEVICE int width() const { return round_up(problem.hidden, kScaleBlock); }
+};
+
+/// Reads and rounds a chunk of a token once. for_each_row(write) then calls write(row).
+template <class Element, class ForEachRow>
+TW_DEVICE void copy_chunk(const GatherProblem& problem, std::int64_t token, std::int64_t column,
+                          ForEachRow for_each_row) {
+  const Matrix& rows = problem.rows;
+  const auto count = static_cast<int>(problem.hidden - column);
+  const auto chunk = Chunk<Element>::load(problem.x, problem.x.offset(0, token, column), count);
+  if (rows.dtype == problem.x.dtype) {
+    for_each_row([&](int row) { chunk.store(rows, rows.offset(0, row, column), count); });
+    return;
+  }
+  float values[kChunkSize];
+  chunk.to(values);
+  const float scale = scale_of_strip(values, DType::kFloat8E4M3);
+  TW_UNROLL for (float& value : values) value /= scale;
+  const auto rounded = Chunk<Float8E4M3>::from(values);
+  for_each_row([&](int row) {
+    rounded.store(rows, rows.offset(0, row, column), count);
+    if (column % kScaleBlock == 0) strip_scale(problem.scales, 0, row, column) = scale;
+  });
+}
+
+/// The whole step for few choices. It has a block for each choice, and then one for each expert.
+template <class Element>
+__global__ void __launch_bounds__(RowWalk::kThreads)
+    gather_few_kernel(const __grid_constant__ GatherParams params) {
+  const GatherProblem& problem = params.problem;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int choice = static_cast<int>(blockIdx.x);
+  const int token = choice / params.top_k;
+  const bool copies = choice < params.choices;
+  if (copies && thread * kChunkSize < problem.hidden) {
+    ptx::prefetch(static_cast<const Element*>(problem.x.data) +
+                  problem.x.offset(0, token, thread * kChunkSize));
+  }
+  begin_step();
+
+  constexpr int kRounds = kFewChoices / RowWalk::kThreads;
+  int others[kRounds];
+  TW_UNROLL for (int i = 0; i < kRounds; ++i) {
+    others[i] = params.expert_of(thread + (i * RowWalk::kThreads));
+  }
+  // An expert's rows end where a choice after all the real ones would go.
+  const int expert = copies ? params.expert_of(choice) : choice - params.choices;
+  int row = 0;
+  TW_UNROLL for (int i = 0; i < kRounds; ++i) {
+    const bool earlier = thread + (i * RowWalk::kThreads) < choice;
+    row += __syncthreads_count(others[i] < expert || (others[i] == expert && earlier));
+  }
+
+  if (!copies) {
+    if (thread == 0) problem.offsets[expert] = row;
+    return;
+  }
+  if (thread == 0) problem.row_of_choice[choice] = expert < problem.experts ? row : -1;
+  if (expert == problem.experts) return;
+  TW_NO_UNROLL for (int column = thread * kChunkSize; column < params.width();
+                    column += RowWalk::kThreads * kChunkSize) {
+    copy_chunk<Element>(problem, token, column, [&](auto write) { write(row); });
+  }
+}
+
+/// A block places one expert's choices. Each warp reads its share of all the ids twice: to count,
+/// and then to hand out rows. One more block marks the choices that name no expert.
+__global__ void __launch_bounds__(32 * kSortWarps)
+    sort_kernel(const __grid_constant__ GatherParams params) {
+  constexpr int kBatch = 4;  // Loads in flight for each thread.
+  __shared__ int lower_in[kSortWarps], own_in[kSortWarps];
+  const GatherProblem& problem = params.problem;
+  const int expert = static_cast<int>(blockIdx.x);
+  const int warp = static_cast<int>(threadIdx.x / 32);
+  const int lane = lane_index();
+  const int share = round_up(ceil_div(params.choices, kSortWarps), 32 * kBatch);
+  const auto for_each_choice = [&](auto visit) {
+    const int end = min((warp + 1) * share, params.choices);
+    TW_NO_UNROLL for (int first = warp * share; first < end; first += 32 * kBatch) {
+      int experts[kBatch];
+      TW_UNROLL for (int i = 0; i < kBatch; ++i) {
+        experts[i] = params.expert_of(first + (32 * i) + lane);
+      }
+      TW_UNROLL for (int i = 0; i < kBatch; ++i) visit(first + (32 * i) + lane, experts[i]);
+    }
+  };
+  begin_step();
+
+  if (expert == problem.experts) {
+    for_each_choice([&](int choice, int chosen) {
+      if (chosen == expert && choice < params.choices) problem.row_of_choice[choice] = -1;
+    });
+    return;
+  }
+
+  int lower = 0;
+  int own = 0;
+  for_each_choice([&](int /*choice*/, int chosen) {
+    lower += chosen < expert ? 1 : 0;
+    own += chosen == expert ? 1 : 0;
+  });
+  lower = __reduce_add_sync(kAllLanes, lower);
+  own = __reduce_add_sync(kAllLanes, own);
+  if (lane == 0) {
+    lower_in[warp] = lower;
+    own_in[warp] = own;
+  }
+  __syncthreads();
+
+  int row = __reduce_add_sync(kAllLanes, lower_in[lane] + (lane < warp ? own_in[lane] : 0));
+  if (warp == kSortWarps - 1 && lane == 0) problem.offsets[expert] = row + own;
+  if (own == 0) return;
+  for_each_choice([&](int choice, int chosen) {
+    const unsigned takers = __ballot_sync(kAllLanes, chosen == expert);
+    if (chosen == expert) problem.row_of_choice[choice] = row + __popc(takers & ((1U << lane) - 1));
+    row += __popc(takers);
+  });
+}
+
+template <class Element>
+__global__ void __launch_bounds__(RowWalk::kThreads)
+    spread_kernel(const __grid_constant__ GatherParams params) {
+  const GatherProblem& problem = params.problem;
+  begin_step();
+  params.walk.for_each_row([&](std::int64_t token) {
+    const std::int32_t* rows = problem.row_of_choice + (token * problem.top_k);
+    params.walk.for_each_chunk(params.width(), [&](std::int64_t column) {
+      copy_chunk<Element>(problem, token, column, [&](auto write) {
+        TW_NO_UNROLL for (int k = 0; k < problem.top_k; ++k) {
+          if (rows[k] >= 0) write(rows[k]);
+        }
+      });
+    });
+  });
+}
+
+template <class Element>
+void gather(const GatherProblem& problem, const Launch& launch) {
+  const GatherParams params{.problem = problem,
+                            .top_k = Divisor(problem.top_k),
+                            .choices = problem.tokens * problem.top_k,
+                            .walk = RowWalk(problem.tokens, round_up(problem.hidden, kScaleBlock))};
+  if (params.choices <= kFewChoices) {
+    launch_step(gather_few_kernel<Element>,
+                grid_of(params.choices + problem.experts, RowWalk::kThreads), launch, params);
+    return;
+  }
+  launch_step(sort_kernel, grid_of(problem.experts + 1, 32 * kSortWarps), launch, params);
+  launch_step(spread_kernel<Element>, params.walk.shape(), launch, params);
+}
+
+class GatherOperator final : public RowOperator<GatherProblem> {
+ public:
+  GatherOperator() : RowOperator({.name = "portable.gather", .backend = Backend::kPortable}) {}
+
+  [[nodiscard]] double cost(const GatherProblem& problem, const Target& /*target*/) const override {
+    const double copies = static_cast<double>(problem.top_k) * size_of(problem.rows.dtype);
+    return microseconds_to_move((size_of(problem.x.dtype) + copies) * problem.tokens *
+                                problem.hidden);
+  }
+
+  void run(const GatherProblem& problem, const Launch& launch) const override {
+    if (problem.x.dtype == DType::kFloat16) return gather<Half>(problem, launch);
+    if (problem.x.dtype == DType::kBFloat16) return gather<BFloat16>(problem, launch);
+    gather<float>(problem, launch);
+  }
+};
+
+}  // namespace
+
+void add_portable_operators(OperatorList<GatherProblem>& list) {
+  list.push_back(std::make_unique<GatherOperator>());
+}
+
+}  // namespace tilewright::cuda

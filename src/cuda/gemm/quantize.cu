@@ -1,0 +1,214 @@
+// Rounds to fp8. Blocks of 1 x 128 fit in registers, and take one pass. Any other block takes
+// three: the scales are reset, raised to their maxima by atomics, and divided by.
+#include <cfloat>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "core/divisor.h"
+#include "cuda/gemm/operators.h"
+#include "cuda/gemm/rounding.cuh"
+#include "cuda/gemm/step.cuh"
+#include "cuda/tile/row_walk.cuh"
+
+namespace tilewright::cuda {
+namespace {
+
+TW_DEVICE void store_float8(const float (&values)[kChunkSize], const Matrix& out,
+                            std::int64_t offset, int count) {
+  if (out.dtype == DType::kFloat8E4M3) {
+    Chunk<Float8E4M3>::from(values).store(out, offset, count);
+  } else {
+    Chunk<Float8E5M2>::from(values).store(out, offset, count);
+  }
+}
+
+struct StripParams {
+  QuantizeProblem problem;
+  RowWalk walk;
+};
+
+__global__ void __launch_bounds__(RowWalk::kThreads)
+    strips_kernel(const __grid_constant__ StripParams params) {
+  const QuantizeProblem& problem = params.problem;
+  begin_step();
+  params.walk.for_each_row([&](std::int64_t index) {
+    const std::int64_t batch = problem.batch == 1 ? 0 : index / problem.rows;
+    const std::int64_t row = index - (batch * problem.rows);
+    params.walk.for_each_chunk(round_up(problem.columns, kScaleBlock), [&](std::int64_t column) {
+      const auto count = static_cast<int>(problem.columns - column);
+      float values[kChunkSize];
+      load_floats(values, problem.x, problem.x.offset(batch, row, column), count);
+      const float scale = scale_of_strip(values, problem.out.dtype);
+      TW_UNROLL for (float& value : values) value /= scale;
+      store_float8(values, problem.out, problem.out.offset(batch, row, column), count);
+      if (column % kScaleBlock == 0) strip_scale(problem.scale, batch, row, column) = scale;
+    });
+  });
+}
+
+/// A thread block takes a square of 128 x 128. Along each side, that lies within one block of the
+/// problem, or has a block for each value.
+struct SquareParams {
+  static constexpr int kThreads = 256;
+  static constexpr int kPassRows = kThreads / kStripThreads;
+
+  QuantizeProblem problem;
+  Divisor block_rows, block_columns;
+
+  [[nodiscard]] TW_HOST_DEVICE unsigned down() const { return ceil_div(problem.rows, kScaleBlock); }
+  [[nodiscard]] TW_HOST_DEVICE unsigned across() const {
+    return ceil_div(problem.columns, kScaleBlock);
+  }
+};
+
+/// A thread's part of a square: one chunk of every 16th row.
+class SquarePart {
+ public:
+  explicit TW_DEVICE SquarePart(const SquareParams& params)
+      : params_(params),
+        problem_(params.problem),
+        batch_(blockIdx.x / params.across() / params.down()),
+        first_row_(static_cast<int>((blockIdx.x / params.across() % params.down() * kScaleBlock) +
+                                    (threadIdx.x / kStripThreads))),
+        end_row_(min(round_up(first_row_ + 1, kScaleBlock), problem_.rows)),
+        column_(static_cast<int>((blockIdx.x % params.across() * kScaleBlock) +
+                                 (threadIdx.x % kStripThreads * kChunkSize))) {}
+
+  TW_DEVICE void reset_scales() const {
+    for_each_row([&](int row) {
+      if (row % params_.block_rows != 0) return;
+      TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
+        if (i < count() && (column_ + i) % params_.block_columns == 0) scale(row, i) = FLT_MIN;
+      }
+    });
+  }
+
+  TW_DEVICE void raise_scales() const {
+    float largest[kChunkSize] = {};
+    for_each_row([&](int row) {
+      float values[kChunkSize];
+      load(row, values);
+      TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
+        largest[i] = fmaxf(problem_.block_rows == 1 ? 0 : largest[i], finite_magnitude(values[i]));
+      }
+      if (problem_.block_rows > 1 && row + SquareParams::kPassRows < end_row_) return;
+      if (problem_.block_columns > 1) {
+        const float wanted = scale_of_strip(largest, problem_.out.dtype);
+        if (column_ % kScaleBlock == 0) raise(scale(row, 0), wanted);
+        return;
+      }
+      TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
+        if (i < count()) raise(scale(row, i), scale_for(largest[i], problem_.out.dtype));
+      }
+    });
+  }
+
+  TW_DEVICE void round() const {
+    if (count() <= 0) return;
+    for_each_row([&](int row) {
+      float values[kChunkSize];
+      load(row, values);
+      float divisor = scale(row, 0);
+      TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
+        if (problem_.block_columns == 1 && i < count()) divisor = scale(row, i);
+        values[i] /= divisor;
+      }
+      store_float8(values, problem_.out, problem_.out.offset(batch_, row, column_), count());
+    });
+  }
+
+ private:
+  /// Positive floats are ordered as their bits are. A stale read only costs a needless atomic.
+  static TW_DEVICE void raise(float& scale, float wanted) {
+    if (wanted > scale) atomicMax(reinterpret_cast<int*>(&scale), __float_as_int(wanted));
+  }
+
+  template <class Visit>
+  TW_DEVICE void for_each_row(Visit visit) const {
+    TW_NO_UNROLL for (int row = first_row_; row < end_row_; row += SquareParams::kPassRows) {
+      visit(row);
+    }
+  }
+
+  [[nodiscard]] TW_DEVICE int count() const { return problem_.columns - column_; }
+
+  TW_DEVICE void load(int row, float (&values)[kChunkSize]) const {
+    load_floats(values, problem_.x, problem_.x.offset(batch_, row, column_), count());
+  }
+
+  /// Of the i-th value in the thread's chunk.
+  [[nodiscard]] TW_DEVICE float& scale(int row, int i) const {
+    return static_cast<float*>(problem_.scale.data)[problem_.scale.offset(
+        batch_, row / params_.block_rows, (column_ + i) / params_.block_columns)];
+  }
+
+  const SquareParams& params_;
+  const QuantizeProblem& problem_;
+  unsigned batch_;
+  int first_row_, end_row_, column_;
+};
+
+enum class Pass : std::uint8_t { kReset, kRaise, kRound };
+
+template <Pass kPass>
+__global__ void __launch_bounds__(SquareParams::kThreads)
+    squares_kernel(const __grid_constant__ SquareParams params) {
+  const SquarePart part(params);
+  begin_step();
+  if constexpr (kPass == Pass::kReset) part.reset_scales();
+  if constexpr (kPass == Pass::kRaise) part.raise_scales();
+  if constexpr (kPass == Pass::kRound) part.round();
+}
+
+/// The same problem, with x's contiguous side along the rows.
+QuantizeProblem in_memory_order(QuantizeProblem problem) {
+  if (problem.x.row != 1 || problem.x.column == 1) return problem;
+  std::swap(problem.rows, problem.columns);
+  std::swap(problem.block_rows, problem.block_columns);
+  for (Matrix* matrix : {&problem.x, &problem.out, &problem.scale}) {
+    std::swap(matrix->row, matrix->column);
+  }
+  return problem;
+}
+
+bool has_strips(const QuantizeProblem& problem) {
+  return problem.block_rows == 1 && problem.block_columns == kScaleBlock;
+}
+
+class QuantizeOperator final : public RowOperator<QuantizeProblem> {
+ public:
+  QuantizeOperator() : RowOperator({.name = "portable.quantize", .backend = Backend::kPortable}) {}
+
+  [[nodiscard]] double cost(const QuantizeProblem& problem,
+                            const Target& /*target*/) const override {
+    const int reads = has_strips(in_memory_order(problem)) ? 1 : 2;
+    return microseconds_to_move(static_cast<double>(problem.batch) * problem.rows *
+                                problem.columns * ((reads * size_of(problem.x.dtype)) + 1));
+  }
+
+  void run(const QuantizeProblem& given, const Launch& launch) const override {
+    const QuantizeProblem problem = in_memory_order(given);
+    const std::int64_t batch = problem.batch;
+    if (has_strips(problem)) {
+      const RowWalk walk(batch * problem.rows, round_up(problem.columns, kScaleBlock));
+      launch_step(strips_kernel, walk.shape(), launch, {.problem = problem, .walk = walk});
+      return;
+    }
+    const SquareParams params{.problem = problem,
+                              .block_rows = Divisor(problem.block_rows),
+                              .block_columns = Divisor(problem.block_columns)};
+    const auto shape = grid_of(batch * params.down() * params.across(), SquareParams::kThreads);
+    launch_step(squares_kernel<Pass::kReset>, shape, launch, params);
+    launch_step(squares_kernel<Pass::kRaise>, shape, launch, params);
+    launch_step(squares_kernel<Pass::kRound>, shape, launch, params);
+  }
+};
+
+}  // namespace
+
+void add_portable_operators(OperatorList<QuantizeProblem>& list) {
+  list.push_back(std::make_unique<QuantizeOperator>());
+}
+
+}  // namespace tilewright::cuda

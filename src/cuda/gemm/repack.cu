@@ -1,0 +1,144 @@
+// Both kernels move pieces of 16 bytes. One follows the rows; the other serves a source whose
+// columns are contiguous, and turns squares of it in shared memory.
+#include <cstdint>
+
+#include "cuda/gemm/repack.h"
+#include "cuda/gemm/step.cuh"
+
+namespace tilewright::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kSquarePieces =
+    8;  ///< Along a square's side, so that it reads and writes full lines.
+
+template <class Bits>
+constexpr int kPiece = sizeof(uint4) / sizeof(Bits);
+
+struct RepackParams {
+  Matrix from, to;
+  int batch, rows, columns;
+};
+
+/// A piece from value(0), value(1) and so on.
+template <class Bits, class Value>
+TW_DEVICE uint4 assemble(Value value) {
+  constexpr int kPerWord = kPiece<Bits> / 4;
+  std::uint32_t words[4] = {};
+  TW_UNROLL for (int i = 0; i < kPiece<Bits>; ++i) {
+    words[i / kPerWord] |= std::uint32_t{value(i)} << (i % kPerWord * (32 / kPerWord));
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+/// The piece that starts at value `first` of a line. It reads nothing outside the line.
+template <class Bits>
+TW_DEVICE uint4 load_piece(const Bits* line, std::int64_t stride, int first, int length) {
+  const Bits* from = line + (first * stride);
+  const int count = length - first;
+  const auto skew = static_cast<unsigned>(reinterpret_cast<std::uintptr_t>(from) % sizeof(uint4));
+  if (stride == 1 && skew == 0 && count >= kPiece<Bits>) {
+    return *reinterpret_cast<const uint4*>(from);
+  }
+  if (stride == 1 && first > 0 && count >= kPiece<Bits> * 5 / 4) {  // Five words cover it.
+    const auto* words = reinterpret_cast<const std::uint32_t*>(from - (skew % 4 / sizeof(Bits)));
+    const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], skew % 4 * 8); };
+    return {word(0), word(1), word(2), word(3)};
+  }
+  return assemble<Bits>([&](int i) { return i < count ? from[i * stride] : Bits{}; });
+}
+
+template <class Bits>
+TW_DEVICE Bits* address(const Matrix& matrix, std::int64_t batch, std::int64_t row, int column) {
+  return static_cast<Bits*>(matrix.data) + matrix.offset(batch, row, column);
+}
+
+template <class Bits>
+TW_DEVICE void store_piece(const Matrix& to, std::int64_t batch, std::int64_t row, int column,
+                           uint4 piece) {
+  *reinterpret_cast<uint4*>(address<Bits>(to, batch, row, 0) + column) = piece;
+}
+
+template <class Bits>
+__global__ void __launch_bounds__(kThreads)
+    copy_kernel(const __grid_constant__ RepackParams params) {
+  const int pieces = ceil_div(params.columns, kPiece<Bits>);
+  const std::int64_t index = (std::int64_t{blockIdx.x} * kThreads) + threadIdx.x;
+  const int column = static_cast<int>(index % pieces) * kPiece<Bits>;
+  const std::int64_t row = index / pieces % params.rows;
+  const std::int64_t batch = index / pieces / params.rows;
+  begin_step();
+  if (batch >= params.batch) return;
+  const Bits* line = address<Bits>(params.from, batch, row, 0);
+  store_piece<Bits>(params.to, batch, row, column,
+                    load_piece(line, params.from.column, column, params.columns));
+}
+
+template <class Bits>
+__global__ void __launch_bounds__(kThreads)
+    transpose_kernel(const __grid_constant__ RepackParams params) {
+  constexpr int kValues = kPiece<Bits>;
+  constexpr int kSide = kSquarePieces * kValues;
+  constexpr int kPassLines = kThreads / kSquarePieces;
+  // By column. Piece p of column c lies in place p ^ (c / kValues), so no access has a conflict.
+  __shared__ uint4 square[kSide][kSquarePieces];
+
+  const unsigned down = ceil_div(params.rows, kSide);
+  const unsigned across = ceil_div(params.columns, kSide);
+  const int first_row = static_cast<int>(blockIdx.x % down) * kSide;
+  const int first_column = static_cast<int>(blockIdx.x / down % across) * kSide;
+  const unsigned batch = blockIdx.x / down / across;
+  const int piece = static_cast<int>(threadIdx.x % kSquarePieces);
+  const int own_line = static_cast<int>(threadIdx.x / kSquarePieces);
+  begin_step();
+
+  TW_UNROLL for (int pass = 0; pass < kSide / kPassLines; ++pass) {
+    const int c = own_line + (pass * kPassLines);
+    square[c][piece ^ (c / kValues)] = load_piece(
+        address<Bits>(params.from, batch, 0, first_column + c), 1, first_row + (piece * kValues),
+        first_column + c < params.columns ? params.rows : 0);
+  }
+  __syncthreads();
+  const int column = first_column + (piece * kValues);
+  TW_UNROLL for (int pass = 0; pass < kSide / kPassLines; ++pass) {
+    const int r = own_line + (pass * kPassLines);
+    if (first_row + r >= params.rows || column >= params.columns) return;
+    store_piece<Bits>(params.to, batch, first_row + r, column, assemble<Bits>([&](int i) {
+                        const uint4& held = square[(piece * kValues) + i][(r / kValues) ^ piece];
+                        return reinterpret_cast<const Bits*>(&held)[r % kValues];
+                      }));
+  }
+}
+
+template <class Bits>
+void repack_as(const RepackParams& params, const Launch& launch) {
+  const std::int64_t batch = params.batch;
+  if (params.from.row == 1 && params.from.column > 1) {
+    constexpr int kSide = kSquarePieces * kPiece<Bits>;
+    const auto squares = batch * ceil_div(params.rows, kSide) * ceil_div(params.columns, kSide);
+    launch_step(transpose_kernel<Bits>, grid_of(squares, kThreads), launch, params);
+  } else {
+    const auto pieces = batch * params.rows * ceil_div(params.columns, kPiece<Bits>);
+    launch_step(copy_kernel<Bits>, grid_of(ceil_div<std::int64_t>(pieces, kThreads), kThreads),
+                launch, params);
+  }
+}
+
+}  // namespace
+
+void repack(const Matrix& from, const Matrix& to, int batch, int rows, int columns,
+            const Launch& launch) {
+  if (batch == 0 || rows == 0 || columns == 0) return;
+  const RepackParams params{
+      .from = from, .to = to, .batch = batch, .rows = rows, .columns = columns};
+  switch (size_of(from.dtype)) {
+    case 1:
+      return repack_as<std::uint8_t>(params, launch);
+    case 2:
+      return repack_as<std::uint16_t>(params, launch);
+    default:
+      return repack_as<std::uint32_t>(params, launch);
+  }
+}
+
+}  // namespace tilewright::cuda
