@@ -37,9 +37,11 @@ struct OperandScale {
   /// Then it applies to each block's sum, and not to the whole product.
   [[nodiscard]] TW_HOST_DEVICE bool varies_with_depth() const { return depth != 0; }
 
+  [[nodiscard]] TW_HOST_DEVICE const float* address(int b, int l, int block) const {
+    return data + ((b * batch) + ((l >> line_shift) * line) + (block * depth));
+  }
   [[nodiscard]] TW_HOST_DEVICE float at(int b, int l, int block = 0) const {
-    if (data == nullptr) return 1.0F;
-    return data[(b * batch) + ((l >> line_shift) * line) + (block * depth)];
+    return data == nullptr ? 1.0F : *address(b, l, block);
   }
 };
 

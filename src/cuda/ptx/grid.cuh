@@ -20,6 +20,19 @@ TW_DEVICE void admit_successor() {
 #endif
 }
 
+/// A load under a predicate. The compiler would branch around it.
+TW_DEVICE float load_or(const float* address, bool condition, float otherwise) {
+  asm volatile(
+      "{\n"
+      ".reg .pred condition;\n"
+      "setp.ne.b32 condition, %2, 0;\n"
+      "@condition ld.global.f32 %0, [%1];\n"
+      "}"
+      : "+f"(otherwise)
+      : "l"(address), "r"(static_cast<int>(condition)));
+  return otherwise;
+}
+
 /// Into L2. It never faults.
 TW_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

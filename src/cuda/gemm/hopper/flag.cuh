@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <cuda/atomic>
 
-#include "core/host_device.h"
+#include "cuda/tile/fragment.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -18,8 +18,14 @@ class Flag {
 
   TW_DEVICE void raise() const { word_.store(token_, ::cuda::memory_order_release); }
   TW_DEVICE void lower() const { word_.store(~token_, ::cuda::memory_order_relaxed); }
+  [[nodiscard]] TW_DEVICE bool is_raised() const {
+    return word_.load(::cuda::memory_order_acquire) == token_;
+  }
+
+  /// For a whole warp, whose lanes may look at different flags. They leave together: a loop that
+  /// could split them would cost the whole kernel its uniform registers.
   TW_DEVICE void wait() const {
-    while (word_.load(::cuda::memory_order_acquire) != token_) __nanosleep(20);
+    while (!__all_sync(kAllLanes, is_raised())) __nanosleep(20);
   }
 
  private:

@@ -12,7 +12,7 @@ template <Config C>
 class Handover {
  public:
   TW_DEVICE Handover(const Params& params, const Tile& tile, Seat<C> seat)
-      : params_(params), rows_(tile.rows), part_(tile.part), seat_(seat) {}
+      : params_(params), rows_(uniform(tile.rows)), part_(uniform(tile.part)), seat_(seat) {}
 
   TW_DEVICE void give(const Sums<C>& sums) const {
     float4* to = vectors(part_);
@@ -25,10 +25,9 @@ class Handover {
   }
 
   TW_DEVICE void take(Sums<C>& sums) const {
-    if (lane_index() < part_) {
-      flag(lane_index()).wait();
-      flag(lane_index()).lower();
-    }
+    const Flag given = flag(min(lane_index(), part_ - 1));
+    given.wait();
+    if (lane_index() < part_) given.lower();
     __syncwarp();
     TW_NO_UNROLL for (int part = 0; part < part_; ++part) {
       const float4* from = vectors(part);

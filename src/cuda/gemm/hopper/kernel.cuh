@@ -26,7 +26,7 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
   ptx::wait_for_predecessor();
 
   for (unsigned n = 0;; ++n) {
-    const Tile& tile = barriers(params).wait_for_tile(n);
+    const Tile& tile = barriers().wait_for_tile(n);
     if (uniform(tile.rows) == 0) break;
     if (uniform(tile.blocks) == 0) {
       general.clear(tile);
@@ -42,7 +42,7 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
       }
     }
     __syncwarp();
-    barriers(params).release_tile(n);
+    barriers().release_tile(n);
   }
   ptx::tma_wait_for_sources();
 }
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(Small ? 320 : 384, Small ? 2 : 1)
   const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
   const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
 
-  if (threadIdx.x == 0) barriers(params).init(params.shape);
+  if (threadIdx.x == 0) barriers().init(params.shape);
   if (threadIdx.x == 32) {
     ptx::prefetch_tensor_map(params.b.map);
     ptx::prefetch_tensor_map(params.a.map);

@@ -13,7 +13,7 @@ class Loader {
   explicit TW_DEVICE Loader(const Params& params) : params_(params), stages_(params) {}
 
   TW_DEVICE void run() {
-    Barriers& shared = barriers(params_);
+    Barriers& shared = barriers();
     if (params_.early_blocks > 0) prefetch_start(shared.wait_for_tile(0));
     ptx::wait_for_predecessor();
     if (!params_.admits_late) ptx::admit_successor();
@@ -70,7 +70,7 @@ class Loader {
     const int lines = round_up(tile.rows, params_.a.box_lines) + params_.shape.columns;
     const auto b_policy =
         params_.reads_b_once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal;
-    ptx::Mbarrier& wanted = barriers(params_).wanted;
+    ptx::Mbarrier& wanted = barriers().wanted;
     wanted.arrive(tile.blocks <= kNotice);
     TW_NO_UNROLL for (int block = 0; block < tile.blocks; ++block) {
       stages_.wait_until_free();

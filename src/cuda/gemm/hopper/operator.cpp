@@ -148,18 +148,8 @@ class HopperOperator final : public Operator<GemmProblem> {
 namespace tilewright::cuda {
 
 void add_hopper_operators(OperatorList<GemmProblem>& list) {
-  for (const int splits : {1, 2, 4, 8}) {
-    for (const int rows : {256, 192, 160, 128, 64}) {
-      for (const int columns : {128, 64}) {
-        for (const int cluster : {2, 1}) {
-          if (rows > 64 && columns == 64 && (cluster == 1 || splits > 2)) continue;
-          if (rows == 160 && (columns == 64 || splits > 1)) continue;
-          if (rows > 128 && splits > 4) continue;
-          list.push_back(std::make_unique<hopper_gemm::HopperOperator>(hopper_gemm::Shape{
-              .rows = rows, .columns = columns, .cluster = cluster, .splits = splits}));
-        }
-      }
-    }
+  for (const hopper_gemm::Shape& shape : hopper_gemm::shapes()) {
+    list.push_back(std::make_unique<hopper_gemm::HopperOperator>(shape));
   }
 }
 

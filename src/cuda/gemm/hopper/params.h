@@ -20,10 +20,10 @@ struct Source {
   bool batched = false;
 };
 
-/// Shared memory holds the stages, then each warp's staging buffers, then the barriers.
+/// Shared memory holds the barriers, then the stages, then each warp's staging buffers.
 struct SharedLayout {
   static constexpr int kBufferBytes = kStripRows * kPiece * 2;
-  static constexpr int kBarrierBytes = 512;
+  static constexpr int kBarrierBytes = 1024;
 
   int stages = 0;
   int a_bytes = 0, stage_bytes = 0;  ///< A stage holds a's tile, then b's.
@@ -31,12 +31,14 @@ struct SharedLayout {
   int buffers = 0;                   ///< For each strip: 2 or 4.
   int consumers = 0;
 
+  [[nodiscard]] TW_HOST_DEVICE int stage(int slot) const {
+    return kBarrierBytes + (slot * stage_bytes);
+  }
   [[nodiscard]] TW_HOST_DEVICE int strip_bytes() const { return buffers * kBufferBytes; }
   [[nodiscard]] TW_HOST_DEVICE int staging(int consumer) const {
-    return (stages * stage_bytes) + (consumer * strips * strip_bytes());
+    return stage(stages) + (consumer * strips * strip_bytes());
   }
-  [[nodiscard]] TW_HOST_DEVICE int barriers() const { return staging(consumers); }
-  [[nodiscard]] TW_HOST_DEVICE int bytes() const { return barriers() + kBarrierBytes; }
+  [[nodiscard]] TW_HOST_DEVICE int bytes() const { return staging(consumers); }
 };
 
 /// In the workspace of a grouped product.

@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "core/argument.h"
+#include "core/product_scales.h"
 #include "cuda/gemm/hopper/factor.h"
 #include "cuda/gemm/hopper/knob.h"
 
@@ -69,6 +71,23 @@ void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
 
 }  // namespace
 
+std::vector<Shape> shapes() {
+  std::vector<Shape> all;
+  for (const int splits : {1, 2, 4, 8}) {
+    for (const int rows : {256, 192, 160, 128, 64}) {
+      for (const int columns : {128, 64}) {
+        for (const int cluster : {2, 1}) {
+          if (rows > 128 && columns == 64 && (cluster == 1 || splits > 2)) continue;
+          if (rows == 160 && (columns == 64 || splits > 1)) continue;
+          if (rows > 128 && splits > 4) continue;
+          all.push_back({.rows = rows, .columns = columns, .cluster = cluster, .splits = splits});
+        }
+      }
+    }
+  }
+  return all;
+}
+
 Config config_for(const Shape& shape, const GemmProblem& problem) {
   const Input half = problem.a.dtype == DType::kFloat16 ? Input::kFloat16 : Input::kBFloat16;
   return {.input = is_fp8(problem.a.dtype) ? Input::kFloat8 : half, .small = shape.small()};
@@ -85,6 +104,13 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
   }
   if (halves && problem.b_scale.varies_with_depth() && problem.out_columns() % kPiece != 0) {
     return "needs block-scaled gates to come in multiples of 64";
+  }
+  for (const OperandScale& scale : {problem.a_scale, problem.b_scale}) {
+    const std::int64_t reach = (std::abs(scale.line) * (scale.line_shift == 0 ? shape.rows : 0)) +
+                               (std::abs(scale.depth) * scale_blocks(problem.depth));
+    if (scale.varies_with_depth() && reach > std::numeric_limits<int>::max()) {
+      return "needs a tile's scales to lie within 2^31 elements";
+    }
   }
   if (problem.grouped && shape.splits > 1) return "does not split the K of groups";
   if (float8 && !shape.small() && shape.consumers() == 1) return "is too narrow for float8";

@@ -2,12 +2,16 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "core/gemm_problem.h"
 #include "core/operator.h"
 #include "cuda/gemm/hopper/params.h"
 
 namespace tilewright::cuda::hopper_gemm {
+
+/// One for each operator.
+std::vector<Shape> shapes();
 
 Config config_for(const Shape& shape, const GemmProblem& problem);
 

@@ -14,7 +14,7 @@ TW_DEVICE void schedule_dense(const Params& params) {
   for (int n = 0;; ++n) {
     const int item = worker_index(params) + (n * params.workers);
     const Tile tile = params.order.at(params.tiling, params.problem.rows, item);
-    barriers(params).publish(n, tile, params.shape.cluster);
+    barriers().publish(n, tile, params.shape.cluster);
     if (tile.rows == 0) return;
   }
 }
@@ -91,17 +91,15 @@ TW_DEVICE void schedule_groups(const Params& params) {
   for (int n = 0;; ++n) {
     const Tile tile = walk.find(number);
     const bool ended = !__any_sync(kAllLanes, tile.rows > 0);
-    if (ended ? leads : tile.rows > 0) barriers(params).publish(n, tile, params.shape.cluster);
-    if (n == 0 && leads) {
-      if (blockIdx.x == 0) {
-        claims.claimed = claims.finished = 0;
-        cleared.raise();
-      }
-      cleared.wait();
+    if (ended ? leads : tile.rows > 0) barriers().publish(n, tile, params.shape.cluster);
+    if (n == 0 && leads && blockIdx.x == 0) {
+      claims.claimed = claims.finished = 0;
+      cleared.raise();
     }
     __syncwarp();
+    if (n == 0) cleared.wait();
     if (ended) break;
-    barriers(params).wanted.wait(n % 2);
+    barriers().wanted.wait(n % 2);
     number = params.workers + uniform(leads ? atomicAdd(&claims.claimed, 1) : 0);
   }
   if (leads && atomicAdd(&claims.finished, 1) == params.workers - 1) cleared.lower();

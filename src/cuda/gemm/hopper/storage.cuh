@@ -67,9 +67,7 @@ TW_DEVICE std::byte* shared_memory() {
   return memory;
 }
 
-TW_DEVICE Barriers& barriers(const Params& params) {
-  return *reinterpret_cast<Barriers*>(shared_memory() + params.shared.barriers());
-}
+TW_DEVICE Barriers& barriers() { return *reinterpret_cast<Barriers*>(shared_memory()); }
 
 /// One role's place in the ring of stages, whose number depends on the tile's height.
 class Stages {
@@ -77,7 +75,7 @@ class Stages {
   explicit TW_DEVICE Stages(const Params& params) : params_(params) {}
 
   [[nodiscard]] TW_DEVICE std::uint32_t a() const {
-    return ptx::shared_address(shared_memory()) + (slot_ * params_.shared.stage_bytes);
+    return ptx::shared_address(shared_memory()) + params_.shared.stage(slot_);
   }
   [[nodiscard]] TW_DEVICE std::uint32_t b() const { return a() + params_.shared.a_bytes; }
   [[nodiscard]] TW_DEVICE int slot() const { return slot_; }
@@ -101,7 +99,7 @@ class Stages {
   }
 
  private:
-  TW_DEVICE StageBarriers<kMaxStages>& all() { return barriers(params_).of_stages; }
+  static TW_DEVICE StageBarriers<kMaxStages>& all() { return barriers().of_stages; }
 
   const Params& params_;
   int slot_ = 0;

@@ -1,0 +1,116 @@
+// The Hopper product's plans, run on the host: each must meet every block of every tile exactly
+// once, and stay within its shared memory and its workspace.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <vector>
+
+#if TILEWRIGHT_WITH_CUDA
+#include "cuda/gemm/hopper/factor.h"
+#include "cuda/gemm/hopper/plan.h"
+
+namespace tilewright::cuda::hopper_gemm {
+namespace {
+
+constexpr Target kH100{.sm = 90, .processors = 132, .shared_memory = 227 * 1024};
+
+/// a @ w.T, with no gaps.
+GemmProblem linear(int rows, int columns, int depth, DType dtype = DType::kBFloat16) {
+  return {.rows = rows,
+          .columns = columns,
+          .depth = depth,
+          .a = {.row = depth, .column = 1, .dtype = dtype},
+          .b = {.row = 1, .column = depth, .dtype = dtype},
+          .out = {.row = columns, .column = 1, .dtype = DType::kBFloat16}};
+}
+
+template <class Check>
+void for_random_plans(bool grouped, Check check) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  const auto size = [&](int bits) {
+    return 1 + static_cast<int>(random() % (2U << (random() % bits)));
+  };
+  int checked = 0;
+  for (int i = 0; i < 150; ++i) {
+    GemmProblem problem =
+        linear(size(12), size(13), size(14), i % 2 == 0 ? DType::kBFloat16 : DType::kFloat8E4M3);
+    problem.batch = i % 3 == 0 ? size(3) : 1;
+    problem.grouped = grouped;
+    if (i % 5 == 0) problem.a = {.row = 1, .column = 4096, .dtype = problem.a.dtype};
+    Target target = kH100;
+    if (i % 4 == 0) target.processors = size(7);
+    for (const Shape& shape : shapes()) {
+      if (!refusal(shape, problem, target).empty()) continue;
+      SCOPED_TRACE(testing::Message() << "problem " << i << ", rows " << shape.rows);
+      check(problem, make_plan(shape, problem, target), target);
+      if (testing::Test::HasFailure()) return;
+      ++checked;
+    }
+  }
+  EXPECT_GT(checked, 1000);
+}
+
+TEST(HopperGemmPlan, CoversEachRowOfEachColumnOfTilesOverAllOfK) {
+  for_random_plans(false, [](const GemmProblem& problem, const Plan& plan, const Target&) {
+    const Tiling& tiling = plan.tiling;
+    std::vector<int> reached(std::size_t{1} * problem.batch * problem.rows * tiling.column_tiles);
+    for (int item = 0; item < plan.order.items(); ++item) {
+      const Tile tile = plan.order.at(tiling, problem.rows, item);
+      ASSERT_TRUE(tile.rows > 0 && tile.rows <= plan.shape.rows && tile.blocks > 0);
+      const int strip = (tile.batch * tiling.column_tiles) + (tile.column / tiling.columns);
+      for (int row = tile.row; row < tile.row + tile.rows; ++row) {
+        int& block = reached.at((strip * problem.rows) + row);
+        ASSERT_TRUE(block == tile.first_block);
+        block += tile.blocks;
+      }
+    }
+    EXPECT_EQ(std::ranges::count(reached, tiling.blocks), std::ssize(reached));
+    EXPECT_EQ(plan.order.at(tiling, problem.rows, plan.order.items()).rows, 0);
+  });
+}
+
+TEST(HopperGemmPlan, PutsThePartsOfATileWhereTheHandoverLooksForThem) {
+  for_random_plans(false, [](const GemmProblem& problem, const Plan& plan, const Target& target) {
+    const DenseOrder& order = plan.order;
+    ASSERT_LE(plan.workers * plan.shape.cluster, target.processors);
+    for (int item = order.whole; item < order.items(); ++item) {
+      const Tile tile = order.at(plan.tiling, problem.rows, item);
+      ASSERT_EQ(item % plan.workers / order.split, tile.part);
+      ASSERT_GE(plan.part_vectors * 4 * 128 * plan.shape.consumers(),
+                tile.rows * plan.shape.columns);
+    }
+  });
+}
+
+TEST(HopperGemmPlan, FitsItsBoxesIntoSharedMemory) {
+  for (const bool grouped : {false, true}) {
+    for_random_plans(grouped, [](const GemmProblem& problem, const Plan& plan,
+                                 const Target& target) {
+      const SharedLayout& shared = plan.shared;
+      ASSERT_LE(shared.bytes(), target.shared_memory);
+      ASSERT_TRUE(shared.stages >= 3 && shared.stages <= kMaxStages);
+      ASSERT_EQ(shared.a_bytes % 1024, 0);
+      for (const int rows :
+           {problem.rows, problem.grouped ? min(problem.rows, plan.shape.rows) : problem.rows}) {
+        const Tile tile = plan.tiling.tile(0, 0, rows, 0);
+        ASSERT_LE(round_up(tile.rows, plan.box_rows) * 128, shared.a_bytes);
+        ASSERT_TRUE(tile.rows <= plan.box_rows || plan.box_rows % 8 == 0);
+        ASSERT_GE(shared.strips, min(ceil_div(tile.rows, kStripRows), 4));
+      }
+    });
+  }
+}
+
+TEST(HopperGemmPlan, CopiesOnlyWhatTmaCannotRead) {
+  GemmProblem problem = linear(100, 200, 4096);
+  EXPECT_EQ(Factor::a(problem).copy_bytes() + Factor::b(problem).copy_bytes(), 0);
+  problem.b = {.row = 200, .column = 1, .dtype = DType::kBFloat16};
+  EXPECT_TRUE(Factor::b(problem).transposed());
+  EXPECT_EQ(Factor::b(problem).copy_bytes(), 0);
+  EXPECT_GE(Factor::b(linear(100, 200, 4097)).copy_bytes(), 200 * 4097 * 2);
+}
+
+}  // namespace
+}  // namespace tilewright::cuda::hopper_gemm
+#endif
