@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <concepts>
 #include <cstdint>
 #include <type_traits>
 
@@ -28,6 +29,16 @@ TW_DEVICE void mma_sync(float* sum, const std::uint32_t* left, const std::uint32
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
         : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
   }
+}
+
+/// sum[16 x 8] += left[16 x 32] right[32 x 8] in int8. Sums wrap.
+template <std::same_as<std::int8_t> Element>
+TW_DEVICE void mma_sync(std::int32_t* sum, const std::uint32_t* left, const std::uint32_t* right) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
 }
 
 }  // namespace tilewright::ptx

@@ -14,7 +14,14 @@ namespace tilewright::cuda {
 template <class Element, bool IsE4M3>
 TW_DEVICE std::uint32_t widen_pair(std::uint32_t word, bool high) {
   if constexpr (kIsHalf<Element> && IsE4M3) {
+#if __CUDA_ARCH__ >= 890
     const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(high ? word >> 16 : word, __NV_E4M3);
+#else
+    // With no instruction for it, as for bf16 below. Only NaN carries into the exponent's top bit.
+    const std::uint32_t placed = (ptx::sign_extend_bytes(word, high) << 7) & 0xBF80BF80U;
+    const std::uint32_t marked = placed | ((placed + 0x00800080U) & 0x40004000U);
+    const __half2 pair = __hmul2(reinterpret_cast<const __half2&>(marked), __float2half2_rn(256));
+#endif
     return reinterpret_cast<const std::uint32_t&>(pair);
   } else if constexpr (kIsHalf<Element>) {
     return __byte_perm(word, 0, high ? 0x3424 : 0x1404);  // e5m2 is the top byte of an fp16.

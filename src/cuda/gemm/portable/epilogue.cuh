@@ -1,0 +1,141 @@
+// The end of a tile. Sums go through shared memory, so that a thread then has eight neighbouring
+// columns, and one short loop serves every option, type and stride.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "cuda/gemm/activation.cuh"
+#include "cuda/gemm/portable/plan.h"
+#include "cuda/tile/chunk.cuh"
+
+namespace tilewright::cuda::portable_gemm {
+
+/// Columns are in the order of Plan::place_of().
+template <class Sum, int Rows>
+struct alignas(16) Results {
+  Sum sums[Rows][kTileColumns + 8];  ///< The spare columns spread a fragment over the banks.
+  float factors[kTileColumns], biases[kTileColumns];
+};
+
+template <class Sum, int Rows>
+class Epilogue {
+ public:
+  TW_DEVICE Epilogue(const Plan& plan, const Tile& tile, Results<Sum, Rows>& results)
+      : plan_(plan), problem_(plan.problem), tile_(tile), results_(results) {}
+
+  /// Call it when the sums are written, with no barrier after that.
+  TW_DEVICE void run() const {
+    const bool exact = problem_.out.dtype == DType::kInt32;
+    if (!exact) describe_line(static_cast<int>(threadIdx.x));
+    __syncthreads();
+    for_each_chunk([&](int r, int place) {
+      if constexpr (std::is_integral_v<Sum>) {
+        if (exact) return finish_exactly(r, place);
+      }
+      finish(r, place);
+    });
+  }
+
+  /// For rows that belong to no group. Zero has no bit set in any type.
+  TW_DEVICE void clear() const {
+    for_each_chunk([&](int r, int place) {
+      const Matrix& out = problem_.out;
+      if (size_of(out.dtype) == 1)
+        Chunk<Float8E4M3>{}.store(out, offset(out, r, place), count(place));
+      if (size_of(out.dtype) == 2) Chunk<Half>{}.store(out, offset(out, r, place), count(place));
+      if (size_of(out.dtype) == 4) Chunk<float>{}.store(out, offset(out, r, place), count(place));
+    });
+  }
+
+ private:
+  using Values = float[kChunkSize];
+
+  /// Calls visit(row, column), both within the tile, for the thread's chunks of the output.
+  template <class Visit>
+  TW_DEVICE void for_each_chunk(Visit visit) const {
+    const int row_threads = plan_.out_tile_columns() / kChunkSize;
+    const int thread = static_cast<int>(threadIdx.x);
+    const int place = thread % row_threads * kChunkSize;
+    if (count(place) <= 0) return;
+    TW_NO_UNROLL for (int r = thread / row_threads; r < tile_.rows; r += kThreads / row_threads) {
+      visit(r, place);
+    }
+  }
+
+  [[nodiscard]] TW_DEVICE int count(int place) const {
+    return problem_.out_columns() - tile_.column - place;
+  }
+  [[nodiscard]] TW_DEVICE std::int64_t offset(const Matrix& matrix, int r, int place) const {
+    return matrix.offset(tile_.batch, tile_.row + r, tile_.column + place);
+  }
+
+  /// The main loop has applied the scales that vary with the depth.
+  [[nodiscard]] TW_DEVICE float final_scale(const OperandScale& scale, int line) const {
+    return scale.varies_with_depth() ? 1.0F : scale.at(tile_.batch, line);
+  }
+
+  [[nodiscard]] TW_DEVICE float bias(int row, int column) const {
+    const Matrix& bias = problem_.bias;
+    return bias.data == nullptr ? 0.0F : load_float(bias, bias.offset(tile_.batch, row, column));
+  }
+
+  TW_DEVICE void describe_line(int line) const {
+    const int column = min(plan_.columns_from(tile_, line).begin, problem_.columns - 1);
+    results_.factors[plan_.place_of(line)] = problem_.alpha * final_scale(problem_.b_scale, column);
+    results_.biases[plan_.place_of(line)] = problem_.bias.row == 0 ? bias(0, column) : 0.0F;
+  }
+
+  TW_DEVICE void finish(int r, int place) const {
+    const int row = tile_.row + r;
+    const float row_factor = final_scale(problem_.a_scale, row);
+    const float row_bias = problem_.bias.row != 0 ? bias(row, 0) : 0.0F;
+    const auto linear = [&](Values& values, int first) {
+      __builtin_assume(first % kChunkSize == 0);
+      TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
+        values[i] =
+            fmaf(static_cast<float>(results_.sums[r][first + i]),
+                 results_.factors[first + i] * row_factor, results_.biases[first + i] + row_bias);
+      }
+    };
+    Values values;
+    linear(values, place);
+    if (problem_.c.data != nullptr) {
+      Values c;
+      load_floats(c, problem_.c, offset(problem_.c, r, place), count(place));
+      TW_UNROLL for (int i = 0; i < kChunkSize; ++i) values[i] += problem_.beta * c[i];
+    }
+    if (problem_.gated()) {
+      Values ups;
+      linear(ups, place + Plan::kHalf);
+      apply_gate(problem_, values, ups);
+    } else {
+      activate(problem_, values);
+    }
+    store_floats(values, problem_.out, offset(problem_.out, r, place), count(place));
+  }
+
+  /// The words of a chunk are unsigned, and so wrap.
+  TW_DEVICE void finish_exactly(int r, int place) const {
+    using Integers = Chunk<std::int32_t>;
+    const auto load = [&](const Matrix& from) {
+      return from.data == nullptr ? Integers{}
+                                  : Integers::load(from, offset(from, r, place), count(place));
+    };
+    const Integers bias = load(problem_.bias);
+    Integers total = load(problem_.c);
+    TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
+      std::uint32_t& word = total.words[i];
+      word += bias.words[i] + static_cast<std::uint32_t>(results_.sums[r][place + i]);
+      if (problem_.activation == Activation::kRelu && static_cast<std::int32_t>(word) < 0) word = 0;
+    }
+    total.store(problem_.out, offset(problem_.out, r, place), count(place));
+  }
+
+  const Plan& plan_;
+  const GemmProblem& problem_;
+  const Tile& tile_;
+  Results<Sum, Rows>& results_;
+};
+
+}  // namespace tilewright::cuda::portable_gemm

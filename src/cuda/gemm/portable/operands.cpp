@@ -1,0 +1,85 @@
+#include "cuda/gemm/portable/operands.h"
+
+#include <cstdint>
+#include <utility>
+
+#include "cuda/gemm/portable/config.h"
+#include "cuda/gemm/repack.h"
+
+namespace tilewright::cuda::portable_gemm {
+namespace {
+
+/// Of the copies in the workspace, and of their lines: a sector of the cache.
+constexpr std::size_t kAlignment = 32;
+
+Matrix transposed(Matrix matrix) {
+  std::swap(matrix.row, matrix.column);
+  return matrix;
+}
+
+bool is_whole_pieces(std::int64_t values, DType dtype) {
+  return values * size_of(dtype) % kPieceBytes == 0;
+}
+
+/// Read along its rows, b must have its ups start at a piece, if they follow the gates.
+bool is_read_along_depth(const GemmProblem& problem) {
+  if (problem.b.column != 1 || problem.b.row == 1) return true;
+  return problem.gate.layout == Gate::Layout::kHalves &&
+         !is_whole_pieces(problem.out_columns(), problem.b.dtype);
+}
+
+}  // namespace
+
+bool Operands::Lines::is_readable() const {
+  if (rows == 0 || columns == 0) return true;
+  return (matrix.column == 1 || columns == 1) &&
+         reinterpret_cast<std::uintptr_t>(matrix.data) % kPieceBytes == 0 &&
+         is_whole_pieces(matrix.row, matrix.dtype) && is_whole_pieces(matrix.batch, matrix.dtype);
+}
+
+std::size_t Operands::Lines::copy_size() const {
+  if (is_readable()) return 0;
+  return round_up(static_cast<std::size_t>(columns) * size_of(matrix.dtype), kAlignment) * rows *
+         batch;
+}
+
+Matrix Operands::Lines::readable(std::byte* spare, const Launch& launch) const {
+  if (is_readable()) return matrix;
+  const auto values = static_cast<std::int64_t>(copy_size() / size_of(matrix.dtype)) / batch;
+  const Matrix copy{.data = spare,
+                    .batch = batch > 1 ? values : 0,
+                    .row = values / rows,
+                    .column = 1,
+                    .dtype = matrix.dtype};
+  repack(matrix, copy, batch, rows, columns, launch);
+  return copy;
+}
+
+Operands::Operands(const GemmProblem& problem)
+    : problem_(problem),
+      b_along_depth_(is_read_along_depth(problem)),
+      a_{.matrix = problem.a,
+         .batch = problem.a.batch == 0 ? 1 : problem.batch,
+         .rows = problem.rows,
+         .columns = problem.depth},
+      b_{.matrix = b_along_depth_ ? transposed(problem.b) : problem.b,
+         .batch = problem.b.batch == 0 ? 1 : problem.batch,
+         .rows = b_along_depth_ ? problem.columns : problem.depth,
+         .columns = b_along_depth_ ? problem.depth : problem.columns} {}
+
+std::size_t Operands::workspace_size() const {
+  const std::size_t copies = a_.copy_size() + b_.copy_size();
+  return copies == 0 ? 0 : kAlignment + copies;
+}
+
+GemmProblem Operands::prepare(const Launch& launch) const {
+  auto* spare = reinterpret_cast<std::byte*>(
+      round_up(reinterpret_cast<std::uintptr_t>(launch.workspace), kAlignment));
+  GemmProblem problem = problem_;
+  problem.a = a_.readable(spare, launch);
+  problem.b = b_.readable(spare + a_.copy_size(), launch);
+  if (b_along_depth_) problem.b = transposed(problem.b);
+  return problem;
+}
+
+}  // namespace tilewright::cuda::portable_gemm

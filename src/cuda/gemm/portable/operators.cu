@@ -1,0 +1,125 @@
+// The portable product operators: which kernel takes which problem, and at what cost.
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "cuda/gemm/operators.h"
+#include "cuda/gemm/portable/kernel.cuh"
+#include "cuda/gemm/portable/operands.h"
+
+namespace tilewright::cuda {
+namespace portable_gemm {
+namespace {
+
+/// What the operators for one type of operand share.
+struct Family {
+  DType dtype;
+  const char* name;
+  const char* refusal;
+  double teraflops;  ///< A rough rate on an H100, which only has to rank operators.
+};
+
+class PortableOperator final : public Operator<GemmProblem> {
+ public:
+  PortableOperator(const Family& family, Config config, void (*kernel)(Plan), int shared_bytes)
+      : Operator({.name = std::string("portable.") + family.name + "_" +
+                          std::to_string(config.rows) + "x" + std::to_string(kTileColumns),
+                  .backend = Backend::kPortable,
+                  .tile_rows = config.rows,
+                  .tile_columns = kTileColumns,
+                  .stages = config.stages,
+                  .tile_depth = config.depth(),
+                  .band = Plan::kBand}),
+        family_(family),
+        kernel_(kernel),
+        shared_bytes_(shared_bytes) {}
+
+  [[nodiscard]] std::string_view refusal(const GemmProblem& problem,
+                                         const Target& target) const override {
+    if (target.sm < 80) return "needs a GPU of compute capability 8.0 or later";
+    const DType dtype =
+        problem.a.dtype == DType::kFloat8E5M2 ? DType::kFloat8E4M3 : problem.a.dtype;
+    return dtype == family_.dtype ? "" : family_.refusal;
+  }
+
+  /// Offsets lie on the device, so this takes the groups to be of one size.
+  [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
+    constexpr double kOverhead = 8;
+    constexpr double kTileOverhead = 1.5;
+    constexpr double kH100Processors = 132;
+    constexpr double kMemoryRate = 2.5e6;  // Bytes in a microsecond, as is the next.
+    constexpr double kProcessorRate = 4e4;
+
+    const int rows = info().tile_rows;
+    const int products = problem.grouped ? clamp(problem.rows, 1, problem.batch) : problem.batch;
+    const int height = problem.grouped ? ceil_div(problem.rows, products) : problem.rows;
+    const auto slots = std::int64_t{products} * ceil_div(height, rows);
+    const auto waves =
+        ceil_div<std::int64_t>(slots * ceil_div(problem.columns, kTileColumns), target.processors);
+
+    const double depth = round_up(problem.depth, info().tile_depth);
+    const double line_bytes = depth * size_of(family_.dtype);
+    const double tile =
+        max(2 * depth * rows * kTileColumns * kH100Processors / family_.teraflops / 1e6,
+            line_bytes * (rows + kTileColumns) / kProcessorRate);
+    const double bytes = line_bytes * products * (height + problem.columns);
+    const double copied = 2.0 * static_cast<double>(workspace_size(problem, target));
+    return kOverhead + (copied / kMemoryRate) +
+           max(static_cast<double>(waves) * (tile + kTileOverhead), bytes / kMemoryRate);
+  }
+
+  [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,
+                                           const Target& /*target*/) const override {
+    return Operands(problem).workspace_size();
+  }
+
+  void run(const GemmProblem& problem, const Launch& launch) const override {
+    constexpr std::int64_t kLargestGrid = std::numeric_limits<int>::max();
+    const Operands operands(problem);
+    Plan plan{.problem = operands.prepare(launch),
+              .tile_rows = info().tile_rows,
+              .b_along_depth = operands.b_along_depth()};
+    for (; plan.first_block < plan.blocks(); plan.first_block += kLargestGrid) {
+      LaunchShape shape = grid_of(min(plan.blocks() - plan.first_block, kLargestGrid), kThreads);
+      shape.shared_bytes = shared_bytes_;
+      launch_step(kernel_, shape, launch, plan);
+    }
+  }
+
+ private:
+  Family family_;
+  void (*kernel_)(Plan);
+  int shared_bytes_;
+};
+
+template <DType kType, Shape kShape>
+void add_operator(OperatorList<GemmProblem>& list, const Family& family) {
+  constexpr Config C = config_for(kType, kShape);
+  list.push_back(std::make_unique<PortableOperator>(family, C, gemm_kernel<kType, kShape>,
+                                                    static_cast<int>(sizeof(Shared<C>))));
+}
+
+template <DType kType>
+void add_family(OperatorList<GemmProblem>& list, const char* name, const char* refusal,
+                double teraflops) {
+  const Family family{.dtype = kType, .name = name, .refusal = refusal, .teraflops = teraflops};
+  add_operator<kType, Shape::kTall>(list, family);
+  add_operator<kType, Shape::kFlat>(list, family);
+}
+
+}  // namespace
+}  // namespace portable_gemm
+
+void add_portable_operators(OperatorList<GemmProblem>& list) {
+  using portable_gemm::add_family;
+  add_family<DType::kFloat16>(list, "mma_fp16", "needs float16 operands", 400);
+  add_family<DType::kBFloat16>(list, "mma_bf16", "needs bfloat16 operands", 400);
+  add_family<DType::kFloat8E4M3>(list, "mma_fp8", "needs fp8 operands", 250);
+  add_family<DType::kInt8>(list, "mma_int8", "needs int8 operands", 750);
+  add_family<DType::kFloat32>(list, "fma_fp32", "needs float32 operands", 35);
+}
+
+}  // namespace tilewright::cuda

@@ -1,0 +1,104 @@
+// Which tile a block computes. The host never reads an offset.
+#pragma once
+
+#include <cstdint>
+
+#include "core/gemm_problem.h"
+#include "core/host_device.h"
+#include "core/indices.h"
+#include "cuda/gemm/portable/config.h"
+
+namespace tilewright::cuda::portable_gemm {
+
+struct Tile {
+  int batch = 0;  ///< Or the group. The rows past the last offset are one more group.
+  int row = 0, rows = 0;
+  int column = 0;  ///< Of the output.
+};
+
+/// A `slot` is a row of tiles, and a `line` is one of the 128 columns of b that a tile reads.
+struct Plan {
+  /// Slots that run side by side, and so find each other's columns of b in L2.
+  static constexpr int kBand = 8;
+  static constexpr int kHalf = kTileColumns / 2;
+
+  GemmProblem problem;
+  int tile_rows = 0;
+  bool b_along_depth = true;  ///< Otherwise b is contiguous along its rows.
+  std::int64_t first_block = 0;
+
+  [[nodiscard]] TW_HOST_DEVICE int out_tile_columns() const {
+    return problem.gated() ? kHalf : kTileColumns;
+  }
+  [[nodiscard]] TW_HOST_DEVICE int tiles_across() const {
+    return ceil_div(problem.columns, kTileColumns);
+  }
+  [[nodiscard]] TW_HOST_DEVICE std::int64_t slots() const {
+    return problem.grouped ? std::int64_t{problem.rows / tile_rows} + problem.batch + 1
+                           : std::int64_t{problem.batch} * ceil_div(problem.rows, tile_rows);
+  }
+  [[nodiscard]] TW_HOST_DEVICE std::int64_t blocks() const { return slots() * tiles_across(); }
+
+  /// A spare block gets no rows.
+  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t block) const {
+    const int band_blocks = kBand * tiles_across();
+    const std::int64_t first_slot = block / band_blocks * kBand;
+    const auto index = static_cast<int>(block % band_blocks);
+    const auto height = static_cast<int>(min<std::int64_t>(slots() - first_slot, kBand));
+    const std::int64_t slot = first_slot + (index % height);
+    Tile tile = problem.grouped ? in_groups(slot) : in_batch(slot);
+    tile.column = index / height * out_tile_columns();
+    return tile;
+  }
+
+  /// The column of b in a line, up to the end of the columns that may follow it. With a gate in
+  /// halves, the tile's first half holds gates and its second their ups.
+  [[nodiscard]] TW_HOST_DEVICE Range columns_from(const Tile& tile, int line) const {
+    const int first = problem.gated() ? problem.gate_column(tile.column) : tile.column;
+    if (problem.gate.layout != Gate::Layout::kHalves) {
+      return {.begin = first + line, .end = problem.columns};
+    }
+    if (line < kHalf) return {.begin = first + line, .end = problem.out_columns()};
+    return {.begin = problem.up_column(tile.column + line - kHalf), .end = problem.columns};
+  }
+
+  /// Where a line's sums wait for the epilogue, which finds any gate in halves.
+  [[nodiscard]] TW_HOST_DEVICE int place_of(int line) const {
+    return problem.gate.layout == Gate::Layout::kInterleaved ? (line % 2 * kHalf) + (line / 2)
+                                                             : line;
+  }
+
+ private:
+  [[nodiscard]] TW_HOST_DEVICE Tile in_batch(std::int64_t slot) const {
+    const int down = ceil_div(problem.rows, tile_rows);
+    const int row = static_cast<int>(slot % down) * tile_rows;
+    return {.batch = static_cast<int>(slot / down),
+            .row = row,
+            .rows = min(problem.rows - row, tile_rows)};
+  }
+
+  /// Each group has one spare slot. Its first slot then depends on its own start alone, and a
+  /// binary search finds it. Offsets that fall give wrong rows, but only rows that exist.
+  [[nodiscard]] TW_HOST_DEVICE Tile in_groups(std::int64_t slot) const {
+    int group = 0;
+    Range rows{.begin = 0, .end = problem.rows};
+    for (int last = problem.batch; group < last;) {
+      const int middle = last - ((last - group) / 2);
+      const int start = problem.group_end(middle - 1, 0);
+      if ((start / tile_rows) + middle <= slot) {
+        group = middle;
+        rows.begin = start;
+      } else {
+        last = middle - 1;
+        rows.end = start;
+      }
+    }
+    const std::int64_t row = rows.begin + ((slot - (rows.begin / tile_rows) - group) * tile_rows);
+    if (row >= rows.end) return {};
+    return {.batch = group,
+            .row = static_cast<int>(row),
+            .rows = min(static_cast<int>(rows.end - row), tile_rows)};
+  }
+};
+
+}  // namespace tilewright::cuda::portable_gemm
