@@ -25,6 +25,7 @@ struct GemmShape {
   std::int64_t groups = 0;  ///< Above 0 for a grouped product, where `m` counts all rows.
   bool a_column_major = false, b_column_major = false;
   DType a = DType::kFloat16, b = DType::kFloat16, out = DType::kFloat16;
+  bool block_scales = false;  ///< For fp8: a scale for every 128 values of K.
 };
 
 /// Attention over `batch` requests of equal length.
@@ -75,7 +76,7 @@ enum class Effort : std::uint8_t {
 struct SearchOptions {
   Effort effort = Effort::kPruned;
   int most_launches = 1000;        ///< Of one operator, in one round.
-  double final_milliseconds = 40;  ///< For each operator in the last round.
+  double final_milliseconds = 50;  ///< For each operator in the last round.
   bool warm_up = true;
   bool flush_instruction_cache = false;  ///< Before each launch, outside the timed span.
 

@@ -25,8 +25,8 @@ struct Round {
 
 struct Heat {
   Round round;
-  double margin;        ///< Entrants go on if they are within this factor of the leader,
-  std::size_t places;   ///< and among the first so many.
+  double margin;       ///< Entrants go on if they are within this factor of the leader,
+  std::size_t places;  ///< and among the first so many.
 };
 
 constexpr std::array<Heat, 2> kHeats{{
@@ -39,9 +39,11 @@ constexpr Round kProbe{.microseconds = 0, .passes = 1, .least_passes = 1};
 constexpr double kProbeMargin = 2;
 constexpr double kProbeNoise = 30;  // Microseconds.
 
+/// A launch of this many microseconds is its own warm-up, and its probe is as good as a heat.
+constexpr double kLongLaunch = 100'000;
+
 constexpr Round kWarmUp{.microseconds = 15000, .passes = 1, .least_passes = 1};
-constexpr int kFinalPasses = 8;
-constexpr int kLeastFinalPasses = 5;
+constexpr int kFinalPasses = 4;    // So each entrant runs as often before another as after it.
 constexpr int kLongestLap = 1024;  // Launches. A graph takes time to build.
 
 /// The default stays, unless another is faster by this factor, and ahead in this share of passes.
@@ -82,7 +84,7 @@ class Race {
     }
     time_round({.microseconds = 1000 * options_->final_milliseconds,
                 .passes = kFinalPasses,
-                .least_passes = kLeastFinalPasses},
+                .least_passes = kFinalPasses},
                finalists);
     return result(winner(), time_of(&peer));
   }
@@ -116,17 +118,18 @@ class Race {
   /// Loads every kernel, and then brings the device to its working clock.
   void warm_up() {
     if (!options_->warm_up) return;
-    for (const Runner* runner : field_) runner->launch();
     Runner pacer{{.launch = field_.front()->launch}};
     time_round(kProbe, {&pacer});
-    if (time_of(&pacer) < kWarmUp.microseconds) time_round(kWarmUp, {&pacer});
+    if (time_of(&pacer) >= kLongLaunch) return;
+    for (const Runner* runner : field_) runner->launch();
+    time_round(kWarmUp, {&pacer});
   }
 
   void run_heats() {
     keep_within((kProbeMargin * time_of(leader())) + kProbeNoise, field_.size());
     for (const Heat& heat : kHeats) {
       if (field_.size() == 1) return;
-      time_round(heat.round, field_);
+      if (time_of(leader()) < kLongLaunch) time_round(heat.round, field_);
       keep_within(heat.margin * time_of(leader()), heat.places);
     }
   }

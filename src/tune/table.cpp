@@ -44,14 +44,22 @@ Key key_of(const GemmProblem& problem, Device device) {
 }
 
 Key key_of(const AttentionProblem& problem, Device device) {
-  return {problem.q_rows,     problem.kv_rows,
-          problem.batch,      problem.heads,
-          problem.kv_heads,   problem.dim,
-          problem.value_dim,  problem.page_size,
-          problem.band.left,  problem.band.right,
-          form_of(problem.q), form_of(problem.k),
-          form_of(problem.v), form_of(problem.out),
-          number_of(device),  static_cast<int>(problem.layout),
+  return {problem.q_rows,
+          problem.kv_rows,
+          problem.batch,
+          problem.heads,
+          problem.kv_heads,
+          problem.dim,
+          problem.value_dim,
+          problem.page_size,
+          problem.band.left,
+          problem.band.right,
+          form_of(problem.q),
+          form_of(problem.k),
+          form_of(problem.v),
+          form_of(problem.out),
+          number_of(device),
+          static_cast<int>(problem.layout),
           int{needs_shaping(problem)}};
 }
 
