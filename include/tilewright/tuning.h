@@ -111,9 +111,13 @@ struct SearchResult {
 /// Races the operators that support the arguments, within `context.backend`. Launches cycle through
 /// `copies`, which may differ only in their addresses, and overwrite their outputs many times. On a
 /// GPU, `context.stream` must be a stream of the caller's own, as the default cannot be captured.
-/// `Arguments` is that of `gemm`, `grouped_gemm`, `attention` or `paged_attention`.
-template <class Arguments>
-TILEWRIGHT_API SearchResult search(const std::vector<Arguments>& copies,
+TILEWRIGHT_API SearchResult search(const std::vector<GemmArguments>& copies,
+                                   const SearchOptions& options, const Context& context = {});
+TILEWRIGHT_API SearchResult search(const std::vector<GroupedGemmArguments>& copies,
+                                   const SearchOptions& options, const Context& context = {});
+TILEWRIGHT_API SearchResult search(const std::vector<AttentionArguments>& copies,
+                                   const SearchOptions& options, const Context& context = {});
+TILEWRIGHT_API SearchResult search(const std::vector<PagedAttentionArguments>& copies,
                                    const SearchOptions& options, const Context& context = {});
 
 }  // namespace tilewright

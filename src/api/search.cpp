@@ -92,11 +92,9 @@ SearchResult search_among(const std::vector<Problem>& copies, Device device,
                     stopwatch_for(device, launch, options.flush_instruction_cache));
 }
 
-}  // namespace
-
 template <class Arguments>
-SearchResult search(const std::vector<Arguments>& copies, const SearchOptions& options,
-                    const Context& context) {
+SearchResult validate_and_search(const std::vector<Arguments>& copies, const SearchOptions& options,
+                                 const Context& context) {
   check(options);
   if (copies.empty()) reject("copies is empty, but must hold the arguments at least once");
   const Device device = copies.front().out.device;
@@ -111,13 +109,26 @@ SearchResult search(const std::vector<Arguments>& copies, const SearchOptions& o
   return search_among(problems, device, options, context);
 }
 
-template SearchResult search(const std::vector<GemmArguments>&, const SearchOptions&,
-                             const Context&);
-template SearchResult search(const std::vector<GroupedGemmArguments>&, const SearchOptions&,
-                             const Context&);
-template SearchResult search(const std::vector<AttentionArguments>&, const SearchOptions&,
-                             const Context&);
-template SearchResult search(const std::vector<PagedAttentionArguments>&, const SearchOptions&,
-                             const Context&);
+}  // namespace
+
+SearchResult search(const std::vector<GemmArguments>& copies, const SearchOptions& options,
+                    const Context& context) {
+  return validate_and_search(copies, options, context);
+}
+
+SearchResult search(const std::vector<GroupedGemmArguments>& copies, const SearchOptions& options,
+                    const Context& context) {
+  return validate_and_search(copies, options, context);
+}
+
+SearchResult search(const std::vector<AttentionArguments>& copies, const SearchOptions& options,
+                    const Context& context) {
+  return validate_and_search(copies, options, context);
+}
+
+SearchResult search(const std::vector<PagedAttentionArguments>& copies,
+                    const SearchOptions& options, const Context& context) {
+  return validate_and_search(copies, options, context);
+}
 
 }  // namespace tilewright

@@ -31,7 +31,7 @@ struct Heat {
 
 constexpr std::array<Heat, 2> kHeats{{
     {.round = {.microseconds = 900, .passes = 3, .least_passes = 2}, .margin = 1.15, .places = 8},
-    {.round = {.microseconds = 5000, .passes = 5, .least_passes = 3}, .margin = 1.04, .places = 3},
+    {.round = {.microseconds = 5000, .passes = 5, .least_passes = 3}, .margin = 1.04, .places = 4},
 }};
 
 /// One launch each tells how long a lap must be, and finds the hopeless. It is a noisy measure.

@@ -15,8 +15,10 @@ from tilewright import __version__
 COMMANDS = {
     "info": "show the devices, their back ends and the build",
     "selftest": "check QK, softmax and PV one by one, on each device",
+    "stress": "check random cases, races, corrupt indices and large sizes",
     "bench": "check results, then time them beside the peers",
     "paged": "verify and time one paged attention problem",
+    "tune": "find the fastest kernel for your sizes",
     "judge": "check and score a kernel submission",
 }
 

@@ -1,1 +1,5 @@
-"""`tilewright tune`, and the loading of its results. docs/tune.md is the manual."""
+"""`tilewright tune`, and the loading of its results. docs/tune.md is the manual.
+
+Only a worker process touches a device, and only `measure`, `workloads` and `ranks` import torch. So
+the command checks its input at once, and outlives a kernel that crashes.
+"""

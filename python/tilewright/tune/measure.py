@@ -1,0 +1,197 @@
+"""Carries out one task on one device. The search and the timing are the library's."""
+
+import inspect
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from tilewright import _calls
+from tilewright._native import library
+from tilewright.bench.device import default_device, free_bytes
+from tilewright.tune import workloads
+from tilewright.tune.entries import Entry, Tiling, Winner
+from tilewright.tune.loading import install
+from tilewright.tune.sizes import Gemm
+from tilewright.tune.tasks import Action, Effort, Measurement, Outcome, Seat, Task
+
+_MOST_COPIES = 1024
+_NATIVE_CALLS = {
+    call.name: call
+    for call in (_calls.GEMM, _calls.GROUPED_GEMM, _calls.ATTENTION, _calls.PAGED_ATTENTION)
+}
+
+
+def take_seat(seat: Seat) -> torch.device:
+    """Sets this process up to work on the seat's device."""
+    cores = len(os.sched_getaffinity(0))
+    share = min(torch.get_num_threads(), max(cores // seat.neighbours, 1))
+    torch.set_num_threads(min(seat.threads, cores) if seat.threads else share)
+    if seat.gpu is None or default_device().type == "cpu":
+        return torch.device("cpu")
+    if seat.gpu >= (count := torch.cuda.device_count()):
+        raise ValueError(f"there is no GPU {seat.gpu}: this process sees {count}, numbered from 0")
+    torch.cuda.set_device(seat.gpu)
+    torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+    return torch.device("cuda", seat.gpu)
+
+
+def tuning_name(device: torch.device) -> str:
+    return str(library.tuning()["tuning_name"](device.index if device.type == "cuda" else -1))
+
+
+def carry_out(task: Task, device: torch.device) -> Outcome:
+    job = _Job(task, device)
+    try:
+        job.run()
+    except (torch.OutOfMemoryError, MemoryError):
+        job.outcome.skipped = "too big for the device: it ran out of memory"
+    except ValueError as error:
+        job.outcome.skipped = " ".join(str(error).split())
+    except RuntimeError as error:
+        job.outcome.error = job.doing + str(error).partition("\n")[0]
+    return job.outcome
+
+
+def _as_native(operation: str, call: workloads.Call, out: Tensor) -> SimpleNamespace:
+    given = inspect.signature(call.call).bind(*call.arguments, **call.options)
+    given.apply_defaults()
+    inputs = tuple(given.arguments[name] for name in _NATIVE_CALLS[operation].parameters)
+    return SimpleNamespace(inputs=inputs, out=out)
+
+
+class _Job:
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self._task, self._device = task, device
+        self.outcome = Outcome(task)
+        self.doing = ""  # Whom to blame, if the device fails.
+
+    def run(self) -> None:
+        task = self._task
+        copies = self._count_copies()
+        self._require_memory(copies)
+        with self._phase("making operands"):
+            self._probe = self._make_call("randn")
+        with self._phase("checking results"):
+            self._check = workloads.make_check(self._probe)
+
+        winner = task.stored and self._if_usable(task.stored)
+        if task.action is not Action.COMPARE:
+            winner = self.outcome.winner = self._search(copies, winner and winner.operator)
+        if task.action is Action.COMPARE or (task.compare and winner):
+            self._compare(winner)
+
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        """Adds to a phase's seconds, less those of any phase within it."""
+        seconds = self.outcome.seconds
+        start = time.perf_counter() - sum(seconds.values())
+        yield
+        torch.get_device_module(self._device).synchronize()
+        seconds[name] = seconds.get(name, 0) + time.perf_counter() - sum(seconds.values()) - start
+
+    def _make_call(self, init_type: str) -> workloads.Call:
+        task = self._task
+        return workloads.make_call(task.size, init_type, task.method.bias_vector, self._device)
+
+    def _count_copies(self) -> int:
+        if self._task.action is Action.COMPARE:
+            return 0
+        wanted = math.ceil((self._task.method.rotating_tensor << 20) / self._task.size.bytes)
+        return min(max(wanted, 1), _MOST_COPIES)
+
+    def _require_memory(self, copies: int) -> None:
+        """The host's allocator does not refuse: the process would be killed later instead."""
+        size = self._task.size
+        needed = size.bytes * max(copies + (self._task.method.init_type != "randn"), 1)
+        if isinstance(size, Gemm):  # For the check.
+            needed += 10 * size.m * size.n + 8 * size.m * size.k
+        if self._device.type == "cuda":
+            room = torch.cuda.get_device_properties(self._device).total_memory
+        else:
+            room = free_bytes(self._device)
+        if needed > room:
+            raise ValueError(
+                f"too big for the device: it needs {needed / 1e9:,.1f} GB of {room / 1e9:,.1f}"
+            )
+
+    def _if_usable(self, stored: Winner) -> Winner | None:
+        reasons = install([Entry(self._task.size, winner=stored)])
+        install(())
+        if stored.device != tuning_name(self._device):
+            reasons = [f"it is for another device, {stored.device}"]
+        self.outcome.passed_over = "".join(reasons)
+        return None if reasons else stored
+
+    def _is_right(self, operator: str, backend: str | None) -> bool:
+        self.doing = f"{operator}: "
+        with self._phase("checking results"):
+            out = workloads.new_output(self._probe)
+            self._probe.run(out=out, backend=backend)
+            if fault := self._check(out):
+                self.outcome.faults[operator] = fault
+        self.doing = ""
+        return fault is None
+
+    def _compare(self, winner: Winner | None) -> None:
+        """As a user's program would make the call."""
+        install([Entry(self._task.size, winner=winner)] if winner else ())
+        try:
+            operator = self._probe.operators()[0]
+            if self._is_right(operator, backend=None):
+                self.outcome.compared = operator
+        finally:
+            install(())
+
+    def _search(self, copies: int, backend: str | None) -> Winner | None:
+        task, method, outcome = self._task, self._task.method, self.outcome
+        with self._phase("making operands"):
+            is_probe = method.init_type == "randn"
+            calls = [self._probe if is_probe else self._make_call(method.init_type)]
+            calls += [workloads.copy_of(calls[0]) for _ in range(copies - 1)]
+            pairs = [(call, workloads.new_output(call)) for call in calls]
+            peer = self._peer(pairs)
+
+        effort = Effort.EXHAUSTIVE if method.exhaustive else Effort.PRUNED
+        with self._phase("searching"):
+            found = library.tuning()["search"][task.size.operation](
+                tuple(_as_native(task.size.operation, *pair) for pair in pairs),
+                SimpleNamespace(
+                    **vars(method),
+                    effort=effort if task.action is Action.TUNE else Effort.DEFAULT_ONLY,
+                ),
+                lambda operator: self._is_right(operator, backend=operator),
+                peer,
+                backend,
+            )
+        outcome.measurements = [
+            Measurement(**each | {"tiling": Tiling(*each["tiling"])})
+            for each in found["measurements"]
+        ]
+        if found["winner"] is None:
+            return None
+        best = outcome.measurements[found["winner"]]
+        return Winner(
+            device=tuning_name(self._device),
+            operator=best.operator,
+            tiling=best.tiling,
+            flags=method.flags(),
+            microseconds=best.microseconds,
+            default_microseconds=best.default_microseconds if task.action is Action.TUNE else 0,
+            peer_microseconds=found["peer_microseconds"],
+        )
+
+    def _peer(self, pairs: list[tuple[workloads.Call, Tensor]]) -> Callable[[int], object] | None:
+        launches = [launch for pair in pairs if (launch := workloads.peer_of(*pair))]
+        if not launches:
+            return None
+        try:
+            launches[0]()  # cuBLAS takes its workspace now, and not during a capture.
+        except (RuntimeError, ValueError):  # It has no kernel for these types or sizes.
+            return None
+        return lambda copy: launches[copy]()

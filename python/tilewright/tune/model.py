@@ -1,0 +1,181 @@
+"""The sizes that a transformers decoder runs, from its config.json."""
+
+import json
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tilewright.tune.document import read_limited
+from tilewright.tune.entries import Entry, TypeFlags
+from tilewright.tune.sizes import WIDE_FLOATS, Attention, Gemm, Size
+
+_DECODE_CONTEXT = 4096
+_LARGEST_DECODE_BATCH = 256
+_PAGE_SIZE = 16
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+Layer = tuple[str, int, int]  # A linear layer's name, outputs and inputs.
+
+
+class _Model:
+    """The share of one of `tp` tensor-parallel ranks."""
+
+    def __init__(self, config: dict[str, Any], tp: int) -> None:
+        inner = config.get("text_config")
+        self.config = config | inner if isinstance(inner, dict) else config
+        self._tp = tp
+        self.hidden = self.number("hidden_size", "n_embd", "d_model")
+        heads = self.number("num_attention_heads", "n_head", "n_heads")
+        usual_kv_heads = 1 if self.config.get("multi_query") else heads
+        kv_heads = self.number("num_key_value_heads", default=usual_kv_heads)
+        self.heads = self.share("num_attention_heads", heads)
+        # With more ranks than KV heads, each rank keeps a copy of one.
+        self.kv_heads = 1 if tp % kv_heads == 0 else self.share("num_key_value_heads", kv_heads)
+        self.dim = self.value_dim = self.number("head_dim", default=max(self.hidden // heads, 1))
+        self.kv_rank = self.number("kv_lora_rank", default=0)
+        if self.kv_rank:
+            self.dim = self.number("qk_nope_head_dim") + self.number("qk_rope_head_dim")
+            self.value_dim = self.number("v_head_dim")
+        self.experts = self.number(*_EXPERTS, default=0)
+        self.is_gpt2 = self.config.get("model_type") == "gpt2"
+
+    def number(self, *names: str, default: int | None = None) -> int:
+        """The first of these keys that is set."""
+        for name in names:
+            if value := self.config.get(name):
+                if type(value) is not int or not 0 < value < 1 << 31:
+                    given = reprlib.repr(value)
+                    raise ValueError(f"{name} is {given}, but must be a positive whole number")
+                return value
+        if default is None:
+            raise ValueError(f"the key {names[0]} is missing")
+        return default
+
+    def share(self, name: str, whole: int) -> int:
+        if whole % self._tp:
+            raise ValueError(f"{name} is {whole}, which --tp {self._tp} does not divide")
+        return whole // self._tp
+
+    def attention_layers(self) -> Iterator[Layer]:
+        queries, keys = self.heads * self.dim, self.kv_heads * self.dim
+        if self.kv_rank:
+            rope, q_rank = self.number("qk_rope_head_dim"), self.number("q_lora_rank", default=0)
+            if q_rank:
+                yield "q_a_proj", q_rank, self.hidden
+            yield "q_b_proj" if q_rank else "q_proj", queries, q_rank or self.hidden
+            yield "kv_a_proj", self.kv_rank + rope, self.hidden
+            yield "kv_b_proj", self.heads * (self.dim - rope + self.value_dim), self.kv_rank
+        else:
+            yield "qkv_proj", queries + 2 * keys, self.hidden
+            yield "q_proj", queries, self.hidden
+            yield "kv_proj", keys, self.hidden
+        yield "o_proj", self.hidden, self.heads * self.value_dim
+
+    def dense_layers(self) -> Iterator[Layer]:
+        widths = {"shared_": self.number("shared_expert_intermediate_size", default=0)}
+        if shared := self.number("n_shared_experts", default=0):
+            widths["shared_"] = shared * self.number("moe_intermediate_size")
+        has_dense = any(map(self.config.get, ("first_k_dense_replace", "mlp_only_layers")))
+        if has_dense or not self.experts:
+            widths[""] = self.number(
+                "intermediate_size", "n_inner", "ffn_dim", default=4 * self.hidden
+            )
+        for prefix, whole in widths.items():
+            if width := self.share("intermediate_size", whole):
+                if not self.is_gpt2:
+                    yield f"{prefix}gate_up_proj", 2 * width, self.hidden
+                yield f"{prefix}up_proj", width, self.hidden
+                yield f"{prefix}down_proj", self.hidden, width
+
+    def unquantised_layers(self) -> Iterator[Layer]:
+        if self.experts:
+            yield "router", self.experts, self.hidden
+        if vocabulary := self.number("vocab_size", default=0):
+            yield "lm_head", -(-vocabulary // self._tp), self.hidden
+
+    def expert_layers(self) -> Iterator[Layer]:
+        if self.experts:
+            whole = self.number("moe_intermediate_size", "intermediate_size")
+            width = self.share("the experts' intermediate_size", whole)
+            yield "experts.gate_up_proj", 2 * width, self.hidden
+            yield "experts.down_proj", self.hidden, width
+
+    def windows(self) -> list[int]:
+        """Of the layers, as keys to the left of a query. -1 stands for all."""
+        window = self.number("sliding_window", default=0)
+        if not window or self.config.get("use_sliding_window") is False:
+            return [-1]
+        return [-1, window - 1]
+
+    def attention(self, tokens: int, dtype: str) -> Iterator[tuple[str, Attention]]:
+        for window in self.windows():
+            prefill = Attention(
+                heads=self.heads,
+                kv_heads=self.kv_heads,
+                q_len=tokens,
+                kv_len=tokens,
+                dim=self.dim,
+                value_dim=self.value_dim,
+                window=window,
+                causal=True,
+                dtype=dtype,
+            )
+            if tokens > 1:
+                yield "prefill", prefill
+            # A latent cache is read through a view of its keys, which a size cannot describe.
+            if tokens <= _LARGEST_DECODE_BATCH and not self.kv_rank:
+                limit = self.number("max_position_embeddings", "n_positions", default=1 << 30)
+                step = replace(prefill, batch=tokens, q_len=1, page_size=_PAGE_SIZE)
+                yield "decode", replace(step, kv_len=min(limit, _DECODE_CONTEXT))
+
+
+def _templates(model: _Model, flags: TypeFlags) -> tuple[Gemm, Gemm]:
+    """The types and layouts of the model's linear layers, and of those that are never quantised."""
+    named = model.config.get("dtype") or model.config.get("torch_dtype")
+    own = named if named in WIDE_FLOATS else "float16"
+    a, b, out = (own, own, own) if flags == TypeFlags() else flags.resolved()
+    block_scales = flags.block_scales
+    quantisation = model.config.get("quantization_config")
+    if flags == TypeFlags() and isinstance(quantisation, dict):
+        block_scales = quantisation.get("weight_block_size") == [128, 128]
+        if quantisation.get("quant_method") == "fp8":
+            a = b = "float8_e4m3fn"
+        else:
+            block_scales = False
+    wide = out if out in WIDE_FLOATS else own
+    plain = Gemm(m=1, n=1, k=1, b_column_major=True, a=wide, b=wide, out=wide)
+    # GPT-2 stores its weights as [K,N], and every later model as [N,K].
+    layer = replace(plain, b_column_major=not model.is_gpt2)
+    return replace(layer, a=a, b=b, out=out, block_scales=block_scales), plain
+
+
+def _sizes(model: _Model, flags: TypeFlags, tokens: int) -> Iterator[tuple[str, Size]]:
+    layer, plain = _templates(model, flags)
+    for name, n, k in (*model.attention_layers(), *model.dense_layers()):
+        yield name, replace(layer, m=tokens, n=n, k=k)
+    for name, n, k in model.expert_layers():
+        rows = tokens * model.number("num_experts_per_tok", "experts_per_token")
+        yield name, replace(layer, m=rows, n=n, k=k, groups=model.experts)
+    for name, n, k in model.unquantised_layers():
+        yield name, replace(plain, m=tokens, n=n, k=k)
+    yield from model.attention(tokens, plain.out)
+
+
+def model_entries(path: Path, flags: TypeFlags, tokens: Sequence[int], tp: int) -> list[Entry]:
+    """Each size once, under the name of the first layer that has it."""
+    path = path / "config.json" if path.is_dir() else path
+    data = read_limited(path)
+    try:
+        if not isinstance(config := json.loads(data), dict):
+            raise ValueError("the file must hold a JSON object")
+        model, names = _Model(config, tp), dict[Size, str]()
+        for count in tokens:
+            for name, size in _sizes(model, flags, count):
+                names.setdefault(size, name)
+    except RecursionError:
+        raise ValueError(f"{path}: the JSON nests too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+    return [Entry(size, name) for size, name in names.items()]

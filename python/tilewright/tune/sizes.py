@@ -1,0 +1,162 @@
+"""What can be tuned. The fields are those of the shapes in include/tilewright/tuning.h."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class _Type(NamedTuple):
+    short: str
+    bytes: int
+    others: tuple[str, ...] = ()
+
+
+# By torch's names, which is how a size holds its types.
+_TYPES = {
+    "float16": _Type("fp16", 2),
+    "bfloat16": _Type("bf16", 2),
+    "float32": _Type("fp32", 4),
+    "float8_e4m3fn": _Type("e4m3", 1, ("fp8", "float8e4b8")),
+    "float8_e5m2": _Type("e5m2", 1, ("bf8", "float8e5b16")),
+    "int8": _Type("int8", 1),
+    "int32": _Type("int32", 4),
+}
+_SPELLINGS = {word: name for name, t in _TYPES.items() for word in (name, t.short, *t.others)}
+AMD_TYPES = {word for t in _TYPES.values() for word in t.others}
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+WIDE_FLOATS = ("float16", "bfloat16", "float32")
+
+_MIXES = (
+    "a and b both fp16, both bf16 or both fp32, or each fp8 or bf8, with c in fp16, bf16, fp32,"
+    " fp8 or bf8; or a and b both int8, with c in int32 or any of those"
+)
+
+
+def type_named(word: str) -> str:
+    """torch's name for a type that a user has named."""
+    if (name := _SPELLINGS.get(word.lower())) is None:
+        words = [word for t in _TYPES.values() for word in (t.short, *t.others)]
+        raise ValueError(f"must be one of {', '.join(words)}")
+    return name
+
+
+def short_name(dtype: str) -> str:
+    return _TYPES[dtype].short
+
+
+def usual_output(a: str) -> str:
+    """What `gemm` returns for such operands."""
+    return "bfloat16" if a in FLOAT8 else "int32" if a == "int8" else a
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm:
+    """A product. With groups, `m` counts the rows of them all."""
+
+    m: int
+    n: int
+    k: int
+    groups: int = 0
+    a_column_major: bool = False
+    b_column_major: bool = False
+    a: str = "float16"
+    b: str = "float16"
+    out: str = "float16"
+    block_scales: bool = False
+
+    def __post_init__(self) -> None:
+        alike = self.a == self.b != "int32" or (self.a in FLOAT8 and self.b in FLOAT8)
+        if not alike or (self.out in ("int8", "int32") and (self.a, self.out) != ("int8", "int32")):
+            given = ", ".join(map(short_name, (self.a, self.b, self.out)))
+            raise ValueError(
+                f"dtype_a, dtype_b and dtype_c are {given}, but the supported mixes are: {_MIXES}"
+            )
+        if self.block_scales and self.a not in FLOAT8:
+            raise ValueError(f"block_scales is for fp8 and bf8, not for {short_name(self.a)}")
+
+    @property
+    def operation(self) -> str:
+        return "grouped_gemm" if self.groups else "gemm"
+
+    @property
+    def layouts(self) -> str:
+        """As tune_gemm writes them: T for row-major, and N for column-major."""
+        return "TN"[self.a_column_major] + "TN"[self.b_column_major]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    @property
+    def bytes(self) -> int:
+        operands = (self.m + max(self.groups, 1) * self.n) * self.k * _TYPES[self.a].bytes
+        return operands + self.m * self.n * _TYPES[self.out].bytes
+
+    def __str__(self) -> str:
+        inputs = "*".join(dict.fromkeys(map(short_name, (self.a, self.b))))
+        types = inputs if self.a == self.b == self.out else f"{inputs}->{short_name(self.out)}"
+        extras = f" in {self.groups} groups" * bool(self.groups) + " by block" * self.block_scales
+        return f"{self.m}x{self.n}x{self.k} {self.layouts} {types}{extras}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """Requests of equal length, with a paged cache if there is a `page_size`."""
+
+    batch: int = 1
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    dim: int
+    value_dim: int
+    page_size: int = 0
+    window: int = -1
+    causal: bool = False
+    dtype: str = "float16"
+
+    def __post_init__(self) -> None:
+        if self.dtype not in WIDE_FLOATS:
+            raise ValueError(
+                f"dtype is {short_name(self.dtype)}, but attention is tuned in fp16, bf16 or fp32"
+            )
+        if self.heads % self.kv_heads:
+            raise ValueError(
+                f"heads is {self.heads}, but must be a multiple of kv_heads, {self.kv_heads}"
+            )
+
+    @property
+    def operation(self) -> str:
+        return "paged_attention" if self.page_size else "attention"
+
+    @property
+    def flops(self) -> int:
+        """Two products for each key that a query sees."""
+
+        def pairs_before(last: int) -> int:
+            """Keys seen, if the last query sees this many and each earlier one sees one fewer."""
+            first = max(last - self.q_len, 0)
+            return (last * (last + 1) - first * (first + 1)) // 2 if last > 0 else 0
+
+        pairs = pairs_before(self.kv_len) if self.causal else self.q_len * self.kv_len
+        if self.window >= 0:
+            pairs -= pairs_before(self.kv_len - 1 - self.window)
+        return 2 * pairs * self.batch * self.heads * (self.dim + self.value_dim)
+
+    @property
+    def bytes(self) -> int:
+        slots = self.kv_len + -self.kv_len % max(self.page_size, 1)
+        rows = self.batch * (self.q_len * self.heads + slots * self.kv_heads)
+        return rows * (self.dim + self.value_dim) * _TYPES[self.dtype].bytes
+
+    def __str__(self) -> str:
+        dims = "/".join(map(str, dict.fromkeys((self.dim, self.value_dim))))
+        return (
+            f"attention {self.batch}x{self.q_len}x{self.kv_len} h{self.heads}/{self.kv_heads}"
+            f" d{dims} {short_name(self.dtype)}"
+            + " causal" * self.causal
+            + f" window {self.window}" * (self.window >= 0)
+            + f" page {self.page_size}" * bool(self.page_size)
+        )
+
+
+Size = Gemm | Attention
