@@ -73,9 +73,9 @@ class Worker {
     return row_of(matrix, matrix.offset(tile_.batch, row, columns.begin), columns.size());
   }
 
-  /// Plain fp32 in whole vectors needs no conversion, if it will be read only once or twice.
-  [[nodiscard]] bool usable_in_place(const Row& run) const {
-    return run.dtype == DType::kFloat32 && run.stride == 1 && run.count % kMaxLanes == 0 &&
+  /// Whole vectors need no copy, if they will be read only a few times.
+  [[nodiscard]] bool usable_in_place(const Row& run, DType dtype) const {
+    return run.dtype == dtype && run.stride == 1 && run.count % kMaxLanes == 0 &&
            tile_.rows.size() <= kFewRows;
   }
 
@@ -119,28 +119,32 @@ class Worker {
   void add_dots(const Slice& a, Range depth, const Part& part) const {
     const Matrix b = transposed(problem_.b);
     const auto [first, end] = part.columns;
+    float* sums = sums_ + part.place;
+    const Row run = run_of(b, first, depth);
+    if (usable_in_place(run, DType::kFloat32) || usable_in_place(run, DType::kBFloat16)) {
+      kernels_.stream_dots(
+          a, {.data = run.data, .stride = b.row, .rows = end - first, .columns = run.count},
+          run.dtype, sums, layout_.column_stride);
+      return;
+    }
     for (int column = first; column < end; column += kDotColumns) {
-      Slice slice{.data = b_,
-                  .stride = layout_.depth_stride,
-                  .rows = min(kDotColumns, end - column),
-                  .columns = depth.size()};
-      if (const Row run = run_of(b, column, depth); usable_in_place(run)) {
-        slice.data = static_cast<const float*>(run.data);
-        slice.stride = b.row;
-      } else {
-        for (int i = 0; i < slice.rows; ++i) {
-          if (column + i + kDotColumns < end) prefetch(run_of(b, column + i + kDotColumns, depth));
-          convert(run_of(b, column + i, depth), b_ + (i * slice.stride));
-          apply_block_scales(problem_.b_scale, column + i, depth, b_ + (i * slice.stride));
-        }
+      const Slice slice{.data = b_,
+                        .stride = layout_.depth_stride,
+                        .rows = min(kDotColumns, end - column),
+                        .columns = depth.size()};
+      for (int i = 0; i < slice.rows; ++i) {
+        if (column + i + kDotColumns < end) prefetch(run_of(b, column + i + kDotColumns, depth));
+        convert(run_of(b, column + i, depth), b_ + (i * slice.stride));
+        apply_block_scales(problem_.b_scale, column + i, depth, b_ + (i * slice.stride));
       }
-      kernels_.add_dots(a, slice, sums_ + part.place + (column - first), layout_.column_stride);
+      kernels_.add_dots(a, slice, sums + (column - first), layout_.column_stride);
     }
   }
 
   void add_products(Slice a, Range depth, const Part& part) const {
     // With few rows, b's slice is used at once, and so should fit the L1 cache.
-    const int step = a.rows <= kFewRows ? 8 : kProductDepth;
+    constexpr int kThin = 8;
+    const int step = a.rows <= kFewRows ? kThin : kProductDepth;
     const Matrix& b = problem_.b;
     const bool scaled = problem_.b_scale.varies_with_depth();
     std::array<float, kMaxTileColumns> scales;
@@ -153,12 +157,12 @@ class Worker {
         for (int i = 0; i < slice.columns; ++i)
           scales[i] = problem_.b_scale.at(tile_.batch, part.columns.begin + i, k / kScaleBlock);
       }
-      if (const Row run = run_of(b, k, part.columns); usable_in_place(run)) {
+      if (const Row run = run_of(b, k, part.columns); usable_in_place(run, DType::kFloat32)) {
         slice.data = static_cast<const float*>(run.data);
         slice.stride = b.row;
       } else {
         for (int i = 0; i < slice.rows; ++i) {
-          if (k + i + 8 < problem_.depth) prefetch(run_of(b, k + i + 8, part.columns));
+          if (k + i + kThin < problem_.depth) prefetch(run_of(b, k + i + kThin, part.columns));
           convert(run_of(b, k + i, part.columns), b_ + (i * slice.stride));
           if (scaled) multiply_by(scales.data(), b_ + (i * slice.stride), slice.columns);
         }

@@ -3,8 +3,11 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstddef>
+#include <cstdint>
 
+#include "core/floats.h"
 #include "core/host_device.h"
 #include "cpu/simd/kernels.h"
 #include "cpu/simd/products.h"
@@ -36,26 +39,39 @@ static void add_products(const Slice& a, const Slice& b, float* sums, int stride
       }
       product.vectors = panel.data();
       product.vector_step = kWidth;
+    } else {  // The next slice, in case b is still where the caller keeps it.
+      for (int k = b.rows; k < 2 * b.rows; ++k) {
+        for (int lane = 0; lane < kWidth; lane += kMaxLanes)
+          __builtin_prefetch(product.vectors + (k * b.stride) + lane);
+      }
     }
     multiply<Update::kAdd>(product, columns);
   }
 }
 
-template <int kRows, int kColumns>
+[[gnu::always_inline]] static inline Vector load(const host::BFloat16* from) {
+  using Words = stdx::rebind_simd_t<std::uint32_t, Vector>;
+  return std::bit_cast<Vector>(Words(&from->bits, stdx::element_aligned) << 16);
+}
+
+/// A streaming tile fetches the next tile's weights as it goes, so that memory is never idle.
+template <int kRows, int kColumns, bool kStreams, class T>
 [[gnu::always_inline]] static inline void add_dot_tile(const Slice& a, int first_row,
-                                                       const float* b, std::ptrdiff_t b_stride,
-                                                       float* sums, std::ptrdiff_t stride) {
+                                                       const SliceOf<T>& b, float* sums,
+                                                       std::ptrdiff_t stride) {
   std::array<std::array<Vector, kColumns>, kRows> dots{};
   const float* rows = a.data + (first_row * a.stride);
 #pragma GCC unroll 2
   for (std::ptrdiff_t k = 0; k < a.columns; k += kLanes) {
     for (int column = 0; column < kColumns; ++column) {
-      const Vector weights = load(b + (column * b_stride) + k);
+      const T* stored = b.data + (column * b.stride) + k;
+      if constexpr (kStreams) __builtin_prefetch(stored + (kColumns * b.stride));
+      const Vector weights = load(stored);
       for (int row = 0; row < kRows; ++row)
         dots[row][column] += weights * load(rows + (row * a.stride) + k);
     }
   }
-#pragma GCC unroll 4
+#pragma GCC unroll 6
   for (int row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
     for (int column = 0; column < kColumns; ++column)
@@ -63,22 +79,42 @@ template <int kRows, int kColumns>
   }
 }
 
-template <int kColumns>
-[[gnu::always_inline]] static inline void add_dot_rows(const Slice a, const float* b,
-                                                       std::ptrdiff_t b_stride, float* sums,
-                                                       int stride) {
+template <int kColumns, bool kStreams, class T>
+[[gnu::always_inline]] static inline void add_dot_rows(const Slice a, const SliceOf<T> b,
+                                                       float* sums, int stride) {
   int row = 0;
-  for (; row + 3 <= a.rows; row += 3) add_dot_tile<3, kColumns>(a, row, b, b_stride, sums, stride);
-  for (; row < a.rows; ++row) add_dot_tile<1, kColumns>(a, row, b, b_stride, sums, stride);
+  if constexpr (kRegisters >= 32) {
+    for (; row + 6 <= a.rows; row += 6)
+      add_dot_tile<6, kColumns, kStreams>(a, row, b, sums, stride);
+  }
+  for (; row + 3 <= a.rows; row += 3) add_dot_tile<3, kColumns, kStreams>(a, row, b, sums, stride);
+  for (; row < a.rows; ++row) add_dot_tile<1, kColumns, kStreams>(a, row, b, sums, stride);
+}
+
+template <bool kStreams, class T>
+static void add_dot_columns(const Slice& a, SliceOf<T> b, float* sums, int stride) {
+  int column = 0;
+  for (; column + kDotColumns <= b.rows; column += kDotColumns, b.data += kDotColumns * b.stride)
+    add_dot_rows<kDotColumns, kStreams>(a, b, sums + column, stride);
+  for (; column < b.rows; ++column, b.data += b.stride)
+    add_dot_rows<1, false>(a, b, sums + column, stride);
 }
 
 static void add_dots(const Slice& a, const Slice& b, float* sums, int stride) {
-  if (b.rows == kDotColumns) {
-    add_dot_rows<kDotColumns>(a, b.data, b.stride, sums, stride);
-    return;
+  add_dot_columns<false>(a, b, sums, stride);
+}
+
+static void stream_dots(const Slice& a, const SliceOf<void>& b, DType dtype, float* sums,
+                        int stride) {
+  const auto stream = [&]<class T>(const T* data) {
+    add_dot_columns<true, T>(
+        a, {.data = data, .stride = b.stride, .rows = b.rows, .columns = b.columns}, sums, stride);
+  };
+  if (dtype == DType::kBFloat16) {
+    stream(static_cast<const host::BFloat16*>(b.data));
+  } else {
+    stream(static_cast<const float*>(b.data));
   }
-  for (int column = 0; column < b.rows; ++column)
-    add_dot_rows<1>(a, b.data + (column * b.stride), b.stride, sums + column, stride);
 }
 
 }  // namespace tilewright::cpu

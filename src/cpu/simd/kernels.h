@@ -32,15 +32,18 @@ struct Block {
   int stride, keys, dim;
 };
 
-/// Part of a product's operand in fp32. Rows are padded with zeros to whole vectors.
-struct Slice {
-  const float* data;
+/// Part of a product's operand. Rows are padded with zeros to whole vectors.
+template <class T>
+struct SliceOf {
+  const T* data;
   std::int64_t stride;
   int rows, columns;
 };
+using Slice = SliceOf<float>;
 
-/// The most rows that the second slice of `add_products` and of `add_dots` may have.
+/// The most rows of b in `add_products`.
 inline constexpr int kProductDepth = 128;
+/// `add_dots` takes b's rows this many at a time.
 inline constexpr int kDotColumns = 4;
 
 /// With no more rows than this, a product is bound by reading b, and nothing is worth packing.
@@ -100,6 +103,8 @@ struct Kernels {
   void (*add_products)(const Slice& a, const Slice& b, float* sums, int stride);
   /// sums += a b^T
   void (*add_dots)(const Slice& a, const Slice& b, float* sums, int stride);
+  /// The same for few rows, with b where the caller keeps it: fp32 or bf16, and not yet in a cache.
+  void (*stream_dots)(const Slice& a, const SliceOf<void>& b, DType dtype, float* sums, int stride);
   /// In place. `values` has room for whole vectors.
   void (*activate)(Activation activation, float silu_alpha, float* values, int count);
 };

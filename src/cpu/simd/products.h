@@ -64,6 +64,9 @@ template <Update kUpdate, int kVectors>
 [[gnu::always_inline]] static inline void multiply_rows(const Product product) {
   constexpr int kRows = kVectors == 1 ? 8 : 4;  // Eight or more sums hide the latency of an FMA.
   int row = 0;
+  if constexpr (kRegisters >= 32 && kUpdate == Update::kAdd && kVectors == 3) {
+    for (; row + 8 <= product.rows; row += 8) multiply_tile<kUpdate, 8, kVectors>(product, row);
+  }
   for (; row + kRows <= product.rows; row += kRows)
     multiply_tile<kUpdate, kRows, kVectors>(product, row);
   for (; row < product.rows; ++row) multiply_tile<kUpdate, 1, kVectors>(product, row);

@@ -21,6 +21,7 @@ constexpr Kernels kTable{
     .accumulate = accumulate,
     .add_products = add_products,
     .add_dots = add_dots,
+    .stream_dots = stream_dots,
     .activate = activate,
 };
 

@@ -16,6 +16,7 @@ namespace stdx = std::experimental;
 
 using Vector = stdx::native_simd<float>;
 constexpr int kLanes = Vector::size();
+constexpr int kRegisters = kLanes == 16 ? 32 : 16;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 static_assert(kLanes <= kMaxLanes);
 
