@@ -12,9 +12,8 @@ def device(request):
     return torch.device(request.param)
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """The name, arguments and keywords of each attention call."""
+def record(monkeypatch, *names):
+    """The name, arguments and keywords of each call."""
     seen = []
 
     def watch(name, call):
@@ -24,9 +23,19 @@ def calls(monkeypatch):
 
         return watched
 
-    for name in ("attention", "varlen_attention", "paged_attention"):
+    for name in names:
         monkeypatch.setattr(tw, name, watch(name, getattr(tw, name)))
     return seen
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    return record(monkeypatch, "attention", "varlen_attention", "paged_attention")
+
+
+@pytest.fixture
+def products(monkeypatch):
+    return record(monkeypatch, "moe", "grouped_gemm")
 
 
 def pytest_runtest_setup(item):

@@ -82,17 +82,29 @@ FAMILIES = {
         "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
     },
 }
+# Their attention is that of a family above.
+EXPERTS_ONLY = {
+    "mixtral": {**GROUPED, "num_local_experts": 4},
+    "gemma4_text+experts": {
+        **FAMILIES["gemma4_text"],
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+    },
+}
 
 
 @functools.cache
-def build(family, implementation, device):
+def build(family, implementation, device, experts="eager"):
     """Every implementation of a family gets the same weights."""
     register()
-    config = AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family]})
+    sizes = {**COMMON, **(FAMILIES | EXPERTS_ONLY)[family]}
+    config = AutoConfig.for_model(family.removesuffix("+experts"), **sizes)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = AutoModelForCausalLM.from_config(
-            config, attn_implementation=implementation, experts_implementation="eager"
+            config, attn_implementation=implementation, experts_implementation=experts
         )
     return model.to(device).eval().requires_grad_(False)
 

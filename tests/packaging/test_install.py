@@ -1,6 +1,7 @@
 """tilewright works outside the checkout: from a wheel, from a git URL, and as a CMake package."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,12 +16,13 @@ BUILD = ROOT / "build" / "wheel"  # The folder that ./run builds in, so nothing 
 
 pytestmark = pytest.mark.slow
 
-ATTENTION = """
+KNOWN_VALUES = """
 import torch, tilewright
 q = torch.zeros(1, 1, 4, 8)
 v = torch.arange(4.0).view(1, 1, 4, 1)
 out = tilewright.attention(q, q, v, causal=True)
 torch.testing.assert_close(out.flatten(), torch.tensor([0, 0.5, 1, 1.5]))
+assert tilewright.gemm(v[0, 0].T, v[0, 0]).item() == 14
 print(tilewright.__file__)
 """
 
@@ -52,8 +54,13 @@ def install(requirement, folder, **variables):
     return log
 
 
-def check_attention(folder):
-    assert str(folder) in run(folder / "bin" / "python", "-c", ATTENTION, cwd=folder)
+def check_readme_example(folder, **variables):
+    """The README's first block of Python, and then some results that are known."""
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    example = re.search(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1]
+    assert "tilewright" in example
+    command = (folder / "bin" / "python", "-c", example + KNOWN_VALUES)
+    assert str(folder) in run(*command, cwd=folder, **variables)
 
 
 def check_cpp_example(prefix, folder):
@@ -98,8 +105,8 @@ def test_the_wheel_is_small_and_serves_every_python(wheel):
     assert "-cp310-abi3-" in wheel.name
 
 
-def test_the_wheel_runs_attention(installed):
-    check_attention(installed)
+def test_the_wheel_runs_the_readmes_example(installed):
+    check_readme_example(installed)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
@@ -139,9 +146,11 @@ def test_cmake_finds_its_own_installation(tmp_path):
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_a_git_url_installs_without_nvcc(tmp_path):
     url = f"git+{ROOT.as_uri()}"
-    log = install(url, tmp_path, CMAKE_ARGS=hide_nvcc(), TILEWRIGHT_WITH_CUDA="")
+    # This is the one build from nothing, and it need not make fast code.
+    options = f"{hide_nvcc()} -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG"
+    log = install(url, tmp_path, CMAKE_ARGS=options, TILEWRIGHT_WITH_CUDA="")
     assert "building for the CPU only, as there is no nvcc" in log
-    check_attention(tmp_path)
+    check_readme_example(tmp_path, CUDA_VISIBLE_DEVICES="")
     assert "CPU only" in run(tmp_path / "bin" / "tilewright", "info")
 
 

@@ -1,4 +1,4 @@
-"""vLLM's attention kernel functions, with its names and argument order. vLLM is not imported."""
+"""vLLM's kernel functions, with its names and argument order. vLLM is not imported."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +10,9 @@ import tilewright as tw
 from tilewright._calls import FLOAT8
 from tilewright.integrations import _flash
 from tilewright.integrations._arguments import UnsupportedError, descales, flash_options, refuse
+from tilewright.integrations._fused_experts import fused_experts
 
-__all__ = ["merge_attn_states", "reshape_and_cache_flash", "unified_attention"]
+__all__ = ["fused_experts", "merge_attn_states", "reshape_and_cache_flash", "unified_attention"]
 
 _PLAIN_CACHES = ("auto", "float16", "bfloat16")
 _FLOAT8_CACHES = {

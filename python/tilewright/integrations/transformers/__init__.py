@@ -1,17 +1,25 @@
-"""Our kernels as an attention implementation of Hugging Face transformers."""
+"""Our kernels as the attention and experts implementation of Hugging Face transformers."""
 
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+from transformers.integrations.moe import ExpertsInterface
 
 from tilewright.integrations.transformers._attention import attention_forward
 from tilewright.integrations.transformers._batching import paged_attention_forward
+from tilewright.integrations.transformers._experts import experts_forward
 from tilewright.integrations.transformers._mask import make_mask
 
 __all__ = ["register"]
 
 
 def register() -> None:
-    """Makes "tilewright" and, for `generate_batch`, "paged|tilewright" an `attn_implementation`."""
+    """Makes "tilewright" an `attn_implementation` and an `experts_implementation`.
+
+    `generate_batch` takes the attention under the name "paged|tilewright".
+    """
     AttentionInterface.register("tilewright", attention_forward)
     AttentionInterface.register("paged|tilewright", paged_attention_forward)
     # transformers drops the padding, without a word, for a name that has no mask function.
     AttentionMaskInterface.register("tilewright", make_mask)
+    ExpertsInterface.register("tilewright", experts_forward)
+    FP8ExpertsInterface.register("tilewright", experts_forward)

@@ -1,0 +1,116 @@
+"""An expert layer in any form: one `moe` call where that fits, and two grouped products if not."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import tilewright as tw
+
+BLOCKS = (1, 128)
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+@dataclass
+class Gate:
+    """The gates that `moe` fuses, by its keywords."""
+
+    activation: str = "silu"
+    interleaved: bool = False
+    limit: float | None = None
+    silu_alpha: float = 1.0
+    up_offset: float = 0.0
+
+    def __call__(self, both: Tensor) -> Tensor:
+        gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, dim=1)
+        if self.limit is not None:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        if self.activation == "silu":
+            return gate * torch.sigmoid(self.silu_alpha * gate) * (up + self.up_offset)
+        return ACTIVATIONS[self.activation](gate) * (up + self.up_offset)
+
+
+class Projection(NamedTuple):
+    weight: Tensor  # [E,outputs,inputs]
+    bias: Tensor | None = None
+    scale: Tensor | None = None  # Of fp8 weights, in their order of dimensions.
+    # How the input of fp8 weights is rounded: by `quantize`'s block, or with one given scale.
+    rounding: tuple[int, int] | Tensor = BLOCKS
+
+    def apply(self, rows: Tensor, offsets: Tensor) -> Tensor:
+        if self.scale is None:
+            return tw.grouped_gemm(rows, self.weight.mT, offsets, bias=self.bias)
+        dtype = self.weight.dtype
+        if isinstance(self.rounding, Tensor):
+            scale, largest = self.rounding, torch.finfo(dtype).max
+            values = (rows.float() / scale).clamp(-largest, largest).to(dtype)
+        else:
+            values, scale = tw.quantize(rows, self.rounding, dtype=dtype)
+        return tw.grouped_gemm(
+            values,
+            self.weight.mT,
+            offsets,
+            bias=self.bias,
+            a_scale=scale,
+            b_scale=self.scale.mT,
+            out_dtype=rows.dtype,
+        )
+
+
+def run_experts(
+    x: Tensor,
+    up: Projection,
+    activate: Callable[[Tensor], Tensor],
+    down: Projection,
+    ids: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    """`activate` maps rows of the first product to rows of the second's input."""
+    if not isinstance(activate, Gate) or isinstance(up.rounding, Tensor) or up.rounding != BLOCKS:
+        return _in_steps(x, up, activate, down, ids, weights)
+    return tw.moe(
+        x,
+        up.weight,
+        down.weight,
+        ids,
+        weights,
+        activation=activate.activation,
+        gate_up_bias=up.bias,
+        down_bias=down.bias,
+        gate_up_scale=up.scale,
+        down_scale=down.scale,
+        interleaved=activate.interleaved,
+        limit=activate.limit,
+        silu_alpha=activate.silu_alpha,
+        up_offset=activate.up_offset,
+    )
+
+
+def _in_steps(
+    x: Tensor,
+    up: Projection,
+    activate: Callable[[Tensor], Tensor],
+    down: Projection,
+    ids: Tensor,
+    weights: Tensor,
+) -> Tensor:
+    experts = len(up.weight)
+    known = (ids >= 0) & (ids < experts)
+    # Other ids sort past the last group, where a grouped product gives zeros.
+    by_expert, order = ids.where(known, experts).flatten().sort(stable=True)
+    every_expert = torch.arange(experts, dtype=ids.dtype, device=ids.device)
+    offsets = torch.searchsorted(by_expert, every_expert, right=True)
+    rows = down.apply(activate(up.apply(x[order // ids.shape[1]], offsets)), offsets)
+    by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
+    total: Tensor = (by_token * weights.where(known, 0).float()[..., None]).sum(dim=1)
+    return total.to(x.dtype)
