@@ -11,14 +11,14 @@ TILEWRIGHT_TEST_OPERATORS, a regular expression, narrows the operators that are 
 import os
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from tilewright.testing import Expectation
-from tilewright.testing.memory import guards_intact, poisoned, poisoned_allocations
+from tilewright.testing.memory import poisoned_allocations
+from tilewright.testing.trials import attention_trial
 
 # The scalar reference takes about a tenth of a second for this many multiplications.
 REFERENCE_WORK = 4e7
@@ -120,26 +120,17 @@ def verify(problem, *, out_layout="contiguous", out_dtype=None, lse=True, sample
     With no `out_layout`, the call allocates its output. `rows` gives answers that are known
     without the oracle: a value for each row, or for some as a dict, in the order of packed rows.
     """
-    expectation = Expectation(problem, sample)
+    trial = attention_trial(problem, out_layout, out_dtype=out_dtype, lse=lse, sample=sample)
 
-    def destination():
-        if out_layout is None:
-            return None
-        dtype = out_dtype or problem.compute_dtype
-        return poisoned(problem.out_shape, dtype, problem.q.device, out_layout)
+    def judge(out, *lse):
+        return trial.judge(out, *lse) or (rows_fault(out, rows) if rows else None)
 
-    def check(name):
-        out = destination()
-        with poisoned_allocations():
-            result = problem.run(backend=name, out=out, return_lse=lse)
-        results = result if lse else (result,)
-        if out is not None and not guards_intact(out):
-            return f"wrote outside of out ({out_layout}); {expectation.fault(*results)}"
-        if out is not None and results[0].data_ptr() != out.data_ptr():
-            return "returned another tensor than out"
-        return expectation.fault(*results) or (rows_fault(results[0], rows) if rows else None)
+    names = operators_of(problem, **trial.new_outputs())
+    each_operator(names, trial, replace(trial, judge=judge).fault)
 
-    each_operator(operators_of(problem, out=destination()), problem, check)
+
+def verify_trial(trial):
+    each_operator(trial.operators(), trial, trial.fault)
 
 
 def rows_fault(out, rows):

@@ -4,9 +4,9 @@ import torch
 from cases import BF16, E4M3, E5M2, FP16, FP32, normal
 from harness import REFERENCE_WORK, each_operator
 
-from tilewright.testing import Operands, ProductExpectation
-from tilewright.testing.accuracy import as_ranges
-from tilewright.testing.memory import bits, guarded, guards_intact, poisoned, poisoned_allocations
+from tilewright.testing import Operands
+from tilewright.testing.memory import bits, guarded, poisoned
+from tilewright.testing.trials import exact_fault, product_trial
 
 INT8, INT32 = torch.int8, torch.int32
 TYPES = {
@@ -61,36 +61,11 @@ def operators_of(problem, **options):
     return names
 
 
-def exact_fault(out, wanted):
-    """Where a matrix differs from values that are known without the oracle."""
-    wrong = out != wanted
-    if not wrong.any():
-        return None
-    row, column = wrong.nonzero()[0].tolist()
-    value = torch.as_tensor(wanted).expand(out.shape)[row, column]
-    return (
-        f"{int(wrong.sum())} of {wrong.numel()} wrong in rows {as_ranges(wrong.any(1).nonzero())};"
-        f" columns {as_ranges(wrong.any(0).nonzero())};"
-        f" first {float(out[row, column])}, not {float(value)}"
-    )
-
-
 def verify(problem, *, out_layout="pitched", known=None):
     """Checks every operator in poisoned memory, against fp64 or against `known` values.
 
     With no `out_layout`, the call allocates its output.
     """
-    fault = ProductExpectation(problem).fault if known is None else lambda o: exact_fault(o, known)
-
-    def check(name):
-        out = destination(problem, out_layout)
-        with poisoned_allocations():
-            result = problem.run(backend=name, out=out)
-        if out is not None and not guards_intact(out):
-            return f"wrote outside of out ({out_layout}); {fault(result)}"
-        if out is not None and result.data_ptr() != out.data_ptr():
-            return "returned another tensor than out"
-        return fault(result)
-
-    names = operators_of(problem, out=destination(problem, out_layout))
-    each_operator(names, f"{problem} out={out_layout}", check)
+    judge = None if known is None else lambda out: exact_fault(out, known)
+    trial = product_trial(problem, out_layout, judge)
+    each_operator(operators_of(problem, **trial.new_outputs()), trial, trial.fault)

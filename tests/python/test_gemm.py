@@ -10,7 +10,6 @@ from product_cases import (
     MAIN_TYPES,
     TYPES,
     destination,
-    exact_fault,
     fill,
     operands,
     operators_of,
@@ -22,6 +21,7 @@ import tilewright as tw
 from tilewright.testing import Product, ProductExpectation, gemm_problem
 from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded, guards_intact
 from tilewright.testing.product_builders import SCALES
+from tilewright.testing.trials import exact_fault
 
 # Each is M, N and K.
 SMALL_SIZES = [

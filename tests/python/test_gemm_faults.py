@@ -7,7 +7,6 @@ from harness import each_operator
 from product_cases import (
     MAIN_TYPES,
     destination,
-    exact_fault,
     fill,
     operands,
     operators_of,
@@ -17,6 +16,7 @@ from product_cases import (
 
 from tilewright.testing import Product, ProductExpectation, gemm_problem
 from tilewright.testing.memory import AWKWARD_LAYOUTS
+from tilewright.testing.trials import exact_fault
 
 DENSE = ("contiguous", "column_major")
 

@@ -12,7 +12,6 @@ from product_cases import (
     MAIN_TYPES,
     TYPES,
     destination,
-    exact_fault,
     fill,
     operands,
     operators_of,
@@ -23,6 +22,7 @@ from product_cases import (
 from tilewright.testing import Product, ProductExpectation, grouped_problem
 from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded, guards_intact
 from tilewright.testing.product_builders import SCALES
+from tilewright.testing.trials import exact_fault
 
 LARGEST = 2**31 - 1
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import BF16, FP16, FP32, label, normal
-from harness import each_operator, record
+from harness import record, verify_trial
 
 import tilewright as tw
 from tilewright.testing import Spec, dense_problem
@@ -14,8 +14,8 @@ from tilewright.testing.memory import (
     ALIGNED_LAYOUTS,
     AWKWARD_LAYOUTS,
     guarded,
-    poisoned_allocations,
 )
+from tilewright.testing.trials import merge_trial
 
 
 def sides(shape, dtype, device):
@@ -30,31 +30,8 @@ def sides(shape, dtype, device):
     ]
 
 
-def merged_in_fp64(out_a, lse_a, out_b, lse_b):
-    lses = torch.stack([lse_a, lse_b]).double()
-    weights = lses.softmax(0).nan_to_num(0)
-    weights = (weights if out_a.dim() == 4 else weights.mT)[..., None]
-    terms = (weights * torch.stack([out_a, out_b])).masked_fill(weights == 0, 0)
-    return terms.sum(0), lses.logsumexp(0)
-
-
 def verify_merge(*parts):
-    exact, exact_lse = merged_in_fp64(*parts)
-
-    def check(name):
-        with poisoned_allocations():
-            out, lse = tw.merge_attention(*parts, backend=name)
-        if (out.shape, out.dtype, lse.shape) != (exact.shape, parts[0].dtype, exact_lse.shape):
-            return f"gave {out.dtype} {out.shape} and {lse.shape}"
-        right = out.double().isclose(exact, rtol=torch.finfo(out.dtype).eps, atol=3e-6)
-        right_lse = lse.double().isclose(exact_lse, rtol=1e-6, atol=2e-6)
-        if right.all() and right_lse.all():
-            return None
-        places = [(~mask).nonzero()[:3].tolist() for mask in (right, right_lse)]
-        return f"out is wrong at {places[0]}, lse at {places[1]}"
-
-    names = [choice.name for choice in tw.supported_operators(tw.merge_attention, *parts)]
-    each_operator(names, f"merge {parts[0].dtype} {parts[0].shape} {parts[0].stride()}", check)
+    verify_trial(merge_trial(*parts))
 
 
 @pytest.mark.parametrize("dtype", [FP16, BF16, FP32], ids=label)
@@ -105,7 +82,7 @@ def test_replay_with_new_values(device):
     parts = sides((9, 2, 64), FP32, device)
     replay = record(lambda: tw.merge_attention(*parts), device)
     parts[1].neg_()
-    torch.testing.assert_close(replay(), merged_in_fp64(*parts), check_dtype=False)
+    assert merge_trial(*parts).judge(*replay()) is None
 
 
 @pytest.mark.parametrize(

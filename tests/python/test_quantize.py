@@ -4,11 +4,10 @@ import pytest
 import torch
 from cases import BF16, E4M3, E5M2, FP16, FP32, label, normal, sized, uniform
 from harness import each_operator, record
-from product_cases import exact_fault
 
 import tilewright as tw
-from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded, poisoned_allocations
-from tilewright.testing.product_oracle import quantized
+from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded
+from tilewright.testing.trials import quantize_trial
 
 BLOCKS = [(rows, columns) for rows in (1, 128, -1) for columns in (1, 128, -1)]
 USUAL_BLOCKS = [(1, 128), (128, 128), (1, -1), (-1, -1)]
@@ -20,29 +19,10 @@ def draw(shape, device, dtype=BF16, layout="contiguous"):
     return guarded((normal(shape, device) * sizes.exp2()).to(dtype), layout)
 
 
-def difference(got, wanted):
-    for name, ours, right in zip(("values", "scale"), got, wanted, strict=True):
-        if (ours.shape, ours.dtype) != (right.shape, right.dtype):
-            return f"{name} is {ours.dtype} {ours.shape}, not {right.dtype} {right.shape}"
-        matrices = (t.float().nan_to_num(nan=-1e30).flatten(0, -2) for t in (ours, right))
-        if fault := exact_fault(*matrices):
-            return f"{name}: {fault}"
-    return None
-
-
 def verify(x, block, dtype=E4M3):
-    wanted = quantized(x, block, dtype)
-    names = [
-        choice.name
-        for backend in ([None, "reference"] if x.is_cpu else [None])
-        for choice in tw.supported_operators(tw.quantize, x, block, dtype=dtype, backend=backend)
-    ]
-
-    def check(name):
-        with poisoned_allocations():
-            return difference(tw.quantize(x, block, dtype=dtype, backend=name), wanted)
-
-    each_operator(names, f"quantize {x.dtype} {x.shape} {x.stride()} by {block}", check)
+    trial = quantize_trial(x, block, dtype)
+    names = trial.operators() + (trial.operators(backend="reference") if x.is_cpu else [])
+    each_operator(names, trial, trial.fault)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (130, 257), (2, 129, 136)], ids=label)
@@ -93,7 +73,7 @@ def test_a_replay_reads_new_inputs(device):
     replay = record(lambda: tw.quantize(x, (-1, -1)), device)
     replay()
     x.mul_(0.25)
-    assert difference(replay(), quantized(x, (-1, -1))) is None
+    assert quantize_trial(x, (-1, -1), E4M3).judge(*replay()) is None
 
 
 @pytest.mark.parametrize(

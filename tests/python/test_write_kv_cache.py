@@ -3,12 +3,13 @@
 import pytest
 import torch
 from cases import BF16, E4M3, E5M2, FP16, FP32, build, label, normal, spec_of
-from harness import each_operator, record, verify
+from harness import record, verify, verify_trial
 
 import tilewright as tw
 from tilewright.testing import Spec
 from tilewright.testing.builders import POOLS
-from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded, guards_intact
+from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded
+from tilewright.testing.trials import cache_write_trial
 
 pytestmark = pytest.mark.paged
 
@@ -30,38 +31,8 @@ def tokens_for(caches, dtype, count=30):
     )
 
 
-def stored(cache, values, slots, scale):
-    """What a cache of poison must hold after the write."""
-    scale = torch.as_tensor(1.0 if scale is None else scale, device=cache.device).reshape(-1, 1)
-    values = values.float() / scale
-    if cache.element_size() == 1:
-        values = values.clamp(torch.finfo(cache.dtype).min, torch.finfo(cache.dtype).max)
-    result = torch.full_like(bits(cache), -1, memory_format=torch.contiguous_format)
-    kept = (slots >= 0) & (slots < cache.shape[0] * cache.shape[1])
-    result.flatten(0, 1)[slots[kept].long()] = bits(values.to(cache.dtype))[kept]
-    return result
-
-
 def verify_write(k, v, slots, caches, **scales):
-    wanted = [
-        stored(cache, values, slots, scales.get(f"{name}_scale"))
-        for name, cache, values in zip("kv", caches, (k, v), strict=True)
-    ]
-    shared = caches[0].untyped_storage().data_ptr() == caches[1].untyped_storage().data_ptr()
-
-    def check(operator):
-        for cache in caches:
-            bits(cache).fill_(-1)
-        tw.write_kv_cache(k, v, *caches, slots, backend=operator, **scales)
-        for name, cache, right in zip("kv", caches, wanted, strict=True):
-            if len(wrong := (bits(cache) != right).nonzero()):
-                return f"{name}_cache is wrong in {len(wrong)} places, first {wrong[:3].tolist()}"
-        intact = guards_intact(*caches) if shared else all(map(guards_intact, caches))
-        return None if intact else "wrote outside of the caches"
-
-    choices = tw.supported_operators(tw.write_kv_cache, k, v, *caches, slots, **scales)
-    case = f"write {k.dtype} {k.shape} into {caches[0].dtype} {caches[0].stride()} {scales}"
-    each_operator([choice.name for choice in choices], case, check)
+    verify_trial(cache_write_trial(k, v, slots, caches, **scales))
 
 
 @pytest.mark.parametrize("cache_dtype", [FP16, BF16, FP32, E4M3, E5M2], ids=label)

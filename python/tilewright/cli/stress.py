@@ -1,0 +1,89 @@
+"""`tilewright stress`: tries to break the library on this machine. See docs/stress.md."""
+
+import argparse
+import time
+from collections.abc import Callable
+
+from tilewright.stress import CHECKS
+
+_CASES = {"cuda": 5000, "cpu": 200}
+_REPEATS = {"cuda": 1000, "cpu": 10}
+
+
+def _checks(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",")]
+    if not set(names) <= set(CHECKS):
+        raise argparse.ArgumentTypeError(f"must be among {', '.join(CHECKS)}, not {text!r}")
+    return names
+
+
+def _number(least: int, most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            message = f"must be a whole number from {least} to {most}, not {text}"
+            raise argparse.ArgumentTypeError(message)
+        return int(text)
+
+    return read
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--only", type=_checks, action="extend", metavar="A,B", help=f"of {', '.join(CHECKS)}"
+    )
+    parser.add_argument("--seed", type=_number(0, 2**32), default=0, help="default: 0")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
+        "--cases", type=_number(1, 10**8), metavar="N", help="default: 5000; 200 on a CPU"
+    )
+    which.add_argument(
+        "--case", type=_number(0, 10**8), metavar="N", help="this one alone, on every operator"
+    )
+    parser.add_argument(
+        "--repeats", type=_number(1, 10**5), metavar="N", help="default: 1000; 10 on a CPU"
+    )
+    parser.add_argument(
+        "--every-operator", action="store_true", help="run each case on all that support it"
+    )
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from tilewright.bench.device import default_device, device_name
+    from tilewright.stress import concurrency, limits, random_checks
+    from tilewright.stress.session import DeviceLostError, Session
+
+    device = torch.device("cpu") if args.cpu else default_device()
+    alone = args.case is not None
+    session = Session(
+        device,
+        args.seed,
+        cases=range(args.case, args.case + 1)
+        if alone
+        else range(args.cases or _CASES[device.type]),
+        repeats=args.repeats or _REPEATS[device.type],
+        every_operator=args.every_operator or alone,
+    )
+    checks = {
+        "cases": random_checks.cases,
+        "repeats": concurrency.repeats,
+        "threads": concurrency.threads,
+        "indices": random_checks.indices,
+        "sizes": limits.sizes,
+        "memory": limits.memory,
+    }
+    print(f"Stress on {device_name(device)}, with seed {args.seed}", flush=True)
+    for name in dict.fromkeys(args.only or (["cases"] if alone else CHECKS)):
+        start, before = time.perf_counter(), session.failures
+        try:
+            summary = checks[name](session)
+        except DeviceLostError:
+            print("FAILED: the device is lost to this process, so nothing later has run.")
+            return 1
+        failures, seconds = session.failures - before, time.perf_counter() - start
+        verdict = f"{failures:,} FAILED" if failures else "passed"
+        print(f"{name}: {summary}: {verdict} ({seconds:.1f} s)", flush=True)
+    print("FAILED" if session.failures else "PASSED")
+    return int(session.failures > 0)

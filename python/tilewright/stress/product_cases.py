@@ -1,0 +1,141 @@
+"""Random mixtures of sizes, layouts, types and options, for products and expert layers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tilewright.stress.dice import BF16, E4M3, E5M2, FLOATS, FP16, FP32, Dice
+from tilewright.testing import Operands, expert_layer, gemm_problem, grouped_problem
+from tilewright.testing.memory import AWKWARD_LAYOUTS, PITCHED_LAYOUTS, guarded
+from tilewright.testing.problem import is_fp8
+from tilewright.testing.product_builders import SCALES
+from tilewright.testing.product_oracle import ACTIVATIONS
+from tilewright.testing.trials import Trial, product_trial, quantize_trial
+
+_ANY_LAYOUT = ("contiguous", *PITCHED_LAYOUTS, *AWKWARD_LAYOUTS)
+_OUTPUT_TYPES = (*FLOATS * 2, E4M3, E5M2)
+
+
+def _extent(dice: Dice, most: int) -> int:
+    """Half of them lie at the edge of a tile."""
+    if dice.chance(0.5):
+        return dice.between(1, most)
+    step = dice.pick(16, 64, 128)
+    return max(step * dice.between(0, most // step) + dice.between(-1, 1), 1)
+
+
+def _layouts(dice: Dice) -> tuple[str, str]:
+    if dice.chance(0.4):
+        return "pitched", "pitched_columns"  # As in a linear layer.
+    choices = dice.pick(PITCHED_LAYOUTS, _ANY_LAYOUT)
+    return dice.pick(*choices), dice.pick(*choices)
+
+
+def _out_layout(dice: Dice) -> str | None:
+    return dice.pick(None, "pitched", "pitched", dice.pick(*_ANY_LAYOUT))
+
+
+def _operands(dice: Dice) -> Operands:
+    dtype = dice.pick(*(BF16, FP16, E4M3) * 2, FP32, E5M2, torch.int8)
+    scales: tuple[str | None, str | None] = (None, None)
+    if is_fp8(dtype) and dice.chance(0.4):
+        scales = ("block", "block")
+    elif dtype == torch.int8 or dice.chance(0.4):
+        kinds = SCALES if is_fp8(dtype) else SCALES[:-1]
+        scales = (dice.pick(*kinds), dice.pick(*kinds))
+    return Operands(
+        dtype=dtype,
+        b_dtype=dice.pick(E4M3, E4M3, E5M2) if is_fp8(dtype) else None,
+        device=dice.device,
+        layouts=_layouts(dice),
+        scales=scales,
+        index_dtype=dice.index_dtype(),
+        seed=dice.seed(),
+    )
+
+
+def _term(dice: Dice, shape: Sequence[int]) -> Tensor:
+    """A bias, or c."""
+    layout = dice.pick(*_ANY_LAYOUT if len(shape) > 1 else ("contiguous", "misaligned"))
+    return guarded(dice.normal(shape, dice.pick(*FLOATS)), layout)
+
+
+def _some_of(dice: Dice, *choices: dict[str, Any]) -> dict[str, Any]:
+    chosen = dice.random.sample(choices, dice.between(0, len(choices)))
+    return {name: value for options in chosen for name, value in options.items()}
+
+
+def gemm(dice: Dice) -> Trial:
+    operands, batch = _operands(dice), dice.pick(None, None, None, 1, 3)
+    m, n, k = (_extent(dice, most) for most in dice.sized(cpu=(130, 270, 400), gpu=(900,) * 3))
+    if dice.chance(0.2):
+        m, k = m // 8 + 1, k * 8
+    if operands.dtype == torch.int8 and dice.chance(0.5):  # Exact, in int32.
+        problem = gemm_problem(m, n, k, replace(operands, scales=(None, None)), batch=batch)
+        return product_trial(problem, _out_layout(dice))
+    problem = gemm_problem(m, n, k, operands, batch=batch, out_dtype=dice.pick(*_OUTPUT_TYPES))
+    options = _some_of(
+        dice,
+        {"alpha": dice.random.uniform(-2, 2)},
+        {"bias": _term(dice, dice.pick([n], [m, 1]))},
+        {"c": _term(dice, problem.out_shape), "beta": dice.random.uniform(-2, 2)},
+        {"activation": dice.pick(*ACTIVATIONS)},
+    )
+    return product_trial(problem.with_options(**options), _out_layout(dice))
+
+
+def grouped(dice: Dice) -> Trial:
+    groups, most = dice.pick(*dice.sized(cpu=[(12, 4), (4, 70)], gpu=[(70, 9), (9, 600)]))
+    sizes = [_extent(dice, most) * dice.chance(0.8) for _ in range(dice.between(1, groups))]
+    n, k = (_extent(dice, dice.sized(cpu=270, gpu=700)) for _ in range(2))
+    problem = grouped_problem(
+        sizes,
+        n,
+        k,
+        _operands(dice),
+        padding=dice.pick(0, 1, 200),
+        out_dtype=dice.pick(*_OUTPUT_TYPES),
+        **_some_of(dice, {"bias": _term(dice, (len(sizes), n))}),
+    )
+    return product_trial(problem, _out_layout(dice))
+
+
+def moe(dice: Dice) -> Trial:
+    tokens = _extent(dice, dice.pick(4, dice.sized(cpu=40, gpu=600)))
+    experts = dice.between(1, dice.sized(cpu=6, gpu=20))
+    # The rule compares two largest errors, which says little unless there are many values.
+    hidden, width = (63 + _extent(dice, dice.sized(cpu=200, gpu=500)) for _ in range(2))
+    operands = Operands(
+        dtype=dice.pick(BF16, BF16, FP16, FP32),
+        device=dice.device,
+        layouts=_layouts(dice),
+        index_dtype=dice.index_dtype(),
+        seed=dice.seed(),
+    )
+    if dice.chance(0.3):
+        operands = replace(operands, b_dtype=dice.pick(E4M3, E4M3, E5M2), scales=(None, "block"))
+    options = _some_of(
+        dice,
+        {"gate_up_bias": _term(dice, (experts, 2 * width))},
+        {"down_bias": _term(dice, (experts, hidden))},
+        {"interleaved": True},
+        {"limit": 1.5, "up_offset": 1.0},
+        {"silu_alpha": 1.702} if dice.chance(0.5) else {"activation": dice.pick(*ACTIVATIONS)},
+    )
+    top_k = dice.between(1, min(experts, 8))
+    layer = expert_layer(tokens, experts, top_k, hidden, width, operands, **options)
+    if dice.chance(0.3):  # Experts that live on other ranks.
+        elsewhere = dice.uniform((tokens, top_k), 0, 1) < 0.4
+        layer.expert_ids.masked_fill_(elsewhere, dice.pick(-1, experts, 2**31 - 1))
+    return product_trial(layer, _out_layout(dice))
+
+
+def quantize(dice: Dice) -> Trial:
+    shape = [*dice.pick([], [], [2]), _extent(dice, 300), _extent(dice, 600)]
+    sizes = dice.uniform([*shape[:-1], 1], -4, 4) + dice.uniform(shape[-1:], -2, 2)
+    x = guarded((dice.normal(shape) * sizes.exp2()).to(dice.pick(*FLOATS)), dice.pick(*_ANY_LAYOUT))
+    block = dice.pick((1, 128), (dice.pick(1, 128, -1), dice.pick(1, 128, -1)))
+    return quantize_trial(x, block, dice.pick(E4M3, E4M3, E5M2))

@@ -1,0 +1,103 @@
+"""The checks on random cases: their results, and what corrupt index tensors do to them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tilewright.stress import attention_cases, product_cases
+from tilewright.stress.dice import Dice
+from tilewright.stress.session import Session
+from tilewright.testing.memory import bits, poisoned_allocations
+from tilewright.testing.trials import Trial, stray_writes
+
+Draw = Callable[[Dice], Trial]
+
+_INDEXED = (
+    attention_cases.packed,
+    attention_cases.paged,
+    attention_cases.cache_write,
+    product_cases.grouped,
+    product_cases.moe,
+)
+DRAWS = (
+    *_INDEXED,
+    *(attention_cases.dense, attention_cases.merge, product_cases.gemm, product_cases.quantize),
+    # The calls with the most kernels come up twice.
+    *(attention_cases.paged, attention_cases.dense, product_cases.gemm, product_cases.grouped),
+)
+_RARE_OPERATORS = 2
+_CASES_A_CORRUPTION = 10
+
+
+def _operators(session: Session, trial: Trial) -> list[str]:
+    """The call's own choice, and those of the others that have run least."""
+    names = trial.operators()
+    others = sorted(names[1:], key=session.runs.__getitem__)
+    return names[:1] + (others if session.every_operator else others[:_RARE_OPERATORS])
+
+
+def _run_cases(
+    session: Session,
+    check: str,
+    draws: Sequence[Draw],
+    numbers: range,
+    fault: Callable[[Trial, str, str], str | None],
+) -> int:
+    """Returns how many calls were checked."""
+    before = session.runs.total()
+    for number in numbers:
+        seed = f"{check} {session.seed} {number}"
+        trial = draws[number % len(draws)](Dice(seed, session.device))
+        title = f"--only {check} --seed {session.seed} --case {number}: {trial}"
+        if not (names := _operators(session, trial)):
+            session.attempt(title, lambda: "no operator supports it")
+        for name in names:
+            session.runs[name] += 1
+            session.attempt(f"{name} with {title}", partial(fault, trial, name, seed))
+    return session.runs.total() - before
+
+
+def cases(session: Session) -> str:
+    numbers = session.cases
+    calls = _run_cases(session, "cases", DRAWS, numbers, lambda trial, name, _: trial.fault(name))
+    return f"{len(numbers):,} cases in {calls:,} calls, on {len(session.runs)} operators"
+
+
+def _corrupt(indices: Tensor, dice: Dice) -> None:
+    limits = torch.iinfo(indices.dtype)
+    small = dice.uniform(indices.shape, -3, 3).round() * (float(indices.max()) + 2) / 2
+    wild = dice.pick(-1, limits.min, limits.max, limits.max // 2, 2**31 - 1)
+    wrong = small.to(indices.dtype).where(dice.uniform(indices.shape, 0, 1) < 0.5, wild)
+    ranks = dice.uniform(indices.shape, 0, 1)
+    chosen = (ranks < dice.pick(0.0, 0.3, 1.0)) | (ranks == ranks.min())
+    indices.copy_(wrong.where(chosen, indices))
+
+
+def _corruption_fault(trial: Trial, backend: str, seed: str) -> str | None:
+    """The call may raise or give nonsense. It must write nowhere else, and spare the next call."""
+    dice = Dice(seed, trial.problem.arguments[0].device)
+    values = (*trial.problem.arguments, *trial.problem.options.values())
+    tensors = [value for value in values if isinstance(value, Tensor) and value.numel()]
+    indices = dice.pick(*(t for t in tensors if t.dtype in (torch.int32, torch.int64)))
+    original, outputs = indices.clone(), trial.new_outputs()
+    _corrupt(indices, dice)
+    try:
+        with poisoned_allocations():
+            trial.run(backend, outputs)
+    except ValueError:
+        if not all((bits(tensor) == -1).all() for tensor in outputs.values()):
+            return "a refused call wrote to its output"
+    finally:
+        indices.copy_(original)
+    if fault := stray_writes(outputs):
+        return fault
+    fault = trial.fault(backend)
+    return fault and f"in the next call: {fault}"
+
+
+def indices(session: Session) -> str:
+    numbers = session.cases[: max(len(session.cases) // _CASES_A_CORRUPTION, len(_INDEXED))]
+    calls = _run_cases(session, "indices", _INDEXED, numbers, _corruption_fault)
+    return f"{len(numbers):,} cases with corrupt index tensors, in {calls:,} calls"

@@ -1,0 +1,53 @@
+"""What the checks share: the device, the options, and the record of faults."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from tilewright.bench.device import is_lost
+
+_PATIENCE_SECONDS = 120
+
+
+class DeviceLostError(Exception):
+    """The CUDA context serves no further work."""
+
+
+@dataclass
+class Session:
+    device: torch.device
+    seed: int
+    cases: range
+    repeats: int
+    every_operator: bool = False
+    runs: Counter[str] = field(default_factory=Counter)  # Of random cases, by operator.
+    failures: int = 0
+
+    def attempt(self, title: str, step: Callable[[], str | None]) -> None:
+        """Runs a step that returns a fault or None. Faults are printed as they are found."""
+        watchdog = threading.Timer(_PATIENCE_SECONDS, _give_up, [title])
+        if self.device.type == "cuda":
+            watchdog.start()
+        try:
+            try:
+                fault = step()
+            except (RuntimeError, ValueError) as error:
+                fault = f"{type(error).__name__}: {error}".partition("\n")[0]
+            lost = is_lost(self.device)
+        finally:
+            watchdog.cancel()
+        if fault or lost:
+            self.failures += 1
+            print(f"FAILED {title}\n  {fault or 'the device reports an error'}", flush=True)
+        if lost:
+            raise DeviceLostError
+
+
+def _give_up(title: str) -> None:
+    """Nothing can interrupt a thread that waits for a GPU."""
+    print(f"FAILED {title}\n  no result after {_PATIENCE_SECONDS} s", flush=True)
+    os._exit(1)
