@@ -37,7 +37,7 @@ constexpr std::array<Heat, 2> kHeats{{
 /// One launch each tells how long a lap must be, and finds the hopeless. It is a noisy measure.
 constexpr Round kProbe{.microseconds = 0, .passes = 1, .least_passes = 1};
 constexpr double kProbeMargin = 2;
-constexpr double kProbeNoise = 30;  // Microseconds.
+constexpr double kProbeNoise = 300;  // Microseconds.
 
 /// A launch of this many microseconds is its own warm-up, and its probe is as good as a heat.
 constexpr double kLongLaunch = 100'000;
@@ -46,14 +46,9 @@ constexpr Round kWarmUp{.microseconds = 15000, .passes = 1, .least_passes = 1};
 constexpr int kFinalPasses = 4;    // So each entrant runs as often before another as after it.
 constexpr int kLongestLap = 1024;  // Launches. A graph takes time to build.
 
-/// The default stays, unless another is faster by this factor, and ahead in this share of passes.
+/// The default stays, unless another is faster by this factor, and ahead this share of the time.
 constexpr double kClearGain = 1.005;
 constexpr double kClearShare = 0.75;
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
 
 struct Runner : Entrant {
   std::vector<double> laps;  ///< Microseconds a launch, in each pass of its last round.
@@ -62,10 +57,21 @@ struct Runner : Entrant {
 
 double time_of(const Runner* runner) { return runner->measurement.microseconds; }
 
+/// Of pairs of passes, since one there and one back cancel a steady drift of the clock.
+double share_ahead(const Runner& runner, const Runner& rival) {
+  std::vector<double> leads((runner.laps.size() + 1) / 2);
+  for (std::size_t pass = 0; pass < runner.laps.size(); ++pass) {
+    leads[pass / 2] += rival.laps[pass] - runner.laps[pass];
+  }
+  const double ahead = std::ranges::count_if(leads, [](double lead) { return lead > 0; });
+  return ahead / std::ssize(leads);
+}
+
 class Race {
  public:
   Race(std::vector<Entrant> entrants, const SearchOptions& options, const Stopwatch& stopwatch)
       : options_(&options), stopwatch_(&stopwatch) {
+    runners_.reserve(entrants.size());
     for (Entrant& entrant : entrants) runners_.push_back({std::move(entrant)});
   }
 
@@ -165,6 +171,7 @@ class Race {
     for (Runner* runner : runners) runner->laps.clear();
 
     std::vector<Lap> laps;
+    laps.reserve(runners.size());
     for (const Runner* runner : runners) {
       laps.push_back({runner->launch, std::max(launches_in(round, runner) / passes, 1)});
     }
@@ -190,12 +197,8 @@ class Race {
     Runner* const fastest = leader();
     Runner* const holder = default_runner();
     if (holder->measurement.wrong) return fastest;
-    double passes_won = 0;
-    for (std::size_t pass = 0; pass < fastest->laps.size(); ++pass) {
-      if (fastest->laps[pass] < holder->laps[pass]) passes_won += 1;
-    }
     const bool is_clear = kClearGain * time_of(fastest) < time_of(holder) &&
-                          passes_won >= kClearShare * static_cast<double>(fastest->laps.size());
+                          share_ahead(*fastest, *holder) >= kClearShare;
     return is_clear ? fastest : holder;
   }
 

@@ -18,4 +18,7 @@ using Stopwatch = std::function<std::vector<double>(std::span<const Lap> laps)>;
 
 Stopwatch cpu_stopwatch(bool flush_instruction_cache);
 
+/// Of at least one value.
+double median(std::vector<double> values);
+
 }  // namespace tilewright::tune
