@@ -25,15 +25,15 @@ from tilewright.tune.workers import Process, Worker, deal
 DEFAULT_TOKENS = (1, 16, 128, 1024, 4096)
 
 
-def _refuse_idle_flags(args: argparse.Namespace) -> None:
+def _check_flags(args: argparse.Namespace) -> None:
     """A flag that would do nothing is likely a mistake."""
     lengths = {"-m": args.m, "-n": args.n, "-k": args.k}
     if any(lengths.values()) and (missing := [flag for flag, n in lengths.items() if not n]):
-        raise ValueError(f"one size needs -m, -n and -k, but {' and '.join(missing)} is not given")
+        raise ValueError(f"one size needs -m, -n and -k, but lacks {' and '.join(missing)}")
     if not (args.m or args.gemm_size_file or args.model):
         raise ValueError("no sizes are given: use -m -n -k, --gemm_size_file or --model")
     if (args.col_a or args.col_b) and not args.m:
-        raise ValueError("-col_a and -col_b go with -m -n -k; in a file, use rowMajorA: 'N'")
+        note("-col_a and -col_b are for -m -n -k alone: other sizes keep their own layouts")
     if (args.tokens or args.tp) and not args.model:
         raise ValueError("--tokens and --tp go with --model")
     if args.exhaustive and (args.benchmark or args.compare_wo_tuning):
@@ -41,7 +41,7 @@ def _refuse_idle_flags(args: argparse.Namespace) -> None:
 
 
 def _gather(args: argparse.Namespace) -> list[Entry]:
-    _refuse_idle_flags(args)
+    _check_flags(args)
     remarks = Remarks()
     words = (args.dtype_a, args.dtype_b, args.dtype_c)
     a, b, out = (word and remarks.type_named(word) for word in words)

@@ -92,6 +92,8 @@ class _Model:
     def unquantised_layers(self) -> Iterator[Layer]:
         if self.experts:
             yield "router", self.experts, self.hidden
+        if self.number("shared_expert_intermediate_size", default=0):
+            yield "shared_expert_gate", 1, self.hidden
         if vocabulary := self.number("vocab_size", default=0):
             yield "lm_head", -(-vocabulary // self._tp), self.hidden
 

@@ -1,0 +1,35 @@
+"""`tilewright tune --model` finds every linear layer that transformers builds from a config."""
+
+import pytest
+import torch
+
+from tilewright.tune.entries import TypeFlags
+from tilewright.tune.model import model_entries
+from tilewright.tune.sizes import Gemm
+
+transformers = pytest.importorskip("transformers")
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "gpt2", "phi3", "gemma2", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"],
+)
+def test_no_weight_is_missed(family, tmp_path):
+    config = transformers.AutoConfig.for_model(family, num_hidden_layers=4)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+
+    sizes = [entry.size for entry in model_entries(tmp_path, TypeFlags(), [5], tp=1)]
+    stored = {
+        (*[s.groups] * bool(s.groups), *((s.n, s.k) if s.b_column_major else (s.k, s.n)))
+        for s in sizes
+        if isinstance(s, Gemm)
+    }
+    weights = {
+        name: tuple(weight.shape)
+        for name, weight in model.named_parameters()
+        if weight.dim() > 1 and "wpe" not in name
+    }
+    assert len(weights) > 16
+    assert {name: shape for name, shape in weights.items() if shape not in stored} == {}
