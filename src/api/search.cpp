@@ -53,7 +53,7 @@ SearchResult search_among(const std::vector<Problem>& copies, Device device,
   const Candidates candidates(problem, setting);
   std::vector operators = candidates.ranked();
   if (operators.empty()) reject_all(candidates.refusals(), setting.backend, device);
-  if (options.effort == Effort::kDefaultOnly) operators.resize(1);
+  if (options.effort == Effort::kDefaultOnly) operators = {operators.front()};
 
   DeviceScope scope(device, context);
   std::size_t workspace_bytes = 0;

@@ -51,6 +51,9 @@ constexpr double kClearGain = 1.005;
 constexpr double kClearShare = 0.75;
 
 struct Runner : Entrant {
+  explicit Runner(std::function<void()> timed) { launch = std::move(timed); }
+  explicit Runner(Entrant entrant) : Entrant(std::move(entrant)) {}
+
   std::vector<double> laps;  ///< Microseconds a launch, in each pass of its last round.
   bool checked = false;
 };
@@ -72,7 +75,7 @@ class Race {
   Race(std::vector<Entrant> entrants, const SearchOptions& options, const Stopwatch& stopwatch)
       : options_(&options), stopwatch_(&stopwatch) {
     runners_.reserve(entrants.size());
-    for (Entrant& entrant : entrants) runners_.push_back({std::move(entrant)});
+    for (Entrant& entrant : entrants) runners_.emplace_back(std::move(entrant));
   }
 
   SearchResult run(const std::function<void()>& peer_launch) {
@@ -82,7 +85,7 @@ class Race {
     time_round(kProbe, field_);
     if (options_->effort == Effort::kPruned) run_heats();
 
-    Runner peer{{.launch = peer_launch}};
+    Runner peer(peer_launch);
     std::vector<Runner*> finalists = field_;
     if (peer_launch) {
       time_round(kProbe, {&peer});
@@ -124,7 +127,7 @@ class Race {
   /// Loads every kernel, and then brings the device to its working clock.
   void warm_up() {
     if (!options_->warm_up) return;
-    Runner pacer{{.launch = field_.front()->launch}};
+    Runner pacer(field_.front()->launch);
     time_round(kProbe, {&pacer});
     if (time_of(&pacer) >= kLongLaunch) return;
     for (const Runner* runner : field_) runner->launch();

@@ -15,7 +15,7 @@ from tuning import QUICK, entries_in, size_line
 
 import tilewright as tw
 from tilewright import cli
-from tilewright.testing import Product
+from tilewright.testing import Operands, Product, expert_layer
 from tilewright.tune import command, measure, workloads
 from tilewright.tune.entries import Entry, Tiling, Winner, line_of
 from tilewright.tune.sizes import Attention, Gemm
@@ -317,6 +317,18 @@ def test_a_plain_call_runs_what_is_loaded(size, tune, device):
     assert torch.equal(call.run(), call.run(backend=entry.winner.operator))
     tw.load_tuning(None)
     assert call.operators()[0] == default
+
+
+def test_an_expert_layer_uses_its_grouped_products_entries(tune):
+    layer = expert_layer(6, 4, 2, 1100, 600, Operands(dtype=torch.float32))
+    types = dict.fromkeys(("a", "b", "out"), "float32")
+    up = Gemm(m=12, n=1200, k=1100, groups=4, b_column_major=True, **types)
+    entries = [unlikely(up), unlikely(replace(up, n=1100, k=600))]
+    (operator,) = {entry.winner.operator for entry in entries}
+    assert not torch.equal(layer.run(), layer.run(backend=operator))
+    RESULTS.write_text("".join(map(line_of, entries)))
+    tw.load_tuning(RESULTS)
+    assert torch.equal(layer.run(), layer.run(backend=operator))
 
 
 def test_tuning_leaves_batch_invariance_and_accumulation_alone(tune):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tuning import entries_in, size_line
 
@@ -148,9 +148,10 @@ SIZES = st.builds(
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
-@given(size=SIZES, name=TEXT, flags=TEXT)
-def test_a_written_entry_reads_back(tmp_path_factory, size, name, flags):
-    entry = Entry(size, name, replace(WINNER, flags=flags), is_ours=True)
+@given(size=SIZES, name=TEXT, flags=TEXT, us=st.floats(0, 1e9))
+@example(size=SIZE, name="it's \U0001f468\u200d\U0001f52c # {a: b}", flags="", us=1.2349)
+def test_a_written_entry_reads_back(tmp_path_factory, size, name, flags, us):
+    entry = Entry(size, name, replace(WINNER, flags=flags, microseconds=us), is_ours=True)
     path = tmp_path_factory.getbasetemp() / "round_trip.yaml"
     path.write_text(line_of(entry), encoding="utf-8")
     assert entries_in(path) == [entry]
@@ -206,6 +207,7 @@ def test_a_quantised_model_with_experts(saved):
     ("config", "message"),
     [
         ([], "JSON object"),
+        (LLAMA | {"hidden_size": 1.5}, "hidden_size is 1.5"),
         ({}, "the key hidden_size is missing"),
         (LLAMA | {"vocab_size": "many"}, "vocab_size is 'many'"),
         (LLAMA | {"num_attention_heads": 7}, "7, which --tp 2 does not divide"),

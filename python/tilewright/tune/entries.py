@@ -32,7 +32,8 @@ _AMD_KEYS = {
     *map(str.lower, TILING_KEYS),
     *("num_warps", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "instruction_sched_variant"),
 }
-_LONGEST_TEXT = 120
+_LONGEST_TEXT = 200
+_NOT_IN_A_LINE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 T = TypeVar("T")
 
@@ -57,6 +58,11 @@ class Winner:
     microseconds: float = 0  # A time of 0 is one that was not taken.
     default_microseconds: float = 0
     peer_microseconds: float = 0
+
+    def __post_init__(self) -> None:
+        """Keeps only what a file does, so that a line is the same each time it is written."""
+        for name in ("microseconds", "default_microseconds", "peer_microseconds"):
+            object.__setattr__(self, name, round(float(getattr(self, name)), 3))
 
 
 @dataclass(frozen=True)
@@ -134,7 +140,7 @@ def _is_column_major(text: str) -> bool:
 
 
 def _line(text: str) -> str:
-    if not text.isprintable() or len(text) > _LONGEST_TEXT:
+    if len(text) > _LONGEST_TEXT or _NOT_IN_A_LINE.search(text):
         raise ValueError(f"must be one line of at most {_LONGEST_TEXT} characters")
     return text
 

@@ -80,9 +80,9 @@ class _Job:
         with self._phase("checking results"):
             self._check = workloads.make_check(self._probe)
 
-        winner = task.stored and self._if_usable(task.stored)
+        winner = self._if_usable(task.stored) if task.stored else None
         if task.action is not Action.COMPARE:
-            winner = self.outcome.winner = self._search(copies, winner and winner.operator)
+            winner = self.outcome.winner = self._search(copies, winner.operator if winner else None)
         if task.action is Action.COMPARE or (task.compare and winner):
             self._compare(winner)
 

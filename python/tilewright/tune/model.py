@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.tune.document import read_limited
-from tilewright.tune.entries import Entry, TypeFlags
+from tilewright.tune.entries import Entry, TypeFlags, whole_number
 from tilewright.tune.sizes import WIDE_FLOATS, Attention, Gemm, Size
 
 _DECODE_CONTEXT = 4096
@@ -45,10 +45,10 @@ class _Model:
         """The first of these keys that is set."""
         for name in names:
             if value := self.config.get(name):
-                if type(value) is not int or not 0 < value < 1 << 31:
-                    given = reprlib.repr(value)
-                    raise ValueError(f"{name} is {given}, but must be a positive whole number")
-                return value
+                try:
+                    return whole_number(str(value))
+                except ValueError as error:
+                    raise ValueError(f"{name} is {reprlib.repr(value)}, but {error}") from None
         if default is None:
             raise ValueError(f"the key {names[0]} is missing")
         return default
@@ -176,6 +176,8 @@ def model_entries(path: Path, flags: TypeFlags, tokens: Sequence[int], tp: int) 
         for count in tokens:
             for name, size in _sizes(model, flags, count):
                 names.setdefault(size, name)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path}: not valid JSON: {error}") from None
     except RecursionError:
         raise ValueError(f"{path}: the JSON nests too deeply") from None
     except ValueError as error:

@@ -14,6 +14,7 @@ from itertools import count
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from tilewright.tune.tasks import Outcome, Task
 from tilewright.tune.workers import Worker, WorkerLostError
@@ -27,14 +28,13 @@ class Job:
 
     def __init__(self) -> None:
         try:
-            store, self.rank, self.ranks = next(
-                dist.rendezvous("env://", timeout=timedelta(minutes=10))
-            )
+            store, self.rank, self.ranks = next(rendezvous("env://", timeout=timedelta(minutes=10)))
         except dist.DistError as error:
             raise OSError(f"cannot reach the other ranks: {error}") from None
         # The store outlives a restart of the ranks, and still holds their last messages.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self.store = dist.PrefixStore(f"tilewright/tune/{attempt}", store)
+        prefix = f"tilewright/tune/{attempt}"
+        self.store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         self._left = threading.Event()
         self._pulse = threading.Thread(target=self._beat, daemon=True)
         self._pulse.start()

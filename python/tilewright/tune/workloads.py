@@ -164,10 +164,10 @@ class _ProductCheck:
 
     def __call__(self, out: Tensor) -> str | None:
         right = torch.empty_like(out, dtype=torch.bool)
-        for columns in self._pieces(len(out)):
-            exact = self._exact[:, columns]
+        for piece in self._pieces(len(out)):
+            exact = self._exact[:, piece]
             bound = exact.abs().mul_(self._relative).add_(self._absolute)
-            right[:, columns] = (out[:, columns].float() - exact).abs_() <= bound  # NaN fails.
+            right[:, piece] = (out[:, piece].float() - exact).abs_() <= bound  # NaN fails.
         if right.all():
             return None
         wrong = ~right
