@@ -2,6 +2,7 @@
 #ifndef __clang__
 // GCC 12 takes the undefined vectors in its own intrinsics for mistakes.
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 
 #include "cpu/simd/table.h"

@@ -108,8 +108,6 @@ static void score(const Panel& panel, const Block& keys, float* scores) {
     for (; key < keys.keys; ++key) score_narrow<1>(panel, keys, key, scores);
     return;
   }
-  // One running sum over a wide head would lose more to rounding than a BLAS does.
-  constexpr int kChunk = 128;
   const auto chunk = [&](int d) {
     return Product{.scalars = keys.data + d,
                    .scalar_row = keys.stride,
@@ -119,10 +117,11 @@ static void score(const Panel& panel, const Block& keys, float* scores) {
                    .vector_step = panel.width,
                    .result_row = panel.width,
                    .rows = keys.keys,
-                   .depth = min(kChunk, keys.dim - d)};
+                   .depth = min(panel.chunk, keys.dim - d)};
   };
   multiply<Update::kReplace>(chunk(0), panel.width);
-  for (int d = kChunk; d < keys.dim; d += kChunk) multiply<Update::kAdd>(chunk(d), panel.width);
+  for (int d = panel.chunk; d < keys.dim; d += panel.chunk)
+    multiply<Update::kAdd>(chunk(d), panel.width);
 }
 
 static void accumulate(const Panel& panel, const Block& values, const float* weights) {
