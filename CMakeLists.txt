@@ -8,6 +8,7 @@ project(tilewright VERSION ${version} LANGUAGES CXX)
 
 option(TILEWRIGHT_BUILD_PYTHON "Build the Python binding" OFF)
 option(TILEWRIGHT_BUILD_TESTS "Define the target tilewright_tests, which needs GoogleTest" OFF)
+option(TILEWRIGHT_SANITIZE "Stop at bad memory accesses and undefined behaviour in host code" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -31,6 +32,11 @@ target_compile_definitions(tilewright_settings INTERFACE TILEWRIGHT_WITH_CUDA=$<
 # The API is used with designated initialisers, which leave fields out on purpose.
 target_compile_options(tilewright_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(TILEWRIGHT_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-g1;-D_GLIBCXX_ASSERTIONS>")
+  add_link_options(${sanitizers})
+endif()
 
 # The library is made of object libraries, so that the tests can link its hidden symbols.
 set(parts "")

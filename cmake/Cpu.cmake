@@ -5,8 +5,12 @@ file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
 
 set(simd src/cpu/simd)
 set(avx2_flags -mavx2 -mfma -mf16c)
+set(optimisation -O3)
+if(TILEWRIGHT_SANITIZE) # Instrumenting every unrolled vector temporary takes minutes.
+  set(optimisation -O1 -fexpensive-optimizations -fno-sanitize-address-use-after-scope)
+endif()
 set_property(SOURCE ${simd}/baseline.cpp ${simd}/avx2.cpp ${simd}/avx512.cpp
-  PROPERTY COMPILE_OPTIONS -O3 -ffp-contract=fast -fno-lto)
+  PROPERTY COMPILE_OPTIONS ${optimisation} -ffp-contract=fast -fno-lto)
 set_property(SOURCE ${simd}/avx2.cpp APPEND PROPERTY COMPILE_OPTIONS ${avx2_flags})
 set_property(SOURCE ${simd}/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS ${avx2_flags}
   -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
