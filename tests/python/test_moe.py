@@ -21,6 +21,8 @@ FORMS = {
     "e5m2": BLOCKS | {"b_dtype": E5M2},
 }
 MAIN_FORMS = ["bf16", "fp8"]
+# A GPU sorts up to 512 choices in one way, and more in another.
+SORTS = [(256, 5, 2, 64, 32), (171, 5, 3, 64, 32)]
 GPT_OSS = {"interleaved": True, "limit": 7.0, "silu_alpha": 1.702, "up_offset": 1.0}
 
 
@@ -43,7 +45,7 @@ def test_types(device, form):
 @pytest.mark.parametrize("form", MAIN_FORMS)
 @pytest.mark.parametrize(
     "size",
-    [(1, 16, 8, 256, 128), (32, 8, 1, 128, 256), (3, 1, 1, 64, 8), (70, 1100, 3, 32, 16)],
+    [(1, 16, 8, 256, 128), (32, 8, 1, 128, 256), (3, 1, 1, 64, 8), (70, 1100, 3, 32, 16), *SORTS],
     ids=label,
 )
 def test_sizes(device, size, form):
@@ -107,7 +109,7 @@ def test_awkward_layouts(device, layout):
     verify(replace(problem, expert_ids=ids, expert_weights=weights), out_layout=layout)
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16, FP64], ids=label)
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP64, E4M3, E5M2], ids=label)
 def test_types_of_routing(device, dtype):
     problem = layer(device)
     ids, weights = problem.expert_ids.long(), problem.expert_weights.to(dtype)
@@ -116,8 +118,9 @@ def test_types_of_routing(device, dtype):
 
 @pytest.mark.parametrize("form", MAIN_FORMS)
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=label)
-def test_ids_that_name_no_expert_add_nothing(device, index_dtype, form):
-    problem = with_biases(layer(device, form=form))
+@pytest.mark.parametrize("size", SORTS, ids=label)
+def test_ids_that_name_no_expert_add_nothing(device, size, index_dtype, form):
+    problem = with_biases(layer(device, size, form))
     ids, limits = problem.expert_ids.to(index_dtype), torch.iinfo(index_dtype)
     sentinels = [-1, len(problem.w_down), limits.min, limits.max, limits.max // 2 + 2]
     ids[1:6, 0], ids[0], ids[-1] = ids.new_tensor(sentinels), -1, len(problem.w_down)
@@ -126,8 +129,9 @@ def test_ids_that_name_no_expert_add_nothing(device, index_dtype, form):
 
 
 @pytest.mark.parametrize("form", MAIN_FORMS)
-def test_no_id_names_an_expert(device, form):
-    problem = with_biases(layer(device, form=form))
+@pytest.mark.parametrize("size", SORTS, ids=label)
+def test_no_id_names_an_expert(device, size, form):
+    problem = with_biases(layer(device, size, form))
     problem.expert_ids.fill_(-1)
     verify(problem, known=0)
 
