@@ -118,8 +118,12 @@ TW_DEVICE void named_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-/// It orders no memory but that of fence_mbarrier_init(), and so waits for no stores.
 TW_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+/// Quicker, as it orders nothing but what fence_mbarrier_init() covers.
+TW_DEVICE void cluster_sync_after_init() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 

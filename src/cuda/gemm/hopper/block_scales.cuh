@@ -9,20 +9,21 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-template <Config C, int Slabs>
+template <Config C>
 class BlockScales {
  public:
-  TW_DEVICE BlockScales(const Params& params, const Tile& tile, Seat<C> seat)
-      : params_(params),
-        seat_(seat),
-        last_row_(uniform(tile.rows) - 1),
-        last_block_(uniform(tile.blocks) - 1) {
-    const GemmProblem& problem = params.problem;
+  TW_DEVICE BlockScales(const Params& params, Seat<C> seat) : params_(params), seat_(seat) {}
+
+  /// Starts the first fetch, which then has the previous tile's epilogue to land in.
+  TW_DEVICE void open(const Tile& tile) {
+    const GemmProblem& problem = params_.problem;
+    last_row_ = uniform(tile.rows) - 1;
+    last_block_ = uniform(tile.blocks) - 1;
     const auto start = [&](const OperandScale& scale, int line) {
       return scale.address(uniform(tile.batch), uniform(line), uniform(tile.first_block));
     };
     // Only a gate in halves gives the even and the odd runs of 32 columns different blocks of b.
-    const int column = min(first_column(params, tile), problem.columns - 1);
+    const int column = min(first_column(params_, tile), problem.columns - 1);
     const bool halves = problem.gate.layout == Gate::Layout::kHalves;
     a_ = start(problem.a_scale, tile.row);
     b_[0] = start(problem.b_scale, halves ? column / 2 : column);
@@ -47,8 +48,10 @@ class BlockScales {
   }
 
  private:
+  static constexpr int kSlabs = C.small ? 1 : 2;
+
   struct Values {
-    float a[Slabs][2], b[2];
+    float a[kSlabs][2], b[2];
   };
 
   /// The host has made sure that offsets within a tile fit 32 bits.
@@ -58,9 +61,10 @@ class BlockScales {
     const int lane = ptx::fresh_lane_index();
     const int block = min(first + (lane & 3), last_block_);
     const auto load = [&](const float* start, int line_offset, int depth_stride) {
-      return ptx::load_or(start + (line_offset + (block * depth_stride)), depth_stride != 0, 1.0F);
+      const bool exists = depth_stride != 0 && last_block_ >= 0;
+      return ptx::load_or(start + (line_offset + (block * depth_stride)), exists, 1.0F);
     };
-    TW_UNROLL for (int slab = 0; slab < Slabs; ++slab) {
+    TW_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         const int row = min(seat_.strip_row(2 * slab, 0) + fragment_row(lane, half), last_row_);
         next_.a[slab][half] = load(a_, row * static_cast<int>(a.line), static_cast<int>(a.depth));

@@ -15,8 +15,9 @@ double block_microseconds(const Shape& shape, const Config& config, double rows)
 
 double cost(const Plan& plan, const GemmProblem& problem, const Target& /*target*/) {
   const Config config = config_for(plan.shape, problem);
-  const double weights =
-      1.0 * problem.batch * problem.columns * problem.depth * config.element_bytes();
+  const double weights = 1.0 *
+                         (problem.grouped ? std::min(problem.batch, problem.rows) : problem.batch) *
+                         problem.columns * problem.depth * config.element_bytes();
   double busy = 0;
   if (problem.grouped) {
     const double groups = std::min(problem.batch, problem.rows);

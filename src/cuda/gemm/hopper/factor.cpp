@@ -72,7 +72,7 @@ Source Factor::prepare(int box_lines, std::byte* room, const Launch& launch) con
   }
   axes[2] = {.size = batch_, .stride = bytes(matrix.batch)};
   return {.map = make_tensor_map(reinterpret_cast<std::uintptr_t>(matrix.data),
-                                 transposed() ? lines_ : depth_, axes, knob("FETCH", 256),
+                                 transposed() ? lines_ : depth_, axes, knob("FETCH", 128),
                                  size_of(matrix.dtype)),
           .box_lines = box_lines,
           .transposed = transposed(),

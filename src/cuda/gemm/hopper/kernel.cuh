@@ -24,15 +24,24 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
   PlainEpilogue<C> plain(params, seat);
   const GeneralEpilogue<C> general(params, seat);
   ptx::wait_for_predecessor();
+  mark(params, 2, threadIdx.x == 0);
+  multiplier.expect(0);
+#ifndef NO_FIRST
+  if (params.trace != nullptr && uniform(barriers().wait_for_tile(0).blocks) > 0)
+    barriers().of_stages.full[0].wait(0);
+  mark(params, 4, threadIdx.x == 0);
+#endif
 
   for (unsigned n = 0;; ++n) {
     const Tile& tile = barriers().wait_for_tile(n);
     if (uniform(tile.rows) == 0) break;
     if (uniform(tile.blocks) == 0) {
-      general.clear(tile);
+      general.clear(tile);  // Only such tiles can follow.
     } else {
       Sums<C> sums;
       multiplier.run(tile, sums);
+      mark(params, 8 + 2 * n, threadIdx.x == 0);
+      multiplier.expect(n + 1);
       const Handover<C> handover(params, tile, seat);
       if (uniform(tile.part + 1 < tile.parts)) {
         handover.give(sums);
@@ -42,9 +51,11 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
       }
     }
     __syncwarp();
+    mark(params, 9 + 2 * n, threadIdx.x == 0);
     barriers().release_tile(n);
   }
   ptx::tma_wait_for_sources();
+  mark(params, 5, threadIdx.x == 0);
 }
 
 template <Config C>
@@ -63,13 +74,15 @@ __global__ void __launch_bounds__(Small ? 320 : 384, Small ? 2 : 1)
   const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
   const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
 
+  mark(params, 0, threadIdx.x == 0);
   if (threadIdx.x == 0) barriers().init(params.shape);
   if (threadIdx.x == 32) {
     ptx::prefetch_tensor_map(params.b.map);
     ptx::prefetch_tensor_map(params.a.map);
     if (params.plain) ptx::prefetch_tensor_map(params.out_map);
   }
-  params.shape.cluster == 1 ? __syncthreads() : ptx::cluster_sync();
+  params.shape.cluster == 1 ? __syncthreads() : ptx::cluster_sync_after_init();
+  mark(params, 1, threadIdx.x == 0);
 
   if (warpgroup == params.shape.consumers()) {
     if constexpr (!Small) ptx::give_up_registers<40>();
@@ -77,11 +90,6 @@ __global__ void __launch_bounds__(Small ? 320 : 384, Small ? 2 : 1)
   } else {
     if constexpr (!Small) ptx::claim_registers<232>();
     consume<C>(params, {.consumer = warpgroup, .warp = warp});
-  }
-
-  if (params.shape.cluster > 1) {  // The other block may yet arrive on our barriers.
-    __syncwarp();
-    ptx::cluster_sync();
   }
 }
 

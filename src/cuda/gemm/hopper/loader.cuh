@@ -16,13 +16,17 @@ class Loader {
     Barriers& shared = barriers();
     if (params_.early_blocks > 0) prefetch_start(shared.wait_for_tile(0));
     ptx::wait_for_predecessor();
-    if (!params_.admits_late) ptx::admit_successor();
     for (unsigned n = 0;; ++n) {
       const Tile tile = shared.wait_for_tile(n);
-      if (tile.rows == 0) return ptx::admit_successor();
+      if (tile.rows == 0) break;
+      mark(params_, 3, n == 0);
       load(tile);
       shared.release_tile(n);
     }
+    // Only now, so that the successor's prefetches fill the gap between the two kernels.
+    ptx::admit_successor();
+    mark(params_, 6, true);
+    stages_.wait_for_readers();
   }
 
  private:
@@ -60,9 +64,6 @@ class Loader {
     TW_NO_UNROLL for (int block = 0; block < min(tile.blocks, params_.early_blocks); ++block) {
       for_each_box_of_b(tile, block,
                         [&](int, ptx::Corner box) { ptx::tma_prefetch(params_.b.map, box); });
-      if (params_.reads_b_once) continue;
-      for_each_box_of_a(tile, block,
-                        [&](int, ptx::Corner box) { ptx::tma_prefetch(params_.a.map, box); });
     }
   }
 
@@ -86,10 +87,6 @@ class Loader {
           ptx::tma_load(stages_.a() + offset, params_.a.map, box, full, ptx::CachePolicy::kNormal);
         }
       });
-      if (params_.lookahead > 0 && block + params_.lookahead < tile.blocks) {
-        for_each_box_of_b(tile, block + params_.lookahead,
-                          [&](int, ptx::Corner box) { ptx::tma_prefetch(params_.b.map, box); });
-      }
       stages_.advance();
       wanted.arrive(tile.blocks - block == kNotice + 1);
     }

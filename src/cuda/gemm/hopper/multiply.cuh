@@ -14,6 +14,9 @@ class Multiplier {
   TW_DEVICE Multiplier(const Params& params, Seat<C> seat)
       : params_(params), seat_(seat), stages_(params) {}
 
+  /// There is nothing to fetch ahead of a tile.
+  TW_DEVICE void expect(unsigned /*n*/) {}
+
   /// Height and layout are part of wgmma's opcode, so each has a loop of its own.
   TW_DEVICE void run(const Tile& tile, Sums<C>& sums) {
     const int rows = uniform(tile.rows);
@@ -59,17 +62,15 @@ class Multiplier {
             sums.values, b.at(step * kStepOfB), a.at(step * kStepOfA), step > 0 || block > 0);
       }
       ptx::wgmma_commit();
-      if (params_.drains) ptx::wgmma_wait<0>();
       ptx::wgmma_wait<1>();
-      stages_.release(params_.drains ? stages_.slot() : previous, seat_.warp,
-                      params_.drains || block > 0);
+      stages_.release(previous, seat_.warp, block > 0);
       previous = stages_.slot();
       stages_.advance();
     }
     while (++block < blocks);
     ptx::wgmma_wait<0>();
     ptx::pin(reinterpret_cast<float (&)[Rows / 2]>(sums.values));
-    stages_.release(previous, seat_.warp, !params_.drains);
+    stages_.release(previous, seat_.warp);
   }
 
   const Params& params_;

@@ -14,7 +14,10 @@ template <Config C>
 class Float8Multiplier {
  public:
   TW_DEVICE Float8Multiplier(const Params& params, Seat<C> seat)
-      : params_(params), seat_(seat), stages_(params) {}
+      : params_(params), seat_(seat), stages_(params), scales_(params, seat) {}
+
+  /// Before each tile, and as early as may be.
+  TW_DEVICE void expect(unsigned n) { scales_.open(barriers().wait_for_tile(n)); }
 
   TW_DEVICE void run(const Tile& tile, Sums<C>& sums) {
     const bool a_is_e4m3 = params_.problem.a.dtype == DType::kFloat8E4M3;
@@ -43,10 +46,9 @@ class Float8Multiplier {
 
   template <int Slabs, bool AIsE4M3, bool BIsE4M3>
   TW_DEVICE void loop(const Tile& tile, Sums<C>& sums) {
-    BlockScales<C, Slabs> scales(params_, tile, seat_);
     const int blocks = uniform(tile.blocks);
     TW_NO_UNROLL for (int first = 0; first < blocks; first += 4) {
-      scales.move_to(first);
+      scales_.move_to(first);
       TW_NO_UNROLL for (int turn = 0; turn < min(blocks - first, 4); ++turn) {
         TW_UNROLL for (int slab = 0; slab < Slabs; ++slab) {
           // The second wait ends at once. Its branch keeps ptxas from starting one slab's product
@@ -55,7 +57,7 @@ class Float8Multiplier {
           Accumulator<kColumns> product;
           start<AIsE4M3, BIsE4M3>(slab, product);
           float factors[2][2];
-          scales.get(turn, slab, factors);
+          scales_.get(turn, slab, factors);
           finish<0>(product);
           if (slab == Slabs - 1) stages_.release(stages_.slot(), seat_.warp);
           product.for_each([&](float value, int half, int i) {
@@ -94,6 +96,7 @@ class Float8Multiplier {
   const Params& params_;
   Seat<C> seat_;
   Stages stages_;
+  BlockScales<C> scales_;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

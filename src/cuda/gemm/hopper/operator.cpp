@@ -61,27 +61,10 @@ struct Workspace {
   std::size_t sums, a, b, end;
 };
 
-void choose_epilogue(const Config& config, Params& params) {
-  const GemmProblem& problem = params.problem;
+CUtensorMap describe_output(const GemmProblem& problem) {
   const Matrix& out = problem.out;
   const int bytes = size_of(out.dtype);
-  params.out_is_aligned = out.column == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
-                          tma_accepts(out.row * bytes) && tma_accepts(out.batch * bytes);
-
-  const auto is_left = [](const OperandScale& scale) {
-    return scale.data != nullptr && !scale.varies_with_depth();
-  };
-  const OperandScale& across = config.transposes() ? problem.a_scale : problem.b_scale;
-  const bool terms_vary_across =
-      (is_left(across) && across.line != 0) ||
-      (config.transposes() ? problem.bias.row : problem.bias.column) != 0;
-  params.reads_terms =
-      problem.bias.data != nullptr || is_left(problem.a_scale) || is_left(problem.b_scale);
-  params.plain = params.out_is_aligned && bytes == 2 && problem.columns % 8 == 0 &&
-                 problem.activation == Activation::kNone && !problem.gated() &&
-                 problem.c.data == nullptr && !terms_vary_across;
-  if (!params.plain) return;
-  params.out_map = make_tensor_map(
+  return make_tensor_map(
       reinterpret_cast<std::uintptr_t>(out.data), problem.columns,
       {{{.size = problem.rows, .stride = out.row * bytes, .box = kStripRows},
         {},
@@ -123,7 +106,9 @@ class HopperOperator final : public Operator<GemmProblem> {
     auto* base = static_cast<std::byte*>(launch.workspace);
     params.a = Factor::a(problem).prepare(params.box_rows, base + workspace.a, launch);
     params.b = Factor::b(problem).prepare(kPiece, base + workspace.b, launch);
-    choose_epilogue(config, params);
+    if (params.plain) params.out_map = describe_output(problem);
+    if (const char* t = std::getenv("K_TRACE"))
+      params.trace = reinterpret_cast<std::uint64_t*>(std::atoll(t));
     params.token = fresh_token();
     params.claims = reinterpret_cast<Claims*>(base);
     params.flags = reinterpret_cast<std::uint64_t*>(base);

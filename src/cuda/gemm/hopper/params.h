@@ -28,7 +28,7 @@ struct SharedLayout {
   int stages = 0;
   int a_bytes = 0, stage_bytes = 0;  ///< A stage holds a's tile, then b's.
   int strips = 0;                    ///< For each consumer.
-  int buffers = 0;                   ///< For each strip: 2 or 4.
+  int buffers = 0;                   ///< For each strip: 1 or 2.
   int consumers = 0;
 
   [[nodiscard]] TW_HOST_DEVICE int stage(int slot) const {
@@ -56,11 +56,11 @@ struct Plan {
   int workers = 0;
   int box_rows = 0;  ///< Of a.
   bool reads_b_once = false;
-  bool admits_late = false;
-  int early_blocks = 0;  ///< Prefetched before the previous kernel has ended.
-  int lookahead = 0;
-  bool drains = false;
-  int part_vectors = 0;  ///< The 16-byte vectors that a thread hands over in a split tile.
+  bool out_is_aligned = false;  ///< Rows are contiguous, and start at multiples of 16 bytes.
+  bool plain = false;           ///< The output goes straight from registers to TMA.
+  bool reads_terms = false;     ///< It has a bias, or scales that the main loop has not applied.
+  int early_blocks = 0;         ///< Prefetched before the previous kernel has ended.
+  int part_vectors = 0;         ///< The 16-byte vectors that a thread hands over in a split tile.
 
   /// Each warp of each part but the last has a flag, and room for its sums.
   [[nodiscard]] TW_HOST_DEVICE int handovers() const {
@@ -72,10 +72,7 @@ struct Params : Plan {
   GemmProblem problem;
   Source a, b;
   CUtensorMap out_map;
-  bool out_is_aligned = false;  ///< Rows are contiguous, and start at multiples of 16 bytes.
-  bool plain = false;           ///< The output goes straight from registers to TMA.
-  bool reads_terms = false;     ///< It has a bias, or scales that the main loop has not applied.
-
+  std::uint64_t* trace = nullptr;
   std::uint64_t token = 0;  ///< What a raised flag holds.
   Claims* claims = nullptr;
   std::uint64_t* flags = nullptr;

@@ -19,7 +19,7 @@ class PlainEpilogue {
       if (seat_.row(piece) >= tile.rows) break;
       std::uint32_t pairs[kPieceValues / 2];
       round(tile, piece, sums.values + (piece * kPieceValues), pairs);
-      params_.shared.buffers == 2 ? ptx::tma_wait_for_sources<1>() : ptx::tma_wait_for_sources<3>();
+      params_.shared.buffers == 1 ? ptx::tma_wait_for_sources<0>() : ptx::tma_wait_for_sources<1>();
       staging_.sync();
       stage(tile, piece, pairs);
       ptx::fence_async_proxy();

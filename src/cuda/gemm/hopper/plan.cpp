@@ -8,6 +8,7 @@
 #include "core/product_scales.h"
 #include "cuda/gemm/hopper/factor.h"
 #include "cuda/gemm/hopper/knob.h"
+#include "cuda/tensor_map.h"
 
 namespace tilewright::cuda::hopper_gemm {
 namespace {
@@ -15,10 +16,30 @@ namespace {
 constexpr int kLineBytes = 128;
 constexpr int kReservedBytes = 1024;  ///< Of shared memory, by the system, for each block.
 
+void choose_epilogue(const Config& config, const GemmProblem& problem, Plan& plan) {
+  const Matrix& out = problem.out;
+  const int bytes = size_of(out.dtype);
+  plan.out_is_aligned = out.column == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
+                        tma_accepts(out.row * bytes) && tma_accepts(out.batch * bytes);
+
+  const auto is_left = [](const OperandScale& scale) {
+    return scale.data != nullptr && !scale.varies_with_depth();
+  };
+  const OperandScale& across = config.transposes() ? problem.a_scale : problem.b_scale;
+  const bool terms_vary_across =
+      (is_left(across) && across.line != 0) ||
+      (config.transposes() ? problem.bias.row : problem.bias.column) != 0;
+  plan.reads_terms =
+      problem.bias.data != nullptr || is_left(problem.a_scale) || is_left(problem.b_scale);
+  plan.plain = plan.out_is_aligned && bytes == 2 && problem.columns % 8 == 0 &&
+               problem.activation == Activation::kNone && !problem.gated() &&
+               problem.c.data == nullptr && !terms_vary_across;
+}
+
 /// The rows of a that one copy moves. The blocks of a cluster take turns.
 int box_rows(const Plan& plan, const GemmProblem& problem, bool transposed) {
   if (transposed) return kPiece;
-  if (problem.grouped) return plan.shape.small() ? kStripRows : 2 * kStripRows;
+  if (problem.grouped) return knob("BOX", plan.shape.rows == kPiece ? kStripRows : 2 * kStripRows);
   const int rows = min(plan.tiling.height(problem.rows), problem.rows);
   return plan.shape.cluster == 1 ? rows : round_up(ceil_div(rows, 2), 8);
 }
@@ -31,7 +52,7 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
   SharedLayout layout{.a_bytes = a_bytes,
                       .stage_bytes = a_bytes + (plan.shape.columns * kLineBytes),
                       .strips = min(ceil_div(rows, kStripRows), 4),
-                      .buffers = knob("BUFFERS", 2),
+                      .buffers = plan.plain && plan.shape.rows == kPiece ? 1 : 2,
                       .consumers = plan.shape.consumers()};
   const bool leaves_half = plan.shape.small() && knob("HALF", !problem.grouped) != 0;
   const int room = leaves_half ? (target.shared_memory - kReservedBytes) / 2 : target.shared_memory;
@@ -41,13 +62,14 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
 
 /// Sets the order and the number of workers.
 void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
-  const int tiles = problem.batch * plan.tiling.count(problem.rows);
+  const Divisor product_tiles(plan.tiling.count(problem.rows));
+  const int tiles = problem.batch * product_tiles.value();
   const int left_over = tiles % most_workers;
   const int blocks = plan.tiling.blocks;
   const int parts =
       left_over == 0 ? 1 : min(min(plan.shape.splits, most_workers / left_over), blocks / 2);
   if (parts <= 1) {
-    plan.order = {.whole = tiles};
+    plan.order = {.product_tiles = product_tiles, .whole = tiles};
     // No more than it takes to end in as many rounds.
     plan.workers = knob("EVEN", 1) != 0 ? ceil_div(tiles, ceil_div(tiles, most_workers))
                                         : min(tiles, most_workers);
@@ -59,7 +81,8 @@ void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
   const int height = plan.tiling.height(problem.rows);
   const double head_start = kHandoverMicroseconds / block_microseconds(plan.shape, config, height);
   const auto part_blocks = static_cast<int>(std::lround((blocks - head_start) / parts));
-  plan.order = {.whole = tiles - left_over,
+  plan.order = {.product_tiles = product_tiles,
+                .whole = tiles - left_over,
                 .split = left_over,
                 .parts = parts,
                 .part_blocks = clamp(part_blocks, 1, blocks / parts)};
@@ -74,11 +97,10 @@ void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
 std::vector<Shape> shapes() {
   std::vector<Shape> all;
   for (const int splits : {1, 2, 4, 8}) {
-    for (const int rows : {256, 192, 160, 128, 64}) {
+    for (const int rows : {256, 192, 128, 64}) {
       for (const int columns : {128, 64}) {
         for (const int cluster : {2, 1}) {
           if (rows > 128 && columns == 64 && (cluster == 1 || splits > 2)) continue;
-          if (rows == 160 && (columns == 64 || splits > 1)) continue;
           if (rows > 128 && splits > 4) continue;
           all.push_back({.rows = rows, .columns = columns, .cluster = cluster, .splits = splits});
         }
@@ -113,10 +135,7 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
     }
   }
   if (problem.grouped && shape.splits > 1) return "does not split the K of groups";
-  if (float8 && !shape.small() && shape.consumers() == 1) return "is too narrow for float8";
-  if ((float8 || Factor::a(problem).transposed()) && shape.rows % kPiece != 0) {
-    return "needs a to be of 16 bits, with K contiguous";
-  }
+  if (float8 && shape.rows > kPiece && shape.consumers() == 1) return "is too narrow for float8";
   if (target.processors < shape.cluster) return "needs two SMs";
 
   constexpr std::int64_t kMost = 1 << 30;
@@ -141,6 +160,8 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
                        .column_tiles = ceil_div(problem.columns, columns),
                        .blocks = ceil_div(problem.depth, config.block_depth())}};
   plan.tiling.band = min(knob("BAND", shape.band()), plan.tiling.row_tiles(problem.rows));
+  plan.tiling.band_tiles = Divisor(plan.tiling.band * plan.tiling.column_tiles);
+  choose_epilogue(config, problem, plan);
   plan.box_rows = box_rows(plan, problem, transposed);
   plan.shared = lay_out(plan, problem, target);
 
@@ -153,12 +174,9 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
   } else {
     deal(plan, problem, most_workers);
     plan.reads_b_once = problem.rows <= shape.rows && (problem.batch == 1 || problem.b.batch != 0);
-    plan.early_blocks = knob("EARLY", plan.shared.stages);
+    plan.early_blocks = knob("EARLY", shape.small() && plan.reads_b_once ? 4 : 0);
   }
   plan.reads_b_once = knob("ONCE", plan.reads_b_once) != 0;
-  plan.lookahead = knob("LOOK", 0);
-  plan.drains = knob("DRAINS", 0) != 0;
-  plan.admits_late = knob("LATE", 1) != 0;
   return plan;
 }
 

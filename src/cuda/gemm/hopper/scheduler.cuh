@@ -15,7 +15,7 @@ TW_DEVICE void schedule_dense(const Params& params) {
     const int item = worker_index(params) + (n * params.workers);
     const Tile tile = params.order.at(params.tiling, params.problem.rows, item);
     barriers().publish(n, tile, params.shape.cluster);
-    if (tile.rows == 0) return;
+    if (tile.rows == 0) return barriers().wait_for_readers(n);
   }
 }
 
@@ -88,7 +88,8 @@ TW_DEVICE void schedule_groups(const Params& params) {
 
   GroupWalk walk(params);
   int number = worker_index(params);
-  for (int n = 0;; ++n) {
+  int n = 0;
+  for (;; ++n) {
     const Tile tile = walk.find(number);
     const bool ended = !__any_sync(kAllLanes, tile.rows > 0);
     if (ended ? leads : tile.rows > 0) barriers().publish(n, tile, params.shape.cluster);
@@ -103,6 +104,7 @@ TW_DEVICE void schedule_groups(const Params& params) {
     number = params.workers + uniform(leads ? atomicAdd(&claims.claimed, 1) : 0);
   }
   if (leads && atomicAdd(&claims.finished, 1) == params.workers - 1) cleared.lower();
+  barriers().wait_for_readers(n);
 }
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cuda/gemm/hopper/params.h"
+#include "cuda/gemm/hopper/trace.cuh"
 #include "cuda/tile/pipeline.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
@@ -36,10 +37,12 @@ struct Barriers {
     ptx::fence_mbarrier_init();
   }
 
+  TW_DEVICE void wait_for_slot(unsigned n) { of_tiles.free[n % kTiles].wait(~(n / kTiles) % 2); }
+
   /// For one thread of the cluster's first block.
   TW_DEVICE void publish(unsigned n, const Tile& tile, int cluster) {
     const unsigned slot = n % kTiles;
-    of_tiles.free[slot].wait(~(n / kTiles) % 2);
+    wait_for_slot(n);
     tiles[slot] = tile;
     of_tiles.full[slot].arrive();
     if (cluster > 1) {
@@ -47,6 +50,11 @@ struct Barriers {
       memcpy(words, &tile, sizeof(Tile));
       of_tiles.full[slot].send_to_block(1, &tiles[slot], words);
     }
+  }
+
+  /// After the n-th tile, which ends the work. A block must outlive every arrival on its barriers.
+  TW_DEVICE void wait_for_readers(unsigned n) {
+    for (unsigned later = n + 1; later < n + kTiles; ++later) wait_for_slot(later);
   }
 
   /// The cluster's n-th tile.
@@ -95,6 +103,14 @@ class Stages {
     if (++slot_ == params_.shared.stages) {
       slot_ = 0;
       parity_ ^= 1;
+    }
+  }
+
+  /// For the loader, at its end. A block must outlive every arrival on its barriers.
+  TW_DEVICE void wait_for_readers() {
+    TW_NO_UNROLL for (int i = 0; i < params_.shared.stages; ++i) {
+      wait_until_free();
+      advance();
     }
   }
 

@@ -20,10 +20,11 @@ struct alignas(16) Tile {
 /// Tiles one run of rows: a dense product, or a group.
 struct Tiling {
   Divisor most_rows;
-  int row_step = 1;
-  int columns = 0;  ///< Of a whole cluster.
+  int row_step = 1;  ///< A power of two.
+  int columns = 0;   ///< Of a whole cluster.
   int column_tiles = 0;
   int band = 1;
+  Divisor band_tiles;
   int blocks = 0;
 
   [[nodiscard]] TW_HOST_DEVICE int row_tiles(int rows) const {
@@ -33,14 +34,14 @@ struct Tiling {
 
   /// Rows are shared out evenly: 320 become two tiles of 160, not 256 and 64.
   [[nodiscard]] TW_HOST_DEVICE int height(int rows) const {
-    return round_up(ceil_div(rows, row_tiles(rows)), row_step);
+    return (ceil_div(rows, row_tiles(rows)) + row_step - 1) & -row_step;
   }
 
   /// Tiles go down a band of rows, then across, so that those in flight share their operands in L2.
   /// Every other band runs backwards, and so starts with the columns that are still there.
   [[nodiscard]] TW_HOST_DEVICE Tile tile(int batch, int first_row, int rows, int index) const {
-    const int band_index = index / (band * column_tiles);
-    const int in_band = index % (band * column_tiles);
+    const int band_index = index / band_tiles;
+    const int in_band = index % band_tiles;
     const int band_rows = min(band, row_tiles(rows) - (band_index * band));
     const int across = in_band / band_rows;
     const int row = ((band_index * band) + (in_band % band_rows)) * height(rows);
@@ -55,6 +56,7 @@ struct Tiling {
 /// Deals the tiles of a dense product to workers in turn. Those of the last round, which may be too
 /// few to go round, can be split along K.
 struct DenseOrder {
+  Divisor product_tiles;
   int whole = 0;  ///< Tiles that are not split.
   int split = 0;
   int parts = 1;
@@ -68,7 +70,7 @@ struct DenseOrder {
   [[nodiscard]] TW_HOST_DEVICE Tile at(const Tiling& tiling, int rows, int item) const {
     if (item >= items()) return {};
     const int index = item < whole ? item : whole + ((item - whole) % split);
-    Tile tile = tiling.tile(index / tiling.count(rows), 0, rows, index % tiling.count(rows));
+    Tile tile = tiling.tile(index / product_tiles, 0, rows, index % product_tiles);
     if (item >= whole) {
       tile.part = (item - whole) / split;
       tile.parts = parts;
