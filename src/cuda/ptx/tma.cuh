@@ -21,6 +21,20 @@ struct Corner {
   int column = 0, second = 0, third = 0, fourth = 0, fifth = 0;
 };
 
+/// True in one lane of a whole warp. Under any other test for one lane, ptxas cannot tell that a
+/// copy has a single issuer, and wraps it in a loop.
+TW_DEVICE bool elect() {
+  int elected;
+  asm volatile(
+      "{\n"
+      ".reg .pred elected;\n"
+      "elect.sync _|elected, 0xffffffff;\n"
+      "selp.b32 %0, 1, 0, elected;\n"
+      "}"
+      : "=r"(elected));
+  return elected != 0;
+}
+
 TW_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -73,11 +87,9 @@ TW_DEVICE void tma_store(const CUtensorMap& map, Corner corner, std::uint32_t fr
 
 TW_DEVICE void tma_commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-/// Returns when all but the latest `Pending` of this thread's commits have read their shared
-/// memory.
-template <int Pending = 0>
+/// Returns when this thread's committed stores have read their shared memory.
 TW_DEVICE void tma_wait_for_sources() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 }  // namespace tilewright::ptx

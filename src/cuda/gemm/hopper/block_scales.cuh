@@ -12,11 +12,13 @@ namespace tilewright::cuda::hopper_gemm {
 template <Config C>
 class BlockScales {
  public:
-  TW_DEVICE BlockScales(const Params& params, Seat<C> seat) : params_(params), seat_(seat) {}
+  TW_DEVICE BlockScales(const Params& params, Seat<C> seat) : params_(params), seat_(seat) {
+    open_next_tile();
+  }
 
-  /// Starts the first fetch, which then has the previous tile's epilogue to land in.
-  TW_DEVICE void open(const Tile& tile) {
+  TW_DEVICE void open_next_tile() {
     const GemmProblem& problem = params_.problem;
+    const Tile& tile = barriers().wait_for_tile(tiles_++);
     last_row_ = uniform(tile.rows) - 1;
     last_block_ = uniform(tile.blocks) - 1;
     const auto start = [&](const OperandScale& scale, int line) {
@@ -29,12 +31,13 @@ class BlockScales {
     b_[0] = start(problem.b_scale, halves ? column / 2 : column);
     b_[1] = start(problem.b_scale, halves ? problem.up_column(column / 2) : column);
     fetch(0);
+    warm_up();
   }
 
   /// To the four blocks from this one on.
   TW_DEVICE void move_to(int first) {
     current_ = next_;
-    fetch(first + 4);
+    first + 4 <= last_block_ ? fetch(first + 4) : open_next_tile();
   }
 
   /// By the row's half, and by whether a run of columns is even or odd.
@@ -53,6 +56,18 @@ class BlockScales {
   struct Values {
     float a[kSlabs][2], b[2];
   };
+
+  /// Four blocks of a small tile pass sooner than a miss in L2.
+  TW_DEVICE void warm_up() const {
+    const OperandScale& a = params_.problem.a_scale;
+    const OperandScale& b = params_.problem.b_scale;
+    const int lane = ptx::fresh_lane_index();
+    const int row = min(seat_.strip_row(0, 0) + (lane / 2), last_row_);
+    const int block = min(lane % 2 == 0 ? 16 : 32, last_block_);
+    if (a.depth == 0 || b.depth == 0 || last_block_ < 4) return;
+    ptx::prefetch(a_ + (row * static_cast<int>(a.line)) + (block * static_cast<int>(a.depth)));
+    ptx::prefetch(b_[0] + (min((32 * seat_.warp) + lane, last_block_) * static_cast<int>(b.depth)));
+  }
 
   /// The host has made sure that offsets within a tile fit 32 bits.
   TW_DEVICE void fetch(int first) {
@@ -76,6 +91,7 @@ class BlockScales {
 
   const Params& params_;
   Seat<C> seat_;
+  unsigned tiles_ = 0;
   int last_row_, last_block_;
   const float* a_;
   const float* b_[2];

@@ -10,6 +10,7 @@ namespace tilewright::cuda::hopper_gemm {
 inline constexpr int kPiece = 64;
 /// The rows of a piece that one warp stores.
 inline constexpr int kStripRows = 16;
+inline constexpr int kStripBytes = kStripRows * kPiece * 2;  ///< In 16 bits.
 inline constexpr int kMaxStages = 16;
 
 enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8 };

@@ -61,6 +61,7 @@ Source Factor::prepare(int box_lines, std::byte* room, const Launch& launch) con
     repack(matrix_, matrix, batch_, lines_, depth_, launch);
   }
 
+  if (transposed() || in_halves_) box_lines = kPiece;
   std::array<TensorMapAxis, 4> axes{};
   if (transposed()) {
     axes[0] = {.size = depth_, .stride = bytes(matrix.column), .box = kPiece};
@@ -75,6 +76,7 @@ Source Factor::prepare(int box_lines, std::byte* room, const Launch& launch) con
                                  transposed() ? lines_ : depth_, axes, knob("FETCH", 128),
                                  size_of(matrix.dtype)),
           .box_lines = box_lines,
+          .line_shift = in_halves_ ? 1 : 0,
           .transposed = transposed(),
           .batched = batch_ > 1};
 }

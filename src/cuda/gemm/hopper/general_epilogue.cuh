@@ -43,7 +43,7 @@ class GeneralEpilogue {
   /// Runs of eight columns change places from row to row, which spreads them over the banks.
   [[nodiscard]] TW_DEVICE float* staged(int strip, int row, int column) const {
     const int swizzle = (row + (row >> 2)) & 3;
-    return reinterpret_cast<float*>(staging_.strip(strip)) + (row * kPiece) +
+    return reinterpret_cast<float*>(staging_.start()) + (((kStripRows * strip) + row) * kPiece) +
            (column ^ (8 * swizzle));
   }
 

@@ -20,12 +20,11 @@ namespace tilewright::cuda::hopper_gemm {
 
 template <Config C>
 TW_DEVICE void consume(const Params& params, Seat<C> seat) {
-  std::conditional_t<C.float8(), Float8Multiplier<C>, Multiplier<C>> multiplier(params, seat);
-  PlainEpilogue<C> plain(params, seat);
-  const GeneralEpilogue<C> general(params, seat);
   ptx::wait_for_predecessor();
+  std::conditional_t<C.float8(), Float8Multiplier<C>, Multiplier<C>> multiplier(params, seat);
+  const PlainEpilogue<C> plain(params, seat);
+  const GeneralEpilogue<C> general(params, seat);
   mark(params, 2, threadIdx.x == 0);
-  multiplier.expect(0);
 #ifndef NO_FIRST
   if (params.trace != nullptr && uniform(barriers().wait_for_tile(0).blocks) > 0)
     barriers().of_stages.full[0].wait(0);
@@ -41,7 +40,6 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
       Sums<C> sums;
       multiplier.run(tile, sums);
       mark(params, 8 + 2 * n, threadIdx.x == 0);
-      multiplier.expect(n + 1);
       const Handover<C> handover(params, tile, seat);
       if (uniform(tile.part + 1 < tile.parts)) {
         handover.give(sums);
@@ -52,7 +50,7 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
     }
     __syncwarp();
     mark(params, 9 + 2 * n, threadIdx.x == 0);
-    barriers().release_tile(n);
+    barriers().release_tile(n, lane_index() == 0);
   }
   ptx::tma_wait_for_sources();
   mark(params, 5, threadIdx.x == 0);
@@ -62,7 +60,7 @@ template <Config C>
 TW_DEVICE void produce(const Params& params, int warp) {
   if (warp == 0 && block_rank(params) == 0) {
     params.problem.grouped ? schedule_groups(params) : schedule_dense(params);
-  } else if (warp == 1 && lane_index() == 0) {
+  } else if (warp == 1 && ptx::elect()) {
     Loader<C>(params).run();
   }
 }

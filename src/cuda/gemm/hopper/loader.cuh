@@ -1,4 +1,5 @@
-// The one thread that keeps the stages full.
+// The one thread that keeps the stages full. A small tile's block lasts only some 300 cycles, so
+// all that can be is worked out once for a tile.
 #pragma once
 
 #include "cuda/gemm/hopper/storage.cuh"
@@ -7,21 +8,52 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
+/// The boxes of one operand that this block copies, at one block of K after another.
+template <Config C>
+class Boxes {
+ public:
+  /// They start at lines `first`, `first + step` and so on of the tile, which has `lines`.
+  TW_DEVICE Boxes(const Source& source, const Tile& tile, int line, int first, int step, int lines)
+      : source_(source),
+        batch_(source.batched ? tile.batch : 0),
+        line_(line),
+        depth_(tile.first_block * C.block_depth()),
+        first_(first),
+        step_(step),
+        lines_(lines) {}
+
+  /// Calls visit(bytes into the operand's tile, corner) on each, and moves on.
+  template <class Visit>
+  TW_DEVICE void take(Visit visit) {
+    TW_NO_UNROLL for (int offset = first_; offset < lines_; offset += step_) {
+      const int line = (line_ + offset) >> source_.line_shift;
+      visit(offset * kPanelRowBytes, ptx::Corner{.column = source_.transposed ? line : depth_,
+                                                 .second = source_.transposed ? depth_ : line,
+                                                 .fourth = batch_});
+    }
+    depth_ += C.block_depth();
+  }
+
+ private:
+  const Source& source_;
+  int batch_, line_, depth_, first_, step_, lines_;
+};
+
 template <Config C>
 class Loader {
  public:
   explicit TW_DEVICE Loader(const Params& params) : params_(params), stages_(params) {}
 
   TW_DEVICE void run() {
-    Barriers& shared = barriers();
-    if (params_.early_blocks > 0) prefetch_start(shared.wait_for_tile(0));
+    if (params_.early_blocks > 0) prefetch_start(barriers().wait_for_tile(0));
     ptx::wait_for_predecessor();
     for (unsigned n = 0;; ++n) {
-      const Tile tile = shared.wait_for_tile(n);
+      const Tile tile = barriers().wait_for_tile(n);
       if (tile.rows == 0) break;
       mark(params_, 3, n == 0);
-      load(tile);
-      shared.release_tile(n);
+      barriers().wanted.arrive(tile.blocks <= kNotice);
+      if (tile.blocks > 0) params_.shape.cluster == 1 ? load<1>(tile) : load<2>(tile);
+      barriers().release_tile(n, true);
     }
     // Only now, so that the successor's prefetches fill the gap between the two kernels.
     ptx::admit_successor();
@@ -32,63 +64,51 @@ class Loader {
  private:
   static constexpr int kNotice = 3;  ///< Blocks left to load when the next tile is asked for.
 
-  static TW_DEVICE ptx::Corner corner(const Source& source, const Tile& tile, int line, int block) {
-    const int depth = (tile.first_block + block) * C.block_depth();
-    return {.column = source.transposed ? line : depth,
-            .second = source.transposed ? depth : line,
-            .fourth = source.batched ? tile.batch : 0};
-  }
-
-  /// Calls visit(bytes into a's tile, corner) on the boxes that this block loads for its cluster.
-  template <class Visit>
-  TW_DEVICE void for_each_box_of_a(const Tile& tile, int block, Visit visit) const {
-    const int box = params_.a.box_lines;
-    TW_NO_UNROLL for (int row = block_rank(params_) * box; row < tile.rows;
-                      row += params_.shape.cluster * box) {
-      visit(row * kPanelRowBytes, corner(params_.a, tile, tile.row + row, block));
-    }
-  }
-
-  /// If gates and ups lie in two halves of b, a box takes 32 columns from each.
-  template <class Visit>
-  TW_DEVICE void for_each_box_of_b(const Tile& tile, int block, Visit visit) const {
-    const int shift = params_.problem.gate.layout == Gate::Layout::kHalves ? 1 : 0;
-    TW_NO_UNROLL for (int column = 0; column < params_.shape.columns; column += kPiece) {
-      const int line = (first_column(params_, tile) + column) >> shift;
-      visit(column * kPanelRowBytes, corner(params_.b, tile, line, block));
-    }
+  [[nodiscard]] TW_DEVICE Boxes<C> boxes_of_b(const Tile& tile) const {
+    return {params_.b,
+            tile,
+            first_column(params_, tile),
+            0,
+            params_.b.box_lines,
+            params_.shape.columns};
   }
 
   /// Memory would otherwise stand idle from the last load of one kernel to the first of the next.
   TW_DEVICE void prefetch_start(const Tile tile) const {
+    Boxes<C> b = boxes_of_b(tile);
     TW_NO_UNROLL for (int block = 0; block < min(tile.blocks, params_.early_blocks); ++block) {
-      for_each_box_of_b(tile, block,
-                        [&](int, ptx::Corner box) { ptx::tma_prefetch(params_.b.map, box); });
+      b.take([&](int, ptx::Corner box) { ptx::tma_prefetch(params_.b.map, box); });
     }
   }
 
+  /// The blocks of a cluster take the boxes of a in turn, and each copy reaches both.
+  template <int Cluster>
   TW_DEVICE void load(const Tile& tile) {
-    const int lines = round_up(tile.rows, params_.a.box_lines) + params_.shape.columns;
+    const int box = params_.a.box_lines;
+    Boxes<C> a(params_.a, tile, tile.row, Cluster == 1 ? 0 : block_rank(params_) * box,
+               Cluster * box, tile.rows);
+    Boxes<C> b = boxes_of_b(tile);
+    const int bytes = (round_up(tile.rows, box) + params_.shape.columns) * kPanelRowBytes;
     const auto b_policy =
         params_.reads_b_once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal;
-    ptx::Mbarrier& wanted = barriers().wanted;
-    wanted.arrive(tile.blocks <= kNotice);
-    TW_NO_UNROLL for (int block = 0; block < tile.blocks; ++block) {
+
+    TW_NO_UNROLL for (int left = tile.blocks; left > 0; --left) {
       stages_.wait_until_free();
       ptx::Mbarrier& full = stages_.full();
-      full.arrive_expecting(lines * kPanelRowBytes);
-      for_each_box_of_b(tile, block, [&](int offset, ptx::Corner box) {
-        ptx::tma_load(stages_.b() + offset, params_.b.map, box, full, b_policy);
+      full.arrive_expecting(bytes);
+      b.take([&](int offset, ptx::Corner corner) {
+        ptx::tma_load(stages_.b() + offset, params_.b.map, corner, full, b_policy);
       });
-      for_each_box_of_a(tile, block, [&](int offset, ptx::Corner box) {
-        if (params_.shape.cluster > 1) {
-          ptx::tma_multicast<2>(stages_.a() + offset, params_.a.map, box, full);
+      a.take([&](int offset, ptx::Corner corner) {
+        if constexpr (Cluster == 1) {
+          ptx::tma_load(stages_.a() + offset, params_.a.map, corner, full,
+                        ptx::CachePolicy::kNormal);
         } else {
-          ptx::tma_load(stages_.a() + offset, params_.a.map, box, full, ptx::CachePolicy::kNormal);
+          ptx::tma_multicast<Cluster>(stages_.a() + offset, params_.a.map, corner, full);
         }
       });
       stages_.advance();
-      wanted.arrive(tile.blocks - block == kNotice + 1);
+      barriers().wanted.arrive(left == kNotice + 1);
     }
   }
 

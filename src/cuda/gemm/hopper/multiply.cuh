@@ -14,9 +14,6 @@ class Multiplier {
   TW_DEVICE Multiplier(const Params& params, Seat<C> seat)
       : params_(params), seat_(seat), stages_(params) {}
 
-  /// There is nothing to fetch ahead of a tile.
-  TW_DEVICE void expect(unsigned /*n*/) {}
-
   /// Height and layout are part of wgmma's opcode, so each has a loop of its own.
   TW_DEVICE void run(const Tile& tile, Sums<C>& sums) {
     const int rows = uniform(tile.rows);

@@ -16,15 +16,13 @@ class Float8Multiplier {
   TW_DEVICE Float8Multiplier(const Params& params, Seat<C> seat)
       : params_(params), seat_(seat), stages_(params), scales_(params, seat) {}
 
-  /// Before each tile, and as early as may be.
-  TW_DEVICE void expect(unsigned n) { scales_.open(barriers().wait_for_tile(n)); }
-
   TW_DEVICE void run(const Tile& tile, Sums<C>& sums) {
     const bool a_is_e4m3 = params_.problem.a.dtype == DType::kFloat8E4M3;
     const bool b_is_e4m3 = params_.problem.b.dtype == DType::kFloat8E4M3;
     sums = {};
     if (seat_.row(0) >= uniform(tile.rows)) {
       stand_by(uniform(tile.blocks));
+      scales_.open_next_tile();
     } else if (a_is_e4m3) {
       b_is_e4m3 ? fit<true, true>(tile, sums) : fit<true, false>(tile, sums);
     } else {

@@ -105,7 +105,7 @@ class HopperOperator final : public Operator<GemmProblem> {
     const Workspace workspace(params, problem);
     auto* base = static_cast<std::byte*>(launch.workspace);
     params.a = Factor::a(problem).prepare(params.box_rows, base + workspace.a, launch);
-    params.b = Factor::b(problem).prepare(kPiece, base + workspace.b, launch);
+    params.b = Factor::b(problem).prepare(shape_.columns, base + workspace.b, launch);
     if (params.plain) params.out_map = describe_output(problem);
     if (const char* t = std::getenv("K_TRACE"))
       params.trace = reinterpret_cast<std::uint64_t*>(std::atoll(t));

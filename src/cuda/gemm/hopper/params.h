@@ -16,27 +16,26 @@ namespace tilewright::cuda::hopper_gemm {
 struct Source {
   CUtensorMap map;
   int box_lines = kPiece;
+  int line_shift = 0;       ///< 1 if a box takes 32 columns from the gates, and 32 from the ups.
   bool transposed = false;  ///< Lines are contiguous, and not K.
   bool batched = false;
 };
 
-/// Shared memory holds the barriers, then the stages, then each warp's staging buffers.
+/// Shared memory holds the barriers, then the stages, then each consumer's staging area.
 struct SharedLayout {
-  static constexpr int kBufferBytes = kStripRows * kPiece * 2;
   static constexpr int kBarrierBytes = 1024;
 
   int stages = 0;
   int a_bytes = 0, stage_bytes = 0;  ///< A stage holds a's tile, then b's.
-  int strips = 0;                    ///< For each consumer.
-  int buffers = 0;                   ///< For each strip: 1 or 2.
+  int staging_bytes = 0;
+  int pieces = 0;  ///< Of 16 bits, that a staging area holds: 1, 2 or 4.
   int consumers = 0;
 
   [[nodiscard]] TW_HOST_DEVICE int stage(int slot) const {
     return kBarrierBytes + (slot * stage_bytes);
   }
-  [[nodiscard]] TW_HOST_DEVICE int strip_bytes() const { return buffers * kBufferBytes; }
   [[nodiscard]] TW_HOST_DEVICE int staging(int consumer) const {
-    return stage(stages) + (consumer * strips * strip_bytes());
+    return stage(stages) + (consumer * staging_bytes);
   }
   [[nodiscard]] TW_HOST_DEVICE int bytes() const { return staging(consumers); }
 };

@@ -14,99 +14,119 @@ class PlainEpilogue {
   TW_DEVICE PlainEpilogue(const Params& params, Seat<C> seat)
       : params_(params), seat_(seat), staging_(params, seat) {}
 
-  TW_DEVICE void run(const Tile tile, const Sums<C>& sums) {
-    TW_UNROLL for (int piece = 0; piece < C.pieces(); ++piece) {
-      if (seat_.row(piece) >= tile.rows) break;
-      std::uint32_t pairs[kPieceValues / 2];
-      round(tile, piece, sums.values + (piece * kPieceValues), pairs);
-      params_.shared.buffers == 1 ? ptx::tma_wait_for_sources<0>() : ptx::tma_wait_for_sources<1>();
-      staging_.sync();
-      stage(tile, piece, pairs);
+  TW_DEVICE void run(const Tile tile, const Sums<C>& sums) const {
+    Terms terms;
+    TW_UNROLL for (int first = 0; first < C.pieces(); first += kTogether) {
+      if (seat_.row(first) >= tile.rows) break;
+      if (first == 0 || !C.transposes()) terms = terms_of(tile, first);
+      std::uint32_t pairs[kTogether * kPieceValues / 2];
+      const float* values = sums.values + (first * kPieceValues);
+      params_.problem.out.dtype == DType::kFloat16 ? round<Half>(values, terms, pairs)
+                                                   : round<BFloat16>(values, terms, pairs);
+      const int slot = first & (params_.shared.pieces - 1);
+      if (slot == 0) {
+        ptx::tma_wait_for_sources();
+        staging_.sync();
+      }
+      Piece* staged = reinterpret_cast<Piece*>(staging_.start()) + slot;
+      stage(tile, first, pairs, staged);
       ptx::fence_async_proxy();
       staging_.sync();
-      send(tile, piece);
-      buffer_ = (buffer_ + 1) & (params_.shared.buffers - 1);
+      send(tile, first, staged);
     }
   }
 
  private:
-  using Strip = SharedTile<kStripRows, kPiece>;
+  using Piece = SharedTile<kPiece, kPiece>;
+  static constexpr int kTogether = C.small ? 1 : 2;
 
-  [[nodiscard]] TW_DEVICE Strip& strip(int index) const {
-    return reinterpret_cast<Strip*>(staging_.strip(index))[buffer_];
-  }
+  /// They vary only from one of wgmma's rows to the next, and a thread has two.
+  struct Terms {
+    float factors[2], biases[2];
+  };
 
-  /// The factor and the bias vary only from one of wgmma's rows to the next, and a thread has two.
-  TW_DEVICE void round(const Tile& tile, int piece, const float* values,
-                       std::uint32_t (&pairs)[kPieceValues / 2]) const {
+  [[nodiscard]] TW_DEVICE Terms terms_of(const Tile& tile, int piece) const {
     const GemmProblem& problem = params_.problem;
-    float factors[2] = {problem.alpha, problem.alpha};
-    float biases[2] = {};
-    if (params_.reads_terms) {
-      TW_UNROLL for (int half = 0; half < 2; ++half) {
-        const int line = (kStripRows * seat_.warp) + fragment_row(ptx::fresh_lane_index(), half);
-        const int row = C.transposes() ? 0 : tile.row + min(seat_.row(piece) + line, tile.rows - 1);
-        const int column =
-            C.transposes() ? min(staging_.column(tile, piece) + line, problem.columns - 1) : 0;
-        factors[half] *= final_scale(problem.a_scale, tile.batch, row) *
-                         final_scale(problem.b_scale, tile.batch, column);
-        if (problem.bias.data != nullptr) {
-          biases[half] = load_float(problem.bias, problem.bias.offset(tile.batch, row, column));
-        }
+    Terms terms{.factors = {problem.alpha, problem.alpha}};
+    if (!params_.reads_terms) return terms;
+    TW_UNROLL for (int half = 0; half < 2; ++half) {
+      const int line = (kStripRows * seat_.warp) + fragment_row(ptx::fresh_lane_index(), half);
+      const int row = C.transposes() ? 0 : tile.row + min(seat_.row(piece) + line, tile.rows - 1);
+      const int column =
+          C.transposes() ? min(staging_.column(tile, piece) + line, problem.columns - 1) : 0;
+      terms.factors[half] *= final_scale(problem.a_scale, tile.batch, row) *
+                             final_scale(problem.b_scale, tile.batch, column);
+      if (problem.bias.data != nullptr) {
+        terms.biases[half] = load_float(problem.bias, problem.bias.offset(tile.batch, row, column));
       }
     }
-    const auto convert = [&](auto element) {
-      TW_UNROLL for (int i = 0; i < kPieceValues / 2; ++i) {
-        pairs[i] =
-            pack<decltype(element)>(fmaf(values[2 * i], factors[i % 2], biases[i % 2]),
-                                    fmaf(values[(2 * i) + 1], factors[i % 2], biases[i % 2]));
-      }
-    };
-    problem.out.dtype == DType::kFloat16 ? convert(Half{}) : convert(BFloat16{});
+    return terms;
   }
 
-  TW_DEVICE void stage(const Tile& tile, int piece, const std::uint32_t* pairs) const {
+  template <class Element, int Count>
+  static TW_DEVICE void round(const float* values, const Terms& terms,
+                              std::uint32_t (&pairs)[Count]) {
+    TW_UNROLL for (int i = 0; i < Count; ++i) {
+      const auto finish = [&](float sum) {
+        return fmaf(sum, terms.factors[i % 2], terms.biases[i % 2]);
+      };
+      pairs[i] = pack<Element>(finish(values[2 * i]), finish(values[(2 * i) + 1]));
+    }
+  }
+
+  TW_DEVICE void stage(const Tile& tile, int first, const std::uint32_t* pairs,
+                       Piece* staged) const {
     const int lane = ptx::fresh_lane_index();
-    TW_UNROLL for (int eighth = 0; eighth < 4; ++eighth) {
-      if (seat_.strip_row(piece, eighth) >= tile.rows) break;
+    const std::uint32_t address =
+        C.transposes() ? staged->address() + Piece::offset((lane & 7) + (lane >> 4 << 3),
+                                                           (16 * seat_.warp) + (lane & 8))
+                       : staged->fragment_address(kStripRows * seat_.warp);
+    TW_UNROLL for (int i = 0; i < 4 * kTogether; ++i) {
+      if (seat_.strip_row(first + (i / 4), i % 4) >= tile.rows) continue;
       if constexpr (C.transposes()) {
-        const int offset =
-            Strip::offset((lane & 7) + (lane >> 4 << 3), (16 * seat_.warp) + (lane & 8));
-        ptx::store_matrices_transposed(strip(eighth).address() + offset, pairs + (4 * eighth));
+        ptx::store_matrices_transposed(address + (i * kStripBytes), pairs + (4 * i));
       } else {
-        ptx::store_matrices(Strip::shifted(strip(seat_.warp).fragment_address(0), 16 * eighth),
-                            pairs + (4 * eighth));
+        ptx::store_matrices(Piece::shifted(address, 16 * (i % 4)) + (i / 4 * Piece::kBytes),
+                            pairs + (4 * i));
       }
     }
   }
 
-  /// TMA stops at the tensor's end, but not at a group's.
-  TW_DEVICE void send(const Tile& tile, int piece) const {
-    const GemmProblem& problem = params_.problem;
-    const int lane = ptx::fresh_lane_index();
-    const int row = staging_.row(tile, piece);
-    const int rows = tile.row + tile.rows - row;
-    const int column = staging_.column(tile, piece);
-    if (problem.grouped && rows < kStripRows) {
-      const int in_strip = lane % 8 * 8;
-      TW_NO_UNROLL for (int r = lane / 8; r < rows && column + in_strip < problem.columns; r += 4) {
-        Half* to = static_cast<Half*>(problem.out.data) +
-                   problem.out.offset(0, row + r, column + in_strip);
-        *reinterpret_cast<uint4*>(to) = strip(seat_.warp).chunk(r, in_strip);
+  TW_DEVICE void send(const Tile& tile, int first, Piece* staged) const {
+    const bool grouped = params_.problem.grouped;
+    const bool leads = ptx::elect();
+    TW_UNROLL for (int i = 0; i < kTogether; ++i) {
+      const int row = staging_.row(tile, first + i);
+      const int rows = tile.row + tile.rows - row;
+      const int column = staging_.column(tile, first + i);
+      if (rows <= 0) break;
+      if (grouped && rows < kStripRows) {
+        send_rows(staged[i], row, rows, column);
+      } else if (leads) {
+        ptx::tma_store(params_.out_map,
+                       {.column = column, .second = row, .fourth = grouped ? 0 : tile.batch},
+                       staged[i].address() + (seat_.warp * kStripBytes), ptx::CachePolicy::kNormal);
       }
-    } else if (rows > 0 && lane == 0) {
-      ptx::tma_store(params_.out_map,
-                     {.column = column, .second = row, .fourth = problem.grouped ? 0 : tile.batch},
-                     strip(seat_.warp).address(), ptx::CachePolicy::kNormal);
     }
     __syncwarp();
     ptx::tma_commit_stores();
   }
 
+  /// TMA stops at the tensor's end, but not at a group's.
+  TW_DEVICE void send_rows(Piece& staged, int row, int rows, int column) const {
+    const GemmProblem& problem = params_.problem;
+    const int lane = ptx::fresh_lane_index();
+    const int in_piece = lane % 8 * 8;
+    TW_NO_UNROLL for (int r = lane / 8; r < rows && column + in_piece < problem.columns; r += 4) {
+      Half* to =
+          static_cast<Half*>(problem.out.data) + problem.out.offset(0, row + r, column + in_piece);
+      *reinterpret_cast<uint4*>(to) = staged.chunk((kStripRows * seat_.warp) + r, in_piece);
+    }
+  }
+
   const Params& params_;
   Seat<C> seat_;
   Staging<C> staging_;
-  int buffer_ = 0;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

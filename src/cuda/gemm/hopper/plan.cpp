@@ -39,7 +39,7 @@ void choose_epilogue(const Config& config, const GemmProblem& problem, Plan& pla
 /// The rows of a that one copy moves. The blocks of a cluster take turns.
 int box_rows(const Plan& plan, const GemmProblem& problem, bool transposed) {
   if (transposed) return kPiece;
-  if (problem.grouped) return knob("BOX", plan.shape.rows == kPiece ? kStripRows : 2 * kStripRows);
+  if (problem.grouped) return plan.shape.rows / 4;
   const int rows = min(plan.tiling.height(problem.rows), problem.rows);
   return plan.shape.cluster == 1 ? rows : round_up(ceil_div(rows, 2), 8);
 }
@@ -49,10 +49,16 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
       min(problem.grouped ? plan.shape.rows : plan.tiling.height(problem.rows), problem.rows);
   // wgmma may read rows of a past these. They lie in the same stage, and their sums are dropped.
   const int a_bytes = round_up(round_up(rows, plan.box_rows), 8) * kLineBytes;
+  // The general epilogue stages one piece, in fp32. Low tiles need only some strips of a piece.
+  const bool float8 = is_fp8(problem.a.dtype);
+  const int pieces = plan.plain && plan.shape.rows == kPiece
+                         ? 1
+                         : (plan.plain && !plan.shape.small() ? knob("PIECES", 2) : 2);
+  const int strips = float8 && !plan.shape.small() ? 4 : min(ceil_div(rows, kStripRows), 4);
   SharedLayout layout{.a_bytes = a_bytes,
                       .stage_bytes = a_bytes + (plan.shape.columns * kLineBytes),
-                      .strips = min(ceil_div(rows, kStripRows), 4),
-                      .buffers = plan.plain && plan.shape.rows == kPiece ? 1 : 2,
+                      .staging_bytes = pieces * strips * kStripBytes,
+                      .pieces = pieces,
                       .consumers = plan.shape.consumers()};
   const bool leaves_half = plan.shape.small() && knob("HALF", !problem.grouped) != 0;
   const int room = leaves_half ? (target.shared_memory - kReservedBytes) / 2 : target.shared_memory;
@@ -76,7 +82,7 @@ void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
     return;
   }
 
-  const double kHandoverMicroseconds = knob("HEAD", 12) / 10.0;
+  const double kHandoverMicroseconds = knob("HEAD", 8) / 10.0;
   const Config config = config_for(plan.shape, problem);
   const int height = plan.tiling.height(problem.rows);
   const double head_start = kHandoverMicroseconds / block_microseconds(plan.shape, config, height);
@@ -170,11 +176,11 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
     const int most_tiles = plan.tiling.count(problem.rows) +
                            (min(problem.batch, problem.rows) * plan.tiling.column_tiles);
     plan.workers = min(most_tiles, most_workers);
-    plan.reads_b_once = problem.rows / problem.batch <= shape.rows / 2;
+    plan.reads_b_once = problem.rows / problem.batch < kStripRows;
   } else {
     deal(plan, problem, most_workers);
     plan.reads_b_once = problem.rows <= shape.rows && (problem.batch == 1 || problem.b.batch != 0);
-    plan.early_blocks = knob("EARLY", shape.small() && plan.reads_b_once ? 4 : 0);
+    plan.early_blocks = knob("EARLY", shape.small() && plan.reads_b_once ? 6 : 0);
   }
   plan.reads_b_once = knob("ONCE", plan.reads_b_once) != 0;
   return plan;

@@ -16,9 +16,8 @@ class Staging {
  public:
   TW_DEVICE Staging(const Params& params, Seat<C> seat) : params_(params), seat_(seat) {}
 
-  [[nodiscard]] TW_DEVICE std::byte* strip(int index) const {
-    const SharedLayout& layout = params_.shared;
-    return shared_memory() + layout.staging(seat_.consumer) + (index * layout.strip_bytes());
+  [[nodiscard]] TW_DEVICE std::byte* start() const {
+    return shared_memory() + params_.shared.staging(seat_.consumer);
   }
 
   /// Where this warp's strip of a piece starts in the product.

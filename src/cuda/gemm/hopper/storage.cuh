@@ -64,8 +64,8 @@ struct Barriers {
   }
 
   /// For each reading warp, once all its lanes are done with the tile.
-  TW_DEVICE void release_tile(unsigned n) {
-    of_tiles.free[n % kTiles].arrive_in_block(0, lane_index() == 0);
+  TW_DEVICE void release_tile(unsigned n, bool speaks) {
+    of_tiles.free[n % kTiles].arrive_in_block(0, speaks);
   }
 };
 static_assert(sizeof(Barriers) <= SharedLayout::kBarrierBytes);
