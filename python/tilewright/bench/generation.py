@@ -111,4 +111,4 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     assert profile is not None and profile.kineto_results is not None
     changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     changes.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in changes))
+    return int(max(itertools.accumulate(event.nbytes() for event in changes)))

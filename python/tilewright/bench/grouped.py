@@ -62,7 +62,7 @@ def _by_torch(problems: list[Product]) -> Contender:
     if a.is_cuda and (a.dtype != torch.bfloat16 or torch.cuda.get_device_capability()[0] < 9):
         # Otherwise it loops over the groups on the host, which no graph can capture.
         return Contender("torch", [], refusal="its kernel is only for bf16, from Hopper on")
-    return Contender("torch", [partial(torch._grouped_mm, *p.arguments) for p in problems])
+    return Contender("torch", [partial(torch._grouped_mm, p.a, p.b, p.offsets) for p in problems])
 
 
 def _prepare(shape: GroupedShape, lineup: Lineup, sets: int) -> Case:

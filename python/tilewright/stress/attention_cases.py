@@ -112,15 +112,16 @@ def packed(dice: Dice) -> Trial:
 
 def paged(dice: Dice) -> Trial:
     spec = _spec(dice)
-    lengths = _lengths(dice, spec.heads, ragged=True)
+    q_lens, kv_lens = _lengths(dice, spec.heads, ragged=True)
     problem = paged_problem(
-        *lengths,
+        q_lens,
+        kv_lens,
         spec,
         page_size=_page_size(dice),
         pool=dice.pick(*POOLS if (spec.value_dim or 0) <= spec.dim else POOLS[:-1]),
         cache_dtype=None if spec.dtype == FP32 else dice.pick(None, None, E4M3, E5M2),
         padding=dice.pick(0, 0, 3, 70),
-        **_options(dice, len(lengths[0]), spec.heads),
+        **_options(dice, len(q_lens), spec.heads),
         **_scales(dice, spec, "q", "k", "v", "out"),
     )
     return attention_trial(problem, **_destination(dice, spec))

@@ -121,9 +121,9 @@ def run_experts(layer: ExpertLayer, tokens: Sequence[int] | None, dtype: torch.d
     def project(inputs: Tensor, name: str, expert: int) -> Tensor:
         matrix = getattr(layer, f"w_{name}")[expert]
         scale, bias = (options.get(f"{name}_{part}") for part in ("scale", "bias"))
-        stored = quantized(inputs) if is_fp8(matrix.dtype) else (inputs, None)
+        stored, input_scale = quantized(inputs) if is_fp8(matrix.dtype) else (inputs, None)
         matrix = _true_values(matrix, None if scale is None else scale[expert], dtype)
-        out = _matmul(_true_values(*stored, dtype), matrix.T)
+        out = _matmul(_true_values(stored, input_scale, dtype), matrix.T)
         return out if bias is None else out + rounded(bias[expert], dtype)
 
     choices: dict[int, list[int]] = {}
@@ -150,4 +150,5 @@ def _gated(both: Tensor, options: dict[str, Any]) -> Tensor:
         gate = gate * torch.sigmoid(options.get("silu_alpha", 1.0) * gate)
     else:
         gate = ACTIVATIONS[activation](gate)
-    return gate * (up + options.get("up_offset", 0.0))
+    up_offset: float = options.get("up_offset", 0.0)
+    return gate * (up + up_offset)

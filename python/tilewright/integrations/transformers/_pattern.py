@@ -71,11 +71,9 @@ def recognise(
 
     if padding is not None:
         padding = padding[:, kv_offset : kv_offset + pattern.keys].expand(batch_size, -1)
-        falls = (padding[:, :-1] & ~padding[:, 1:]).any()
-        all_kept, ragged = torch.stack((padding.all(), falls)).tolist()
-        if all_kept:
+        if padding.all():
             padding = None
-        elif ragged or not pattern.causal:
+        elif not pattern.causal or (padding[:, :-1] > padding[:, 1:]).any():
             # Such padding has queries that still see keys, and some models use their output.
             pattern.padding = padding[:, None, None]
             return None if groupings else pattern
