@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from tilewright.bench import attention, paged, shapes
+from tilewright.bench import attention, gemm, paged, shapes
 
 WANTED = attention.DenseShape(
     name="no", heads=10, seq=1000, dim=64, causal=True, scale=0.01, dtype=torch.float16
@@ -63,6 +63,13 @@ def test_names_are_any_one_line_of_text(tmp_path):
 def test_a_flag_gives_the_same_shape():
     text = "name=no, heads=10,seq=1000,dim=64,causal=1,scale=.01,dtype=fp16"
     assert shapes.from_flag(attention.SUITE, text, 1) == WANTED
+
+
+def test_choices_may_be_in_capitals_and_names_keep_theirs():
+    shape = shapes.from_flag(
+        gemm.SUITE, "name=Up,M=1,N=2,K=3,dtype=E4M3,scales=LINE,b_order=Row", 1
+    )
+    assert (shape.name, shape.scales, shape.b_order) == ("Up", "line", "row")
 
 
 @pytest.mark.parametrize(

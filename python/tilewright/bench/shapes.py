@@ -27,6 +27,7 @@ DTYPES = {
     "e5m2": torch.float8_e5m2,
 }
 _DTYPE_SPELLINGS = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+_FREE_TEXT = ("name", "group", "versus")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -129,7 +130,8 @@ def _convert(key: str, value: object, kind: Any) -> Any:
     read, needed = _SCALARS[kind]
     try:
         if not isinstance(value, list | dict):
-            return read(str(value).strip())
+            text = str(value).strip()
+            return read(text if key in _FREE_TEXT else text.lower())
     except (ValueError, KeyError):
         pass
     raise ValueError(f"{key} is {reprlib.repr(value)}, but must be {needed}")
@@ -158,8 +160,8 @@ _SCALARS: dict[type, tuple[Callable[[str], object], str]] = {
     str: (_line, "one line of text"),
     float: (_finite, "a number"),
     int: (_count, f"a whole number from 1 to {LARGEST_NUMBER}"),
-    bool: (lambda text: _FLAGS[text.lower()], "true or false"),
-    torch.dtype: (lambda text: _DTYPE_SPELLINGS[text.lower()], f"one of {', '.join(DTYPES)}"),
+    bool: (lambda text: _FLAGS[text], "true or false"),
+    torch.dtype: (lambda text: _DTYPE_SPELLINGS[text], f"one of {', '.join(DTYPES)}"),
 }
 
 
