@@ -1,10 +1,11 @@
-// The end of a tile for every other option, type and stride. Sums go through shared memory in fp32,
-// so that each thread then has neighbouring columns, and one short loop serves the whole tile.
+// Stores a tile in any type, with any strides, or through a gate. It goes through shared memory in
+// fp32, so that each thread then has neighbouring columns, and one short loop serves the whole
+// tile.
 #pragma once
 
 #include "cuda/gemm/activation.cuh"
-#include "cuda/gemm/hopper/runs.cuh"
 #include "cuda/gemm/hopper/staging.cuh"
+#include "cuda/gemm/hopper/store_run.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -65,63 +66,29 @@ class GeneralEpilogue {
     const bool halves = problem.gate.layout == Gate::Layout::kHalves;
     const int lane = ptx::fresh_lane_index();
     const int in_piece = lane % 8 * (halves ? kRun : 2 * kRun);
-    const int first = (staging_.column(tile, piece) >> (halves ? 1 : 0)) + in_piece;
-    const int columns[2] = {first, halves ? problem.up_column(first) : first + kRun};
+    const int column = (staging_.column(tile, piece) >> (halves ? 1 : 0)) + in_piece;
     const int first_row = staging_.row(tile, piece);
     const int rows = min(tile.row + tile.rows - first_row, kStripRows);
 
-    float factors[2][kRun], biases[2][kRun] = {};
-    TW_UNROLL for (int run = 0; run < 2; ++run) {
-      TW_UNROLL for (int i = 0; i < kRun; ++i) {
-        const int column = min(columns[run] + i, problem.columns - 1);
-        factors[run][i] = problem.alpha * final_scale(problem.b_scale, tile.batch, column);
-      }
-      if (problem.bias.row == 0) load(problem.bias, tile.batch, 0, columns[run], biases[run]);
-    }
-
     TW_NO_UNROLL for (int r = lane / 8; r < rows; r += 4) {
-      const int row = first_row + r;
-      const float row_scale = final_scale(problem.a_scale, tile.batch, row);
-      float values[2][kRun];
+      alignas(16) float runs[2][kRun];
       TW_UNROLL for (int run = 0; run < 2; ++run) {
-        if (problem.bias.row != 0) load(problem.bias, tile.batch, row, 0, biases[run]);
-        float c[kRun] = {};
-        load(problem.c, tile.batch, row, columns[run], c);
-        const float4 loaded = *reinterpret_cast<const float4*>(
-            staged(seat_.warp, r, in_piece + (run * (halves ? kPiece / 2 : kRun))));
-        const float sums[kRun] = {loaded.x, loaded.y, loaded.z, loaded.w};
-        TW_UNROLL for (int i = 0; i < kRun; ++i) {
-          values[run][i] =
-              fmaf(sums[i], factors[run][i] * row_scale, biases[run][i]) + (problem.beta * c[i]);
-        }
+        const float* from = staged(seat_.warp, r, in_piece + (run * (halves ? kPiece / 2 : kRun)));
+        *reinterpret_cast<float4*>(runs[run]) = *reinterpret_cast<const float4*>(from);
       }
-      activate_and_store(tile.batch, row, first, values);
+      if (problem.gated()) {
+        float gates[kRun], ups[kRun];
+        TW_UNROLL for (int i = 0; i < kRun; ++i) {
+          gates[i] = halves ? runs[0][i] : runs[i / 2][i % 2 * 2];
+          ups[i] = halves ? runs[1][i] : runs[i / 2][(i % 2 * 2) + 1];
+        }
+        apply_gate(problem, gates, ups);
+        store(tile.batch, first_row + r, halves ? column : column / 2, gates);
+      } else {
+        store(tile.batch, first_row + r, column, runs[0]);
+        store(tile.batch, first_row + r, column + kRun, runs[1]);
+      }
     }
-  }
-
-  TW_DEVICE void activate_and_store(int batch, int row, int column,
-                                    float (&values)[2][kRun]) const {
-    const GemmProblem& problem = params_.problem;
-    if (!problem.gated()) {
-      activate(problem, reinterpret_cast<float (&)[2 * kRun]>(values));
-      store(batch, row, column, values[0]);
-      store(batch, row, column + kRun, values[1]);
-      return;
-    }
-    const bool halves = problem.gate.layout == Gate::Layout::kHalves;
-    float gates[kRun], ups[kRun];
-    TW_UNROLL for (int i = 0; i < kRun; ++i) {
-      gates[i] = halves ? values[0][i] : values[i / 2][i % 2 * 2];
-      ups[i] = halves ? values[1][i] : values[i / 2][(i % 2 * 2) + 1];
-    }
-    apply_gate(problem, gates, ups);
-    store(batch, row, halves ? column : column / 2, gates);
-  }
-
-  TW_DEVICE void load(const Matrix& from, int batch, int row, int column,
-                      float (&values)[kRun]) const {
-    if (from.data == nullptr) return;
-    load_run(from, from.offset(batch, row, column), params_.problem.columns - column, values);
   }
 
   TW_DEVICE void store(int batch, int row, int column, const float (&values)[kRun]) const {

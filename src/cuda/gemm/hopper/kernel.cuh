@@ -15,6 +15,7 @@
 #include "cuda/gemm/hopper/multiply_float8.cuh"
 #include "cuda/gemm/hopper/plain_epilogue.cuh"
 #include "cuda/gemm/hopper/scheduler.cuh"
+#include "cuda/gemm/hopper/terms.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -22,6 +23,7 @@ template <Config C>
 TW_DEVICE void consume(const Params& params, Seat<C> seat) {
   ptx::wait_for_predecessor();
   std::conditional_t<C.float8(), Float8Multiplier<C>, Multiplier<C>> multiplier(params, seat);
+  const Terms<C> terms(params, seat);
   const PlainEpilogue<C> plain(params, seat);
   const GeneralEpilogue<C> general(params, seat);
   mark(params, 2, threadIdx.x == 0);
@@ -37,6 +39,7 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
     if (uniform(tile.blocks) == 0) {
       general.clear(tile);  // Only such tiles can follow.
     } else {
+      terms.prefetch(tile);
       Sums<C> sums;
       multiplier.run(tile, sums);
       mark(params, 8 + 2 * n, threadIdx.x == 0);
@@ -45,6 +48,7 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
         handover.give(sums);
       } else {
         if (uniform(tile.parts) > 1) handover.take(sums);
+        if (params.terms == TermsBy::kOwnPass) terms.apply(tile, sums);
         params.plain ? plain.run(tile, sums) : general.run(tile, sums);
       }
     }

@@ -46,6 +46,18 @@ struct Claims {
   int claimed, finished;
 };
 
+/// The main loop applies only the scales of blocks.
+TW_HOST_DEVICE bool is_left_over(const OperandScale& scale) {
+  return scale.data != nullptr && !scale.varies_with_depth();
+}
+
+/// Who applies the scales that are left over, the bias, c and the activation.
+enum class TermsBy : std::uint8_t {
+  kNobody,         ///< There are none.
+  kPlainEpilogue,  ///< It can, if they are the same along each of wgmma's rows.
+  kOwnPass,
+};
+
 /// What can be settled without a GPU.
 struct Plan {
   Shape shape;
@@ -57,9 +69,9 @@ struct Plan {
   bool reads_b_once = false;
   bool out_is_aligned = false;  ///< Rows are contiguous, and start at multiples of 16 bytes.
   bool plain = false;           ///< The output goes straight from registers to TMA.
-  bool reads_terms = false;     ///< It has a bias, or scales that the main loop has not applied.
-  int early_blocks = 0;         ///< Prefetched before the previous kernel has ended.
-  int part_vectors = 0;         ///< The 16-byte vectors that a thread hands over in a split tile.
+  TermsBy terms = TermsBy::kNobody;
+  int early_blocks = 0;  ///< Prefetched before the previous kernel has ended.
+  int part_vectors = 0;  ///< The 16-byte vectors that a thread hands over in a split tile.
 
   /// Each warp of each part but the last has a flag, and room for its sums.
   [[nodiscard]] TW_HOST_DEVICE int handovers() const {

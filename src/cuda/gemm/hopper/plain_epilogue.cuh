@@ -15,7 +15,7 @@ class PlainEpilogue {
       : params_(params), seat_(seat), staging_(params, seat) {}
 
   TW_DEVICE void run(const Tile tile, const Sums<C>& sums) const {
-    Terms terms;
+    LineTerms terms;
     TW_UNROLL for (int first = 0; first < C.pieces(); first += kTogether) {
       if (seat_.row(first) >= tile.rows) break;
       if (first == 0 || !C.transposes()) terms = terms_of(tile, first);
@@ -41,21 +41,24 @@ class PlainEpilogue {
   static constexpr int kTogether = C.small ? 1 : 2;
 
   /// They vary only from one of wgmma's rows to the next, and a thread has two.
-  struct Terms {
+  struct LineTerms {
     float factors[2], biases[2];
   };
 
-  [[nodiscard]] TW_DEVICE Terms terms_of(const Tile& tile, int piece) const {
+  [[nodiscard]] TW_DEVICE LineTerms terms_of(const Tile& tile, int piece) const {
     const GemmProblem& problem = params_.problem;
-    Terms terms{.factors = {problem.alpha, problem.alpha}};
-    if (!params_.reads_terms) return terms;
+    const auto scale = [&](const OperandScale& of, int line) {
+      return is_left_over(of) ? of.at(tile.batch, line) : 1.0F;
+    };
+    LineTerms terms{.factors = {problem.alpha, problem.alpha}};
+    if (params_.terms == TermsBy::kOwnPass) return {.factors = {1.0F, 1.0F}};
+    if (params_.terms == TermsBy::kNobody) return terms;
     TW_UNROLL for (int half = 0; half < 2; ++half) {
       const int line = (kStripRows * seat_.warp) + fragment_row(ptx::fresh_lane_index(), half);
       const int row = C.transposes() ? 0 : tile.row + min(seat_.row(piece) + line, tile.rows - 1);
       const int column =
           C.transposes() ? min(staging_.column(tile, piece) + line, problem.columns - 1) : 0;
-      terms.factors[half] *= final_scale(problem.a_scale, tile.batch, row) *
-                             final_scale(problem.b_scale, tile.batch, column);
+      terms.factors[half] *= scale(problem.a_scale, row) * scale(problem.b_scale, column);
       if (problem.bias.data != nullptr) {
         terms.biases[half] = load_float(problem.bias, problem.bias.offset(tile.batch, row, column));
       }
@@ -64,7 +67,7 @@ class PlainEpilogue {
   }
 
   template <class Element, int Count>
-  static TW_DEVICE void round(const float* values, const Terms& terms,
+  static TW_DEVICE void round(const float* values, const LineTerms& terms,
                               std::uint32_t (&pairs)[Count]) {
     TW_UNROLL for (int i = 0; i < Count; ++i) {
       const auto finish = [&](float sum) {

@@ -22,18 +22,20 @@ void choose_epilogue(const Config& config, const GemmProblem& problem, Plan& pla
   plan.out_is_aligned = out.column == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
                         tma_accepts(out.row * bytes) && tma_accepts(out.batch * bytes);
 
-  const auto is_left = [](const OperandScale& scale) {
-    return scale.data != nullptr && !scale.varies_with_depth();
-  };
+  plan.plain = plan.out_is_aligned && bytes == 2 && problem.columns % 8 == 0 && !problem.gated();
+
   const OperandScale& across = config.transposes() ? problem.a_scale : problem.b_scale;
-  const bool terms_vary_across =
-      (is_left(across) && across.line != 0) ||
-      (config.transposes() ? problem.bias.row : problem.bias.column) != 0;
-  plan.reads_terms =
-      problem.bias.data != nullptr || is_left(problem.a_scale) || is_left(problem.b_scale);
-  plan.plain = plan.out_is_aligned && bytes == 2 && problem.columns % 8 == 0 &&
-               problem.activation == Activation::kNone && !problem.gated() &&
-               problem.c.data == nullptr && !terms_vary_across;
+  const bool vary_across = (is_left_over(across) && across.line != 0) ||
+                           (config.transposes() ? problem.bias.row : problem.bias.column) != 0;
+  const bool activates = problem.activation != Activation::kNone && !problem.gated();
+  const bool reads = problem.bias.data != nullptr || is_left_over(problem.a_scale) ||
+                     is_left_over(problem.b_scale);
+  if (vary_across || activates || problem.c.data != nullptr ||
+      (!plan.plain && (reads || problem.alpha != 1))) {
+    plan.terms = TermsBy::kOwnPass;
+  } else if (reads) {
+    plan.terms = TermsBy::kPlainEpilogue;
+  }
 }
 
 /// The rows of a that one copy moves. The blocks of a cluster take turns.

@@ -6,11 +6,6 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-/// The scale that is left to apply once the main loop has applied those of blocks.
-TW_DEVICE float final_scale(const OperandScale& scale, int batch, int line) {
-  return scale.varies_with_depth() ? 1.0F : scale.at(batch, line);
-}
-
 template <Config C>
 class Staging {
  public:

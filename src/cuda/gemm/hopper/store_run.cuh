@@ -1,4 +1,4 @@
-// Moves a few neighbouring values of a row whose type is known only at run time. `count` says how
+// Stores a few neighbouring values of a row whose type is known only at run time. `count` says how
 // many lie before the row's end.
 #pragma once
 
@@ -9,21 +9,6 @@
 namespace tilewright::cuda::hopper_gemm {
 
 inline constexpr int kRun = 4;
-
-TW_DEVICE void load_run(const Matrix& from, std::int64_t offset, int count, float (&values)[kRun]) {
-  const auto load = [&]<class Element>(const Element* data) {
-    TW_UNROLL for (int i = 0; i < kRun; ++i) {
-      if (i < count) values[i] = static_cast<float>(data[offset + (i * from.column)]);
-    }
-  };
-  if (from.dtype == DType::kFloat32) {
-    load(static_cast<const float*>(from.data));
-  } else if (from.dtype == DType::kFloat16) {
-    load(static_cast<const Half*>(from.data));
-  } else {
-    load(static_cast<const BFloat16*>(from.data));
-  }
-}
 
 TW_DEVICE void store_run(const Matrix& to, std::int64_t offset, int count, bool aligned,
                          const float (&values)[kRun]) {
