@@ -96,7 +96,8 @@ TEST(HopperGemmPlan, FitsItsBoxesIntoSharedMemory) {
         const Tile tile = plan.tiling.tile(0, 0, rows, 0);
         ASSERT_LE(round_up(tile.rows, plan.box_rows) * 128, shared.a_bytes);
         ASSERT_TRUE(tile.rows <= plan.box_rows || plan.box_rows % 8 == 0);
-        ASSERT_GE(shared.strips, min(ceil_div(tile.rows, kStripRows), 4));
+        const int strips = min(ceil_div(tile.rows, kStripRows), 4);
+        ASSERT_GE(shared.staging_bytes, strips * kStripBytes * (plan.plain ? 1 : 2));
       }
     });
   }

@@ -91,7 +91,7 @@ class HopperOperator final : public Operator<GemmProblem> {
   }
 
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
-    return hopper_gemm::cost(make_plan(shape_, problem, target), problem, target);
+    return hopper_gemm::cost(make_plan(shape_, problem, target), problem);
   }
 
   [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,

@@ -87,7 +87,7 @@ void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
   const double kHandoverMicroseconds = knob("HEAD", 8) / 10.0;
   const Config config = config_for(plan.shape, problem);
   const int height = plan.tiling.height(problem.rows);
-  const double head_start = kHandoverMicroseconds / block_microseconds(plan.shape, config, height);
+  const double head_start = kHandoverMicroseconds / dense_block_microseconds(plan, problem);
   const auto part_blocks = static_cast<int>(std::lround((blocks - head_start) / parts));
   plan.order = {.product_tiles = product_tiles,
                 .whole = tiles - left_over,

@@ -21,10 +21,10 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
 /// For a problem that the shape supports.
 Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& target);
 
-/// What an SM takes for one block of K, in a tile of this height, while the others do likewise.
-double block_microseconds(const Shape& shape, const Config& config, double rows);
+/// What an SM takes for one block of K. The plan needs no order yet.
+double dense_block_microseconds(const Plan& plan, const GemmProblem& problem);
 
 /// Estimated microseconds.
-double cost(const Plan& plan, const GemmProblem& problem, const Target& target);
+double cost(const Plan& plan, const GemmProblem& problem);
 
 }  // namespace tilewright::cuda::hopper_gemm
