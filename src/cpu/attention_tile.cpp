@@ -18,7 +18,6 @@ constexpr int kMinLanes = 4;
 constexpr int kNarrowBlockKeys = 32;
 
 /// A long running sum loses more to rounding than a BLAS does, which shows in an fp32 result.
-constexpr int kChunk = 128;
 constexpr int kExactChunk = 32;
 /// One head's keys may lie far apart, where the processor would not fetch ahead by itself.
 constexpr int kPrefetchKeys = 16;
@@ -113,9 +112,8 @@ class TileRunner {
   }
 
   void start(Panel& panel, int first_row) {
-    panel = {.rows = min(panel_rows_, tile_.rows - first_row),
-             .narrow = narrow_,
-             .chunk = p_.q.dtype == DType::kFloat32 ? kExactChunk : kChunk};
+    panel = {.rows = min(panel_rows_, tile_.rows - first_row), .narrow = narrow_};
+    if (p_.q.dtype == DType::kFloat32) panel.chunk = kExactChunk;
     panel.width = round_up(panel.rows, kernels_.lanes);
     panel.queries = scratch_ + layout_.queries + (std::ptrdiff_t{first_row} * padded(p_.dim));
     panel.sums = scratch_ + layout_.sums + (std::ptrdiff_t{first_row} * padded(p_.value_dim));

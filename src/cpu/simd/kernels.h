@@ -60,7 +60,7 @@ struct Panel {
   /// Normally `queries` and `sums` are [dim][width] too. A narrow panel would leave most lanes
   /// idle, so it stores them as [row][the block's stride], and its products run along the head dim.
   bool narrow;
-  int chunk;  ///< Otherwise a score is summed in chunks of this many terms, each from zero.
+  int chunk = 128;  ///< Otherwise a score is summed in chunks of this many terms, each from zero.
   float* queries;
   float* sums;  ///< Of exp(logit - maximum) * value.
 
