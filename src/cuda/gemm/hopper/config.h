@@ -18,7 +18,7 @@ enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8 };
 /// A compiled kernel.
 struct Config {
   Input input = Input::kBFloat16;
-  /// Tiles of at most two pieces. Two such blocks fit on an SM, so that the next launch can set
+  /// Tiles of one piece a consumer. Two such blocks fit on an SM, so that the next launch can set
   /// itself up, and prefetch its weights, while this one runs.
   bool small = false;
 
@@ -27,9 +27,9 @@ struct Config {
   /// steps of 16 and not 64. fp8 cannot: each thread would need the scales of 64 rows, not of 2.
   [[nodiscard]] constexpr bool transposes() const { return !float8(); }
   [[nodiscard]] constexpr int row_step() const { return transposes() ? kStripRows : kPiece; }
-  [[nodiscard]] constexpr int pieces() const {
-    return small ? (float8() ? 1 : 2) : 4;
-  }  ///< For each consumer.
+  [[nodiscard]] constexpr int pieces() const { return small ? 1 : 4; }  ///< For each consumer.
+  /// How many blocks before a tile's end the next tile must be known, and its scales fetched.
+  [[nodiscard]] constexpr int notice() const { return small && float8() ? 8 : 4; }
   [[nodiscard]] constexpr int element_bytes() const { return float8() ? 1 : 2; }
   [[nodiscard]] constexpr int block_depth() const { return 128 / element_bytes(); }
   /// Two warps produce, but only whole warpgroups can pass their registers on.
@@ -43,7 +43,7 @@ struct Shape {
   int cluster = 1;    ///< Blocks side by side, which share their rows of a.
   int splits = 1;     ///< The most workers that share a tile of the last, partly filled round.
 
-  [[nodiscard]] constexpr bool small() const { return rows * columns <= 2 * kPiece * kPiece; }
+  [[nodiscard]] constexpr bool small() const { return rows <= kPiece; }
   [[nodiscard]] constexpr int consumers() const { return columns / kPiece; }
   /// In tiles. A round of the largest then covers a square of the output.
   [[nodiscard]] constexpr int band() const { return 2048 / rows; }

@@ -26,12 +26,6 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
   const Terms<C> terms(params, seat);
   const PlainEpilogue<C> plain(params, seat);
   const GeneralEpilogue<C> general(params, seat);
-  mark(params, 2, threadIdx.x == 0);
-#ifndef NO_FIRST
-  if (params.trace != nullptr && uniform(barriers().wait_for_tile(0).blocks) > 0)
-    barriers().of_stages.full[0].wait(0);
-  mark(params, 4, threadIdx.x == 0);
-#endif
 
   for (unsigned n = 0;; ++n) {
     const Tile& tile = barriers().wait_for_tile(n);
@@ -42,7 +36,6 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
       terms.prefetch(tile);
       Sums<C> sums;
       multiplier.run(tile, sums);
-      mark(params, 8 + 2 * n, threadIdx.x == 0);
       const Handover<C> handover(params, tile, seat);
       if (uniform(tile.part + 1 < tile.parts)) {
         handover.give(sums);
@@ -53,11 +46,9 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
       }
     }
     __syncwarp();
-    mark(params, 9 + 2 * n, threadIdx.x == 0);
     barriers().release_tile(n, lane_index() == 0);
   }
   ptx::tma_wait_for_sources();
-  mark(params, 5, threadIdx.x == 0);
 }
 
 template <Config C>
@@ -76,7 +67,6 @@ __global__ void __launch_bounds__(Small ? 320 : 384, Small ? 2 : 1)
   const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
   const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
 
-  mark(params, 0, threadIdx.x == 0);
   if (threadIdx.x == 0) barriers().init(params.shape);
   if (threadIdx.x == 32) {
     ptx::prefetch_tensor_map(params.b.map);
@@ -84,7 +74,6 @@ __global__ void __launch_bounds__(Small ? 320 : 384, Small ? 2 : 1)
     if (params.plain) ptx::prefetch_tensor_map(params.out_map);
   }
   params.shape.cluster == 1 ? __syncthreads() : ptx::cluster_sync_after_init();
-  mark(params, 1, threadIdx.x == 0);
 
   if (warpgroup == params.shape.consumers()) {
     if constexpr (!Small) ptx::give_up_registers<40>();

@@ -50,20 +50,16 @@ class Loader {
     for (unsigned n = 0;; ++n) {
       const Tile tile = barriers().wait_for_tile(n);
       if (tile.rows == 0) break;
-      mark(params_, 3, n == 0);
-      barriers().wanted.arrive(tile.blocks <= kNotice);
+      barriers().wanted.arrive(tile.blocks < C.notice());
       if (tile.blocks > 0) params_.shape.cluster == 1 ? load<1>(tile) : load<2>(tile);
       barriers().release_tile(n, true);
     }
     // Only now, so that the successor's prefetches fill the gap between the two kernels.
     ptx::admit_successor();
-    mark(params_, 6, true);
     stages_.wait_for_readers();
   }
 
  private:
-  static constexpr int kNotice = 3;  ///< Blocks left to load when the next tile is asked for.
-
   [[nodiscard]] TW_DEVICE Boxes<C> boxes_of_b(const Tile& tile) const {
     return {params_.b,
             tile,
@@ -108,7 +104,7 @@ class Loader {
         }
       });
       stages_.advance();
-      barriers().wanted.arrive(left == kNotice + 1);
+      barriers().wanted.arrive(left == C.notice());
     }
   }
 

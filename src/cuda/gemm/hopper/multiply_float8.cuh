@@ -45,9 +45,9 @@ class Float8Multiplier {
   template <int Slabs, bool AIsE4M3, bool BIsE4M3>
   TW_DEVICE void loop(const Tile& tile, Sums<C>& sums) {
     const int blocks = uniform(tile.blocks);
-    TW_NO_UNROLL for (int first = 0; first < blocks; first += 4) {
+    TW_NO_UNROLL for (int first = 0; first < blocks; first += BlockScales<C>::kBlocks) {
       scales_.move_to(first);
-      TW_NO_UNROLL for (int turn = 0; turn < min(blocks - first, 4); ++turn) {
+      TW_NO_UNROLL for (int turn = 0; turn < min(blocks - first, BlockScales<C>::kBlocks); ++turn) {
         TW_UNROLL for (int slab = 0; slab < Slabs; ++slab) {
           // The second wait ends at once. Its branch keeps ptxas from starting one slab's product
           // before it has added up the other's, for which there are no registers.

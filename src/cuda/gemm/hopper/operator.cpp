@@ -107,8 +107,6 @@ class HopperOperator final : public Operator<GemmProblem> {
     params.a = Factor::a(problem).prepare(params.box_rows, base + workspace.a, launch);
     params.b = Factor::b(problem).prepare(shape_.columns, base + workspace.b, launch);
     if (params.plain) params.out_map = describe_output(problem);
-    if (const char* t = std::getenv("K_TRACE"))
-      params.trace = reinterpret_cast<std::uint64_t*>(std::atoll(t));
     params.token = fresh_token();
     params.claims = reinterpret_cast<Claims*>(base);
     params.flags = reinterpret_cast<std::uint64_t*>(base);

@@ -28,7 +28,6 @@ struct SharedLayout {
   int stages = 0;
   int a_bytes = 0, stage_bytes = 0;  ///< A stage holds a's tile, then b's.
   int staging_bytes = 0;
-  int pieces = 0;  ///< Of 16 bits, that a staging area holds: 1, 2 or 4.
   int consumers = 0;
 
   [[nodiscard]] TW_HOST_DEVICE int stage(int slot) const {
@@ -83,7 +82,6 @@ struct Params : Plan {
   GemmProblem problem;
   Source a, b;
   CUtensorMap out_map;
-  std::uint64_t* trace = nullptr;
   std::uint64_t token = 0;  ///< What a raised flag holds.
   Claims* claims = nullptr;
   std::uint64_t* flags = nullptr;

@@ -23,12 +23,9 @@ class PlainEpilogue {
       const float* values = sums.values + (first * kPieceValues);
       params_.problem.out.dtype == DType::kFloat16 ? round<Half>(values, terms, pairs)
                                                    : round<BFloat16>(values, terms, pairs);
-      const int slot = first & (params_.shared.pieces - 1);
-      if (slot == 0) {
-        ptx::tma_wait_for_sources();
-        staging_.sync();
-      }
-      Piece* staged = reinterpret_cast<Piece*>(staging_.start()) + slot;
+      ptx::tma_wait_for_sources();
+      staging_.sync();
+      auto* staged = reinterpret_cast<Piece*>(staging_.start());
       stage(tile, first, pairs, staged);
       ptx::fence_async_proxy();
       staging_.sync();

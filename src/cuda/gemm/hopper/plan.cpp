@@ -51,20 +51,23 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
       min(problem.grouped ? plan.shape.rows : plan.tiling.height(problem.rows), problem.rows);
   // wgmma may read rows of a past these. They lie in the same stage, and their sums are dropped.
   const int a_bytes = round_up(round_up(rows, plan.box_rows), 8) * kLineBytes;
-  // The general epilogue stages one piece, in fp32. Low tiles need only some strips of a piece.
-  const bool float8 = is_fp8(problem.a.dtype);
-  const int pieces = plan.plain && plan.shape.rows == kPiece
-                         ? 1
-                         : (plan.plain && !plan.shape.small() ? knob("PIECES", 2) : 2);
-  const int strips = float8 && !plan.shape.small() ? 4 : min(ceil_div(rows, kStripRows), 4);
-  SharedLayout layout{.a_bytes = a_bytes,
-                      .stage_bytes = a_bytes + (plan.shape.columns * kLineBytes),
-                      .staging_bytes = pieces * strips * kStripBytes,
-                      .pieces = pieces,
-                      .consumers = plan.shape.consumers()};
-  const bool leaves_half = plan.shape.small() && knob("HALF", !problem.grouped) != 0;
-  const int room = leaves_half ? (target.shared_memory - kReservedBytes) / 2 : target.shared_memory;
-  layout.stages = min((room - layout.bytes()) / layout.stage_bytes, knob("STAGES", kMaxStages));
+  // A consumer stages one piece in fp32, or up to two in 16 bits. Low tiles need only some strips.
+  const bool side_by_side = is_fp8(problem.a.dtype) && !plan.shape.small();
+  const int strips = side_by_side ? 4 : min(ceil_div(rows, kStripRows), 4);
+  SharedLayout layout{
+      .a_bytes = a_bytes,
+      .stage_bytes = a_bytes + (plan.shape.columns * kLineBytes),
+      .staging_bytes = strips * kStripBytes * (plan.plain && plan.shape.small() ? 1 : 2),
+      .consumers = plan.shape.consumers()};
+  const auto stages_in = [&](int bytes) {
+    return min((bytes - layout.bytes()) / layout.stage_bytes, knob("STAGES", kMaxStages));
+  };
+
+  // Half is left for the next launch, unless the rest is too little to cover memory's latency.
+  const int in_half = stages_in((target.shared_memory - kReservedBytes) / 2);
+  const bool leaves_half =
+      plan.shape.small() && knob("HALF", !problem.grouped && in_half >= 6) != 0;
+  layout.stages = leaves_half ? in_half : stages_in(target.shared_memory);
   return layout;
 }
 
@@ -182,7 +185,7 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
   } else {
     deal(plan, problem, most_workers);
     plan.reads_b_once = problem.rows <= shape.rows && (problem.batch == 1 || problem.b.batch != 0);
-    plan.early_blocks = knob("EARLY", shape.small() && plan.reads_b_once ? 6 : 0);
+    plan.early_blocks = knob("EARLY", plan.reads_b_once ? 8 : 0);
   }
   plan.reads_b_once = knob("ONCE", plan.reads_b_once) != 0;
   return plan;

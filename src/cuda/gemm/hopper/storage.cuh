@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "cuda/gemm/hopper/params.h"
-#include "cuda/gemm/hopper/trace.cuh"
 #include "cuda/tile/pipeline.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
