@@ -15,12 +15,17 @@ class Tuning : public ::testing::Test {
  protected:
   void TearDown() override { install_tuning({}); }
 
-  static constexpr GemmShape kShape{
-      .m = 24, .n = 40, .k = 1100, .a = kFloat32, .b = kFloat32, .out = kFloat32};
+  static constexpr GemmShape kShape{.m = 24,
+                                    .n = 40,
+                                    .k = 1100,
+                                    .b_column_major = true,
+                                    .a = kFloat32,
+                                    .b = kFloat32,
+                                    .out = kFloat32};
 
   GemmArguments product(std::int64_t m = kShape.m, DType dtype = kFloat32) {
     return {.a = t.normal(dtype, {m, kShape.k}),
-            .b = t.normal(dtype, {kShape.k, kShape.n}),
+            .b = t.normal(dtype, {kShape.n, kShape.k}).transposed(0, 1),
             .out = t.poisoned(dtype, {m, kShape.n})};
   }
 
@@ -58,7 +63,7 @@ TEST_F(Tuning, APlainCallRunsTheWinnerUntilItIsRemoved) {
 
 TEST_F(Tuning, AnotherSizeTypeLayoutOrAlignmentIsAMiss) {
   std::vector others{product(kShape.m + 1), product(kShape.m, kFloat16), product(), product()};
-  others[2].b = t.normal(kFloat32, {kShape.n, kShape.k}).transposed(0, 1);
+  others[2].b = t.normal(kFloat32, {kShape.k, kShape.n});
   others[3].a = narrowed(t.normal(kFloat32, {kShape.m, kShape.k + 4}), 1, 1, kShape.k);
   const std::vector entries{unlikely(kShape, product())};
   install_tuning(entries);
