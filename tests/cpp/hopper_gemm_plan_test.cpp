@@ -9,6 +9,7 @@
 #if TILEWRIGHT_WITH_CUDA
 #include "cuda/gemm/hopper/factor.h"
 #include "cuda/gemm/hopper/plan.h"
+#include "cuda/gemm/hopper/shapes.h"
 
 namespace tilewright::cuda::hopper_gemm {
 namespace {

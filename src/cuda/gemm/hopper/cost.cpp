@@ -1,132 +1,156 @@
-// The cost model. A product takes about as long as the worst of four things: one SM's chain of
-// tiles, L2, memory, and the energy that the power limit allows. The constants are microseconds,
-// fitted to the times of every operator on an H100; docs/gemm.md says how to check them.
+// The cost model. Between its start and its tail, a product takes about as long as the worst of
+// four things: one SM's chain of tiles, L2, memory, and the energy that the power limit allows.
+// The constants are microseconds, fitted to every operator's time on some 150 problems on an H100.
+#include "cuda/gemm/hopper/cost.h"
+
 #include <algorithm>
 #include <cmath>
+#include <initializer_list>
 
-#include "cuda/gemm/hopper/plan.h"
+#include "core/argument.h"
 
 namespace tilewright::cuda::hopper_gemm {
 namespace {
 
-/// What differs between 16-bit and fp8 operands. A value is one of the output's, over one block.
+/// What depends on the operands' type. A value is one of the output's, over one block of K.
 struct Rates {
-  double value;   ///< On one SM.
-  double energy;  ///< Of a value, as the whole card's time at its power limit.
-  double block;   ///< The least that a block takes.
+  double value;       ///< On one SM.
+  double extra_rows;  ///< Reading b from shared memory costs as much as this many more rows.
+  double energy;      ///< Of a value, as the whole card's time at its power limit.
+  double block;       ///< The least that a block takes.
 };
 
-constexpr Rates kHalf{.value = 1.5e-5, .energy = 1.1e-7, .block = 0.066};
-constexpr Rates kFloat8{.value = 1.9e-5, .energy = 1.6e-7, .block = 0.18};
+constexpr Rates kHalf{.value = 1.8e-5, .extra_rows = 23, .energy = 1.2e-7, .block = 0.18};
+constexpr Rates kFloat8{.value = 2.2e-5, .extra_rows = 12, .energy = 1.4e-7, .block = 0.25};
 
-constexpr double kStart = 2.2;
-constexpr double kLateStart = 0.3;  ///< A large block cannot start beside its predecessor.
-constexpr double kPairStart = 0.12;
-constexpr double kLatency = 1.1;  ///< From freeing a stage until it is full.
-constexpr double kPairLatency = 0.026;
+constexpr double kStart = 0.68;
+constexpr double kLateStart = 0.6;  ///< If its blocks do not fit beside those of a like launch.
+constexpr double kPairStart = 0.49;
+constexpr double kLatency = 1.3;  ///< From freeing a stage until it is full.
 constexpr double kTileEnd = 0.7;
-constexpr double kValueOut = 4e-5;
-constexpr double kHandover = 0.8;
-constexpr double kValueHanded = 6.7e-5;
+constexpr double kValueStored = 7e-5;
+constexpr double kHandover = 0.86;
+constexpr double kPartHanded = 0.36;
+constexpr double kValueHanded = 4.8e-5;
+constexpr double kByte = 3.3e-7;  ///< From or to memory.
 
 // A line is 128 bytes of a stage.
-constexpr double kLineToSm = 0.001;
-constexpr double kLineFromL2 = 8.8e-6;
-constexpr double kLineEnergy = 4.4e-6;
-constexpr double kByte = 3.4e-7;  ///< From or to memory.
+constexpr double kLineToSm = 0.00075;
+constexpr double kLineToPair = 0.0013;
+constexpr double kLineFromL2 = 8.5e-6;
+constexpr double kLineEnergy = 4.5e-6;
 
 /// Limits that lie close together get in each other's way, so this is a little above the greatest.
-double soft_maximum(double a, double b, double c, double d) {
-  const auto fourth = [](double x) { return x * x * x * x; };
-  return std::sqrt(std::sqrt(fourth(a) + fourth(b) + fourth(c) + fourth(d)));
+double soft_maximum(std::initializer_list<double> limits) {
+  const auto square = [](double x) { return x * x; };
+  double sum = 0;
+  for (const double limit : limits) sum += square(square(square(limit)));
+  return std::sqrt(std::sqrt(std::sqrt(sum)));
 }
 
-/// A problem's tiles, on average.
-struct Load {
-  double row_tiles;
-  double products;  ///< Whose b is read.
-  double rows;      ///< That a tile multiplies.
-  double loaded_rows;
-};
-
-Load dense_load(const Plan& plan, const GemmProblem& problem) {
-  const int height = plan.tiling.height(problem.rows);
-  return {.row_tiles = 1.0 * problem.batch * plan.tiling.row_tiles(problem.rows),
-          .products = problem.b.batch == 0 ? 1.0 : problem.batch,
-          .rows = 1.0 * height,
-          .loaded_rows = 1.0 * min(height, problem.rows)};
-}
-
-/// The offsets are on the device, so this takes rows to fall into groups at random.
-Load grouped_load(const Plan& plan, const GemmProblem& problem) {
-  const double groups = -problem.batch * std::expm1(-1.0 * problem.rows / problem.batch);
-  const double most = plan.shape.rows;
-  const double fill = problem.rows / groups / most;
-  const double row_tiles = groups * std::max(1.0, fill + 0.5);
-  const auto padded = [&](int step) {
-    return std::clamp((problem.rows / row_tiles) + (step / 2.0), 1.0 * step, most);
-  };
-  return {.row_tiles = row_tiles,
-          .products = groups,
-          .rows = padded(plan.tiling.row_step),
-          .loaded_rows = padded(plan.box_rows)};
-}
-
-/// The values of a tile that its slowest consumer answers for.
-double paced_values(const Plan& plan, const GemmProblem& problem, const Load& load) {
-  const Config config = config_for(plan.shape, problem);
-  if (config.transposes() || config.small) return load.rows * plan.shape.columns;
-  const double rows =
-      problem.grouped ? std::clamp(load.rows + 32, 128.0, 256.0) : std::ceil(load.rows / 128) * 128;
-  return rows * plan.shape.columns;
-}
-
-const Rates& rates_of(const GemmProblem& problem) {
-  return size_of(problem.a.dtype) == 1 ? kFloat8 : kHalf;
-}
-
-double block_time(const Plan& plan, const GemmProblem& problem, const Load& load) {
-  return soft_maximum(
-      paced_values(plan, problem, load) * rates_of(problem).value, rates_of(problem).block,
-      (load.loaded_rows + plan.shape.columns) * kLineToSm,
-      (kLatency + (plan.shape.cluster > 1 ? kPairLatency : 0)) / plan.shared.stages);
-}
-
-double chain_time(const Plan& plan, const GemmProblem& problem, const Load& load) {
-  const double values = paced_values(plan, problem, load);
-  const double main_loop = plan.tiling.blocks * block_time(plan, problem, load);
-  const double end = kTileEnd + (values * kValueOut);
-  if (problem.grouped) {
-    const double rounds = load.row_tiles * plan.tiling.column_tiles / plan.workers;
-    return (rounds > 0.9 ? rounds + 0.5 : 1) * (main_loop + end);
+class Estimate {
+ public:
+  Estimate(const Plan& plan, const GemmProblem& problem)
+      : plan_(plan), shape_(plan.shape), problem_(problem), float8_(is_fp8(problem.a.dtype)) {
+    problem.grouped ? guess_groups() : count_tiles();
   }
-  const DenseOrder& order = plan.order;
-  const double whole = ceil_div(order.whole, plan.workers) * (main_loop + end);
-  if (order.split == 0) return whole;
-  return whole + (main_loop / order.parts) + end + kHandover +
-         (values * order.parts * kValueHanded);
-}
+
+  [[nodiscard]] double block() const {
+    return soft_maximum({(paced_rows() + rates().extra_rows) * shape_.columns * rates().value,
+                         rates().block,
+                         (loaded_rows_ + shape_.columns) * (paired() ? kLineToPair : kLineToSm),
+                         kLatency / plan_.shared.stages});
+  }
+
+  [[nodiscard]] double total(const Target& target) const {
+    const double blocks = tiles() * shape_.cluster * plan_.tiling.blocks;
+    const double lines = blocks * ((loaded_rows_ / shape_.cluster) + shape_.columns);
+    const double energy =
+        (blocks * rows_ * shape_.columns * rates().energy) + (lines * kLineEnergy);
+    const int most_workers = target.processors / shape_.cluster;
+    const double workers = problem_.grouped ? tiles() : plan_.workers;
+    const bool fits_twice = 2 * workers <= most_workers ||
+                            (shape_.small() && 2 * plan_.shared.bytes() < target.shared_memory);
+    return kStart + (fits_twice ? 0 : kLateStart) + (paired() ? kPairStart : 0) +
+           soft_maximum({chain(most_workers), lines * kLineFromL2, bytes() * kByte, energy}) +
+           tail();
+  }
+
+ private:
+  void count_tiles() {
+    const int height = plan_.tiling.height(problem_.rows);
+    row_tiles_ = 1.0 * problem_.batch * plan_.tiling.row_tiles(problem_.rows);
+    matrices_ = problem_.b.batch == 0 ? 1 : problem_.batch;
+    rows_ = height;
+    loaded_rows_ = min(height, problem_.rows);
+  }
+
+  /// The offsets are on the device, so this takes rows to fall into groups at random.
+  void guess_groups() {
+    const double rows = problem_.rows;
+    const double most = shape_.rows;
+    matrices_ = -problem_.batch * std::expm1(-rows / problem_.batch);
+    row_tiles_ = std::max(matrices_, (rows / most) + (matrices_ / 2));
+    const auto padded = [&](double step) {
+      return std::clamp((rows / row_tiles_) + (step / 2), step, most);
+    };
+    rows_ = padded(plan_.tiling.row_step);
+    loaded_rows_ = padded(plan_.box_rows);
+  }
+
+  [[nodiscard]] const Rates& rates() const { return float8_ ? kFloat8 : kHalf; }
+  [[nodiscard]] bool paired() const { return shape_.cluster > 1; }
+  [[nodiscard]] double tiles() const { return row_tiles_ * plan_.tiling.column_tiles; }
+
+  /// Large fp8 tiles give their consumers 64 rows in turn, and gain only half from an odd number.
+  [[nodiscard]] double paced_rows() const {
+    if (!float8_ || shape_.small()) return rows_;
+    return std::max(128.0, (rows_ + (std::ceil(rows_ / 128) * 128)) / 2);
+  }
+
+  [[nodiscard]] double bytes() const {
+    const double rows = 1.0 * problem_.rows * (problem_.grouped ? 1 : problem_.batch);
+    return ((rows + (matrices_ * problem_.columns)) * problem_.depth * size_of(problem_.a.dtype)) +
+           (rows * problem_.out_columns() * size_of(problem_.out.dtype));
+  }
+
+  [[nodiscard]] double epilogue() const {
+    return kTileEnd + (paced_rows() * shape_.columns * kValueStored);
+  }
+
+  /// Up to the end of the last main loop.
+  [[nodiscard]] double chain(double most_workers) const {
+    const double main_loop = plan_.tiling.blocks * block();
+    const DenseOrder& order = plan_.order;
+    double rounds = ceil_div(order.whole, plan_.workers);
+    if (problem_.grouped) rounds = tiles() > 0.9 * most_workers ? (tiles() / most_workers) + 1 : 1;
+    const double whole = rounds * (main_loop + epilogue());
+    return order.split > 0 ? whole + (main_loop / order.parts) : whole - epilogue();
+  }
+
+  [[nodiscard]] double tail() const {
+    const double part = kPartHanded + (paced_rows() * shape_.columns * kValueHanded);
+    const int others = plan_.order.parts - 1;
+    return epilogue() + (others > 0 ? kHandover + (others * part) : 0);
+  }
+
+  const Plan& plan_;
+  const Shape& shape_;
+  const GemmProblem& problem_;
+  bool float8_;
+  double row_tiles_ = 0;
+  double matrices_ = 0;                ///< Of b, that are read.
+  double rows_ = 0, loaded_rows_ = 0;  ///< In a tile, on average.
+};
 
 }  // namespace
 
-double dense_block_microseconds(const Plan& plan, const GemmProblem& problem) {
-  return block_time(plan, problem, dense_load(plan, problem));
+double block_microseconds(const Plan& plan, const GemmProblem& problem) {
+  return Estimate(plan, problem).block();
 }
 
-double cost(const Plan& plan, const GemmProblem& problem) {
-  const Shape& shape = plan.shape;
-  const Load load = problem.grouped ? grouped_load(plan, problem) : dense_load(plan, problem);
-  const double blocks =
-      load.row_tiles * plan.tiling.column_tiles * shape.cluster * plan.tiling.blocks;
-  const double lines = blocks * ((load.loaded_rows / shape.cluster) + shape.columns);
-  const double rows = 1.0 * problem.rows * (problem.grouped ? 1 : problem.batch);
-  const double bytes =
-      ((rows + (load.products * problem.columns)) * problem.depth * size_of(problem.a.dtype)) +
-      (rows * problem.out_columns() * size_of(problem.out.dtype));
-  const double energy =
-      (blocks * load.rows * shape.columns * rates_of(problem).energy) + (lines * kLineEnergy);
-  return kStart + (shape.small() ? 0 : kLateStart) + (shape.cluster > 1 ? kPairStart : 0) +
-         soft_maximum(chain_time(plan, problem, load), lines * kLineFromL2, bytes * kByte, energy);
+double cost(const Plan& plan, const GemmProblem& problem, const Target& target) {
+  return Estimate(plan, problem).total(target);
 }
 
 }  // namespace tilewright::cuda::hopper_gemm

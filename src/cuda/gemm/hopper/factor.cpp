@@ -1,8 +1,8 @@
 #include "cuda/gemm/hopper/factor.h"
 
 #include <array>
+#include <utility>
 
-#include "cuda/gemm/hopper/knob.h"
 #include "cuda/gemm/repack.h"
 #include "cuda/tensor_map.h"
 
@@ -73,7 +73,7 @@ Source Factor::prepare(int box_lines, std::byte* room, const Launch& launch) con
   }
   axes[2] = {.size = batch_, .stride = bytes(matrix.batch)};
   return {.map = make_tensor_map(reinterpret_cast<std::uintptr_t>(matrix.data),
-                                 transposed() ? lines_ : depth_, axes, knob("FETCH", 128),
+                                 transposed() ? lines_ : depth_, axes, /*fetched_bytes=*/128,
                                  size_of(matrix.dtype)),
           .box_lines = box_lines,
           .line_shift = in_halves_ ? 1 : 0,

@@ -4,9 +4,11 @@
 #include <random>
 #include <string>
 
+#include "cuda/gemm/hopper/cost.h"
 #include "cuda/gemm/hopper/factor.h"
 #include "cuda/gemm/hopper/kernels.h"
 #include "cuda/gemm/hopper/plan.h"
+#include "cuda/gemm/hopper/shapes.h"
 #include "cuda/gemm/operators.h"
 #include "cuda/runtime.h"
 #include "cuda/tensor_map.h"
@@ -91,7 +93,7 @@ class HopperOperator final : public Operator<GemmProblem> {
   }
 
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
-    return hopper_gemm::cost(make_plan(shape_, problem, target), problem);
+    return hopper_gemm::cost(make_plan(shape_, problem, target), problem, target);
   }
 
   [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,

@@ -2,12 +2,11 @@
 
 #include <cmath>
 #include <cstdint>
-#include <limits>
 
 #include "core/argument.h"
-#include "core/product_scales.h"
+#include "cuda/gemm/hopper/cost.h"
 #include "cuda/gemm/hopper/factor.h"
-#include "cuda/gemm/hopper/knob.h"
+#include "cuda/gemm/hopper/shapes.h"
 #include "cuda/tensor_map.h"
 
 namespace tilewright::cuda::hopper_gemm {
@@ -15,6 +14,8 @@ namespace {
 
 constexpr int kLineBytes = 128;
 constexpr int kReservedBytes = 1024;  ///< Of shared memory, by the system, for each block.
+constexpr int kEarlyBlocks = 8;
+constexpr double kHandoverMicroseconds = 0.8;
 
 void choose_epilogue(const Config& config, const GemmProblem& problem, Plan& plan) {
   const Matrix& out = problem.out;
@@ -60,13 +61,12 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
       .staging_bytes = strips * kStripBytes * (plan.plain && plan.shape.small() ? 1 : 2),
       .consumers = plan.shape.consumers()};
   const auto stages_in = [&](int bytes) {
-    return min((bytes - layout.bytes()) / layout.stage_bytes, knob("STAGES", kMaxStages));
+    return min((bytes - layout.bytes()) / layout.stage_bytes, kMaxStages);
   };
 
   // Half is left for the next launch, unless the rest is too little to cover memory's latency.
   const int in_half = stages_in((target.shared_memory - kReservedBytes) / 2);
-  const bool leaves_half =
-      plan.shape.small() && knob("HALF", !problem.grouped && in_half >= 6) != 0;
+  const bool leaves_half = plan.shape.small() && !problem.grouped && in_half >= 6;
   layout.stages = leaves_half ? in_half : stages_in(target.shared_memory);
   return layout;
 }
@@ -82,15 +82,13 @@ void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
   if (parts <= 1) {
     plan.order = {.product_tiles = product_tiles, .whole = tiles};
     // No more than it takes to end in as many rounds.
-    plan.workers = knob("EVEN", 1) != 0 ? ceil_div(tiles, ceil_div(tiles, most_workers))
-                                        : min(tiles, most_workers);
+    plan.workers = ceil_div(tiles, ceil_div(tiles, most_workers));
     return;
   }
 
-  const double kHandoverMicroseconds = knob("HEAD", 8) / 10.0;
   const Config config = config_for(plan.shape, problem);
   const int height = plan.tiling.height(problem.rows);
-  const double head_start = kHandoverMicroseconds / dense_block_microseconds(plan, problem);
+  const double head_start = kHandoverMicroseconds / block_microseconds(plan, problem);
   const auto part_blocks = static_cast<int>(std::lround((blocks - head_start) / parts));
   plan.order = {.product_tiles = product_tiles,
                 .whole = tiles - left_over,
@@ -105,61 +103,6 @@ void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
 
 }  // namespace
 
-std::vector<Shape> shapes() {
-  std::vector<Shape> all;
-  for (const int splits : {1, 2, 4, 8}) {
-    for (const int rows : {256, 192, 128, 64}) {
-      for (const int columns : {128, 64}) {
-        for (const int cluster : {2, 1}) {
-          if (rows > 128 && columns == 64 && (cluster == 1 || splits > 2)) continue;
-          if (rows > 128 && splits > 4) continue;
-          all.push_back({.rows = rows, .columns = columns, .cluster = cluster, .splits = splits});
-        }
-      }
-    }
-  }
-  return all;
-}
-
-Config config_for(const Shape& shape, const GemmProblem& problem) {
-  const Input half = problem.a.dtype == DType::kFloat16 ? Input::kFloat16 : Input::kBFloat16;
-  return {.input = is_fp8(problem.a.dtype) ? Input::kFloat8 : half, .small = shape.small()};
-}
-
-std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target) {
-  const bool float8 = is_fp8(problem.a.dtype);
-  if (!float8 && size_of(problem.a.dtype) != 2) return "takes float16, bfloat16 or float8 operands";
-  if (problem.depth == 0) return "needs K above 0";
-  const bool halves = problem.gate.layout == Gate::Layout::kHalves;
-  if (Factor::b(problem).transposed()) {
-    if (float8) return "needs float8 weights to have K contiguous";
-    if (halves) return "needs gated weights to be interleaved, or to have K contiguous";
-  }
-  if (halves && problem.b_scale.varies_with_depth() && problem.out_columns() % kPiece != 0) {
-    return "needs block-scaled gates to come in multiples of 64";
-  }
-  for (const OperandScale& scale : {problem.a_scale, problem.b_scale}) {
-    const std::int64_t reach = (std::abs(scale.line) * (scale.line_shift == 0 ? shape.rows : 0)) +
-                               (std::abs(scale.depth) * scale_blocks(problem.depth));
-    if (scale.varies_with_depth() && reach > std::numeric_limits<int>::max()) {
-      return "needs a tile's scales to lie within 2^31 elements";
-    }
-  }
-  if (problem.grouped && shape.splits > 1) return "does not split the K of groups";
-  if (float8 && shape.rows > kPiece && shape.consumers() == 1) return "is too narrow for float8";
-  if (target.processors < shape.cluster) return "needs two SMs";
-
-  constexpr std::int64_t kMost = 1 << 30;
-  const std::int64_t row_tiles = ceil_div<std::int64_t>(problem.rows, shape.rows);
-  const std::int64_t all_row_tiles =
-      problem.grouped ? row_tiles + problem.batch : row_tiles * problem.batch;
-  if (max(max(problem.rows, problem.columns), problem.depth) > 2 * kMost - 1024 ||
-      all_row_tiles > kMost / ceil_div<std::int64_t>(problem.columns, shape.columns)) {
-    return "takes at most 2^30 tiles, and sizes up to 2^31 - 1024";
-  }
-  return {};
-}
-
 Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& target) {
   const Config config = config_for(shape, problem);
   const bool transposed = Factor::a(problem).transposed();
@@ -170,7 +113,7 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
                        .columns = columns,
                        .column_tiles = ceil_div(problem.columns, columns),
                        .blocks = ceil_div(problem.depth, config.block_depth())}};
-  plan.tiling.band = min(knob("BAND", shape.band()), plan.tiling.row_tiles(problem.rows));
+  plan.tiling.band = min(shape.band(), plan.tiling.row_tiles(problem.rows));
   plan.tiling.band_tiles = Divisor(plan.tiling.band * plan.tiling.column_tiles);
   choose_epilogue(config, problem, plan);
   plan.box_rows = box_rows(plan, problem, transposed);
@@ -185,9 +128,8 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
   } else {
     deal(plan, problem, most_workers);
     plan.reads_b_once = problem.rows <= shape.rows && (problem.batch == 1 || problem.b.batch != 0);
-    plan.early_blocks = knob("EARLY", plan.reads_b_once ? 8 : 0);
+    plan.early_blocks = plan.reads_b_once ? kEarlyBlocks : 0;
   }
-  plan.reads_b_once = knob("ONCE", plan.reads_b_once) != 0;
   return plan;
 }
 

@@ -1,0 +1,67 @@
+#include "cuda/gemm/hopper/shapes.h"
+
+#include <cstdint>
+#include <cstdlib>
+#include <limits>
+
+#include "core/argument.h"
+#include "core/product_scales.h"
+#include "cuda/gemm/hopper/factor.h"
+
+namespace tilewright::cuda::hopper_gemm {
+
+std::vector<Shape> shapes() {
+  std::vector<Shape> all;
+  for (const int splits : {1, 2, 4, 8}) {
+    for (const int rows : {64, 128, 192, 256}) {
+      for (const int columns : {128, 64}) {
+        if (rows > 128 && (columns == 64 || splits > 4)) continue;  // These never win.
+        for (const int cluster : {1, 2}) {
+          all.push_back({.rows = rows, .columns = columns, .cluster = cluster, .splits = splits});
+        }
+      }
+    }
+  }
+  return all;
+}
+
+Config config_for(const Shape& shape, const GemmProblem& problem) {
+  const Input half = problem.a.dtype == DType::kFloat16 ? Input::kFloat16 : Input::kBFloat16;
+  return {.input = is_fp8(problem.a.dtype) ? Input::kFloat8 : half, .small = shape.small()};
+}
+
+std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target) {
+  const bool float8 = is_fp8(problem.a.dtype);
+  if (!float8 && size_of(problem.a.dtype) != 2) return "takes float16, bfloat16 or float8 operands";
+  if (problem.depth == 0) return "needs K above 0";
+  const bool halves = problem.gate.layout == Gate::Layout::kHalves;
+  if (Factor::b(problem).transposed()) {
+    if (float8) return "needs float8 weights to have K contiguous";
+    if (halves) return "needs gated weights to be interleaved, or to have K contiguous";
+  }
+  if (halves && problem.b_scale.varies_with_depth() && problem.out_columns() % kPiece != 0) {
+    return "needs block-scaled gates to come in multiples of 64";
+  }
+  for (const OperandScale& scale : {problem.a_scale, problem.b_scale}) {
+    const std::int64_t reach = (std::abs(scale.line) * (scale.line_shift == 0 ? shape.rows : 0)) +
+                               (std::abs(scale.depth) * scale_blocks(problem.depth));
+    if (scale.varies_with_depth() && reach > std::numeric_limits<int>::max()) {
+      return "needs a tile's scales to lie within 2^31 elements";
+    }
+  }
+  if (problem.grouped && shape.splits > 1) return "does not split the K of groups";
+  if (float8 && shape.rows > kPiece && shape.consumers() == 1) return "is too narrow for float8";
+  if (target.processors < shape.cluster) return "needs two SMs";
+
+  constexpr std::int64_t kMost = 1 << 30;
+  const std::int64_t row_tiles = ceil_div<std::int64_t>(problem.rows, shape.rows);
+  const std::int64_t all_row_tiles =
+      problem.grouped ? row_tiles + problem.batch : row_tiles * problem.batch;
+  if (max(max(problem.rows, problem.columns), problem.depth) > 2 * kMost - 1024 ||
+      all_row_tiles > kMost / ceil_div<std::int64_t>(problem.columns, shape.columns)) {
+    return "takes at most 2^30 tiles, and sizes up to 2^31 - 1024";
+  }
+  return {};
+}
+
+}  // namespace tilewright::cuda::hopper_gemm

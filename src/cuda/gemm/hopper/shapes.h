@@ -1,0 +1,22 @@
+// The Hopper products that can be chosen, and what each supports.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "core/gemm_problem.h"
+#include "core/operator.h"
+#include "cuda/gemm/hopper/config.h"
+
+namespace tilewright::cuda::hopper_gemm {
+
+/// One for each operator. Where two come to the same plan, the earlier is the plainer.
+std::vector<Shape> shapes();
+
+/// An empty view, or the reason why the shape cannot run the problem.
+std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target);
+
+/// The kernel that runs it.
+Config config_for(const Shape& shape, const GemmProblem& problem);
+
+}  // namespace tilewright::cuda::hopper_gemm
