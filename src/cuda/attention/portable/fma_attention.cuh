@@ -94,6 +94,7 @@ class FmaAttention {
 
  private:
   static constexpr int kPatch = 4;
+  static constexpr int kRun = 16;
   static constexpr int kRowLanes = kSide / kPatch;  ///< The lanes that share a row.
   static constexpr int kSquares = kWidestSlice / kSide;
   using Patch = float[kPatch][kPatch];
@@ -134,13 +135,19 @@ class FmaAttention {
     });
   }
 
-  /// Adds left x right, or left x the transpose of right. Summing each square apart keeps the
+  /// Adds left x right, or left x the transpose of right. Summing short runs apart keeps the
   /// rounding error of a long row small.
   template <bool Transposed>
   TW_DEVICE void add_product(Patch& total) const {
     if (own_row(0) >= tile_.rows) return;
+    TW_NO_UNROLL for (int first = 0; first < kSide; first += kRun)
+        add_run<Transposed>(first, total);
+  }
+
+  template <bool Transposed>
+  TW_DEVICE void add_run(int first, Patch& total) const {
     Patch sum{};
-    TW_NO_UNROLL for (int inner = 0; inner < kSide; inner += kPatch) {
+    TW_NO_UNROLL for (int inner = first; inner < first + kRun; inner += kPatch) {
       Patch left;
       Patch right;
       TW_UNROLL for (int i = 0; i < kPatch; ++i) {
