@@ -29,11 +29,11 @@ struct OperatorDescription {
   std::string backend;   ///< "hopper", "portable", "cpu" or "reference".
   int tile_rows = 0;     ///< In attention, queries.
   int tile_columns = 0;  ///< In attention, keys.
-  int tile_depth = 0;    ///< In a product: how much of K one stage holds.
+  int tile_depth = 0;    ///< In a product: the K of one stage. On Hopper, fp8 has twice as much.
   int stages = 1;        ///< Buffers in the pipeline that loads tiles.
   int cluster = 1;       ///< Blocks that share their loads.
   int band = 1;          ///< In a product: tiles are taken in bands of this many rows of tiles.
-  int splits = 1;        ///< In a product: how many blocks share a tile's K. 0 means stream-K.
+  int splits = 1;        ///< In a product: the most blocks that share a tile's K.
   std::size_t workspace_bytes = 0;
 };
 

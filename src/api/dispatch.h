@@ -139,7 +139,9 @@ class Candidates {
     if (candidate.info().backend == Backend::kHopper && !has_its_instructions) {
       return "needs a Hopper GPU, which is the target \"90a\"";
     }
-    return empty_ ? "" : candidate.refusal(*problem_, setting_->target);
+    if (!empty_) return candidate.refusal(*problem_, setting_->target);
+    const Problem filled = with_a_row(*problem_);
+    return has_empty_output(filled) ? "" : candidate.refusal(filled, setting_->target);
   }
   [[nodiscard]] bool supports(const Operator<Problem>& candidate) const {
     return allowed(candidate) && refusal(candidate).empty();
@@ -153,7 +155,7 @@ class Candidates {
   const Problem* problem_;
   const Setting* setting_;
   std::optional<Problem> stand_in_;  ///< What operators price, if not the problem itself.
-  bool empty_;                       ///< Then there is nothing to run, or to refuse.
+  bool empty_;                       ///< Then there is nothing to run.
 };
 
 template <class Problem>

@@ -1,6 +1,8 @@
-// The three things that dispatch asks about each kind of problem: whether there is anything to
+// What dispatch asks about each kind of problem: whether there is anything to
 // write, which problem to rank operators by, and whether its index tensors hold valid values.
 #pragma once
+
+#include <type_traits>
 
 #include "api/device_scope.h"
 #include "core/attention_problem.h"
@@ -41,6 +43,19 @@ inline bool has_empty_output(const GatherProblem& problem) {
 
 inline bool has_empty_output(const CombineProblem& problem) {
   return problem.tokens == 0 || problem.hidden == 0;
+}
+
+/// What an operator is asked about in place of a problem with no rows, so that its answer holds for
+/// any other number of them.
+template <class Problem>
+Problem with_a_row(Problem problem) {
+  if constexpr (std::is_same_v<Problem, GemmProblem>) {
+    problem.rows = max(problem.rows, 1);
+  } else if constexpr (std::is_same_v<Problem, AttentionProblem>) {
+    problem.batch = max(problem.batch, 1);
+    problem.q_rows = max(problem.q_rows, 1);
+  }
+  return problem;
 }
 
 /// Operators differ in their bits, so under `batch_invariant` the choice must not depend on the

@@ -44,9 +44,9 @@ GPU_SIZES = [
     (17000, 64, 128),
     (3, 35000, 520),
     (1, 128, 32768),  # One tile, and far more steps than there are SMs.
-    (48, 704, 9000),  # Stream-K: many parts a tile.
-    (320, 4096, 4168),  # Stream-K: a part of one tile, then a part of the next.
-    (2048, 2304, 2048),  # Stream-K after whole waves.
+    (48, 704, 9000),  # Many parts a tile.
+    (320, 4096, 4168),  # Two parts a tile, and a short last block of K.
+    (2048, 2304, 2048),  # Split tiles after whole ones.
 ]
 
 

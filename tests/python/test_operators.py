@@ -136,10 +136,10 @@ def test_fake_cuda_tensors_compile_for_any_target(target):
 def test_support_does_not_depend_on_the_number_of_rows(call, target):
     found = [
         ops.get_operators(arguments_of(build(call, rows=rows)), target_sm=target)
-        for rows in (1, 20, 3000)
+        for rows in (0, 1, 20, 3000)
     ]
     assert found[0]
-    assert set(found[0]) == set(found[1]) == set(found[2])
+    assert all(set(each) == set(found[0]) for each in found)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")

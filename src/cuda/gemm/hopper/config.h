@@ -18,8 +18,8 @@ enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8 };
 /// A compiled kernel.
 struct Config {
   Input input = Input::kBFloat16;
-  /// Tiles of one piece a consumer. Two such blocks fit on an SM, so that the next launch can set
-  /// itself up, and prefetch its weights, while this one runs.
+  /// Tiles of one piece a consumer. It has few enough registers that the next launch can set itself
+  /// up beside it, if the plan also leaves shared memory.
   bool small = false;
 
   [[nodiscard]] constexpr bool float8() const { return input == Input::kFloat8; }

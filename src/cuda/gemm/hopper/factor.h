@@ -32,7 +32,7 @@ class Factor {
   [[nodiscard]] std::int64_t bytes(std::int64_t elements) const {
     return elements * size_of(matrix_.dtype);
   }
-  /// Of the copy. Lines start on cache lines, so that no box touches more of those than it needs.
+  /// Of the copy. Long lines are padded to cache lines, so that boxes do not straddle those.
   [[nodiscard]] std::int64_t pitch() const;
 
   Matrix matrix_;

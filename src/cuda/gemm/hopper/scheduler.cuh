@@ -1,5 +1,5 @@
-// Decides which tile comes next: the only part of the kernel in which dense and grouped products
-// differ. It is one warp of a cluster's first block.
+// Decides which tile comes next, so that dense and grouped products can share their main loop.
+// It is one warp of a cluster's first block.
 #pragma once
 
 #include "cuda/gemm/hopper/flag.cuh"

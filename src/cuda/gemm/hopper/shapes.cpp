@@ -57,9 +57,8 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
   const std::int64_t row_tiles = ceil_div<std::int64_t>(problem.rows, shape.rows);
   const std::int64_t all_row_tiles =
       problem.grouped ? row_tiles + problem.batch : row_tiles * problem.batch;
-  if (max(max(problem.rows, problem.columns), problem.depth) > 2 * kMost - 1024 ||
-      all_row_tiles > kMost / ceil_div<std::int64_t>(problem.columns, shape.columns)) {
-    return "takes at most 2^30 tiles, and sizes up to 2^31 - 1024";
+  if (all_row_tiles > kMost / ceil_div(problem.columns, shape.columns)) {
+    return "takes at most 2^30 tiles";
   }
   return {};
 }
