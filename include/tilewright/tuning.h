@@ -41,7 +41,7 @@ struct AttentionShape {
 struct Tiling {
   int rows = 0, columns = 0, depth = 0;  ///< Of a tile. In attention: queries, keys and 0.
   int band = 1;                          ///< Rows of tiles that are taken together.
-  int splits = 1;                        ///< Blocks that share a tile's K. 0 means stream-K.
+  int splits = 1;                        ///< The most blocks that share a tile's K.
   int stages = 1;
 
   friend bool operator==(const Tiling&, const Tiling&) = default;

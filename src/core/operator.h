@@ -28,7 +28,7 @@ struct OperatorInfo {
   int stages = 1, cluster = 1;
   int tile_depth = 0;  ///< In a product: how much of K one stage holds.
   int band = 1;        ///< In a product: tiles are taken in bands of this many rows of tiles.
-  int splits = 1;      ///< In a product: how many blocks share a tile's K. 0 means stream-K.
+  int splits = 1;      ///< In a product: the most blocks that share a tile's K.
 };
 
 /// What a launch needs besides its problem. The target's device is already current.
