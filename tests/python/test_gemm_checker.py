@@ -9,6 +9,7 @@ from product_cases import operands, term
 from torch.nn import functional
 
 from tilewright.testing import ProductExpectation, expert_layer, gemm_problem, grouped_problem
+from tilewright.testing.product_oracle import quantized
 
 
 def by_torch(problem):
@@ -68,10 +69,17 @@ def test_it_fails_a_layer_that_drops_one_choice(device, fp8):
         getattr(layer, f"w_{name}").float() * layer.options.get(f"{name}_scale", 1)
         for name in ("gate_up", "down")
     )
-    gate, up = torch.einsum("tkih,th->tki", up[layer.expert_ids], layer.x.float()).chunk(2, -1)
-    terms = torch.einsum("tkhi,tki->tkh", down[layer.expert_ids], functional.silu(gate) * up)
+
+    def as_input(values):
+        """Under fp8 weights, a product's input is rounded too. A row here has one scale."""
+        stored, scale = quantized(values) if fp8 else (values, 1)
+        return stored.float() * scale
+
+    gate, up = torch.einsum("tkih,th->tki", up[layer.expert_ids], as_input(layer.x)).chunk(2, -1)
+    hidden = as_input(functional.silu(gate) * up)
+    terms = torch.einsum("tkhi,tki->tkh", down[layer.expert_ids], hidden)
     terms *= layer.expert_weights[..., None]
     expectation = ProductExpectation(layer)
     assert expectation.fault(terms.sum(1).to(BF16)) is None
-    terms[7, 1] = 0
+    terms[7, terms[7].abs().amax(dim=1).argmax()] = 0
     assert "rows 7;" in expectation.fault(terms.sum(1).to(BF16))
