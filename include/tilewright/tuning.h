@@ -75,8 +75,8 @@ enum class Effort : std::uint8_t {
 
 struct SearchOptions {
   Effort effort = Effort::kPruned;
-  int most_launches = 1000;        ///< Of one operator, in one round.
-  double final_milliseconds = 50;  ///< For each operator in the last round.
+  int most_launches = 1000;         ///< Of one operator, in one round.
+  double final_milliseconds = 150;  ///< For each operator in the last round.
   bool warm_up = true;
   bool flush_instruction_cache = false;  ///< Before each launch, outside the timed span.
 

@@ -43,7 +43,8 @@ constexpr double kProbeNoise = 300;  // Microseconds.
 constexpr double kLongLaunch = 100'000;
 
 constexpr Round kWarmUp{.microseconds = 15000, .passes = 1, .least_passes = 1};
-constexpr int kFinalPasses = 4;    // So each entrant runs as often before another as after it.
+constexpr int kFinalPasses = 8;  // Even, so each entrant runs as often before another as after it.
+constexpr int kLeastFinalPasses = 4;
 constexpr int kLongestLap = 1024;  // Launches. A graph takes time to build.
 
 /// The default stays, unless another is faster by this factor, and ahead this share of the time.
@@ -59,6 +60,15 @@ struct Runner : Entrant {
 };
 
 double time_of(const Runner* runner) { return runner->measurement.microseconds; }
+
+/// `splits` is only a limit. Where it does not bind, two operators launch the same work, and would
+/// crowd real rivals out of the later rounds.
+bool repeats(const Measurement& later, const Measurement& earlier) {
+  Tiling tiling = later.tiling;
+  tiling.splits = earlier.tiling.splits;
+  return later.tiling != earlier.tiling && tiling == earlier.tiling &&
+         later.estimate == earlier.estimate;
+}
 
 /// Of pairs of passes, since one there and one back cancel a steady drift of the clock.
 double share_ahead(const Runner& runner, const Runner& rival) {
@@ -93,7 +103,7 @@ class Race {
     }
     time_round({.microseconds = 1000 * options_->final_milliseconds,
                 .passes = kFinalPasses,
-                .least_passes = kFinalPasses},
+                .least_passes = kLeastFinalPasses},
                finalists);
     return result(winner(), time_of(&peer));
   }
@@ -118,7 +128,10 @@ class Race {
       } else {
         const double factor = field_.size() < kFavourites ? kFavouritesFactor : kPruningFactor;
         const double limit = factor * field_.front()->measurement.estimate;
-        if (runner.measurement.estimate <= limit) field_.push_back(&runner);
+        const bool is_new = std::ranges::none_of(field_, [&](const Runner* other) {
+          return repeats(runner.measurement, other->measurement);
+        });
+        if (is_new && runner.measurement.estimate <= limit) field_.push_back(&runner);
       }
       if (effort == Effort::kDefaultOnly) return;
     }

@@ -18,6 +18,7 @@ namespace {
 struct Kernel {
   double estimate = 0, microseconds = 0;
   bool wrong = false;
+  int splits = 1;
 };
 
 /// A kernel's name is its index. Each launch moves the clock on.
@@ -28,11 +29,13 @@ struct Track {
     std::vector<Entrant> entrants;
     entrants.reserve(kernels.size());
     for (std::size_t i = 0; i < kernels.size(); ++i) {
-      entrants.push_back(
-          {{.operator_name = std::to_string(i), .estimate = kernels[i].estimate}, [&, i] {
-             launches[i] += 1;
-             now += kernels[i].microseconds * slowdown(now);
-           }});
+      entrants.push_back({{.operator_name = std::to_string(i),
+                           .tiling = {.splits = kernels[i].splits},
+                           .estimate = kernels[i].estimate},
+                          [&, i] {
+                            launches[i] += 1;
+                            now += kernels[i].microseconds * slowdown(now);
+                          }});
     }
     options.is_right = [&](const std::string& name) {
       EXPECT_TRUE(checked.insert(name).second);
@@ -76,6 +79,15 @@ TEST(Race, OnlyAnExhaustiveSearchRunsWhatTheModelRulesOut) {
   EXPECT_EQ(track.run(kernels).winner, 0);
   EXPECT_EQ(track.launches[1], 0);
   EXPECT_EQ(Track().run(kernels, {.effort = Effort::kExhaustive}).winner, 1);
+}
+
+TEST(Race, ASplitThatChangesNothingIsTimedOnce) {
+  Track track;
+  const Kernel idle_split{.estimate = 100, .microseconds = 100, .splits = 2};
+  const Kernel real_split{.estimate = 101, .microseconds = 90, .splits = 4};
+  EXPECT_EQ(track.run({{100, 100}, idle_split, {100, 95}, real_split}).winner, 3);
+  EXPECT_EQ(track.launches[1], 0);
+  EXPECT_GT(track.launches[2], 0);
 }
 
 TEST(Race, SlowKernelsLeaveEarlyAndAreNeverChecked) {

@@ -87,7 +87,7 @@ def _add_method(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("timing").add_argument
     switch = partial(add, action="store_true")
     add("--iters", type=_number(most=10**9), metavar="N", help="the most timed launches (1000)")
-    add("--final_ms", type=_number(most=60_000), metavar="MS", help="for each finalist (50)")
+    add("--final_ms", type=_number(most=60_000), metavar="MS", help="for each finalist (150)")
     switch("--no_warmup", help="skip the warm-up")
     add("--init_type", choices=("randn", "hpl", "trig_float", "zeros"), help="operands (randn)")
     add("--rotating_tensor", type=_number(0), metavar="MB", help="cycle through so many MB (0)")

@@ -20,7 +20,7 @@ class Method:
     """How sizes are timed. Each field is the flag of that name."""
 
     iters: int = 1000
-    final_ms: int = 50
+    final_ms: int = 150
     init_type: str = "randn"
     rotating_tensor: int = 0
     no_warmup: bool = False
