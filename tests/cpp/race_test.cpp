@@ -29,13 +29,14 @@ struct Track {
     std::vector<Entrant> entrants;
     entrants.reserve(kernels.size());
     for (std::size_t i = 0; i < kernels.size(); ++i) {
-      entrants.push_back({{.operator_name = std::to_string(i),
-                           .tiling = {.splits = kernels[i].splits},
-                           .estimate = kernels[i].estimate},
-                          [&, i] {
-                            launches[i] += 1;
-                            now += kernels[i].microseconds * slowdown(now);
-                          }});
+      Entrant& entrant = entrants.emplace_back();
+      entrant.measurement.operator_name = std::to_string(i);
+      entrant.measurement.tiling.splits = kernels[i].splits;
+      entrant.measurement.estimate = kernels[i].estimate;
+      entrant.launch = [&, i] {
+        launches[i] += 1;
+        now += kernels[i].microseconds * slowdown(now);
+      };
     }
     options.is_right = [&](const std::string& name) {
       EXPECT_TRUE(checked.insert(name).second);
