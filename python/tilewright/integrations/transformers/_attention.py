@@ -13,17 +13,11 @@ from tilewright.integrations.transformers._mask import LazyMask, additive
 from tilewright.integrations.transformers._pattern import Pattern
 
 
-def layer_options(dropout: float, scaling: float | None, extras: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of our calls that do not depend on the mask."""
+def refuse_extras(dropout: float, extras: dict[str, Any]) -> None:
     refuse_dropout("the attention dropout of a model in training mode", dropout)
     refuse(block_indices=extras.get("block_indices") is not None)
     if extras.get("output_attentions"):
         warnings.warn('output_attentions needs attn_implementation="eager"', stacklevel=2)
-    return {
-        "scale": scaling,
-        "softcap": extras.get("softcap") or None,
-        "sinks": extras.get("s_aux"),
-    }
 
 
 def attention_forward(
@@ -34,57 +28,75 @@ def attention_forward(
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    *,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [B,heads,S,D] and returns [B,Sq,H,Dv]. Where there is a mask, it alone hides keys."""
-    options = layer_options(dropout, scaling, extras)
-    query, key, value = autocast(query, key, value)
-    bias = _layer_bias(query, key, extras.get("position_bias"), extras.get("indices"))
+    """Takes [B,heads,S,D] and returns [B,Sq,H,Dv]. Where there is a mask, it alone hides keys.
 
-    pattern = None
+    Decoding is bound by the host, so the usual layer calls no helper on its way to the kernel.
+    """
+    if dropout or "block_indices" in extras or "output_attentions" in extras:
+        refuse_extras(dropout, extras)
+    if torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+        query, key, value = autocast(query, key, value)
+    batch, _, queries, _ = query.shape
+    keys = key.shape[2]
+    bias = position_bias
+    if indices is not None:
+        bias = _combine(_sparse_mask(indices, keys), bias, query.dtype)
+
     if attention_mask is None:
-        pattern = _implied_pattern(module, query.shape[2], key.shape[2], extras)
+        pattern = _implied_pattern(module, queries, keys, extras)
     elif isinstance(attention_mask, LazyMask):
-        recipe = attention_mask.recipe
-        sizes = [recipe.arguments[name] for name in ("batch_size", "q_length", "kv_length")]
-        pattern = recipe.pattern if sizes == [len(query), query.shape[2], key.shape[2]] else None
-        if pattern is None or (pattern.spans is not None and bias is not None):
-            pattern, attention_mask = None, recipe.for_kernels()
+        pattern = attention_mask.recipe.pattern_for((batch, queries, keys), bias is not None)
+    else:
+        pattern = Pattern(keys, mask=attention_mask)
 
-    if pattern is None:
-        mask = _combine(attention_mask, bias, query.dtype)
-        return _attend_dense(query, key, value, mask, options), None
-
-    options.update(causal=pattern.causal, window=pattern.window)
-    if pattern.keys < key.shape[2]:
+    if pattern.keys < keys:
         key, value = key[:, :, : pattern.keys], value[:, :, : pattern.keys]
         bias = None if bias is None else bias[..., : pattern.keys]
+    mask = pattern.mask if bias is None else _combine(pattern.mask, bias, query.dtype)
     # A collator may give the bounds of packed sequences outright.
-    bounds = (extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k"))
-    unmasked = pattern.padding is None and bias is None
-    if pattern.spans is not None:
-        k, v, step = as_rows(key.transpose(1, 2), value.transpose(1, 2))
-        return _attend_packed(query, k, v, pattern.starts(step), options), None
-    if unmasked and bounds[0] is not None and bounds[1] is not None:
-        k, v = (x.transpose(1, 2).flatten(0, 1) for x in (key, value))
-        return _attend_packed(query, k, v, (bounds[0], bounds[1]), options), None
-    mask = _combine(pattern.padding, bias, query.dtype)
-    return _attend_dense(query, key, value, mask, options), None
+    bounded = mask is None and cu_seq_lens_q is not None and cu_seq_lens_k is not None
+    if pattern.spans is None and not bounded:
+        out = tw.attention(
+            query,
+            key,
+            value,
+            mask=mask,
+            causal=pattern.causal,
+            window=pattern.window,
+            scale=scaling,
+            softcap=softcap or None,
+            sinks=s_aux,
+        )
+        return out.transpose(1, 2).contiguous(), None
 
-
-def _attend_dense(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]
-) -> Tensor:
-    out: Tensor = tw.attention(query, key, value, mask=mask, **options)
-    return out.transpose(1, 2).contiguous()
-
-
-def _attend_packed(
-    query: Tensor, k: Tensor, v: Tensor, starts: tuple[Tensor, Tensor], options: dict[str, Any]
-) -> Tensor:
-    q = query.transpose(1, 2)
-    out: Tensor = tw.varlen_attention(q.flatten(0, 1), k, v, *starts, **options)
-    return torch.unflatten(out, 0, q.shape[:2]).contiguous()
+    q, k, v = query.transpose(1, 2).flatten(0, 1), key.transpose(1, 2), value.transpose(1, 2)
+    starts: tuple[Any, Any] = (cu_seq_lens_q, cu_seq_lens_k)
+    if pattern.spans is None:
+        k, v = k.flatten(0, 1), v.flatten(0, 1)
+    else:
+        k, v, step = as_rows(k, v)
+        starts = pattern.starts(step)
+    out = tw.varlen_attention(
+        q,
+        k,
+        v,
+        *starts,
+        causal=pattern.causal,
+        window=pattern.window,
+        scale=scaling,
+        softcap=softcap or None,
+        sinks=s_aux,
+    )
+    return torch.unflatten(out, 0, (batch, queries)).contiguous(), None
 
 
 def _implied_pattern(
@@ -98,14 +110,10 @@ def _implied_pattern(
     return Pattern(keys if queries == 1 else min(queries, keys), causal=True, window=window)
 
 
-def _layer_bias(
-    query: Tensor, key: Tensor, position_bias: Tensor | None, indices: Tensor | None
-) -> Tensor | None:
-    """What one layer adds to the mask: T5's bias, or the [B,Sq,top_k] keys of sparse attention."""
-    if indices is None:
-        return position_bias
-    chosen = indices.new_zeros((*indices.shape[:2], key.shape[2]), dtype=torch.bool)
-    return _combine(chosen.scatter_(-1, indices.long(), True)[:, None], position_bias, query.dtype)
+def _sparse_mask(indices: Tensor, keys: int) -> Tensor:
+    """Keeps the [B,Sq,top_k] keys that sparse attention has chosen."""
+    chosen = indices.new_zeros((*indices.shape[:2], keys), dtype=torch.bool)
+    return chosen.scatter_(-1, indices.long(), True)[:, None]
 
 
 def _combine(first: Tensor | None, second: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import activations
+from transformers.integrations.moe import _default_apply_gate
 
+import tilewright as tw
 from tilewright.integrations._arguments import UnsupportedError
 from tilewright.integrations._experts import Gate, Projection, run_experts
 
@@ -86,6 +88,14 @@ def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """Takes and returns [T,H]. Under expert parallelism, other ranks' ids are past the last."""
+    # Decoding is bound by the host, so the usual layer calls no helper on its way to the kernels.
+    stock_gate = getattr(module._apply_gate, "__func__", None) is _default_apply_gate
+    if stock_gate and module.has_gate and not (module.has_bias or module.is_transposed):
+        name, gate_up = _ACTIVATIONS.get(type(module.act_fn)), module.gate_up_proj
+        if name is not None and gate_up.dtype == hidden_states.dtype:
+            down = module.down_proj
+            return tw.moe(hidden_states, gate_up, down, top_k_index, top_k_weights, activation=name)
+
     up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
     layer = (up, _activation_of(module), _projection(module, "down_proj"))
     if up.scale is not None or hidden_states.dtype == up.weight.dtype:

@@ -35,11 +35,19 @@ class Recipe:
 
     def __init__(self, arguments: dict[str, Any], dtype: torch.dtype) -> None:
         self.arguments, self.dtype = arguments, dtype
+        self.sizes = (arguments["batch_size"], arguments["q_length"], arguments["kv_length"])
         self.pattern: Pattern | None = None
         self._boolean: Tensor | None = None
         self._additive: Tensor | None = None
 
-    def for_kernels(self) -> Tensor:
+    def pattern_for(self, sizes: tuple[int, int, int], biased: bool) -> Pattern:
+        """For a layer of (B, Sq, Sk). Spans leave no way to add the layer's own bias."""
+        pattern = self.pattern
+        if pattern is None or sizes != self.sizes or (biased and pattern.spans is not None):
+            return Pattern(sizes[2], mask=self._built())
+        return pattern
+
+    def _built(self) -> Tensor:
         if self._additive is not None:
             return self._additive
         if self._boolean is None:
@@ -49,7 +57,7 @@ class Recipe:
 
     def for_model(self) -> Tensor:
         if self._additive is None:
-            self._additive = additive(self.for_kernels(), self.dtype)
+            self._additive = additive(self._built(), self.dtype)
             # The model may now write to it.
             self.pattern = self._boolean = None
         return self._additive

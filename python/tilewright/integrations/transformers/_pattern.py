@@ -5,7 +5,7 @@ are told apart by their code. A function that is not known here gets a real mask
 transformers can cost time but not correctness.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,12 +25,12 @@ _PACKED = stock.packed_sequence_mask_function(_UNUSED).__code__
 
 @dataclass
 class Pattern:
-    """A band over the first `keys` keys, with at most one of `padding` and `spans`."""
+    """A band over the first `keys` keys, with at most one of `mask` and `spans`."""
 
     keys: int
     causal: bool = False
     window: tuple[int, int] = (-1, -1)
-    padding: Tensor | None = None  # [B,1,1,keys], where True keeps a key.
+    mask: Tensor | None = None
     spans: Spans | None = None
     _starts: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
@@ -58,7 +58,7 @@ def recognise(
     """The offsets are the positions of the first query and key, and `padding` is by position."""
     pattern = Pattern(kv_length)
     groupings: list[Callable[[Tensor], Tensor]] = []
-    if not all(_absorb(term, pattern, groupings) for term in _terms(mask_function)):
+    if not _absorb(mask_function, pattern, groupings):
         return None
 
     # The kernels line up the last query with the last key, but a static cache has empty slots
@@ -70,12 +70,13 @@ def recognise(
         return None
 
     if padding is not None:
-        padding = padding[:, kv_offset : kv_offset + pattern.keys].expand(batch_size, -1)
+        if kv_offset or padding.shape != (batch_size, pattern.keys):
+            padding = padding[:, kv_offset : kv_offset + pattern.keys].expand(batch_size, -1)
         if padding.all():
             padding = None
         elif not pattern.causal or (padding[:, :-1] > padding[:, 1:]).any():
             # Such padding has queries that still see keys, and some models use their output.
-            pattern.padding = padding[:, None, None]
+            pattern.mask = padding[:, None, None]
             return None if groupings else pattern
     if padding is not None or groupings:
         positions = torch.arange(kv_offset, kv_offset + pattern.keys, device=device)
@@ -89,14 +90,6 @@ def _captured(function: Callable[..., Any]) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, values, strict=True))
 
 
-def _terms(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    if getattr(function, "__code__", None) is _AND:
-        for term in _captured(function)["mask_functions"]:
-            yield from _terms(term)
-    else:
-        yield function
-
-
 def _absorb(
     term: Callable[..., Any], pattern: Pattern, groupings: list[Callable[[Tensor], Tensor]]
 ) -> bool:
@@ -104,6 +97,8 @@ def _absorb(
     code = getattr(term, "__code__", None)
     if term is stock.causal_mask_function:
         pattern.causal = True
+    elif code is _AND:
+        return all(_absorb(each, pattern, groupings) for each in _captured(term)["mask_functions"])
     elif code in (_WINDOW, _TWO_SIDED_WINDOW) and pattern.window == (-1, -1):
         size = _captured(term)["sliding_window"]
         pattern.window = (size - 1, -1) if code is _WINDOW else (size, size)
