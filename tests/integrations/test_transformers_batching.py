@@ -1,5 +1,6 @@
 """Continuous batching gives each prompt the tokens that `eager` gives it alone."""
 
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
@@ -100,7 +101,7 @@ def step_a_ring(device, window, steps, padding=0, dtype=torch.float32, **shaping
             "cu_seq_lens_k": starts(device, [len(each) for each in reads] + [0] * padding),
             "max_seqlen_q": max(lengths) + padding,
             "max_seqlen_k": max(map(len, reads)) + padding,
-            "read_index": [torch.tensor(sum(reads, []) + [slots] * padding, device=device)],
+            "read_index": [torch.tensor([*chain(*reads), *[slots] * padding], device=device)],
             "write_index": [torch.tensor(writes + [slots + 2] * padding, device=device)],
             "softcap": shaping.get("softcap"),
             "s_aux": shaping.get("sinks"),
