@@ -1,13 +1,14 @@
 """`tilewright bench`: its arithmetic, its output, and what it does with wrong or refused work."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
 import torch
 
 import tilewright
-from tilewright.bench import attention, command, gemm, grouped, moe, paged, shapes, timing
+from tilewright.bench import attention, command, gemm, grouped, moe, paged, shapes, sweep, timing
 from tilewright.bench.device import Ceilings
 from tilewright.cli import main
 
@@ -106,6 +107,25 @@ def test_paged_rows_compare_with_each_other_and_with_the_invariant_mode(bench):
 
 
 @pytest.mark.paged
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "requests=[[3,1,700]],page=1",
+        "requests=[[2,40,40]],pool=head_major",
+        "requests=[[2,1,70],[1,1,900],[1,9,20]]",
+        "requests=[[2,1,70],[1,30,90]],window=20",
+    ],
+)
+def test_the_peers_without_pages_solve_the_same_problem(bench, device, keys):
+    status, text, results = bench("paged", "--shape", f"heads=4,kv_heads=2,dim=64,{keys}")
+    assert status == 0, text
+    assert "WRONG" not in text
+    for peer in results["rows"][0]["contenders"][2:]:
+        takes_it = "],[" not in keys or peer["name"] == "fa2-unpaged"
+        assert bool(peer["speedup"]) == takes_it, peer
+
+
+@pytest.mark.paged
 @pytest.mark.parametrize("card", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
 def test_recorded_times_stand_in_only_on_their_card_and_their_shapes(bench, monkeypatch, card):
     monkeypatch.setattr(command, "device_name", lambda _: card)
@@ -123,6 +143,10 @@ def test_recorded_times_stand_in_only_on_their_card_and_their_shapes(bench, monk
         (["--only", "lama"], "--only 'lama'"),
         (["--layers", "2"], "--layers"),
         (["gemm", "model"], "by itself"),
+        (["gemm", "sweep"], "by itself"),
+        (["sweep", "--shape", SMALL], "its own shapes"),
+        (["sweep", "--plot", "chart.png"], "one suite at a time"),
+        (["--seed", "0"], "only to the sweep"),
         (["gemm", "moe", "--plot", "chart.png"], "one suite at a time"),
         (["--peers", "abacus"], "--peers 'abacus'"),
         (["--shape", SMALL, "--backend", "abacus"], "abacus"),
@@ -172,6 +196,36 @@ def test_the_gpu_workloads():
     assert traffic["decode-64x4k"] == 2**30 + 2**20
     assert traffic["decode-64x4k-fp8"] == 2**29 + 2**20
     assert traffic["mla-16"] == 2 * 64 * (4096 * 576 + 16 * (576 + 512))
+
+
+def test_the_sweep_is_seeded_and_each_shape_can_be_typed_again():
+    gpu = torch.device("cuda")
+    drawn = sweep.draw(0, 200, gpu)
+    assert sum(map(len, drawn.values())) == 200
+    assert sweep.draw(0, 10, gpu)["gemm"] == drawn["gemm"][:3] != sweep.draw(1, 10, gpu)["gemm"]
+    for module in (attention, paged, gemm, grouped, moe):
+        for shape in drawn[module.SUITE.name]:
+            again = shapes.from_flag(module.SUITE, shapes.as_flag(shape), 1)
+            assert replace(again, name=shape.name, group=shape.group) == shape
+
+
+def test_the_sweep_lists_the_shapes_that_lose_to_their_best_peer(bench, monkeypatch):
+    def race(timers, *_):
+        peer = next(peer_times)
+        return [[10.0], *[[50.0]] * (len(timers) - 2), [peer]]
+
+    small = [attention.DenseShape(name=name, heads=2, seq=40, dim=64) for name in "abc"]
+    drawn = {"attention": small, "gemm": [gemm.GemmShape(name="d", m=8, n=32, k=48)]}
+    peer_times = iter([8.0, 9.5, 5.0, 20.0])
+    monkeypatch.setattr(sweep, "draw", lambda *_: drawn)
+    monkeypatch.setattr("tilewright.bench.runner.race", race)
+    status, text, results = bench("sweep")
+    assert status == 0, text
+    assert [len(suite["rows"]) for suite in results] == [3, 1]
+    assert re.search(r"^all +4 +0.934 +0.500 +2.000", text, re.MULTILINE)
+    cliffs = re.findall(r"^(0\.\d+) (\w): \S+ 10.0 us, \w+ (\S+) us", text, re.MULTILINE)
+    assert cliffs == [("0.500", "c", "5"), ("0.800", "a", "8")]
+    assert text.endswith("attention --shape 'heads=2,dim=64,seq=40'\n")
 
 
 PRODUCTS = """

@@ -1,23 +1,20 @@
 """The dense attention suite, beside torch's back ends and FlashAttention-3."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
-from tilewright.bench.attention_common import AttentionShape, case_of, flash_attention_3
+from tilewright.bench.attention_common import (
+    AttentionShape,
+    by_flash_attention_2,
+    by_sdpa,
+    case_of,
+    flash_attention_3,
+)
 from tilewright.bench.suite import Case, Contender, Lineup, Suite, ours
 from tilewright.testing import Problem, dense_problem
-
-# On the CPU, torch's flash back end is the one that it picks by default.
-_TORCH_BACKENDS = {
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "fa2": SDPBackend.FLASH_ATTENTION,
-    "torch": SDPBackend.FLASH_ATTENTION,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,30 +47,30 @@ def _peers(device: torch.device) -> list[str]:
     return ["cudnn", "fa2", *(["fa3"] if flash_attention_3() else [])]
 
 
-def _by_torch(name: str, shape: DenseShape, problems: Sequence[Problem]) -> Contender:
-    q_len, kv_len = shape.lengths
-    causal = shape.causal and q_len > 1  # A lone query sees every key.
-    if shape.window or shape.softcap:
-        return Contender(name, [], refusal="torch has no window or softcap")
-    if causal and q_len != kv_len:
-        return Contender(name, [], refusal="torch aligns a causal mask with the first key")
-    grouped = problems[0].heads != problems[0].kv_heads
-    attend = partial(
-        scaled_dot_product_attention, is_causal=causal, scale=shape.scale, enable_gqa=grouped
-    )
-    calls = [partial(attend, problem.q, problem.k, problem.v) for problem in problems]
-    return Contender(name, calls, context=partial(sdpa_kernel, _TORCH_BACKENDS[name]))
-
-
-def _by_fa3(shape: DenseShape, problems: Sequence[Problem]) -> Contender:
-    attend = partial(flash_attention_3().flash_attn_func, **shape.fa3_options())
+def _rows_first(
+    name: str, attend: Callable[..., torch.Tensor], problems: Sequence[Problem]
+) -> Contender:
+    """A peer that takes, and gives, [batch, row, head, dim]."""
 
     def call(*tensors: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor = attend(*tensors)
-        return out.transpose(1, 2)
+        return attend(*tensors).transpose(1, 2)
 
-    views = [[tensor.transpose(1, 2) for tensor in (p.q, p.k, p.v)] for p in problems]
-    return Contender("fa3", [partial(call, *tensors) for tensors in views])
+    views = [[tensor.transpose(1, 2) for tensor in problem.arguments] for problem in problems]
+    return Contender(name, [partial(call, *tensors) for tensors in views])
+
+
+def _by_peer(name: str, shape: DenseShape, problems: Sequence[Problem]) -> Contender:
+    if name == "fa3":
+        attend = partial(flash_attention_3().flash_attn_func, **shape.fa3_options())
+        return _rows_first(name, attend, problems)
+    public = by_sdpa(name, shape, [problem.arguments for problem in problems])
+    if name == "fa2" and public.refusal and not shape.softcap:
+        return _rows_first(
+            name,
+            lambda *qkv: by_flash_attention_2(shape, *qkv, None, None, *shape.lengths),
+            problems,
+        )
+    return public
 
 
 def _prepare(shape: DenseShape, lineup: Lineup, sets: int) -> Case:
@@ -84,10 +81,7 @@ def _prepare(shape: DenseShape, lineup: Lineup, sets: int) -> Case:
         for seed in range(sets)
     ]
     contenders = [one for backend in lineup.backends for one in ours(problems, backend)]
-    contenders += [
-        _by_fa3(shape, problems) if peer == "fa3" else _by_torch(peer, shape, problems)
-        for peer in lineup.peers
-    ]
+    contenders += [_by_peer(peer, shape, problems) for peer in lineup.peers]
     return case_of(problems[0], contenders)
 
 

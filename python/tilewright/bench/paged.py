@@ -1,4 +1,4 @@
-"""The paged attention suite, beside FlashAttention-3 and our own batch-invariant mode."""
+"""The paged attention suite, beside FlashAttention-3, torch and our own batch-invariant mode."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from tilewright.bench import unpaged
 from tilewright.bench.attention_common import AttentionShape, case_of, flash_attention_3
 from tilewright.bench.suite import Case, Contender, Lineup, Suite, ours
 from tilewright.testing import Problem, paged_problem
@@ -71,7 +72,8 @@ class PagedShape(AttentionShape):
 
 
 def _peers(device: torch.device) -> list[str]:
-    return [*(["fa3"] if device.type == "cuda" and flash_attention_3() else []), "invariant"]
+    fa3 = ["fa3"] if device.type == "cuda" and flash_attention_3() else []
+    return [*fa3, "invariant", *unpaged.PEERS[device.type]]
 
 
 def _by_fa3(shape: PagedShape, problems: Sequence[Problem]) -> list[Contender]:
@@ -112,6 +114,9 @@ def _prepare(shape: PagedShape, lineup: Lineup, sets: int) -> Case:
     if "invariant" in lineup.peers:
         backend = None if lineup.backends[0] == "each" else lineup.backends[0]
         contenders += ours(problems, backend, "invariant", batch_invariant=True)
+    for peer in unpaged.PEERS[lineup.device.type]:
+        if peer in lineup.peers:
+            contenders += unpaged.contenders(peer, shape, problems)
     return case_of(problems[0], contenders)
 
 

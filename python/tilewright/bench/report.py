@@ -14,8 +14,10 @@ from rich.text import Text
 from tilewright import __version__
 from tilewright.bench.device import Ceilings
 from tilewright.bench.runner import Entry, Results, Row
-from tilewright.bench.shapes import as_entry
+from tilewright.bench.shapes import as_entry, as_flag
 from tilewright.bench.suite import Shape
+
+_CLIFF = 0.9
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,17 @@ def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.3g}"
 
 
-def _table(results: Results) -> Table:
+def _new_table(words: list[str], numbers: list[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    for heading in ("shape", "contender"):
+    for heading in words:
         table.add_column(heading, overflow="fold")
-    for heading in ("us", "TFLOP/s", "GB/s", "of ceiling", "speed-up"):
+    for heading in numbers:
         table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _table(results: Results) -> Table:
+    table = _new_table(["shape", "contender"], ["us", "TFLOP/s", "GB/s", "of ceiling", "speed-up"])
     for row in results.rows:
         if not row.entries:
             table.add_row(Text(row.shape.name), "FAILED" if row.error else "skipped")
@@ -142,6 +149,38 @@ def show(results: Results, console: Console) -> None:
     )
     console.print(_table(results))
     console.print("", *_summary(results), sep="\n", soft_wrap=True)
+
+
+def show_sweep(everything: list[Results], console: Console) -> None:
+    """The means over each row's best peer, and the rows that fall far short of it."""
+    speedups, cliffs = defaultdict(list), []
+    rows = [(results.suite, row) for results in everything for row in results.rows]
+    for suite, row in rows:
+        if (peer := row.best_peer) and (speedup := row.speedup(peer)):
+            for name in ("all", suite, f"{suite}, {row.shape.group}"):
+                speedups[name].append(speedup)
+            if speedup < _CLIFF:
+                cliffs.append((speedup, _cliff(suite, row, peer)))
+    table = _new_table(["over the best peer"], ["shapes", "geometric mean", "worst", "best"])
+    for name, values in sorted(speedups.items()):
+        figures = statistics.geometric_mean(values), min(values), max(values)
+        table.add_row(name, str(len(values)), *(f"{value:.3f}" for value in figures))
+    compared = len(speedups["all"])
+    console.print("", table, "")
+    console.print(
+        f"Of {len(rows)} shapes, {sum(row.is_wrong for _, row in rows)} failed and {compared} were"
+        f" compared with a peer. Under {_CLIFF} of its speed: {len(cliffs)}.",
+        *(f"{speedup:.3f} {text}" for speedup, text in sorted(cliffs)),
+        sep="\n",
+        soft_wrap=True,
+    )
+
+
+def _cliff(suite: str, row: Row, peer: Entry) -> str:
+    times = (
+        f"{e.operator or e.name} {figure(e.microseconds or 0)} us" for e in (row.entries[0], peer)
+    )
+    return f"{row.shape.name}: {', '.join(times)}\n      {suite} --shape '{as_flag(row.shape)}'"
 
 
 def as_json(results: Results) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Method:
 
 FULL_METHODS = {"cuda": Method(350, 40, 4), "cpu": Method(100, 100, 4)}
 QUICK_METHOD = Method(100, 25, 2)
+SWEEP_METHOD = Method(20, 6, 2)
 
 
 @dataclass
@@ -66,6 +67,12 @@ class Row:
     @property
     def is_wrong(self) -> bool:
         return bool(self.error) or any(entry.fault and entry.operator for entry in self.entries)
+
+    @property
+    def best_peer(self) -> Entry | None:
+        """The fastest other library that ran here and was right."""
+        peers = [e for e in self.entries if e.trusted_time and not (e.operator or e.recorded)]
+        return min(peers, key=_rank, default=None)
 
     def speedup(self, entry: Entry) -> float | None:
         """How many times as fast as this entry the first one is."""

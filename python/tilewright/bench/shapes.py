@@ -169,3 +169,13 @@ def as_entry(shape: Any) -> dict[str, Any]:
     """A shape as the keys and values that would give it again."""
     names = {dtype: name for name, dtype in DTYPES.items()}
     return {key: names.get(value, value) for key, value in vars(shape).items() if value is not None}
+
+
+def as_flag(shape: Any) -> str:
+    """A shape as the text of --shape, without its name and its defaults."""
+    usual = {field.name: field.default for field in dataclasses.fields(shape)}
+    return ",".join(
+        f"{key}={json.dumps(value, separators=(',', ':'))}".replace('"', "")
+        for key, value in as_entry(shape).items()
+        if key not in _FREE_TEXT and getattr(shape, key) != usual[key]
+    )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tilewright.bench import SUITES
 
-_ALL_SUITES = (*SUITES, "model")
+_ALL_SUITES = (*SUITES, "sweep", "model")
 
 
 def _names(text: str) -> list[str]:
@@ -77,6 +77,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--layers", type=_count, metavar="N", help="of each model (default: 8; 2 on a CPU)"
     )
+    parser.add_argument("--seed", type=int, metavar="N", help="of the sweep's shapes (default: 0)")
+    parser.add_argument(
+        "--count", type=_count, metavar="N", help="shapes in the sweep (default: 200; 20 on a CPU)"
+    )
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure to a file")
     parser.add_argument(
@@ -86,6 +90,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     args.suites = list(dict.fromkeys(args.suites))
+    if "sweep" in args.suites and (len(args.suites) > 1 or args.shape or args.shapes):
+        raise ValueError("the sweep runs by itself, and draws its own shapes")
+    if "sweep" not in args.suites and (args.seed is not None or args.count):
+        raise ValueError("--seed and --count apply only to the sweep")
     if args.suites == ["model"]:
         from tilewright.bench import model
 
