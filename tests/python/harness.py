@@ -17,6 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tilewright._native import library
 from tilewright.testing.memory import poisoned_allocations
 from tilewright.testing.trials import attention_trial
 
@@ -25,6 +26,10 @@ REFERENCE_WORK = 4e7
 FAULTS_SHOWN = 3  # In full. The others get a line each.
 LOSSES_IN_A_FAMILY = 3
 DEFAULT = "(default)"
+
+needs_cuda_build = pytest.mark.skipif(
+    not library.build_info()["cuda_version"], reason="needs a build with CUDA, though no GPU"
+)
 
 
 @dataclass

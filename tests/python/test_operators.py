@@ -8,14 +8,13 @@ from dataclasses import fields, replace
 import pytest
 import torch
 from cases import BF16, E4M3, FP16, FP32, normal
-from harness import each_operator, record
+from harness import each_operator, needs_cuda_build, record
 from product_cases import INT8, INT32, MAIN_TYPES, destination, operands
 from torch._functorch import config as functorch_config
 from torch._subclasses import FakeTensorMode
 
 import tilewright as tw
 import tilewright.operators as ops
-from tilewright._native import library
 from tilewright.testing import (
     ProductExpectation,
     Spec,
@@ -27,9 +26,6 @@ from tilewright.testing import (
     paged_problem,
 )
 
-needs_cuda_build = pytest.mark.skipif(
-    not library.build_info()["cuda_version"], reason="needs a build with CUDA, though no GPU"
-)
 CLASSES = {
     tw.gemm: ops.GemmArguments,
     tw.grouped_gemm: ops.GroupedGemmArguments,
@@ -86,6 +82,13 @@ def test_twelve_groups_need_twelve_offsets(target):
     found = ops.get_operators(args, target_sm=target)
     fastest = {"cpu": "cpu", "90a": "hopper", "100a": "portable"}[target]
     assert found[0].metadata.backend == fastest
+
+
+@needs_cuda_build
+@each_call
+def test_no_two_operators_share_a_name(call):
+    names = [each.name for each in ops.get_operators(arguments_of(build(call)), target_sm="90a")]
+    assert len(set(names)) == len(names) > 1
 
 
 def fake_groups(device):
