@@ -1,6 +1,7 @@
 """`tilewright tune` from its flags to its files, and what plain calls do with the results."""
 
 import csv
+import io
 import os
 import re
 import subprocess
@@ -169,6 +170,7 @@ def test_amds_types_are_mapped_with_one_note(tune):
         (["-m", -8, "-n", 8, "-k", 8], "argument -m: must be at least 1"),
         ([*ONE, "-dtype_a", "fp4"], "must be one of fp16"),
         ([*ONE, "-dtype_a", "int8"], "supported mixes are: a and b both fp16"),
+        ([*ONE, "--block_scales"], "block_scales is for fp8"),
         ([*ONE, "--iters", 0], "argument --iters"),
         ([*ONE, "--gpu_ids", "0,0"], "different numbers"),
         ([*ONE, "--gpu_ids", "0,1", "--ngpus", 3], "--gpu_ids names 2"),
@@ -186,7 +188,7 @@ def test_a_mistake_is_refused_before_any_work(words, message, tune):
 
 
 @pytest.mark.parametrize("flags", [[], ["--benchmark"]])
-@pytest.mark.parametrize("content", [size_line(1), "My notes.\n"])
+@pytest.mark.parametrize("content", [size_line(1), "My notes.\n", "# A heading\n"])
 def test_another_kind_of_file_is_never_overwritten(content, flags, tune):
     RESULTS.write_text(content)
     status, _, err = tune(*ONE, "--o", RESULTS, *flags)
@@ -230,6 +232,36 @@ def test_the_same_output_resumes_and_loses_nothing(tune):
     assert "0 sizes to do" in tune(*FROM_FILE)[1]
     assert "2 sizes to do" in tune(*FROM_FILE, "--bias_vector")[1]
     assert "1 size to do" in tune(*FROM_FILE[:1], RESULTS, "--o", RESULTS, "--bias_vector")[1]
+
+
+def test_a_run_never_overwrites_what_another_has_saved_meanwhile(tune, monkeypatch):
+    theirs, carry_out = line_of(unlikely(DENSE)), measure.carry_out
+
+    def while_another_saves(task, device):
+        RESULTS.write_text(theirs)
+        return carry_out(task, device)
+
+    monkeypatch.setattr(measure, "carry_out", while_another_saves)
+    status, _, err = tune(*ONE, "--o", RESULTS)
+    assert (status, RESULTS.read_text()) == (2, theirs)
+    assert "changed by another program" in err
+
+
+def test_block_scales_go_to_a_files_new_fp8_sizes(tune):
+    earlier = line_of(Entry(Gemm(m=3, n=8, k=8, **FP8)))
+    Path("sizes.yaml").write_text(earlier + size_line(2))
+    assert "would change no size" in tune(*FROM_FILE, "--block_scales")[2]
+    Path("sizes.yaml").write_text(earlier + size_line(2) + size_line(1, dtype="e4m3"))
+    assert tune(*FROM_FILE, "--block_scales")[0] == 0
+    assert [entry.size.block_scales for entry in entries_in(RESULTS)] == [False, False, True]
+
+
+def test_a_name_that_the_terminal_cannot_show(tune, monkeypatch):
+    Path("sizes.yaml").write_text(size_line(1, name="Zo\u00eb"), encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii"))
+    assert tune(*FROM_FILE)[0] == 0
+    assert rb"Zo\xeb" in shown.getvalue()
+    assert entries_in(RESULTS)[0].name == "Zo\u00eb"
 
 
 def test_benchmark_times_the_stored_winner_or_the_default(tune, device):

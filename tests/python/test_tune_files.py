@@ -203,6 +203,40 @@ def test_a_quantised_model_with_experts(saved):
     assert "down_proj" not in sizes
 
 
+@pytest.mark.parametrize(("is_new", "kv_heads"), [(False, 1), (True, 8)])
+def test_falcons_kv_heads(is_new, kv_heads, saved):
+    config = {"hidden_size": 8192, "num_attention_heads": 128, "num_kv_heads": 8}
+    sizes = sizes_of(saved, config | {"multi_query": True, "new_decoder_architecture": is_new})
+    assert sizes["prefill"].kv_heads == kv_heads
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_llama_4_has_a_shared_expert_and_may_have_dense_layers(step, saved):
+    experts = {"num_local_experts": 16, "num_experts_per_tok": 1, "intermediate_size": 8192}
+    dense = {"intermediate_size_mlp": 20480, "interleave_moe_layer_step": step}
+    sizes = sizes_of(saved, LLAMA | experts | dense)
+    widths = {name: size.k for name, size in sizes.items() if name.endswith("down_proj")}
+    wanted = {"shared_down_proj": 8192, "experts.down_proj": 8192}
+    assert widths == wanted | ({"down_proj": 20480} if step > 1 else {})
+
+
+@pytest.mark.parametrize(
+    ("config", "caveat"),
+    [
+        (LLAMA | {"layer_types": ["full_attention"]}, ""),
+        (LLAMA | {"quantization_config": {"quant_method": "fp8"}}, ""),
+        ({"text_config": LLAMA}, "no head_dim, so it is taken to be 128"),
+        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "the sizes are in bf16"),
+        (LLAMA | {"layer_types": ["linear_attention"]}, "'linear_attention' get no sizes"),
+    ],
+)
+def test_a_guess_about_a_model_is_noted(config, caveat, saved, capsys):
+    sizes_of(saved, config)
+    assert [caveat in line for line in capsys.readouterr().err.splitlines()] == [True] * bool(
+        caveat
+    )
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

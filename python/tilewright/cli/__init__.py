@@ -6,6 +6,7 @@ that is named gets imported, which keeps `--help` and `--version` quick.
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -36,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
     args = parser.parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that it cannot show must not end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = module.run(args)
         sys.stdout.flush()

@@ -47,7 +47,7 @@ def _gather(args: argparse.Namespace) -> list[Entry]:
     a, b, out = (word and remarks.type_named(word) for word in words)
     flags = TypeFlags(a, b, out, args.block_scales)
     a, b, out = flags.resolved()
-    template = Gemm(m=1, n=1, k=1, a=a, b=b, out=out, block_scales=args.block_scales)
+    one = Gemm(m=1, n=1, k=1, a=a, b=b, out=out)  # Refuses an unsupported mix of types.
 
     entries = []
     if args.gemm_size_file:
@@ -57,8 +57,11 @@ def _gather(args: argparse.Namespace) -> list[Entry]:
     if args.model:
         entries += model_entries(args.model, flags, args.tokens or DEFAULT_TOKENS, args.tp or 1)
     if args.m:
-        one = replace(template, a_column_major=args.col_a, b_column_major=args.col_b)
-        entries.append(Entry(replace(one, m=args.m, n=args.n, k=args.k)))
+        one = replace(one, m=args.m, n=args.n, k=args.k, block_scales=args.block_scales)
+        entries.append(Entry(replace(one, a_column_major=args.col_a, b_column_major=args.col_b)))
+    products = (entry.size for entry in entries if isinstance(entry.size, Gemm))
+    if args.block_scales and not any(size.block_scales for size in products):
+        raise ValueError("--block_scales would change no size: it is for new fp8 and bf8 ones")
     for text in remarks.notes():
         note(text)
     return entries

@@ -9,12 +9,15 @@ from typing import Any
 
 from tilewright.tune.document import read_limited
 from tilewright.tune.entries import Entry, TypeFlags, whole_number
-from tilewright.tune.sizes import WIDE_FLOATS, Attention, Gemm, Size
+from tilewright.tune.report import note
+from tilewright.tune.sizes import WIDE_FLOATS, Attention, Gemm, Size, short_name
 
 _DECODE_CONTEXT = 4096
 _LARGEST_DECODE_BATCH = 256
 _PAGE_SIZE = 16
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+_DENSE_WIDTHS = ("intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim")
+_USUAL_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 Layer = tuple[str, int, int]  # A linear layer's name, outputs and inputs.
 
@@ -28,8 +31,11 @@ class _Model:
         self._tp = tp
         self.hidden = self.number("hidden_size", "n_embd", "d_model")
         heads = self.number("num_attention_heads", "n_head", "n_heads")
-        usual_kv_heads = 1 if self.config.get("multi_query") else heads
-        kv_heads = self.number("num_key_value_heads", default=usual_kv_heads)
+        # Falcon's later configs still say multi_query, which no longer counts there.
+        if self.config.get("multi_query") and not self.config.get("new_decoder_architecture"):
+            kv_heads = self.number("num_key_value_heads", default=1)
+        else:
+            kv_heads = self.number("num_key_value_heads", "num_kv_heads", default=heads)
         self.heads = self.share("num_attention_heads", heads)
         # With more ranks than KV heads, each rank keeps a copy of one.
         self.kv_heads = 1 if tp % kv_heads == 0 else self.share("num_key_value_heads", kv_heads)
@@ -78,10 +84,11 @@ class _Model:
         if shared := self.number("n_shared_experts", default=0):
             widths["shared_"] = shared * self.number("moe_intermediate_size")
         has_dense = any(map(self.config.get, ("first_k_dense_replace", "mlp_only_layers")))
+        if "intermediate_size_mlp" in self.config:  # Llama 4 has a shared expert in any case.
+            widths["shared_"] = self.number("intermediate_size")
+            has_dense = self.number("interleave_moe_layer_step", default=1) > 1
         if has_dense or not self.experts:
-            widths[""] = self.number(
-                "intermediate_size", "n_inner", "ffn_dim", default=4 * self.hidden
-            )
+            widths[""] = self.number(*_DENSE_WIDTHS, default=4 * self.hidden)
         for prefix, whole in widths.items():
             if width := self.share("intermediate_size", whole):
                 if not self.is_gpt2:
@@ -165,6 +172,25 @@ def _sizes(model: _Model, flags: TypeFlags, tokens: int) -> Iterator[tuple[str, 
     yield from model.attention(tokens, plain.out)
 
 
+def _caveats(config: dict[str, Any], model: _Model, flags: TypeFlags) -> Iterator[str]:
+    """Where the sizes may not be the model's."""
+    # transformers may leave a nested key out where it has its class's default, unknown here.
+    if isinstance(config.get("text_config"), dict) and not model.kv_rank:
+        guesses = {"head_dim": model.dim, "num_key_value_heads": "num_attention_heads"}
+        for key, guess in guesses.items():
+            if key not in model.config:
+                yield f"text_config has no {key}, so it is taken to be {guess}; add it if not"
+    layer, plain = _templates(model, flags)
+    if model.config.get("quantization_config") and flags == TypeFlags() and layer.a == plain.a:
+        yield (
+            f"of quantization_config only the method fp8 is known, so the sizes are in"
+            f" {short_name(plain.a)}; the -dtype flags give other types"
+        )
+    kinds = model.config.get("layer_types")
+    if isinstance(kinds, list) and (others := [k for k in kinds if k not in _USUAL_LAYERS]):
+        yield f"layers of the type {reprlib.repr(others[0])} get no sizes of their own"
+
+
 def model_entries(path: Path, flags: TypeFlags, tokens: Sequence[int], tp: int) -> list[Entry]:
     """Each size once, under the name of the first layer that has it."""
     path = path / "config.json" if path.is_dir() else path
@@ -182,4 +208,6 @@ def model_entries(path: Path, flags: TypeFlags, tokens: Sequence[int], tp: int) 
         raise ValueError(f"{path}: the JSON nests too deeply") from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    for text in _caveats(config, model, flags):
+        note(f"{path}: {text}")
     return [Entry(size, name) for size, name in names.items()]

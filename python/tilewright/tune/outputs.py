@@ -11,7 +11,7 @@ from datetime import datetime
 from pathlib import Path
 
 from tilewright import __version__
-from tilewright.tune.document import MOST_ENTRIES
+from tilewright.tune.document import MOST_ENTRIES, read_limited
 from tilewright.tune.entries import (
     TILING_KEYS,
     Entry,
@@ -74,10 +74,12 @@ class ResultsFile:
         self._entries = entries
         refusal = f"--o would overwrite {path}, which is not a results file of this version"
         try:
+            self._known = self._contents()
             self._earlier = read_entries(path, TypeFlags(), Remarks()) if path.exists() else []
         except ValueError as error:
             raise ValueError(f"{refusal}: {error}") from None
-        if not all(entry.is_ours for entry in self._earlier):
+        only_comments = self._known.strip() and not self._earlier
+        if only_comments or not all(entry.is_ours for entry in self._earlier):
             raise ValueError(refusal)
         self._lines: list[str] = []
         self._places: dict[Size, list[int]] = {}
@@ -111,7 +113,17 @@ class ResultsFile:
         self.save()
 
     def save(self) -> None:
-        _write_atomically(self.path, "".join(self._lines))
+        if self._contents() not in (self._known, b""):
+            raise ValueError(
+                f"{self.path} has been changed by another program, and is left as it is; give each"
+                " run its own --o, or run one after the other"
+            )
+        text = "".join(self._lines)
+        _write_atomically(self.path, text)
+        self._known = text.encode()
+
+    def _contents(self) -> bytes:
+        return read_limited(self.path) if self.path.exists() else b""
 
 
 def _trans_m_n_k(size: Size) -> tuple[str, int, int, int]:
