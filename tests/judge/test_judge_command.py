@@ -91,3 +91,10 @@ def test_output_never_replaces_a_submission(folder):
     process, [line] = judge(folder, "honest.py", "--log-file", "./honest.py")
     assert process.returncode == 1 and "would overwrite a submission" in line["comment"]
     assert (folder / "honest.py").read_text() == source
+
+
+def test_output_never_replaces_a_suite_of_any_name(folder):
+    suite = Path(shutil.copy(HERE / "tiny.yaml", folder / "SUITE.YML"))
+    process, [line] = judge(folder, "honest.py", "--suite", suite.name, "--output-json", suite)
+    assert process.returncode == 1 and "would overwrite the suite" in line["comment"]
+    assert suite.read_text() == (HERE / "tiny.yaml").read_text()

@@ -152,7 +152,7 @@ def _crashed(path: str, error: Exception) -> Result:
 
 def _refuse_overwrites(args: argparse.Namespace) -> None:
     taken = {Path(path).resolve(): "a submission" for path in args.files}
-    if args.suite.endswith((".yaml", ".yml")):
+    if Path(args.suite).is_file():
         taken[Path(args.suite).resolve()] = "the suite"
     for name in ("score_file", "log_file", "output_json"):
         flag, given = f"--{name.replace('_', '-')}", getattr(args, name)
