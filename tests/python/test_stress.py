@@ -8,7 +8,9 @@ import torch
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.stress import CHECKS, limits
+from tilewright.stress import CHECKS, bare, limits
+from tilewright.stress.session import Session
+from tilewright.testing.memory import bits
 from tilewright.testing.trials import Trial
 
 
@@ -88,6 +90,31 @@ def test_a_stray_write_is_noticed(stress, sabotage):
         status, text = stress(f"--only={check}", "--cases=5")
         assert status == 1
         assert "wrote outside of" in text
+
+
+def test_bare_cases_run_and_some_are_corrupt(device, capsys):
+    status = main(["stress", "--only=bare", "--cases=26", *["--cpu"] * (device.type == "cpu")])
+    text = capsys.readouterr().out
+    assert status == 0, text
+    assert re.search(r"26 cases, [1-9]\d* of them with corrupt", text)
+
+
+@pytest.mark.parametrize("number", range(26))
+def test_a_bare_case_has_the_same_tensors_and_ends_with_them(monkeypatch, number):
+    session = Session(torch.device("cpu"), 0, range(0), 0)
+    copies = bare.draw(session, number)[0].tensors()
+    monkeypatch.setattr(bare, "_without_guards", lambda problem, _: problem)
+    ends = {}
+    for copy, original in zip(copies, bare.draw(session, number)[0].tensors(), strict=True):
+        assert torch.equal(bits(copy), bits(original))
+        assert (copy.stride(), copy.data_ptr() % 16) == (
+            original.stride(),
+            original.data_ptr() % 16,
+        )
+        memory = copy.untyped_storage()
+        end = copy[(-1,) * copy.dim()].data_ptr() + copy.element_size()
+        ends.setdefault(memory.data_ptr() + memory.nbytes(), []).append(end)
+    assert all(max(found) == wanted for wanted, found in ends.items())
 
 
 def test_time_or_workspace_that_grows_too_fast_is_noticed(stress, monkeypatch):

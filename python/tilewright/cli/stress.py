@@ -4,16 +4,17 @@ import argparse
 import time
 from collections.abc import Callable
 
-from tilewright.stress import CHECKS
+from tilewright.stress import CHECKS, CHECKS_ON_REQUEST
 
+_ALL_CHECKS = (*CHECKS, *CHECKS_ON_REQUEST)
 _CASES = {"cuda": 5000, "cpu": 200}
 _REPEATS = {"cuda": 1000, "cpu": 10}
 
 
 def _checks(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",")]
-    if not set(names) <= set(CHECKS):
-        raise argparse.ArgumentTypeError(f"must be among {', '.join(CHECKS)}, not {text!r}")
+    if not set(names) <= set(_ALL_CHECKS):
+        raise argparse.ArgumentTypeError(f"must be among {', '.join(_ALL_CHECKS)}, not {text!r}")
     return names
 
 
@@ -29,7 +30,7 @@ def _number(least: int, most: int) -> Callable[[str], int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--only", type=_checks, action="extend", metavar="A,B", help=f"of {', '.join(CHECKS)}"
+        "--only", type=_checks, action="extend", metavar="A,B", help=f"of {', '.join(_ALL_CHECKS)}"
     )
     parser.add_argument("--seed", type=_number(0, 2**32), default=0, help="default: 0")
     which = parser.add_mutually_exclusive_group()
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from tilewright.bench.device import default_device, device_name
-    from tilewright.stress import concurrency, limits, random_checks
+    from tilewright.stress import bare, concurrency, limits, random_checks
     from tilewright.stress.session import DeviceLostError, Session
 
     device = torch.device("cpu") if args.cpu else default_device()
@@ -73,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
         "indices": random_checks.indices,
         "sizes": limits.sizes,
         "memory": limits.memory,
+        "bare": bare.cases,
     }
     print(f"Stress on {device_name(device)}, with seed {args.seed}", flush=True)
     for name in dict.fromkeys(args.only or (["cases"] if alone else CHECKS)):

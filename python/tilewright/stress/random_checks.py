@@ -10,11 +10,12 @@ from tilewright.stress import attention_cases, product_cases
 from tilewright.stress.dice import Dice
 from tilewright.stress.session import Session
 from tilewright.testing.memory import bits, poisoned_allocations
+from tilewright.testing.problem import Invocation
 from tilewright.testing.trials import Trial, stray_writes
 
 Draw = Callable[[Dice], Trial]
 
-_INDEXED = (
+INDEXED = (
     attention_cases.packed,
     attention_cases.paged,
     attention_cases.cache_write,
@@ -22,20 +23,12 @@ _INDEXED = (
     product_cases.moe,
 )
 DRAWS = (
-    *_INDEXED,
+    *INDEXED,
     *(attention_cases.dense, attention_cases.merge, product_cases.gemm, product_cases.quantize),
     # The calls with the most kernels come up twice.
     *(attention_cases.paged, attention_cases.dense, product_cases.gemm, product_cases.grouped),
 )
-_RARE_OPERATORS = 2
 _CASES_A_CORRUPTION = 10
-
-
-def _operators(session: Session, trial: Trial) -> list[str]:
-    """The call's own choice, and those of the others that have run least."""
-    names = trial.operators()
-    others = sorted(names[1:], key=session.runs.__getitem__)
-    return names[:1] + (others if session.every_operator else others[:_RARE_OPERATORS])
 
 
 def _run_cases(
@@ -51,10 +44,9 @@ def _run_cases(
         seed = f"{check} {session.seed} {number}"
         trial = draws[number % len(draws)](Dice(seed, session.device))
         title = f"--only {check} --seed {session.seed} --case {number}: {trial}"
-        if not (names := _operators(session, trial)):
+        if not (names := session.choose(trial.operators())):
             session.attempt(title, lambda: "no operator supports it")
         for name in names:
-            session.runs[name] += 1
             session.attempt(f"{name} with {title}", partial(fault, trial, name, seed))
     return session.runs.total() - before
 
@@ -65,7 +57,12 @@ def cases(session: Session) -> str:
     return f"{len(numbers):,} cases in {calls:,} calls, on {len(session.runs)} operators"
 
 
-def _corrupt(indices: Tensor, dice: Dice) -> None:
+def some_indices(problem: Invocation, dice: Dice) -> Tensor:
+    tensors = [tensor for tensor in problem.tensors() if tensor.numel()]
+    return dice.pick(*(t for t in tensors if t.dtype in (torch.int32, torch.int64)))
+
+
+def corrupt(indices: Tensor, dice: Dice) -> None:
     limits = torch.iinfo(indices.dtype)
     small = dice.uniform(indices.shape, -3, 3).round() * (float(indices.max()) + 2) / 2
     wild = dice.pick(-1, limits.min, limits.max, limits.max // 2, 2**31 - 1)
@@ -78,11 +75,9 @@ def _corrupt(indices: Tensor, dice: Dice) -> None:
 def _corruption_fault(trial: Trial, backend: str, seed: str) -> str | None:
     """The call may raise or give nonsense. It must write nowhere else, and spare the next call."""
     dice = Dice(seed, trial.problem.arguments[0].device)
-    values = (*trial.problem.arguments, *trial.problem.options.values())
-    tensors = [value for value in values if isinstance(value, Tensor) and value.numel()]
-    indices = dice.pick(*(t for t in tensors if t.dtype in (torch.int32, torch.int64)))
+    indices = some_indices(trial.problem, dice)
     original, outputs = indices.clone(), trial.new_outputs()
-    _corrupt(indices, dice)
+    corrupt(indices, dice)
     try:
         with poisoned_allocations():
             trial.run(backend, outputs)
@@ -98,6 +93,6 @@ def _corruption_fault(trial: Trial, backend: str, seed: str) -> str | None:
 
 
 def indices(session: Session) -> str:
-    numbers = session.cases[: max(len(session.cases) // _CASES_A_CORRUPTION, len(_INDEXED))]
-    calls = _run_cases(session, "indices", _INDEXED, numbers, _corruption_fault)
+    numbers = session.cases[: max(len(session.cases) // _CASES_A_CORRUPTION, len(INDEXED))]
+    calls = _run_cases(session, "indices", INDEXED, numbers, _corruption_fault)
     return f"{len(numbers):,} cases with corrupt index tensors, in {calls:,} calls"

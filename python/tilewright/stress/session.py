@@ -11,6 +11,7 @@ import torch
 from tilewright.bench.device import is_lost
 
 _PATIENCE_SECONDS = 120
+_RARE_OPERATORS = 2
 
 
 class DeviceLostError(Exception):
@@ -26,6 +27,13 @@ class Session:
     every_operator: bool = False
     runs: Counter[str] = field(default_factory=Counter)  # Of random cases, by operator.
     failures: int = 0
+
+    def choose(self, names: list[str]) -> list[str]:
+        """Of ranked operators, the first and those of the others that have run least."""
+        others = sorted(names[1:], key=self.runs.__getitem__)
+        chosen = names[:1] + (others if self.every_operator else others[:_RARE_OPERATORS])
+        self.runs.update(chosen)
+        return chosen
 
     def attempt(self, title: str, step: Callable[[], str | None]) -> None:
         """Runs a step that returns a fault or None. Faults are printed as they are found."""

@@ -49,6 +49,11 @@ class Invocation:
         """The positional ones."""
         raise NotImplementedError
 
+    def tensors(self) -> list[torch.Tensor]:
+        """All that are among the arguments and the options."""
+        values = (*self.arguments, *self.options.values())
+        return [value for value in values if isinstance(value, torch.Tensor)]
+
     def with_options(self: _Self, **options: object) -> _Self:
         """The same tensors with more options, or other values for them."""
         return replace(self, options=self.options | options)  # type: ignore[type-var]
@@ -68,6 +73,25 @@ class Invocation:
         """One line that holds what is needed to understand a failure."""
         options = (f"{name}={_brief(value)}" for name, value in self.options.items())
         return " ".join([self.call.__name__, *map(_brief, self.arguments), *options])
+
+
+@dataclass(frozen=True)
+class PlainCall(Invocation):
+    """A call about which nothing more needs to be known."""
+
+    function: Callable[..., Any]
+    inputs: tuple[torch.Tensor, ...]
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def call(self) -> Callable[..., Any]:
+        """The function that takes these arguments."""
+        return self.function
+
+    @property
+    def arguments(self) -> tuple[torch.Tensor, ...]:
+        """The positional ones."""
+        return self.inputs
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import tilewright
 from tilewright.testing.accuracy import Expectation, as_ranges
 from tilewright.testing.memory import bits, guards_intact, poisoned, poisoned_allocations
 from tilewright.testing.oracle import Sample
-from tilewright.testing.problem import Invocation, Problem, is_fp8
+from tilewright.testing.problem import Invocation, PlainCall, Problem, is_fp8
 from tilewright.testing.product_accuracy import ProductExpectation
 from tilewright.testing.product_oracle import quantized
 from tilewright.testing.products import ExpertLayer, Product
@@ -97,21 +97,6 @@ def product_trial(
     return Trial(problem, judge or ProductExpectation(problem).fault, new_out)
 
 
-@dataclass(frozen=True)
-class _PlainCall(Invocation):
-    function: Callable[..., Any]
-    tensors: tuple[Tensor, ...]
-    options: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def call(self) -> Callable[..., Any]:
-        return self.function
-
-    @property
-    def arguments(self) -> tuple[Tensor, ...]:
-        return self.tensors
-
-
 def exact_fault(out: Tensor, wanted: Tensor | float) -> str | None:
     """Where a matrix differs from values that are known exactly."""
     wrong = out != wanted
@@ -142,7 +127,7 @@ def _same_values(wanted: Outputs, *results: Tensor) -> str | None:
 def quantize_trial(x: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Trial:
     """The values and the scales must be exactly the oracle's."""
     values, scale = quantized(x, block, dtype)
-    problem = _PlainCall(tilewright.quantize, (x,), {"block": block, "dtype": dtype})
+    problem = PlainCall(tilewright.quantize, (x,), {"block": block, "dtype": dtype})
     return Trial(problem, partial(_same_values, {"values": values, "scale": scale}))
 
 
@@ -173,7 +158,7 @@ def cache_write_trial(
             bits(cache).fill_(-1)
         return outputs
 
-    problem = _PlainCall(tilewright.write_kv_cache, (k, v), {"slots": slots, **scales})
+    problem = PlainCall(tilewright.write_kv_cache, (k, v), {"slots": slots, **scales})
     return Trial(problem, lambda *got: _same_values(wanted, *map(bits, got)), new_outputs)
 
 
@@ -195,4 +180,4 @@ def merge_trial(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> T
         places = [(~mask).nonzero()[:3].tolist() for mask in (right, right_lse)]
         return f"out is wrong at {places[0]}, lse at {places[1]}"
 
-    return Trial(_PlainCall(tilewright.merge_attention, (out_a, lse_a, out_b, lse_b)), judge)
+    return Trial(PlainCall(tilewright.merge_attention, (out_a, lse_a, out_b, lse_b)), judge)
