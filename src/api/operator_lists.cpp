@@ -41,15 +41,11 @@ void add_cuda_operators(OperatorList<AttentionProblem>& list) {
   cuda::add_hopper_operators(list);
   cuda::add_portable_operators(list);
 }
-void add_cuda_operators(OperatorList<CacheWriteProblem>& list) {
-  cuda::add_cache_write_operators(list);
-}
-void add_cuda_operators(OperatorList<MergeProblem>& list) { cuda::add_merge_operators(list); }
 void add_cuda_operators(OperatorList<GemmProblem>& list) {
   cuda::add_hopper_operators(list);
   cuda::add_portable_operators(list);
 }
-/// The steps around a product are bound by memory, and one kernel serves every GPU.
+/// The other operations are bound by memory, and one kernel serves every GPU.
 template <class Problem>
 void add_cuda_operators(OperatorList<Problem>& list) {
   cuda::add_portable_operators(list);

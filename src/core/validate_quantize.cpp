@@ -2,12 +2,27 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <utility>
 
 #include "core/argument.h"
 #include "core/reject.h"
 #include "core/validate.h"
 
 namespace tilewright {
+namespace {
+
+/// Kernels walk along rows, so a problem whose columns are contiguous is transposed.
+QuantizeProblem in_memory_order(QuantizeProblem problem) {
+  if (problem.x.row != 1 || problem.x.column == 1) return problem;
+  std::swap(problem.rows, problem.columns);
+  std::swap(problem.block_rows, problem.block_columns);
+  for (Matrix* matrix : {&problem.x, &problem.out, &problem.scale}) {
+    std::swap(matrix->row, matrix->column);
+  }
+  return problem;
+}
+
+}  // namespace
 
 QuantizeProblem validate(const QuantizeArguments& arguments, Purpose purpose) {
   Call call("x", arguments.x, purpose);
@@ -45,7 +60,7 @@ QuantizeProblem validate(const QuantizeArguments& arguments, Purpose purpose) {
     scale.require_shape({down, across}, "[blocks of R,blocks of C]");
   }
   scale.require_type(std::array{DType::kFloat32});
-  return problem;
+  return in_memory_order(problem);
 }
 
 }  // namespace tilewright

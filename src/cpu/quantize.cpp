@@ -4,7 +4,6 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
-#include <utility>
 
 #include "core/host_device.h"
 #include "cpu/rows.h"
@@ -15,15 +14,6 @@ namespace {
 
 constexpr int kChunk = 4 * kScaleBlock;
 using Chunk = std::array<float, kChunk>;
-
-/// The same problem, with x's contiguous side along the rows.
-QuantizeProblem by_rows(QuantizeProblem problem) {
-  if (problem.x.row != 1 || problem.x.column == 1) return problem;
-  std::swap(problem.rows, problem.columns);
-  std::swap(problem.block_rows, problem.block_columns);
-  for (Matrix* matrix : {&problem.x, &problem.out, &problem.scale}) *matrix = transposed(*matrix);
-  return problem;
-}
 
 float& scale_of(const QuantizeProblem& problem, std::int64_t batch, int row, int column) {
   const Matrix& scale = problem.scale;
@@ -92,16 +82,15 @@ void quantize_row(const QuantizeProblem& problem, const Kernels& kernels) {
 }
 
 void run(const QuantizeProblem& problem, const Kernels& kernels, const Launch& launch) {
-  const QuantizeProblem turned = by_rows(problem);
-  const std::int64_t bands = bands_of(turned);
-  const std::int64_t rows = std::int64_t{turned.batch} * turned.rows;
+  const std::int64_t bands = bands_of(problem);
+  const std::int64_t rows = std::int64_t{problem.batch} * problem.rows;
 #pragma omp parallel num_threads(threads_for(problem, launch.target)) default(none) \
-    shared(turned, kernels, bands, rows)
+    shared(problem, kernels, bands, rows)
   {
 #pragma omp for
-    for (std::int64_t band = 0; band < bands; ++band) find_scales(turned, kernels, band);
+    for (std::int64_t band = 0; band < bands; ++band) find_scales(problem, kernels, band);
 #pragma omp for
-    for (std::int64_t row = 0; row < rows; ++row) round_row(turned, kernels, row);
+    for (std::int64_t row = 0; row < rows; ++row) round_row(problem, kernels, row);
   }
 }
 

@@ -110,7 +110,7 @@ class MergeOperator final : public RowOperator<MergeProblem> {
 
 }  // namespace
 
-void add_merge_operators(OperatorList<MergeProblem>& list) {
+void add_portable_operators(OperatorList<MergeProblem>& list) {
   list.push_back(std::make_unique<MergeOperator>());
 }
 

@@ -10,7 +10,7 @@ namespace tilewright::cuda {
 
 void add_hopper_operators(OperatorList<AttentionProblem>& list);
 void add_portable_operators(OperatorList<AttentionProblem>& list);
-void add_merge_operators(OperatorList<MergeProblem>& list);
-void add_cache_write_operators(OperatorList<CacheWriteProblem>& list);
+void add_portable_operators(OperatorList<MergeProblem>& list);
+void add_portable_operators(OperatorList<CacheWriteProblem>& list);
 
 }  // namespace tilewright::cuda

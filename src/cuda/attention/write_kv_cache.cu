@@ -22,13 +22,7 @@ TW_DEVICE void store_scaled(float (&values)[kChunkSize], float scale, const Stri
   if (scale != 1.0F) {
     TW_UNROLL for (float& value : values) value /= scale;
   }
-  if (cache.dtype == DType::kFloat16) {
-    Chunk<Half>::from(values).store(cache, offset, count);
-  } else if (cache.dtype == DType::kBFloat16) {
-    Chunk<BFloat16>::from(values).store(cache, offset, count);
-  } else {
-    store_quantised<float>(values, cache, offset, count);
-  }
+  store_floats(values, cache, offset, count);
 }
 
 /// A row is one head of one token, in both K and V.
@@ -88,7 +82,7 @@ class CacheWriteOperator final : public RowOperator<CacheWriteProblem> {
 
 }  // namespace
 
-void add_cache_write_operators(OperatorList<CacheWriteProblem>& list) {
+void add_portable_operators(OperatorList<CacheWriteProblem>& list) {
   list.push_back(std::make_unique<CacheWriteOperator>());
 }
 

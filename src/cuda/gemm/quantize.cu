@@ -3,7 +3,6 @@
 #include <cfloat>
 #include <cstdint>
 #include <memory>
-#include <utility>
 
 #include "core/divisor.h"
 #include "cuda/gemm/operators.h"
@@ -161,17 +160,6 @@ __global__ void __launch_bounds__(SquareParams::kThreads)
   if constexpr (kPass == Pass::kRound) part.round();
 }
 
-/// The same problem, with x's contiguous side along the rows.
-QuantizeProblem in_memory_order(QuantizeProblem problem) {
-  if (problem.x.row != 1 || problem.x.column == 1) return problem;
-  std::swap(problem.rows, problem.columns);
-  std::swap(problem.block_rows, problem.block_columns);
-  for (Matrix* matrix : {&problem.x, &problem.out, &problem.scale}) {
-    std::swap(matrix->row, matrix->column);
-  }
-  return problem;
-}
-
 bool has_strips(const QuantizeProblem& problem) {
   return problem.block_rows == 1 && problem.block_columns == kScaleBlock;
 }
@@ -182,13 +170,12 @@ class QuantizeOperator final : public RowOperator<QuantizeProblem> {
 
   [[nodiscard]] double cost(const QuantizeProblem& problem,
                             const Target& /*target*/) const override {
-    const int reads = has_strips(in_memory_order(problem)) ? 1 : 2;
+    const int reads = has_strips(problem) ? 1 : 2;
     return microseconds_to_move(static_cast<double>(problem.batch) * problem.rows *
                                 problem.columns * ((reads * size_of(problem.x.dtype)) + 1));
   }
 
-  void run(const QuantizeProblem& given, const Launch& launch) const override {
-    const QuantizeProblem problem = in_memory_order(given);
+  void run(const QuantizeProblem& problem, const Launch& launch) const override {
     const std::int64_t batch = problem.batch;
     if (has_strips(problem)) {
       const RowWalk walk(batch * problem.rows, round_up(problem.columns, kScaleBlock));

@@ -9,8 +9,8 @@ namespace tilewright::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kSquarePieces =
-    8;  ///< Along a square's side, so that it reads and writes full lines.
+/// Along a square's side, so that it reads and writes full lines.
+constexpr int kSquarePieces = 8;
 
 template <class Bits>
 constexpr int kPiece = sizeof(uint4) / sizeof(Bits);

@@ -5,28 +5,10 @@
 #include <cstdint>
 
 #include "core/attention_problem.h"
+#include "core/divisor.h"
 #include "core/host_device.h"
 
 namespace tilewright::cuda::portable {
-
-/// Divides an int that is not negative by a fixed one, with a multiplication.
-class Divisor {
- public:
-  explicit constexpr Divisor(int divisor = 1) {
-    while ((std::int64_t{1} << (shift_ - 31)) < divisor) ++shift_;
-    multiplier_ =
-        static_cast<std::uint32_t>(ceil_div<std::uint64_t>(std::uint64_t{1} << shift_, divisor));
-  }
-
-  [[nodiscard]] TW_HOST_DEVICE constexpr int divide(int value) const {
-    return static_cast<int>((std::uint64_t{static_cast<std::uint32_t>(value)} * multiplier_) >>
-                            shift_);
-  }
-
- private:
-  std::uint32_t multiplier_ = 0;
-  int shift_ = 31;
-};
 
 /// One block's work. Its rows run through the query heads of one KV head, and then on to the next
 /// query, so that a decode step reads each key once for all of those heads.
@@ -71,8 +53,7 @@ struct Plan {
   bool q_is_chunked = false, k_is_chunked = false, v_is_chunked = false;
 
   int tile_rows = 0, slice_columns = 0, slices = 0;
-  int group_size = 1;
-  Divisor by_group_size, by_page_size;
+  Divisor group_size, page_size;
 
   /// A strand is the tiles that read the same K and V: one slice of one KV head, in one dense
   /// request or in a whole packed batch. A section is the strands that run together.
@@ -103,19 +84,20 @@ struct Plan {
       index -= first_tile_of(segment);
     }
 
+    const int group = group_size.value();
     const std::int64_t first_row = index * tile_rows;
-    const std::int64_t rows_left = (std::int64_t{result.span.q_len} * group_size) - first_row;
+    const std::int64_t rows_left = (std::int64_t{result.span.q_len} * group) - first_row;
     result.rows = static_cast<int>(clamp<std::int64_t>(rows_left, 0, tile_rows));
-    result.first_query = static_cast<int>(first_row / group_size);
-    result.first_member = static_cast<int>(first_row % group_size);
+    result.first_query = static_cast<int>(first_row / group);
+    result.first_member = static_cast<int>(first_row % group);
     return result;
   }
 
   /// A row past the tile's last stands for that last one.
   [[nodiscard]] TW_HOST_DEVICE Row row(const Tile& tile, int index) const {
     const int member = tile.first_member + min(index, tile.rows - 1);
-    const int queries = by_group_size.divide(member);
-    return {.head = ((tile.kv_head - queries) * group_size) + member,
+    const int queries = member / group_size;
+    return {.head = ((tile.kv_head - queries) * group_size.value()) + member,
             .query = tile.first_query + queries};
   }
 
@@ -142,8 +124,7 @@ struct Plan {
     if (problem.layout != KvLayout::kPaged) {
       return {.batch = tile.request, .row = tile.span.kv_start + key};
     }
-    const int column = by_page_size.divide(key);
-    return {.batch = problem.page(tile.request, column), .row = key - (column * problem.page_size)};
+    return {.batch = problem.page(tile.request, key / page_size), .row = key % page_size};
   }
 
   /// What turns a product of stored Q and K into a logit.
@@ -179,7 +160,7 @@ struct Plan {
   [[nodiscard]] TW_HOST_DEVICE std::int64_t first_tile_of(int segment) const {
     if (segment == 0) return 0;
     const std::int64_t start = problem.cu_seqlens_q.clamped(segment - 1, 0, problem.q_rows);
-    return (start * group_size / tile_rows) + segment;
+    return (start * group_size.value() / tile_rows) + segment;
   }
 
   /// Even if the starts are out of order, the segment found begins at or before the tile.
@@ -215,11 +196,10 @@ inline Plan make_plan(const AttentionProblem& problem, int tile_rows, int slice_
   plan.tile_rows = tile_rows;
   plan.slice_columns = slice_columns;
   plan.slices = ceil_div(problem.value_dim, slice_columns);
-  plan.group_size = problem.group_size();
-  plan.by_group_size = Divisor(plan.group_size);
-  plan.by_page_size = Divisor(max(problem.page_size, 1));
+  plan.group_size = Divisor(problem.group_size());
+  plan.page_size = Divisor(max(problem.page_size, 1));
 
-  const std::int64_t rows = std::int64_t{problem.q_rows} * plan.group_size;
+  const std::int64_t rows = std::int64_t{problem.q_rows} * problem.group_size();
   plan.strands = std::int64_t{problem.kv_heads} * plan.slices;
   if (problem.layout != KvLayout::kDense) {
     plan.strand_tiles = (rows / tile_rows) + problem.batch + 2;
