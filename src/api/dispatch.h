@@ -45,8 +45,8 @@ struct Setting {
   Device device;
   Target target;
   std::string_view backend;
-  bool at_hand = true;        ///< If not, the target has only been named, and no tuning applies.
-  bool arch_specific = true;  ///< Whether kernels may use what only this architecture has.
+  bool follows_tuning = true;  ///< Not for a target that has only been named, nor in a search.
+  bool arch_specific = true;   ///< Whether kernels may use what only this architecture has.
 };
 
 inline Setting setting_for(Device device, const Context& context) {
@@ -108,7 +108,7 @@ class Candidates {
 
  private:
   [[nodiscard]] const Operator<Problem>* tuned() const {
-    if (!setting_->backend.empty() || !setting_->at_hand || !setting_->arch_specific)
+    if (!setting_->backend.empty() || !setting_->follows_tuning || !setting_->arch_specific)
       return nullptr;
     return tune::tuned_choice(*problem_, setting_->device, setting_->target);
   }

@@ -73,7 +73,7 @@ Setting setting_for(Device device, const Context& context, std::string_view targ
   Setting setting{.device = Device::cuda(),
                   .target = named->target,
                   .backend = context.backend,
-                  .at_hand = false};
+                  .follows_tuning = false};
   if (on_gpu && is_present(device) && target_for(device, context).sm == named->target.sm) {
     setting = setting_for(device, context);
   }

@@ -1,5 +1,5 @@
-// What dispatch asks about each kind of problem: whether there is anything to
-// write, which problem to rank operators by, and whether its index tensors hold valid values.
+// What dispatch asks about each kind of problem: whether there is anything to write, which problem
+// to rank operators by, and whether its index tensors hold valid values.
 #pragma once
 
 #include <type_traits>

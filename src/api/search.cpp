@@ -48,7 +48,7 @@ template <class Problem>
 SearchResult search_among(const std::vector<Problem>& copies, Device device,
                           const SearchOptions& options, const Context& context) {
   Setting setting = setting_for(device, context);
-  setting.at_hand = false;  // The default is the cost model's choice, whatever tuning is loaded.
+  setting.follows_tuning = false;  // The default is the cost model's choice.
   const Problem& problem = copies.front();
   const Candidates candidates(problem, setting);
   std::vector operators = candidates.ranked();

@@ -10,7 +10,7 @@
 #include "core/floats.h"
 #include "core/host_device.h"
 #include "cpu/simd/kernels.h"
-#include "cpu/simd/products.h"
+#include "cpu/simd/register_tile.h"
 #include "cpu/simd/vector.h"
 
 namespace tilewright::cpu {

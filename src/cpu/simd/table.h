@@ -2,10 +2,10 @@
 #pragma once
 
 #include "cpu/simd/activation.h"
+#include "cpu/simd/attention.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/gemm.h"
 #include "cpu/simd/kernels.h"
-#include "cpu/simd/products.h"
 #include "cpu/simd/softmax.h"
 #include "cpu/simd/vector.h"
 

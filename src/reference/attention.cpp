@@ -1,5 +1,4 @@
-#include "reference/reference.h"
-
+// Attention, the merge of two results, and writes to a cache.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -8,6 +7,7 @@
 #include <vector>
 
 #include "core/floats.h"
+#include "reference/reference.h"
 
 namespace tilewright::reference {
 namespace {
