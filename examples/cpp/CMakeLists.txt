@@ -5,5 +5,7 @@ project(tilewright_example LANGUAGES CXX)
 
 find_package(tilewright 0.1 REQUIRED)
 
-add_executable(attention attention.cpp)
-target_link_libraries(attention PRIVATE tilewright::tilewright)
+foreach(example attention tuning)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE tilewright::tilewright)
+endforeach()

@@ -67,6 +67,8 @@ def check_cpp_example(prefix, folder):
     run("cmake", "-S", ROOT / "examples" / "cpp", "-B", folder, f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", folder)
     assert run(folder / "attention").split() == ["10", "15", "20", "25"]
+    winner, _, used, _, value = run(folder / "tuning").split()
+    assert (used, value) == (winner, "512")
 
 
 def hide_nvcc():
