@@ -247,12 +247,12 @@ def test_a_run_never_overwrites_what_another_has_saved_meanwhile(tune, monkeypat
     assert "changed by another program" in err
 
 
-def test_block_scales_go_to_a_files_new_fp8_sizes(tune):
-    earlier = line_of(Entry(Gemm(m=3, n=8, k=8, **FP8)))
-    Path("sizes.yaml").write_text(earlier + size_line(2))
-    assert "would change no size" in tune(*FROM_FILE, "--block_scales")[2]
-    Path("sizes.yaml").write_text(earlier + size_line(2) + size_line(1, dtype="e4m3"))
-    assert tune(*FROM_FILE, "--block_scales")[0] == 0
+def test_block_scales_go_to_a_files_fp8_sizes(tune):
+    others = size_line(3, dtype="e4m3", block_scales="false") + size_line(2)
+    Path("sizes.yaml").write_text(others)
+    assert "changes no size" in tune(*FROM_FILE, "--block_scales")[2]
+    Path("sizes.yaml").write_text(others + size_line(1, dtype="e4m3"))
+    assert tune(*FROM_FILE, "--block_scales")[::2] == (0, "")
     assert [entry.size.block_scales for entry in entries_in(RESULTS)] == [False, False, True]
 
 

@@ -61,7 +61,7 @@ def _gather(args: argparse.Namespace) -> list[Entry]:
         entries.append(Entry(replace(one, a_column_major=args.col_a, b_column_major=args.col_b)))
     products = (entry.size for entry in entries if isinstance(entry.size, Gemm))
     if args.block_scales and not any(size.block_scales for size in products):
-        raise ValueError("--block_scales would change no size: it is for new fp8 and bf8 ones")
+        note("--block_scales changes no size: it is for fp8 and bf8 ones that do not say")
     for text in remarks.notes():
         note(text)
     return entries

@@ -179,8 +179,6 @@ class _Keys:
 
 
 def _read_gemm(keys: _Keys, flags: TypeFlags, remarks: Remarks) -> Gemm:
-    # A result leaves `block_scales` out where it is false, so the flag must not fill it in.
-    by_block = flags.block_scales and "format_version" not in keys.rest
     m, n, k = (keys.take(key, whole_number) for key in "MNK")
     common = keys.take("dtype", remarks.type_named, "")
     usual = (common, common, usual_output(common)) if common else flags.resolved()
@@ -200,7 +198,7 @@ def _read_gemm(keys: _Keys, flags: TypeFlags, remarks: Remarks) -> Gemm:
         a=a,
         b=b,
         out=out,
-        block_scales=keys.take("block_scales", _flag, by_block and a in FLOAT8),
+        block_scales=keys.take("block_scales", _flag, flags.block_scales and a in FLOAT8),
     )
 
 
