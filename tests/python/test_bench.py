@@ -128,7 +128,7 @@ def test_the_peers_without_pages_solve_the_same_problem(bench, device, keys):
 @pytest.mark.paged
 @pytest.mark.parametrize("card", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
 def test_recorded_times_stand_in_only_on_their_card_and_their_shapes(bench, monkeypatch, card):
-    monkeypatch.setattr(command, "device_name", lambda _: card)
+    monkeypatch.setattr("tilewright.bench.plan.device_name", lambda _: card)
     monkeypatch.setattr(paged, "flash_attention_3", lambda: None)
     _, text, results = bench("paged", "--only", "mixed-small")
     recorded = [one["microseconds"] for one in results["rows"][0]["contenders"] if one["recorded"]]

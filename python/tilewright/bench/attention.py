@@ -6,14 +6,9 @@ from functools import partial
 
 import torch
 
-from tilewright.bench.attention_common import (
-    AttentionShape,
-    by_flash_attention_2,
-    by_sdpa,
-    case_of,
-    flash_attention_3,
-)
-from tilewright.bench.suite import Case, Contender, Lineup, Suite, ours
+from tilewright.bench.attention_common import AttentionShape, case_of
+from tilewright.bench.attention_peers import by_flash_attention_2, by_sdpa, flash_attention_3
+from tilewright.bench.suite import Case, Contender, Lineup, Suite
 from tilewright.testing import Problem, dense_problem
 
 
@@ -80,7 +75,7 @@ def _prepare(shape: DenseShape, lineup: Lineup, sets: int) -> Case:
         )
         for seed in range(sets)
     ]
-    contenders = [one for backend in lineup.backends for one in ours(problems, backend)]
+    contenders = lineup.ours(problems)
     contenders += [_by_peer(peer, shape, problems) for peer in lineup.peers]
     return case_of(problems[0], contenders)
 

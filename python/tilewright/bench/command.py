@@ -1,21 +1,17 @@
-"""One run of `tilewright bench`: choose the rows and the contenders, run them, report."""
+"""One run of `tilewright bench`: measure the rows, and report as they finish."""
 
 import argparse
-import importlib
 import json
 import time
-from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tilewright.bench import report, shapes, sweep
+from tilewright.bench import report, shapes
 from tilewright.bench.device import default_device, device_name, is_lost, measure_ceilings
+from tilewright.bench.plan import Plan, from_flags
 from tilewright.bench.runner import (
     FULL_METHODS,
     QUICK_METHOD,
@@ -27,94 +23,10 @@ from tilewright.bench.runner import (
     run_shape,
     time_the_host,
 )
-from tilewright.bench.suite import Lineup, S, Shape, Suite
+from tilewright.bench.suite import Shape
 
-_RECORDED_ON = "H100 80GB HBM3"
 _LONGEST_CALL_SECONDS = 30
 _SECONDS_BETWEEN_SAVES = 2  # A save after each of many quick rows would take longer than they do.
-_SWEEP_COUNTS = {"cuda": 200, "cpu": 20}
-
-
-@dataclass(frozen=True)
-class _Plan:
-    suite: Suite[Any]
-    shapes: list[Any]
-    lineup: Lineup
-    recorded_peers: list[str]
-    times_the_host: bool = True
-
-
-def _all_shapes(suite: Suite[S], args: argparse.Namespace, device: torch.device) -> list[S]:
-    own = [shape for path in args.shapes for shape in shapes.from_file(suite, path)]
-    own += [shapes.from_flag(suite, text, number) for number, text in enumerate(args.shape, 1)]
-    found = own or shapes.built_in(suite, device)
-    names = Counter(shape.name for shape in found)
-    for shape in found:
-        if names[shape.name] > 1:
-            raise ValueError(f"two shapes are named {shape.name!r}")
-        if shape.versus and shape.versus not in names:
-            raise ValueError(f"shape {shape.name!r}: versus names no shape: {shape.versus!r}")
-    return found
-
-
-def _matches(shape: Shape, pattern: str) -> bool:
-    return pattern in (shape.name, shape.group) or fnmatchcase(shape.name, pattern)
-
-
-def _suite(name: str) -> Suite[Any]:
-    suite: Suite[Any] = importlib.import_module(f"tilewright.bench.{name}").SUITE
-    return suite
-
-
-def _sweep_plans(args: argparse.Namespace, device: torch.device) -> list[_Plan]:
-    plans = []
-    drawn = sweep.draw(args.seed or 0, args.count or _SWEEP_COUNTS[device.type], device)
-    for name, found in drawn.items():
-        peers = [peer for peer in _suite(name).peers(device) if peer != "invariant"]
-        lineup = Lineup(device, args.backend or [None], peers)
-        plans.append(_Plan(_suite(name), found, lineup, [], times_the_host=False))
-    return plans
-
-
-def _whole_plan(name: str, args: argparse.Namespace, device: torch.device) -> _Plan:
-    suite = _suite(name)
-    live = suite.peers(device)
-    recorded = [peer for peer in suite.recorded if peer not in live]
-    return _Plan(
-        suite,
-        _all_shapes(suite, args, device),
-        Lineup(device, args.backend or [None], live),
-        recorded if _RECORDED_ON in device_name(device) else [],
-    )
-
-
-def _plans(args: argparse.Namespace, device: torch.device) -> list[_Plan]:
-    """Each word of --only and --peers must mean something in one of the suites."""
-    if args.suites == ["sweep"]:
-        whole = _sweep_plans(args, device)
-    else:
-        whole = [_whole_plan(name, args, device) for name in args.suites]
-    found = [shape for plan in whole for shape in plan.shapes]
-    for pattern in args.only:
-        if not any(_matches(shape, pattern) for shape in found):
-            names = ", ".join(shape.name for shape in found)
-            raise ValueError(f"--only {pattern!r} matches none of {names}")
-    known = [peer for plan in whole for peer in (*plan.lineup.peers, *plan.recorded_peers)]
-    known = list(dict.fromkeys([*known, "none"]))
-    for peer in args.peers:
-        if peer not in known:
-            raise ValueError(f"--peers {peer!r} is not to be had here: {', '.join(known)}")
-
-    def narrowed(plan: _Plan) -> _Plan:
-        chosen = [s for s in plan.shapes if any(_matches(s, word) for word in args.only or ["*"])]
-        live, recorded = (
-            [peer for peer in peers if peer in (args.peers or known)]
-            for peers in (plan.lineup.peers, plan.recorded_peers)
-        )
-        lineup = replace(plan.lineup, peers=live)
-        return replace(plan, shapes=chosen, lineup=lineup, recorded_peers=recorded)
-
-    return [plan for plan in map(narrowed, whole) if plan.shapes]
 
 
 def _method(args: argparse.Namespace, device: torch.device) -> Method:
@@ -153,14 +65,14 @@ def _progress_bar() -> Progress:
     )
 
 
-def _measure(plan: _Plan, shape: Shape, results: Results) -> Row:
+def _measure(plan: Plan, shape: Shape, results: Results) -> Row:
     if (seconds := shape.flops() / results.ceilings.matmul_tflops / 1e12) > _LONGEST_CALL_SECONDS:
         limit = f"the limit is {_LONGEST_CALL_SECONDS} s"
         return Row(shape, skipped=f"one call would take about {seconds:,.0f} s, and {limit}")
     return run_shape(plan.suite, shape, plan.lineup, results.method)
 
 
-def _run_suite(plan: _Plan, results: Results, save: Callable[[], None]) -> None:
+def _run_suite(plan: Plan, results: Results, save: Callable[[], None]) -> None:
     suite, device = plan.suite, plan.lineup.device
     built_in, saved = shapes.built_in(suite, device), 0.0
     with _progress_bar() as progress:
@@ -184,7 +96,7 @@ def _run_suite(plan: _Plan, results: Results, save: Callable[[], None]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = torch.device("cpu") if args.cpu else default_device()
-    plans, method = _plans(args, device), _method(args, device)
+    plans, method = from_flags(args, device), _method(args, device)
     is_sweep = args.suites == ["sweep"]
     _check_outputs(args)
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from tilewright.bench.product_common import ProductShape, by_row, case_of
-from tilewright.bench.suite import Call, Case, Contender, Lineup, Suite, ours
+from tilewright.bench.suite import Call, Case, Contender, Lineup, Suite
 from tilewright.testing import Product, gemm_problem
 
 _ROWS_TO_CHECK = 256
@@ -73,7 +73,7 @@ def _prepare(shape: GemmShape, lineup: Lineup, sets: int) -> Case:
         gemm_problem(shape.m, shape.n, shape.k, shape.operands(lineup.device, seed))
         for seed in range(sets)
     ]
-    contenders = [one for backend in lineup.backends for one in ours(problems, backend)]
+    contenders = lineup.ours(problems)
     contenders += [_by_torch(peer, shape, problems) for peer in lineup.peers]
     return case_of(problems[0], contenders, _ROWS_TO_CHECK)
 

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 
 from tilewright.bench.product_common import ProductShape, by_row, case_of
-from tilewright.bench.suite import Case, Contender, Lineup, Suite, ours
+from tilewright.bench.suite import Case, Contender, Lineup, Suite
 from tilewright.testing import Product, grouped_problem
 
 MOST_GROUPS = 65_536
@@ -71,7 +71,7 @@ def _prepare(shape: GroupedShape, lineup: Lineup, sets: int) -> Case:
         grouped_problem(sizes, shape.n, shape.k, shape.operands(lineup.device, seed))
         for seed in range(sets)
     ]
-    contenders = [one for backend in lineup.backends for one in ours(problems, backend)]
+    contenders = lineup.ours(problems)
     if lineup.peers and not shape.scale_kind:
         contenders.append(_by_torch(problems))
     return case_of(problems[0], contenders, _ROWS_TO_CHECK)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import torch
 
 from tilewright.bench.product_common import case_of
-from tilewright.bench.suite import Call, Case, Contender, Lineup, Shape, Suite, ours
+from tilewright.bench.suite import Call, Case, Contender, Lineup, Shape, Suite
 from tilewright.testing import ExpertLayer, Operands, expert_layer
 from tilewright.testing.problem import is_fp8
 
@@ -113,7 +113,7 @@ def _layer(shape: LayerShape, device: torch.device, seed: int) -> ExpertLayer:
 
 def _prepare(shape: LayerShape, lineup: Lineup, sets: int) -> Case:
     layers = [_layer(shape, lineup.device, seed) for seed in range(sets)]
-    contenders = [one for backend in lineup.backends for one in ours(layers, backend)]
+    contenders = lineup.ours(layers)
     if lineup.peers and not is_fp8(shape.dtype):
         contenders += _by_transformers(shape, layers)
     return case_of(layers[0], contenders, _TOKENS_TO_CHECK)

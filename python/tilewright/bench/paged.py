@@ -7,7 +7,8 @@ from functools import partial
 import torch
 
 from tilewright.bench import unpaged
-from tilewright.bench.attention_common import AttentionShape, case_of, flash_attention_3
+from tilewright.bench.attention_common import AttentionShape, case_of
+from tilewright.bench.attention_peers import flash_attention_3
 from tilewright.bench.suite import Case, Contender, Lineup, Suite, ours
 from tilewright.testing import Problem, paged_problem
 from tilewright.testing.builders import POOLS
@@ -108,7 +109,7 @@ def _prepare(shape: PagedShape, lineup: Lineup, sets: int) -> Case:
         )
         for seed in range(sets)
     ]
-    contenders = [one for backend in lineup.backends for one in ours(problems, backend)]
+    contenders = lineup.ours(problems)
     if "fa3" in lineup.peers:
         contenders += _by_fa3(shape, problems)
     if "invariant" in lineup.peers:

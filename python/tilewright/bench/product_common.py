@@ -54,16 +54,10 @@ class ProductShape(Shape):
 
 
 def case_of(problem: Product | ExpertLayer, contenders: Sequence[Contender], rows: int) -> Case:
-    """Checks about this many whole rows against fp64, and that the whole output is finite."""
+    """Checks about this many whole rows against fp64."""
     count = problem.out_shape[0]
     sample = [0, count - 1, *random.Random(0).sample(range(count), min(rows, count))]
-    expectation = cache(lambda: ProductExpectation(problem, sample))
-
-    def fault(contender: Contender, out: torch.Tensor) -> str | None:
-        wrong = expectation().fault(out, strict=contender.operator is not None)
-        return wrong or (None if out.isfinite().all() else "out holds NaN or infinity")
-
-    return Case(contenders, fault)
+    return Case(contenders, cache(lambda: ProductExpectation(problem, sample)))
 
 
 def by_row(times: dict[str, tuple[float, float]]) -> dict[str, float]:

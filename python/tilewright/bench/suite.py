@@ -1,4 +1,4 @@
-"""What a suite gives the runner. Nothing here, or in the runner, knows the operation."""
+"""What a suite gives the runner. The runner itself knows nothing of the operation."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,7 +8,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from tilewright.testing.problem import Invocation
+from tilewright.testing import Expectation, ProductExpectation
+from tilewright.testing.invocation import Invocation
 
 Call = Callable[[], torch.Tensor]
 
@@ -77,7 +78,12 @@ class Case:
     """A shape with its inputs made. The first contender is the one that others are compared to."""
 
     contenders: Sequence[Contender]
-    fault: Callable[[Contender, torch.Tensor], str | None]  # Checks the first call's result.
+    expectation: Callable[[], Expectation | ProductExpectation]  # Of a sample of the first call.
+
+    def fault(self, contender: Contender, out: torch.Tensor) -> str | None:
+        """Peers are held to the accuracy rule alone. Outside the sample, all must be finite."""
+        wrong = self.expectation().fault(out, strict=contender.operator is not None)
+        return wrong or (None if out.isfinite().all() else "out holds NaN or infinity")
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,9 @@ class Lineup:
     device: torch.device
     backends: Sequence[str | None]  # "each" stands for every operator that supports the shape.
     peers: Sequence[str]
+
+    def ours(self, problems: Sequence[Invocation]) -> list[Contender]:
+        return [one for backend in self.backends for one in ours(problems, backend)]
 
 
 S = TypeVar("S", bound=Shape)

@@ -7,7 +7,8 @@ from itertools import accumulate, groupby
 import torch
 from torch import Tensor
 
-from tilewright.bench.attention_common import AttentionShape, by_flash_attention_2, by_sdpa
+from tilewright.bench.attention_common import AttentionShape
+from tilewright.bench.attention_peers import by_flash_attention_2, by_sdpa
 from tilewright.bench.suite import Call, Contender
 from tilewright.testing import Problem
 from tilewright.testing.problem import Request

@@ -15,8 +15,8 @@ from torch import Tensor
 from tilewright.stress.dice import Dice
 from tilewright.stress.random_checks import DRAWS, INDEXED, corrupt, some_indices
 from tilewright.stress.session import Session
+from tilewright.testing.invocation import Invocation, PlainCall
 from tilewright.testing.memory import bits
-from tilewright.testing.problem import Invocation, PlainCall
 
 _ALIGNMENT = 16  # In elements. A copy keeps its place within this many.
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from tilewright.stress import attention_cases, product_cases
 from tilewright.stress.dice import Dice
 from tilewright.stress.session import Session
+from tilewright.testing.invocation import Invocation
 from tilewright.testing.memory import bits, poisoned_allocations
-from tilewright.testing.problem import Invocation
 from tilewright.testing.trials import Trial, stray_writes
 
 Draw = Callable[[Dice], Trial]

@@ -1,15 +1,16 @@
-"""The arguments of one call, held so that it can be repeated, and their form for attention."""
+"""The arguments of one call to `attention`, `varlen_attention` or `paged_attention`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 import tilewright
+from tilewright.testing.invocation import Invocation, brief
 
 
 class Request(NamedTuple):
@@ -29,69 +30,6 @@ def is_fp8(dtype: torch.dtype) -> bool:
 def type_name(dtype: torch.dtype) -> str:
     """A type's name without its module, such as "bfloat16"."""
     return str(dtype).removeprefix("torch.")
-
-
-_Self = TypeVar("_Self", bound="Invocation")
-
-
-class Invocation:
-    """A function of the library with its arguments. Subclasses are dataclasses."""
-
-    options: dict[str, Any]
-
-    @property
-    def call(self) -> Callable[..., Any]:
-        """The function that takes these arguments."""
-        raise NotImplementedError
-
-    @property
-    def arguments(self) -> tuple[torch.Tensor, ...]:
-        """The positional ones."""
-        raise NotImplementedError
-
-    def tensors(self) -> list[torch.Tensor]:
-        """All that are among the arguments and the options."""
-        values = (*self.arguments, *self.options.values())
-        return [value for value in values if isinstance(value, torch.Tensor)]
-
-    def with_options(self: _Self, **options: object) -> _Self:
-        """The same tensors with more options, or other values for them."""
-        return replace(self, options=self.options | options)  # type: ignore[type-var]
-
-    def run(self, **options: object) -> Any:
-        """Makes the call, with further options such as `backend` or `out`."""
-        return self.call(*self.arguments, **self.options | options)
-
-    def operators(self, **options: object) -> list[str]:
-        """The names of the operators that support the call, fastest first."""
-        choices = tilewright.supported_operators(
-            self.call, *self.arguments, **self.options | options
-        )
-        return [choice.name for choice in choices]
-
-    def __str__(self) -> str:
-        """One line that holds what is needed to understand a failure."""
-        options = (f"{name}={_brief(value)}" for name, value in self.options.items())
-        return " ".join([self.call.__name__, *map(_brief, self.arguments), *options])
-
-
-@dataclass(frozen=True)
-class PlainCall(Invocation):
-    """A call about which nothing more needs to be known."""
-
-    function: Callable[..., Any]
-    inputs: tuple[torch.Tensor, ...]
-    options: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def call(self) -> Callable[..., Any]:
-        """The function that takes these arguments."""
-        return self.function
-
-    @property
-    def arguments(self) -> tuple[torch.Tensor, ...]:
-        """The positional ones."""
-        return self.inputs
 
 
 @dataclass(frozen=True)
@@ -172,18 +110,10 @@ class Problem(Invocation):
 
     def __str__(self) -> str:
         """One line that holds what is needed to understand a failure."""
-        parts = [self.kind, *(f"{name}={_brief(getattr(self, name))}" for name in "qkv")]
+        parts = [self.kind, *(f"{name}={brief(getattr(self, name))}" for name in "qkv")]
         if self.indices:
             lengths = [f"{request.q_len}/{request.kv_len}" for request in self.requests()]
             more = f",... ({len(lengths)})" if len(lengths) > 8 else ""
             parts.append(f"q/kv lengths={','.join(lengths[:8])}{more}")
-        parts += [f"{name}={_brief(value)}" for name, value in self.options.items()]
+        parts += [f"{name}={brief(value)}" for name, value in self.options.items()]
         return " ".join(parts)
-
-
-def _brief(value: object) -> str:
-    if not isinstance(value, torch.Tensor):
-        return str(value)
-    strides = "" if value.is_contiguous() else f"@{list(value.stride())}"
-    shift = f"+{value.data_ptr() % 16}B" if value.data_ptr() % 16 else ""
-    return f"{type_name(value.dtype)}{list(value.shape)}{strides}{shift}".replace(" ", "")

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 import tilewright
-from tilewright.testing.problem import Invocation, is_fp8
+from tilewright.testing.invocation import Invocation
+from tilewright.testing.problem import is_fp8
 
 SCALE_BLOCK = 128
 

@@ -11,9 +11,10 @@ from torch import Tensor
 
 import tilewright
 from tilewright.testing.accuracy import Expectation, as_ranges
+from tilewright.testing.invocation import Invocation, PlainCall
 from tilewright.testing.memory import bits, guards_intact, poisoned, poisoned_allocations
 from tilewright.testing.oracle import Sample
-from tilewright.testing.problem import Invocation, PlainCall, Problem, is_fp8
+from tilewright.testing.problem import Problem, is_fp8
 from tilewright.testing.product_accuracy import ProductExpectation
 from tilewright.testing.product_oracle import quantized
 from tilewright.testing.products import ExpertLayer, Product
