@@ -68,7 +68,7 @@ struct Handles {
   Object is_grad_enabled = find("is_grad_enabled");
   Object get_num_threads = find("get_num_threads");
   Object out_of_memory_error = find("OutOfMemoryError");
-  Object is_tracing = find("_C._is_tracing");
+  Object is_tracing = find_optional("_C._is_tracing");  ///< torch is retiring torch.jit.
   Object dispatch_modes = find("_C._len_torch_dispatch_stack");
   Object increment_version = find("_C._increment_version");
   Object count_gpus = find("cuda.device_count");
@@ -115,7 +115,8 @@ bool can_allocate_quickly(Device device) {
 void connect() { handles = new Handles(); }
 
 bool is_recording() {
-  return to_int(call(handles->dispatch_modes)) != 0 || is_true(call(handles->is_tracing));
+  return to_int(call(handles->dispatch_modes)) != 0 ||
+         (handles->is_tracing && is_true(call(handles->is_tracing)));
 }
 
 bool is_grad_enabled() { return is_true(call(handles->is_grad_enabled)); }

@@ -156,6 +156,7 @@ def test_export_records_the_call():
     assert_same_as_eager(varlen, program.module(), 11)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit tracer")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_jit_tracing_records_the_call():
     assert_same_as_eager(varlen, torch.jit.trace(varlen, tuple(arguments(varlen, 7))), 11)
