@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tilewright._native import library
-from tilewright._outputs import FLOAT8 as FLOAT8
 from tilewright._outputs import new_lse, new_output, new_product, new_scale
 from tilewright._parameters import REAL_DEVICES, Kind, check
 

@@ -39,7 +39,9 @@ def check_batching(device, family, **settings):
         assert found[tuple(prompt)] == wanted[0, len(prompt) :].tolist()
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_moe", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", ["llama", "mistral", "qwen3_moe", "gemma2", "gemma3_text", "gpt_oss"]
+)
 def test_generate_batch(device, calls, monkeypatch, family):
     monkeypatch.delattr(PagedAttentionCache, "update")  # It gathers the context.
     check_batching(device, family)

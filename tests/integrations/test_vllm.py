@@ -53,6 +53,18 @@ def test_unified_attention(device, given, meant):
     assert_near(out, expect(*data, sinks=sinks, **meant))
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int32])
+def test_unified_attention_with_a_causal_flag_for_each_request(device, dtype):
+    data = (normal(device, 16, HEADS, DIM), *pool(device, 3, 2, 16))
+    flags, sinks = torch.tensor([1, 0, 1], dtype=dtype, device=device), normal(device, HEADS)
+    out = attend(*data, torch.empty_like(data[0]), causal=flags, window=(4, 0), sinks=sinks)
+    wanted = expect(*data, causal=True, window=(4, 0), sinks=sinks)
+    wanted[1:13] = expect(*data, window=(4, 4), sinks=sinks)[1:13]
+    assert_near(out, wanted)
+    with pytest.raises(ValueError, match=r"causal has shape \[2\]"):
+        attend(*data, out, causal=flags[:2])
+
+
 @pytest.mark.parametrize("q_type", [torch.float16, FP8])
 @pytest.mark.parametrize("out_type", [torch.float16, FP8])
 def test_unified_attention_in_fp8(device, q_type, out_type):
@@ -103,7 +115,7 @@ def test_merge_attn_states(device, with_context):
 
 def test_what_is_not_supported_says_so():
     q, (k, v, table) = normal("cpu", 16, HEADS, DIM), pool("cpu", 3, 2, 16)
-    for name, value in {"qq_bias": q, "kv_quant_mode": 2, "chunk_lookback": 1, "causal": q}.items():
+    for name, value in {"qq_bias": q, "kv_quant_mode": 2, "chunk_lookback": 1}.items():
         with pytest.raises(NotImplementedError, match=name):
             attend(q, k, v, table, torch.empty_like(q), **{name: value})
     with pytest.raises(NotImplementedError, match="'nvfp4'"):

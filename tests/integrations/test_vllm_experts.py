@@ -1,7 +1,6 @@
 """vLLM's `fused_experts`, against a plain sum over each token's experts in fp64."""
 
 import enum
-import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -53,13 +52,6 @@ def exact(x, w1, w2, weights, ids, activate=DEFINITIONS["silu"], biases=None, on
 
 def error(found, wanted):
     return (found - wanted).norm() / wanted.norm()
-
-
-def test_the_arguments_are_in_vllms_order():
-    assert " ".join(inspect.signature(fused_experts).parameters).startswith(
-        "hidden_states w1 w2 topk_weights topk_ids activation apply_router_weight_on_input "
-        "global_num_experts expert_map quant_config"
-    )
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 0.015)])

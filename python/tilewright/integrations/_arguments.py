@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._calls import FLOAT8
+from tilewright._outputs import FLOAT8
 
 
 class UnsupportedError(NotImplementedError, ValueError):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._calls import FLOAT8
+from tilewright._outputs import FLOAT8
 from tilewright.integrations import _flash
 from tilewright.integrations._arguments import require_layout, require_one_per_request
 

@@ -20,12 +20,14 @@ from tilewright.integrations._arguments import (
 )
 
 __all__ = [
+    "fa_version_unsupported_reason",
     "flash_attn_combine",
     "flash_attn_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "get_scheduler_metadata",
+    "is_fa_version_supported",
 ]
 
 
@@ -285,11 +287,36 @@ def get_scheduler_metadata(
     num_heads_kv: int | None = None,
     headdim: int | None = None,
     cache_seqlens: Tensor | None = None,
-    *args: Any,
-    **kwargs: Any,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+    *more: Any,
+    **of_forks: Any,
 ) -> Tensor:
     """An empty tensor, as each call plans its own work on the device, and no plan can go stale."""
     return torch.empty(0, dtype=torch.int32, device=getattr(cache_seqlens, "device", None))
+
+
+def is_fa_version_supported(fa_version: int) -> bool:
+    """vLLM asks before it passes an `fa_version`. Every version runs the same kernels here."""
+    if fa_version not in (2, 3, 4):
+        raise ValueError(f"fa_version is {fa_version}, but must be 2, 3 or 4")
+    return True
+
+
+def fa_version_unsupported_reason(fa_version: int) -> None:
+    is_fa_version_supported(fa_version)
 
 
 def _either(**synonyms: Tensor | None) -> Tensor | None:

@@ -7,9 +7,15 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._calls import FLOAT8
+from tilewright._outputs import FLOAT8
 from tilewright.integrations import _flash
-from tilewright.integrations._arguments import UnsupportedError, descales, flash_options, refuse
+from tilewright.integrations._arguments import (
+    UnsupportedError,
+    descales,
+    flash_options,
+    refuse,
+    require_one_per_request,
+)
 from tilewright.integrations._fused_experts import fused_experts
 
 __all__ = ["fused_experts", "merge_attn_states", "reshape_and_cache_flash", "unified_attention"]
@@ -33,7 +39,7 @@ def unified_attention(
     seqused_k: Tensor,
     max_seqlen_k: int,
     softmax_scale: float,
-    causal: bool,
+    causal: bool | Tensor,
     window_size: Sequence[int],
     block_table: Tensor,
     softcap: float,
@@ -62,8 +68,7 @@ def unified_attention(
     window_aware_segments: bool = True,
 ) -> None:
     """Paged attention into `out`. Arguments that tune Triton's kernel have no effect here."""
-    if isinstance(causal, Tensor):
-        raise UnsupportedError("causal is a tensor, but must be one bool for all requests")
+    by_request = isinstance(causal, Tensor)
     refuse(
         qq_bias=qq_bias is not None,
         mm_prefix_range=mm_prefix_range is not None,
@@ -72,25 +77,33 @@ def unified_attention(
         kv_quant_mode=kv_quant_mode not in _QUANTISATION_MODES,
         k_scale_cache=k_scale_cache is not None,
         v_scale_cache=v_scale_cache is not None,
-        chunk_lookback=chunk_lookback > 0 or (chunk_lookback == 0 and not causal),
+        chunk_lookback=chunk_lookback > 0 or (chunk_lookback == 0 and (by_request or not causal)),
     )
     # vLLM reads only the left side, and applies it to both. With no lookback, it sizes the chunks.
     reach = window_size[0]
     chunk = reach + 1 if chunk_lookback == 0 and reach >= 0 else 0
-    options = flash_options(softmax_scale, causal, (reach, reach), softcap)
-    options.update(
-        descales((q, k, v), (q_descale, k_descale, v_descale)),
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        out_scale=output_scale,
-    )
+    scales = descales((q, k, v), (q_descale, k_descale, v_descale))
+    table = block_table[: len(seqused_k)]
+
+    def attend(ordered: bool, lengths: Tensor, into: Tensor) -> Tensor:
+        options = flash_options(softmax_scale, ordered, (reach, reach), softcap) | scales
+        options.update(alibi_slopes=alibi_slopes, sinks=sinks, out_scale=output_scale, out=into)
+        data = (q, k, v, cu_seqlens_q, lengths, table)
+        return _flash.paged(*data, options, chunk=chunk, most_queries=max_seqlen_q)[0]
+
     # Our kernels answer fp8 queries in bf16, whereas vLLM does so in the model's type.
-    converts = q.dtype in FLOAT8 and out.dtype == torch.float16
-    options.update(out=torch.empty_like(out, dtype=torch.bfloat16) if converts else out)
-    data = (q, k, v, cu_seqlens_q, seqused_k, block_table[: len(seqused_k)])
-    result, _ = _flash.paged(*data, options, chunk=chunk, most_queries=max_seqlen_q)
-    if converts:
-        out.copy_(result)
+    dtype = torch.bfloat16 if q.dtype in FLOAT8 and out.dtype == torch.float16 else out.dtype
+    if isinstance(causal, Tensor):  # A request has keys in one call, and gives zeros in the other.
+        require_one_per_request(len(seqused_k), causal=causal)
+        first, second = (
+            attend(flag, seqused_k * (causal.bool() == flag), torch.empty_like(out, dtype=dtype))
+            for flag in (True, False)
+        )
+        out.copy_(first.float() + second.float())
+    elif dtype != out.dtype:
+        out.copy_(attend(causal, seqused_k, torch.empty_like(out, dtype=dtype)))
+    else:
+        attend(causal, seqused_k, out)
 
 
 def reshape_and_cache_flash(
