@@ -5,6 +5,7 @@
 
 #include <array>
 #include <map>
+#include <random>
 #include <string>
 #include <utility>
 
@@ -44,6 +45,15 @@ void check(cudaError_t status, const char* action) {
   cudaGetLastError();  // Or the next, innocent caller would be blamed.
   throw DeviceError(std::string("CUDA failed while ") + action + ": " + cudaGetErrorString(status) +
                     " (" + cudaGetErrorName(status) + ")");
+}
+
+std::uint64_t fresh_token() {
+  thread_local std::mt19937_64 tokens = [] {
+    std::random_device device;
+    std::seed_seq seed{device(), device(), device(), device()};
+    return std::mt19937_64(seed);
+  }();
+  return tokens();
 }
 
 void launch_kernel(const void* kernel, const LaunchShape& shape, const Launch& launch,

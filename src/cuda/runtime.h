@@ -5,6 +5,8 @@
 
 #include <cstddef>
 
+#include <cstdint>
+
 #include "core/operator.h"
 
 namespace tilewright::cuda {
@@ -33,5 +35,8 @@ void launch_kernel(void (*kernel)(Params), const LaunchShape& shape, const Launc
                    const Params& params) {
   launch_kernel(reinterpret_cast<const void*>(kernel), shape, launch, &params);
 }
+
+/// What the raised flags of one launch hold: see tile/flag.cuh.
+std::uint64_t fresh_token();
 
 }  // namespace tilewright::cuda

@@ -36,6 +36,8 @@ void for_random_plans(bool grouped, Check check) {
   for (int i = 0; i < 150; ++i) {
     GemmProblem problem =
         linear(size(12), size(13), size(14), i % 2 == 0 ? DType::kBFloat16 : DType::kFloat8E4M3);
+    if (i % 7 < 3)
+      problem = linear(problem.rows, round_up(problem.columns, 8), problem.depth, problem.a.dtype);
     problem.batch = i % 3 == 0 ? size(3) : 1;
     problem.grouped = grouped;
     if (i % 5 == 0) problem.a = {.row = 1, .column = 4096, .dtype = problem.a.dtype};
@@ -44,7 +46,8 @@ void for_random_plans(bool grouped, Check check) {
     for (const Shape& shape : shapes()) {
       if (!refusal(shape, problem, target).empty()) continue;
       SCOPED_TRACE(testing::Message() << "problem " << i << ", rows " << shape.rows);
-      check(problem, make_plan(shape, problem, target), target);
+      const GemmProblem computed = as_computed(shape, problem);
+      check(computed, make_plan(shape, computed, target), target);
       if (testing::Test::HasFailure()) return;
       ++checked;
     }
@@ -102,6 +105,12 @@ TEST(HopperGemmPlan, FitsItsBoxesIntoSharedMemory) {
       }
     });
   }
+}
+
+TEST(HopperGemmPlan, FillsTheCardWithLowerOrNarrowerTiles) {
+  EXPECT_EQ(make_plan({.rows = 192}, linear(1536, 1536, 1536), kH100).workers, 132);
+  const Shape turned{.rows = 128, .turned = true};
+  EXPECT_EQ(make_plan(turned, as_computed(turned, linear(256, 6144, 4096)), kH100).workers, 128);
 }
 
 TEST(HopperGemmPlan, CopiesOnlyWhatTmaCannotRead) {

@@ -114,6 +114,22 @@ TW_DEVICE void named_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+/// Also tells all the threads whether the condition holds for any.
+TW_DEVICE bool named_sync_any(int barrier, int threads, bool condition) {
+  int any;
+  asm volatile(
+      "{\n"
+      ".reg .pred condition;\n"
+      "setp.ne.b32 condition, %3, 0;\n"
+      "bar.red.or.pred condition, %1, %2, condition;\n"
+      "selp.b32 %0, 1, 0, condition;\n"
+      "}"
+      : "=r"(any)
+      : "r"(barrier), "r"(threads), "r"(static_cast<int>(condition))
+      : "memory");
+  return any != 0;
+}
+
 TW_DEVICE void named_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -1,5 +1,5 @@
 // Dependent launch: a kernel may set itself up while its predecessor in the stream drains.
-// Before sm_90 kernels never overlap, and both calls are empty.
+// Before sm_90 kernels never overlap, and only prefetch() does anything.
 #pragma once
 
 #include "core/host_device.h"
@@ -13,24 +13,18 @@ TW_DEVICE void wait_for_predecessor() {
 #endif
 }
 
-/// Once every block has called this or ended, a successor that starts early may be scheduled.
-TW_DEVICE void admit_successor() {
+/// Empties L1, where a read ahead of the predecessor's end may have left values that are now stale.
+TW_DEVICE void forget_cached_values() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("fence.acquire.gpu;" ::: "memory");
 #endif
 }
 
-/// A load under a predicate. The compiler would branch around it.
-TW_DEVICE float load_or(const float* address, bool condition, float otherwise) {
-  asm volatile(
-      "{\n"
-      ".reg .pred condition;\n"
-      "setp.ne.b32 condition, %2, 0;\n"
-      "@condition ld.global.f32 %0, [%1];\n"
-      "}"
-      : "+f"(otherwise)
-      : "l"(address), "r"(static_cast<int>(condition)));
-  return otherwise;
+/// Once every block has called this or ended, a successor that starts early may be scheduled.
+TW_DEVICE void admit_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 /// Into L2. It never faults.

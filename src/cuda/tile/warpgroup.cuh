@@ -21,8 +21,6 @@ TW_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 template <int Columns, int Held>
 class HeldOperand {
  public:
-  static constexpr bool kAllHeld = Held == Columns;
-
   explicit TW_DEVICE HeldOperand(const SharedTile<kWarpgroupRows, Columns>& tile) : tile_(tile) {}
 
   TW_DEVICE void load(int warp) {

@@ -4,9 +4,18 @@
 
 #include "cuda/gemm/hopper/seat.cuh"
 #include "cuda/gemm/hopper/storage.cuh"
-#include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/load.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
+
+/// What a thread multiplies one block's product by. Only a gate in halves has two `Runs`: it gives
+/// the even and the odd runs of 32 columns different blocks of b.
+template <int Runs>
+struct Factors {
+  float of[2][Runs];
+
+  [[nodiscard]] TW_DEVICE float at(int half, int i) const { return of[half][i / 8 % Runs]; }
+};
 
 template <Config C>
 class BlockScales {
@@ -14,11 +23,37 @@ class BlockScales {
   /// Blocks whose scales are fetched together. They last longer than a load takes.
   static constexpr int kBlocks = C.notice();
 
+  static constexpr int kFours = kBlocks / 4;
+  static constexpr int kSlabs = C.small ? 1 : 2;
+
+  /// a's scales times b's. Each of a row's four lanes holds those of every fourth block.
+  template <int Runs>
+  struct Products {
+    Factors<Runs> held[kSlabs][kFours];
+
+    [[nodiscard]] TW_DEVICE Factors<Runs> of(int turn, int slab) const {
+      Factors<Runs> factors;
+      TW_UNROLL for (int i = 0; i < 2 * Runs; ++i) {
+        const auto own = [&](int four) { return held[slab][four].of[i % 2][i / 2]; };
+        const float early = own(0);
+        const float late = own(kFours - 1);
+        factors.of[i % 2][i / 2] = __shfl_sync(kAllLanes, turn < 4 ? early : late, turn, 4);
+      }
+      return factors;
+    }
+  };
+
   TW_DEVICE BlockScales(const Params& params, Seat<C> seat) : params_(params), seat_(seat) {
     open_next_tile();
   }
 
+  [[nodiscard]] TW_DEVICE bool exist() const {
+    return params_.problem.a_scale.varies_with_depth() ||
+           params_.problem.b_scale.varies_with_depth();
+  }
+
   TW_DEVICE void open_next_tile() {
+    if (!exist()) return;
     const GemmProblem& problem = params_.problem;
     const Tile& tile = barriers().wait_for_tile(tiles_++);
     last_row_ = uniform(tile.rows) - 1;
@@ -27,7 +62,6 @@ class BlockScales {
     const auto start = [&](const OperandScale& scale, int line) {
       return scale.address(uniform(tile.batch), uniform(line), uniform(tile.first_block));
     };
-    // Only a gate in halves gives the even and the odd runs of 32 columns different blocks of b.
     const int column = min(first_column(params_, tile), problem.columns - 1);
     const bool halves = problem.gate.layout == Gate::Layout::kHalves;
     a_ = start(problem.a_scale, tile.row);
@@ -37,26 +71,31 @@ class BlockScales {
   }
 
   /// To the blocks that start here. With a tile's last ones, it fetches the next tile's first.
-  TW_DEVICE void move_to(int first) {
-    current_ = next_;
-    first + kBlocks <= last_block_ ? fetch(first + kBlocks) : open_next_tile();
-  }
-
-  /// By the row's half, and by whether a run of columns is even or odd.
-  TW_DEVICE void get(int turn, int slab, float (&factors)[2][2]) const {
-    const float columns[2] = {__shfl_sync(kAllLanes, current_.b, turn),
-                              __shfl_sync(kAllLanes, current_.b, 16 + turn)};
-    TW_UNROLL for (int half = 0; half < 2; ++half) {
-      const float (&held)[kFours] = current_.a[slab][half];
-      const float row = __shfl_sync(kAllLanes, turn < 4 ? held[0] : held[kFours - 1], turn, 4);
-      TW_UNROLL for (int run = 0; run < 2; ++run) factors[half][run] = row * columns[run];
+  template <int Runs>
+  TW_DEVICE Products<Runs> move_to(int first) {
+    Products<Runs> products;
+    TW_UNROLL for (int four = 0; four < kFours; ++four) {
+      TW_UNROLL for (int run = 0; run < Runs; ++run) {
+        // With one run, each lane of a large kernel has fetched the very scale that it needs.
+        const float column =
+            Runs == 1 && kFours == 1
+                ? next_.b
+                : __shfl_sync(kAllLanes, next_.b,
+                              (16 * run) + (4 * four) + (ptx::fresh_lane_index() & 3));
+        TW_UNROLL for (int row = 0; row < 2 * kSlabs; ++row) {
+          products.held[row / 2][four].of[row % 2][run] = next_.a[row / 2][row % 2][four] * column;
+        }
+      }
     }
+    if (first + kBlocks <= last_block_) [[likely]] {
+      fetch(first + kBlocks);
+    } else {
+      open_next_tile();
+    }
+    return products;
   }
 
  private:
-  static constexpr int kFours = kBlocks / 4;
-  static constexpr int kSlabs = C.small ? 1 : 2;
-
   /// Four lanes share a row, and the whole warp shares its columns.
   struct Values {
     float a[kSlabs][2][kFours], b;
@@ -90,7 +129,7 @@ class BlockScales {
   unsigned tiles_ = 0;
   int last_row_, last_block_;
   const float *a_, *even_, *odd_;
-  Values current_, next_;
+  Values next_;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

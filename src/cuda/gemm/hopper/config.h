@@ -18,8 +18,7 @@ enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8 };
 /// A compiled kernel.
 struct Config {
   Input input = Input::kBFloat16;
-  /// Tiles of one piece a consumer. It has few enough registers that the next launch can set itself
-  /// up beside it, if the plan also leaves shared memory.
+  /// Tiles of one piece a consumer.
   bool small = false;
 
   [[nodiscard]] constexpr bool float8() const { return input == Input::kFloat8; }
@@ -32,8 +31,14 @@ struct Config {
   [[nodiscard]] constexpr int notice() const { return small && float8() ? 8 : 4; }
   [[nodiscard]] constexpr int element_bytes() const { return float8() ? 1 : 2; }
   [[nodiscard]] constexpr int block_depth() const { return 128 / element_bytes(); }
-  /// Two warps produce, but only whole warpgroups can pass their registers on.
-  [[nodiscard]] constexpr int producer_threads() const { return small ? 64 : 128; }
+  /// Three warps produce, but only whole warpgroups can pass their registers on.
+  [[nodiscard]] constexpr int producer_threads() const { return small ? 96 : 128; }
+  /// For each thread, at the launch.
+  [[nodiscard]] constexpr int registers() const { return !small ? 168 : float8() ? 128 : 80; }
+  /// Whether the next launch has registers to set itself up beside this one.
+  [[nodiscard]] constexpr bool leaves_registers(int consumers) const {
+    return small && (!float8() || consumers == 1);
+  }
 };
 
 /// How one operator launches its kernel.
@@ -42,6 +47,9 @@ struct Shape {
   int columns = 128;  ///< A piece for each consumer.
   int cluster = 1;    ///< Blocks side by side, which share their rows of a.
   int splits = 1;     ///< The most workers that share a tile of the last, partly filled round.
+  /// It computes the transposed product, so that it is the width of a tile that comes in small
+  /// steps. Everywhere past as_computed(), a is then the caller's b, and rows are its columns.
+  bool turned = false;
 
   [[nodiscard]] constexpr bool small() const { return rows <= kPiece; }
   [[nodiscard]] constexpr int consumers() const { return columns / kPiece; }

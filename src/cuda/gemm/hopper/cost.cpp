@@ -20,8 +20,8 @@ struct Rates {
   double block;       ///< The least that a block takes.
 };
 
-constexpr Rates kHalf{.value = 1.8e-5, .extra_rows = 23, .energy = 1.2e-7, .block = 0.18};
-constexpr Rates kFloat8{.value = 2.2e-5, .extra_rows = 12, .energy = 1.4e-7, .block = 0.25};
+constexpr Rates kHalf{.value = 1.8e-5, .extra_rows = 23, .energy = 1.2e-7, .block = 0.12};
+constexpr Rates kFloat8{.value = 1.9e-5, .extra_rows = 23, .energy = 1.3e-7, .block = 0.25};
 
 constexpr double kStart = 0.68;
 constexpr double kLateStart = 0.6;  ///< If its blocks do not fit beside those of a like launch.

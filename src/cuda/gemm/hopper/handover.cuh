@@ -2,9 +2,9 @@
 // with the same warp of the other parts, so the sums need no layout and the block no barrier.
 #pragma once
 
-#include "cuda/gemm/hopper/flag.cuh"
 #include "cuda/gemm/hopper/seat.cuh"
 #include "cuda/gemm/hopper/storage.cuh"
+#include "cuda/tile/flag.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -18,7 +18,8 @@ class Handover {
     float4* to = vectors(part_);
     TW_UNROLL for (int i = 0; i < kVectors; ++i) {
       const float* values = sums.values + (4 * i);
-      if (exists(i)) __stcg(to + (32 * i), {values[0], values[1], values[2], values[3]});
+      if (exists(i))
+        __stcg(to + (32 * i), {values[kOdd], values[1 - kOdd], values[2 + kOdd], values[3 - kOdd]});
     }
     __syncwarp();
     if (lane_index() == 0) flag(part_).raise();
@@ -26,7 +27,7 @@ class Handover {
 
   TW_DEVICE void take(Sums<C>& sums) const {
     const Flag given = flag(min(lane_index(), part_ - 1));
-    given.wait();
+    given.wait(/*pause_ns=*/20);
     if (lane_index() < part_) given.lower();
     __syncwarp();
     TW_NO_UNROLL for (int part = 0; part < part_; ++part) {
@@ -38,10 +39,10 @@ class Handover {
         }
         TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
           float* values = sums.values + (4 * (first + i));
-          values[0] += loaded[i].x;
-          values[1] += loaded[i].y;
-          values[2] += loaded[i].z;
-          values[3] += loaded[i].w;
+          values[kOdd] += loaded[i].x;
+          values[1 - kOdd] += loaded[i].y;
+          values[2 + kOdd] += loaded[i].z;
+          values[3 - kOdd] += loaded[i].w;
         }
       }
     }
@@ -50,6 +51,9 @@ class Handover {
  private:
   static constexpr int kVectors = C.pieces() * kPieceValues / 4;
   static constexpr int kInFlight = min(kVectors, 16);
+  /// A vector decides which registers its values get. With pairs swapped, each fp8 sum lies in the
+  /// other bank than the product that the main loop adds to it.
+  static constexpr int kOdd = C.float8() ? 1 : 0;
 
   [[nodiscard]] TW_DEVICE bool exists(int vector) const {
     return seat_.strip_row(vector / 8, vector % 8 / 2) < rows_;

@@ -1,7 +1,7 @@
 // The Hopper kernel for dense and grouped products. One block stays on each SM for the whole
 // launch, and each of its warps has one job:
 //
-//     scheduler --tiles--> loader --stages--> one or two consumers --> output
+//     scheduler --tiles--> two loaders --stages--> one or two consumers --> output
 //
 // docs/gemm.md explains the design. The main loops are in multiply.cuh and multiply_float8.cuh.
 #pragma once
@@ -30,19 +30,27 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
   for (unsigned n = 0;; ++n) {
     const Tile& tile = barriers().wait_for_tile(n);
     if (uniform(tile.rows) == 0) break;
-    if (uniform(tile.blocks) == 0) {
-      general.clear(tile);  // Only such tiles can follow.
+    if (uniform(tile.blocks) == 0) [[unlikely]] {
+      general.clear(tile);  // Only such tiles can follow, so the multiplier need not know.
     } else {
       terms.prefetch(tile);
       Sums<C> sums;
       multiplier.run(tile, sums);
       const Handover<C> handover(params, tile, seat);
-      if (uniform(tile.part + 1 < tile.parts)) {
+      if (uniform(tile.part + 1 < tile.parts)) [[unlikely]] {
         handover.give(sums);
       } else {
-        if (uniform(tile.parts) > 1) handover.take(sums);
-        if (params.terms == TermsBy::kOwnPass) terms.apply(tile, sums);
-        params.plain ? plain.run(tile, sums) : general.run(tile, sums);
+        if (uniform(tile.parts) > 1) [[unlikely]]
+          handover.take(sums);
+        if (params.has_line_terms) [[unlikely]]
+          terms.apply_by_line(tile, sums);
+        if (params.has_value_terms) [[unlikely]]
+          terms.apply_by_value(tile, sums);
+        if (params.plain) [[likely]] {
+          plain.run(tile, sums);
+        } else {
+          general.run(tile, sums);
+        }
       }
     }
     __syncwarp();
@@ -55,13 +63,15 @@ template <Config C>
 TW_DEVICE void produce(const Params& params, int warp) {
   if (warp == 0 && block_rank(params) == 0) {
     params.problem.grouped ? schedule_groups(params) : schedule_dense(params);
-  } else if (warp == 1 && ptx::elect()) {
-    Loader<C>(params).run();
+  } else if (warp == 1) {
+    Loader<C, Side::kB>(params).run();
+  } else if (warp == 2) {
+    Loader<C, Side::kA>(params).run();
   }
 }
 
 template <Input InputType, bool Small>
-__global__ void __launch_bounds__(Small ? 320 : 384, Small ? 2 : 1)
+__global__ void __maxnreg__((Config{InputType, Small}.registers()))
     gemm_kernel(const __grid_constant__ Params params) {
   constexpr Config C{.input = InputType, .small = Small};
   const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));

@@ -1,7 +1,8 @@
-// The one thread that keeps the stages full. A small tile's block lasts only some 300 cycles, so
-// all that can be is worked out once for a tile.
+// Two threads keep the stages full, one with a and one with b. A small tile's block lasts only some
+// 200 cycles, so all that can be is worked out once for a tile.
 #pragma once
 
+#include "cuda/gemm/hopper/scheduler.cuh"
 #include "cuda/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/tma.cuh"
@@ -39,19 +40,25 @@ class Boxes {
   int batch_, line_, depth_, first_, step_, lines_;
 };
 
-template <Config C>
+enum class Side : std::uint8_t { kA, kB };
+
+template <Config C, Side S>
 class Loader {
  public:
-  explicit TW_DEVICE Loader(const Params& params) : params_(params), stages_(params) {}
+  explicit TW_DEVICE Loader(const Params& params)
+      : params_(params), source_(kOfA ? params.a : params.b), stages_(params) {}
 
+  /// For a whole warp.
   TW_DEVICE void run() {
-    if (params_.early_blocks > 0) prefetch_start(barriers().wait_for_tile(0));
+    const Tile first = reading().early_blocks > 0 ? guess_first_tile(params_) : Tile{};
+    if (!ptx::elect()) return;
+    prefetch(first);
     ptx::wait_for_predecessor();
     for (unsigned n = 0;; ++n) {
       const Tile tile = barriers().wait_for_tile(n);
       if (tile.rows == 0) break;
-      barriers().wanted.arrive(tile.blocks < C.notice());
-      if (tile.blocks > 0) params_.shape.cluster == 1 ? load<1>(tile) : load<2>(tile);
+      if constexpr (!kOfA) barriers().wanted.arrive(tile.blocks < C.notice());
+      if (tile.blocks > 0) kOfA&& params_.shape.cluster > 1 ? load<2>(tile) : load<1>(tile);
       barriers().release_tile(n, true);
     }
     // Only now, so that the successor's prefetches fill the gap between the two kernels.
@@ -60,55 +67,55 @@ class Loader {
   }
 
  private:
-  [[nodiscard]] TW_DEVICE Boxes<C> boxes_of_b(const Tile& tile) const {
-    return {params_.b,
-            tile,
-            first_column(params_, tile),
-            0,
-            params_.b.box_lines,
-            params_.shape.columns};
-  }
+  static constexpr bool kOfA = S == Side::kA;
 
   /// Memory would otherwise stand idle from the last load of one kernel to the first of the next.
-  TW_DEVICE void prefetch_start(const Tile tile) const {
-    Boxes<C> b = boxes_of_b(tile);
-    TW_NO_UNROLL for (int block = 0; block < min(tile.blocks, params_.early_blocks); ++block) {
-      b.take([&](int, ptx::Corner box) { ptx::tma_prefetch(params_.b.map, box); });
+  TW_DEVICE void prefetch(const Tile& tile) const {
+    Boxes<C> boxes = boxes_of(tile, params_.shape.cluster);
+    TW_NO_UNROLL for (int block = 0; block < min(tile.blocks, reading().early_blocks); ++block) {
+      boxes.take([&](int, ptx::Corner box) { ptx::tma_prefetch(source_.map, box); });
     }
   }
 
+  [[nodiscard]] TW_DEVICE const Reading& reading() const {
+    return kOfA ? params_.of_a : params_.of_b;
+  }
+
   /// The blocks of a cluster take the boxes of a in turn, and each copy reaches both.
-  template <int Cluster>
+  [[nodiscard]] TW_DEVICE Boxes<C> boxes_of(const Tile& tile, int cluster) const {
+    const int box = source_.box_lines;
+    if constexpr (kOfA) {
+      const int first = cluster == 1 ? 0 : block_rank(params_) * box;
+      return {source_, tile, tile.row, first, cluster * box, tile.rows};
+    }
+    return {source_, tile, first_column(params_, tile), 0, box, params_.shape.columns};
+  }
+
+  template <int Sharers>
   TW_DEVICE void load(const Tile& tile) {
-    const int box = params_.a.box_lines;
-    Boxes<C> a(params_.a, tile, tile.row, Cluster == 1 ? 0 : block_rank(params_) * box,
-               Cluster * box, tile.rows);
-    Boxes<C> b = boxes_of_b(tile);
-    const int bytes = (round_up(tile.rows, box) + params_.shape.columns) * kPanelRowBytes;
-    const auto b_policy =
-        params_.reads_b_once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal;
+    Boxes<C> boxes = boxes_of(tile, Sharers);
+    const int lines = kOfA ? round_up(tile.rows, source_.box_lines) : params_.shape.columns;
+    const auto policy = reading().once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal;
 
     TW_NO_UNROLL for (int left = tile.blocks; left > 0; --left) {
       stages_.wait_until_free();
       ptx::Mbarrier& full = stages_.full();
-      full.arrive_expecting(bytes);
-      b.take([&](int offset, ptx::Corner corner) {
-        ptx::tma_load(stages_.b() + offset, params_.b.map, corner, full, b_policy);
-      });
-      a.take([&](int offset, ptx::Corner corner) {
-        if constexpr (Cluster == 1) {
-          ptx::tma_load(stages_.a() + offset, params_.a.map, corner, full,
-                        ptx::CachePolicy::kNormal);
+      full.arrive_expecting(lines * kPanelRowBytes);
+      boxes.take([&](int offset, ptx::Corner corner) {
+        const std::uint32_t to = (kOfA ? stages_.a() : stages_.b()) + offset;
+        if constexpr (Sharers == 1) {
+          ptx::tma_load(to, source_.map, corner, full, policy);
         } else {
-          ptx::tma_multicast<Cluster>(stages_.a() + offset, params_.a.map, corner, full);
+          ptx::tma_multicast<Sharers>(to, source_.map, corner, full);
         }
       });
       stages_.advance();
-      barriers().wanted.arrive(left == C.notice());
+      if constexpr (!kOfA) barriers().wanted.arrive(left == C.notice());
     }
   }
 
   const Params& params_;
+  const Source& source_;
   Stages stages_;
 };
 

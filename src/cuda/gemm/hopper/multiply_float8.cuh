@@ -34,6 +34,10 @@ class Float8Multiplier {
   /// Of a slab: the 64 rows that one wgmma covers.
   static constexpr int kColumns = C.small ? kPiece : 2 * kPiece;
 
+  struct Operands {
+    Descriptor a, b;
+  };
+
   template <bool AIsE4M3, bool BIsE4M3>
   TW_DEVICE void fit(const Tile& tile, Sums<C>& sums) {
     if constexpr (!C.small) {
@@ -45,37 +49,60 @@ class Float8Multiplier {
   template <int Slabs, bool AIsE4M3, bool BIsE4M3>
   TW_DEVICE void loop(const Tile& tile, Sums<C>& sums) {
     const int blocks = uniform(tile.blocks);
-    TW_NO_UNROLL for (int first = 0; first < blocks; first += BlockScales<C>::kBlocks) {
-      scales_.move_to(first);
-      TW_NO_UNROLL for (int turn = 0; turn < min(blocks - first, BlockScales<C>::kBlocks); ++turn) {
-        TW_UNROLL for (int slab = 0; slab < Slabs; ++slab) {
-          // The second wait ends at once. Its branch keeps ptxas from starting one slab's product
-          // before it has added up the other's, for which there are no registers.
-          stages_.wait_until_full();
-          Accumulator<kColumns> product;
-          start<AIsE4M3, BIsE4M3>(slab, product);
-          float factors[2][2];
-          scales_.get(turn, slab, factors);
-          finish<0>(product);
-          if (slab == Slabs - 1) stages_.release(stages_.slot(), seat_.warp);
-          product.for_each([&](float value, int half, int i) {
-            sums.at(half, (slab * product.kPerRow) + i) += value * factors[half][i / 8 % 2];
-          });
-        }
-        stages_.advance();
+    Operands operands = operands_of(0);
+
+    // Whatever stands between one product's end and the next one's start idles the tensor cores.
+    const auto add_block = [&](auto factors_of) {
+      TW_UNROLL for (int slab = 0; slab < Slabs; ++slab) {
+        const auto factors = factors_of(slab);
+        // The second wait ends at once. Its branch keeps ptxas from starting one slab's product
+        // before it has added up the other's, for which there are no registers.
+        stages_.wait_until_full();
+        Accumulator<kColumns> product;
+        start<AIsE4M3, BIsE4M3>(operands, product);
+        const int slot = stages_.slot();
+        if (slab == Slabs - 1) stages_.advance();
+        operands = operands_of((slab + 1) % Slabs);
+        finish<0>(product);
+        if (slab == Slabs - 1) stages_.release(slot, seat_.warp);
+        product.for_each([&](float value, int half, int i) {
+          sums.at(half, (slab * product.kPerRow) + i) += value * factors.at(half, i);
+        });
       }
+    };
+    const auto add_scaled_blocks = [&]<int Runs>() {
+      constexpr int kTurns = BlockScales<C>::kBlocks;
+      TW_NO_UNROLL for (int first = 0; first < blocks; first += kTurns) {
+        const auto products = scales_.template move_to<Runs>(first);
+        TW_NO_UNROLL for (int turn = 0; turn < min(blocks - first, kTurns); ++turn) {
+          add_block([&](int slab) { return products.of(turn, slab); });
+        }
+      }
+    };
+
+    if (!scales_.exist()) {
+      TW_NO_UNROLL for (int block = 0; block < blocks; ++block) {
+        add_block([](int) { return Factors<1>{.of = {{1.0F}, {1.0F}}}; });
+      }
+    } else if (params_.problem.gate.layout == Gate::Layout::kHalves) {
+      add_scaled_blocks.template operator()<2>();
+    } else {
+      add_scaled_blocks.template operator()<1>();
     }
   }
 
+  [[nodiscard]] TW_DEVICE Operands operands_of(int slab) const {
+    return {.a = {stages_.a() + (seat_.row(2 * slab) * kPanelRowBytes), kPieceBytes},
+            .b = {stages_.b() + (seat_.column(0) * kPanelRowBytes), kPieceBytes}};
+  }
+
   template <bool AIsE4M3, bool BIsE4M3>
-  TW_DEVICE void start(int slab, Accumulator<kColumns>& product) const {
-    const Descriptor a(stages_.a() + (seat_.row(2 * slab) * kPanelRowBytes), kPieceBytes);
-    const Descriptor b(stages_.b() + (seat_.column(0) * kPanelRowBytes), kPieceBytes);
+  static TW_DEVICE void start(const Operands& of, Accumulator<kColumns>& product) {
     ptx::discard(product.values);
     ptx::wgmma_fence();
     TW_UNROLL for (int step = 0; step < 4; ++step) {
-      ptx::Wgmma<kColumns>::template issue_float8<AIsE4M3, BIsE4M3>(product.values, a.at(32 * step),
-                                                                    b.at(32 * step), step > 0);
+      ptx::Wgmma<kColumns>::template issue_float8<AIsE4M3, BIsE4M3>(
+          product.values, of.a.at(32 * step), of.b.at(32 * step), step > 0);
     }
     ptx::wgmma_commit();
   }

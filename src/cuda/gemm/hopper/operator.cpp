@@ -1,7 +1,6 @@
 // Lists the Hopper products, and launches them.
 #include <cstdint>
 #include <memory>
-#include <random>
 #include <string>
 
 #include "cuda/gemm/hopper/cost.h"
@@ -16,11 +15,16 @@
 namespace tilewright::cuda::hopper_gemm {
 namespace {
 
-/// Such as "hopper.m256n128" or "hopper.m128n128.pair.split4".
+// As the caller sees them.
+int tile_rows(const Shape& shape) { return shape.turned ? shape.columns : shape.rows; }
+int tile_columns(const Shape& shape) { return shape.turned ? shape.rows : shape.columns; }
+
+/// Such as "hopper.m256n128", "hopper.m128n256.turned" or "hopper.m128n128.pair.split4".
 std::string name_of(const Shape& shape) {
   using std::to_string;
   std::string name = "hopper.m";
-  name.append(to_string(shape.rows)).append("n").append(to_string(shape.columns));
+  name.append(to_string(tile_rows(shape))).append("n").append(to_string(tile_columns(shape)));
+  if (shape.turned) name += ".turned";
   if (shape.cluster > 1) name += ".pair";
   if (shape.splits > 1) name.append(".split").append(to_string(shape.splits));
   return name;
@@ -32,7 +36,8 @@ int stages_of(const Shape& shape) {
                          .columns = shape.columns,
                          .depth = 1,
                          .a = {.row = 8, .dtype = DType::kBFloat16}};
-  return make_plan(shape, tile, {.sm = 90, .processors = 2, .shared_memory = 227 * 1024})
+  return make_plan(shape, tile,
+                   {.sm = 90, .processors = shape.cluster, .shared_memory = 227 * 1024})
       .shared.stages;
 }
 
@@ -42,20 +47,11 @@ Kernel kernel_for(const Config& config) {
                                          : bfloat16_kernel(config.small);
 }
 
-std::uint64_t fresh_token() {
-  thread_local std::mt19937_64 tokens = [] {
-    std::random_device device;
-    std::seed_seq seed{device(), device(), device(), device()};
-    return std::mt19937_64(seed);
-  }();
-  return tokens();
-}
-
 /// Where things start in the workspace. Claims or flags come first.
 struct Workspace {
   Workspace(const Plan& plan, const GemmProblem& problem)
       : sums(round_up<std::size_t>(
-            problem.grouped ? sizeof(Claims) : plan.handovers() * sizeof(std::uint64_t), 256)),
+            problem.grouped ? sizeof(ClaimWords) : plan.handovers() * sizeof(std::uint64_t), 256)),
         a(sums + (std::size_t{32} * 16 * plan.part_vectors * plan.handovers())),
         b(a + Factor::a(problem).copy_bytes()),
         end(b + Factor::b(problem).copy_bytes()) {}
@@ -78,8 +74,8 @@ class HopperOperator final : public Operator<GemmProblem> {
   explicit HopperOperator(const Shape& shape)
       : Operator({.name = name_of(shape),
                   .backend = Backend::kHopper,
-                  .tile_rows = shape.rows,
-                  .tile_columns = shape.columns,
+                  .tile_rows = tile_rows(shape),
+                  .tile_columns = tile_columns(shape),
                   .stages = stages_of(shape),
                   .cluster = shape.cluster,
                   .tile_depth = Config{}.block_depth(),
@@ -92,25 +88,28 @@ class HopperOperator final : public Operator<GemmProblem> {
     return hopper_gemm::refusal(shape_, problem, target);
   }
 
-  [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
+  [[nodiscard]] double cost(const GemmProblem& given, const Target& target) const override {
+    const GemmProblem problem = as_computed(shape_, given);
     return hopper_gemm::cost(make_plan(shape_, problem, target), problem, target);
   }
 
-  [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,
+  [[nodiscard]] std::size_t workspace_size(const GemmProblem& given,
                                            const Target& target) const override {
+    const GemmProblem problem = as_computed(shape_, given);
     return Workspace(make_plan(shape_, problem, target), problem).end;
   }
 
-  void run(const GemmProblem& problem, const Launch& launch) const override {
+  void run(const GemmProblem& given, const Launch& launch) const override {
+    const GemmProblem problem = as_computed(shape_, given);
     const Config config = config_for(shape_, problem);
     Params params{make_plan(shape_, problem, launch.target), problem};
     const Workspace workspace(params, problem);
     auto* base = static_cast<std::byte*>(launch.workspace);
     params.a = Factor::a(problem).prepare(params.box_rows, base + workspace.a, launch);
     params.b = Factor::b(problem).prepare(shape_.columns, base + workspace.b, launch);
-    if (params.plain) params.out_map = describe_output(problem);
+    if (params.plain) params.out_map = describe_output(given);
     params.token = fresh_token();
-    params.claims = reinterpret_cast<Claims*>(base);
+    params.claims = reinterpret_cast<ClaimWords*>(base);
     params.flags = reinterpret_cast<std::uint64_t*>(base);
     params.sums = base + workspace.sums;
 

@@ -9,6 +9,7 @@
 #include "core/gemm_problem.h"
 #include "cuda/gemm/hopper/config.h"
 #include "cuda/gemm/hopper/tiling.h"
+#include "cuda/tile/claims.h"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -39,23 +40,16 @@ struct SharedLayout {
   [[nodiscard]] TW_HOST_DEVICE int bytes() const { return staging(consumers); }
 };
 
-/// In the workspace of a grouped product.
-struct Claims {
-  std::uint64_t ready;  ///< A flag: the counters have been cleared.
-  int claimed, finished;
+/// How an operand passes through L2.
+struct Reading {
+  bool once = false;
+  int early_blocks = 0;  ///< Prefetched before the previous kernel has ended.
 };
 
 /// The main loop applies only the scales of blocks.
 TW_HOST_DEVICE bool is_left_over(const OperandScale& scale) {
   return scale.data != nullptr && !scale.varies_with_depth();
 }
-
-/// Who applies the scales that are left over, the bias, c and the activation.
-enum class TermsBy : std::uint8_t {
-  kNobody,         ///< There are none.
-  kPlainEpilogue,  ///< It can, if they are the same along each of wgmma's rows.
-  kOwnPass,
-};
 
 /// What can be settled without a GPU.
 struct Plan {
@@ -65,12 +59,12 @@ struct Plan {
   SharedLayout shared;
   int workers = 0;
   int box_rows = 0;  ///< Of a.
-  bool reads_b_once = false;
-  bool out_is_aligned = false;  ///< Rows are contiguous, and start at multiples of 16 bytes.
-  bool plain = false;           ///< The output goes straight from registers to TMA.
-  TermsBy terms = TermsBy::kNobody;
-  int early_blocks = 0;  ///< Prefetched before the previous kernel has ended.
-  int part_vectors = 0;  ///< The 16-byte vectors that a thread hands over in a split tile.
+  Reading of_a, of_b;
+  bool out_is_aligned = false;
+  bool plain = false;            ///< It ends in the plain epilogue.
+  bool has_line_terms = false;   ///< alpha, scales that are left over, or a bias.
+  bool has_value_terms = false;  ///< c, or an activation.
+  int part_vectors = 0;          ///< The 16-byte vectors that a thread hands over in a split tile.
 
   /// Each warp of each part but the last has a flag, and room for its sums.
   [[nodiscard]] TW_HOST_DEVICE int handovers() const {
@@ -83,7 +77,7 @@ struct Params : Plan {
   Source a, b;
   CUtensorMap out_map;
   std::uint64_t token = 0;  ///< What a raised flag holds.
-  Claims* claims = nullptr;
+  ClaimWords* claims = nullptr;
   std::uint64_t* flags = nullptr;
   std::byte* sums = nullptr;
 };

@@ -1,5 +1,5 @@
-// The usual end of a tile: scale, add a bias, round to 16 bits, and leave the rest to TMA, which
-// stores while the next tile is multiplied. Each warp sends off one strip of each piece.
+// The usual end of a tile: round to 16 bits, and leave the rest to TMA, which stores while the next
+// tile is multiplied. Each warp sends off one strip of each piece.
 #pragma once
 
 #include "cuda/gemm/hopper/staging.cuh"
@@ -15,14 +15,12 @@ class PlainEpilogue {
       : params_(params), seat_(seat), staging_(params, seat) {}
 
   TW_DEVICE void run(const Tile tile, const Sums<C>& sums) const {
-    LineTerms terms;
     TW_UNROLL for (int first = 0; first < C.pieces(); first += kTogether) {
       if (seat_.row(first) >= tile.rows) break;
-      if (first == 0 || !C.transposes()) terms = terms_of(tile, first);
       std::uint32_t pairs[kTogether * kPieceValues / 2];
       const float* values = sums.values + (first * kPieceValues);
-      params_.problem.out.dtype == DType::kFloat16 ? round<Half>(values, terms, pairs)
-                                                   : round<BFloat16>(values, terms, pairs);
+      params_.problem.out.dtype == DType::kFloat16 ? round<Half>(values, pairs)
+                                                   : round<BFloat16>(values, pairs);
       ptx::tma_wait_for_sources();
       staging_.sync();
       auto* staged = reinterpret_cast<Piece*>(staging_.start());
@@ -37,90 +35,91 @@ class PlainEpilogue {
   using Piece = SharedTile<kPiece, kPiece>;
   static constexpr int kTogether = C.small ? 1 : 2;
 
-  /// They vary only from one of wgmma's rows to the next, and a thread has two.
-  struct LineTerms {
-    float factors[2], biases[2];
-  };
-
-  [[nodiscard]] TW_DEVICE LineTerms terms_of(const Tile& tile, int piece) const {
-    const GemmProblem& problem = params_.problem;
-    const auto scale = [&](const OperandScale& of, int line) {
-      return is_left_over(of) ? of.at(tile.batch, line) : 1.0F;
-    };
-    LineTerms terms{.factors = {problem.alpha, problem.alpha}};
-    if (params_.terms == TermsBy::kOwnPass) return {.factors = {1.0F, 1.0F}};
-    if (params_.terms == TermsBy::kNobody) return terms;
-    TW_UNROLL for (int half = 0; half < 2; ++half) {
-      const int line = (kStripRows * seat_.warp) + fragment_row(ptx::fresh_lane_index(), half);
-      const int row = C.transposes() ? 0 : tile.row + min(seat_.row(piece) + line, tile.rows - 1);
-      const int column =
-          C.transposes() ? min(staging_.column(tile, piece) + line, problem.columns - 1) : 0;
-      terms.factors[half] *= scale(problem.a_scale, row) * scale(problem.b_scale, column);
-      if (problem.bias.data != nullptr) {
-        terms.biases[half] = load_float(problem.bias, problem.bias.offset(tile.batch, row, column));
-      }
-    }
-    return terms;
-  }
-
   template <class Element, int Count>
-  static TW_DEVICE void round(const float* values, const LineTerms& terms,
-                              std::uint32_t (&pairs)[Count]) {
+  static TW_DEVICE void round(const float* values, std::uint32_t (&pairs)[Count]) {
     TW_UNROLL for (int i = 0; i < Count; ++i) {
-      const auto finish = [&](float sum) {
-        return fmaf(sum, terms.factors[i % 2], terms.biases[i % 2]);
-      };
-      pairs[i] = pack<Element>(finish(values[2 * i]), finish(values[(2 * i) + 1]));
+      pairs[i] = pack<Element>(values[2 * i], values[(2 * i) + 1]);
     }
   }
 
+  [[nodiscard]] TW_DEVICE bool turned() const { return C.transposes() && params_.shape.turned; }
+
+  /// The sums of a 16-bit product are transposed, unless the product has been turned as well.
   TW_DEVICE void stage(const Tile& tile, int first, const std::uint32_t* pairs,
                        Piece* staged) const {
-    const int lane = ptx::fresh_lane_index();
-    const std::uint32_t address =
-        C.transposes() ? staged->address() + Piece::offset((lane & 7) + (lane >> 4 << 3),
-                                                           (16 * seat_.warp) + (lane & 8))
-                       : staged->fragment_address(kStripRows * seat_.warp);
-    TW_UNROLL for (int i = 0; i < 4 * kTogether; ++i) {
-      if (seat_.strip_row(first + (i / 4), i % 4) >= tile.rows) continue;
-      if constexpr (C.transposes()) {
-        ptx::store_matrices_transposed(address + (i * kStripBytes), pairs + (4 * i));
-      } else {
-        ptx::store_matrices(Piece::shifted(address, 16 * (i % 4)) + (i / 4 * Piece::kBytes),
-                            pairs + (4 * i));
+    const auto for_each_strip = [&](auto store) {
+      TW_UNROLL for (int i = 0; i < 4 * kTogether; ++i) {
+        if (seat_.strip_row(first + (i / 4), i % 4) < tile.rows) store(i, pairs + (4 * i));
       }
+    };
+    if (C.transposes() && !turned()) {
+      const int lane = ptx::fresh_lane_index();
+      const std::uint32_t address =
+          staged->address() +
+          Piece::offset((lane & 7) + (lane >> 4 << 3), (16 * seat_.warp) + (lane & 8));
+      for_each_strip([&](int i, const std::uint32_t* four) {
+        ptx::store_matrices_transposed(address + (i * kStripBytes), four);
+      });
+    } else {
+      const std::uint32_t address = staged->fragment_address(kStripRows * seat_.warp);
+      for_each_strip([&](int i, const std::uint32_t* four) {
+        ptx::store_matrices(Piece::shifted(address, 16 * (i % 4)) + (i / 4 * Piece::kBytes), four);
+      });
     }
   }
 
+  /// What the tile owns of a warp's strip, in the rows and columns of the caller's output.
+  struct Strip {
+    int row, rows, column, columns;
+  };
+
+  [[nodiscard]] TW_DEVICE Strip strip_of(const Tile& tile, int piece) const {
+    const int offset = kStripRows * seat_.warp;
+    const int row = tile.row + seat_.row(piece) + (turned() ? 0 : offset);
+    const int column = staging_.column(tile, piece) + (turned() ? offset : 0);
+    const int rows = tile.row + tile.rows - row;
+    const int columns = params_.problem.columns - column;
+    return turned() ? Strip{column, columns, row, rows} : Strip{row, rows, column, columns};
+  }
+
+  /// TMA stops at the tensor's edges, but not at a tile's.
   TW_DEVICE void send(const Tile& tile, int first, Piece* staged) const {
-    const bool grouped = params_.problem.grouped;
+    const int batch = params_.problem.grouped ? 0 : tile.batch;
     const bool leads = ptx::elect();
+    unsigned ragged = 0;
     TW_UNROLL for (int i = 0; i < kTogether; ++i) {
-      const int row = staging_.row(tile, first + i);
-      const int rows = tile.row + tile.rows - row;
-      const int column = staging_.column(tile, first + i);
-      if (rows <= 0) break;
-      if (grouped && rows < kStripRows) {
-        send_rows(staged[i], row, rows, column);
-      } else if (leads) {
+      const Strip strip = strip_of(tile, first + i);
+      const bool exists = strip.rows > 0 && strip.columns > 0;
+      const bool is_box =
+          turned() ? strip.columns >= kPiece : strip.rows >= kStripRows || !params_.problem.grouped;
+      if (exists && !is_box) ragged |= 1U << i;
+      if (exists && is_box && leads) {
         ptx::tma_store(params_.out_map,
-                       {.column = column, .second = row, .fourth = grouped ? 0 : tile.batch},
+                       {.column = strip.column, .second = strip.row, .fourth = batch},
                        staged[i].address() + (seat_.warp * kStripBytes), ptx::CachePolicy::kNormal);
       }
     }
     __syncwarp();
     ptx::tma_commit_stores();
+    if (ragged == 0) [[likely]]
+      return;
+    TW_NO_UNROLL for (int i = 0; i < kTogether; ++i) {
+      if ((ragged & (1U << i)) != 0) send_by_hand(staged[i], batch, strip_of(tile, first + i));
+    }
   }
 
-  /// TMA stops at the tensor's end, but not at a group's.
-  TW_DEVICE void send_rows(Piece& staged, int row, int rows, int column) const {
-    const GemmProblem& problem = params_.problem;
+  TW_DEVICE void send_by_hand(Piece& staged, int batch, const Strip& strip) const {
+    const Matrix& out = params_.problem.out;
+    const std::int64_t pitch = turned() ? out.column : out.row;
     const int lane = ptx::fresh_lane_index();
-    const int in_piece = lane % 8 * 8;
-    TW_NO_UNROLL for (int r = lane / 8; r < rows && column + in_piece < problem.columns; r += 4) {
-      Half* to =
-          static_cast<Half*>(problem.out.data) + problem.out.offset(0, row + r, column + in_piece);
-      *reinterpret_cast<uint4*>(to) = staged.chunk((kStripRows * seat_.warp) + r, in_piece);
+    const int column = lane % 8 * 8;
+    Half* to = static_cast<Half*>(out.data) + (batch * out.batch) + strip.column + column;
+    TW_UNROLL for (int i = 0; i < kStripRows; i += 4) {
+      const int row = i + (lane / 8);
+      const uint4 chunk = staged.chunk((kStripRows * seat_.warp) + row, column);
+      if (row < strip.rows && column < strip.columns) {
+        *reinterpret_cast<uint4*>(to + ((strip.row + row) * pitch)) = chunk;
+      }
     }
   }
 

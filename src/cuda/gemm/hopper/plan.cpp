@@ -2,40 +2,62 @@
 
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "core/argument.h"
 #include "cuda/gemm/hopper/cost.h"
 #include "cuda/gemm/hopper/factor.h"
 #include "cuda/gemm/hopper/shapes.h"
-#include "cuda/tensor_map.h"
 
 namespace tilewright::cuda::hopper_gemm {
 namespace {
 
 constexpr int kLineBytes = 128;
 constexpr int kReservedBytes = 1024;  ///< Of shared memory, by the system, for each block.
-constexpr int kEarlyBlocks = 8;
+constexpr int kRowsLostInATile = 48;  ///< What a tile costs beside its own rows.
 constexpr double kHandoverMicroseconds = 0.8;
 
-void choose_epilogue(const Config& config, const GemmProblem& problem, Plan& plan) {
-  const Matrix& out = problem.out;
-  const int bytes = size_of(out.dtype);
-  plan.out_is_aligned = out.column == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
-                        tma_accepts(out.row * bytes) && tma_accepts(out.batch * bytes);
+void choose_epilogue(const GemmProblem& problem, Plan& plan) {
+  plan.out_is_aligned = has_aligned_output(problem);
+  plan.plain = plan.shape.turned || has_plain_output(problem);
+  plan.has_line_terms = problem.alpha != 1 || is_left_over(problem.a_scale) ||
+                        is_left_over(problem.b_scale) || problem.bias.data != nullptr;
+  plan.has_value_terms =
+      problem.c.data != nullptr || (problem.activation != Activation::kNone && !problem.gated());
+}
 
-  plan.plain = plan.out_is_aligned && bytes == 2 && problem.columns % 8 == 0 && !problem.gated();
+/// Tiles that are lower than the shape allows may fill a round that would be partly empty. Each
+/// shape tries the heights down to the next shape's.
+int most_rows(const Shape& shape, const GemmProblem& problem, const Tiling& tiling, int workers) {
+  if (problem.grouped || (shape.small() && !shape.turned) || shape.splits > 1) return shape.rows;
+  int best = shape.rows;
+  std::int64_t least = std::numeric_limits<std::int64_t>::max();
+  for (int rows = shape.rows; rows > shape.rows - kPiece; rows -= tiling.row_step) {
+    const int row_tiles = ceil_div(problem.rows, rows);
+    const std::int64_t tiles = std::int64_t{problem.batch} * row_tiles * tiling.column_tiles;
+    const int height = round_up(ceil_div(problem.rows, row_tiles), tiling.row_step);
+    const std::int64_t span = ceil_div<std::int64_t>(tiles, workers) * (height + kRowsLostInATile);
+    if (span < least) {
+      best = rows;
+      least = span;
+    }
+  }
+  return best;
+}
 
-  const OperandScale& across = config.transposes() ? problem.a_scale : problem.b_scale;
-  const bool vary_across = (is_left_over(across) && across.line != 0) ||
-                           (config.transposes() ? problem.bias.row : problem.bias.column) != 0;
-  const bool activates = problem.activation != Activation::kNone && !problem.gated();
-  const bool reads = problem.bias.data != nullptr || is_left_over(problem.a_scale) ||
-                     is_left_over(problem.b_scale);
-  if (vary_across || activates || problem.c.data != nullptr ||
-      (!plan.plain && (reads || problem.alpha != 1))) {
-    plan.terms = TermsBy::kOwnPass;
-  } else if (reads) {
-    plan.terms = TermsBy::kPlainEpilogue;
+/// Only weights are worth a place in L2 early, and only if few workers would ask for the same ones.
+void choose_readings(const GemmProblem& problem, Plan& plan) {
+  const int early_blocks = clamp(plan.tiling.blocks / 4, 4, 8);
+  if (problem.grouped) {
+    plan.of_a.early_blocks = plan.tiling.column_tiles == 1 ? early_blocks : 0;
+    plan.of_b = {.once = problem.rows / problem.batch < kStripRows,
+                 .early_blocks = problem.rows / problem.batch < kPiece ? early_blocks : 4};
+    return;
+  }
+  const bool turned = plan.shape.turned;
+  const int readers = turned ? plan.tiling.column_tiles : plan.tiling.row_tiles(problem.rows);
+  if (readers == 1 && (problem.batch == 1 || (turned ? problem.a : problem.b).batch != 0)) {
+    (turned ? plan.of_a : plan.of_b) = {.once = true, .early_blocks = early_blocks};
   }
 }
 
@@ -53,8 +75,8 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
   // wgmma may read rows of a past these. They lie in the same stage, and their sums are dropped.
   const int a_bytes = round_up(round_up(rows, plan.box_rows), 8) * kLineBytes;
   // A consumer stages one piece in fp32, or up to two in 16 bits. Low tiles need only some strips.
-  const bool side_by_side = is_fp8(problem.a.dtype) && !plan.shape.small();
-  const int strips = side_by_side ? 4 : min(ceil_div(rows, kStripRows), 4);
+  const bool stages_all = plan.shape.turned || (is_fp8(problem.a.dtype) && !plan.shape.small());
+  const int strips = stages_all ? 4 : min(ceil_div(rows, kStripRows), 4);
   SharedLayout layout{
       .a_bytes = a_bytes,
       .stage_bytes = a_bytes + (plan.shape.columns * kLineBytes),
@@ -66,7 +88,8 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
 
   // Half is left for the next launch, unless the rest is too little to cover memory's latency.
   const int in_half = stages_in((target.shared_memory - kReservedBytes) / 2);
-  const bool leaves_half = plan.shape.small() && !problem.grouped && in_half >= 6;
+  const bool leaves_half = config_for(plan.shape, problem).leaves_registers(layout.consumers) &&
+                           !problem.grouped && in_half >= 6;
   layout.stages = leaves_half ? in_half : stages_in(target.shared_memory);
   return layout;
 }
@@ -108,27 +131,25 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
   const bool transposed = Factor::a(problem).transposed();
   const int columns = shape.columns * shape.cluster;
   Plan plan{.shape = shape,
-            .tiling = {.most_rows = Divisor(shape.rows),
-                       .row_step = transposed ? kPiece : config.row_step(),
+            .tiling = {.row_step = transposed ? kPiece : config.row_step(),
                        .columns = columns,
                        .column_tiles = ceil_div(problem.columns, columns),
                        .blocks = ceil_div(problem.depth, config.block_depth())}};
+  const int most_workers = target.processors / shape.cluster;
+  plan.tiling.most_rows = Divisor(most_rows(shape, problem, plan.tiling, most_workers));
   plan.tiling.band = min(shape.band(), plan.tiling.row_tiles(problem.rows));
   plan.tiling.band_tiles = Divisor(plan.tiling.band * plan.tiling.column_tiles);
-  choose_epilogue(config, problem, plan);
+  choose_epilogue(problem, plan);
+  choose_readings(problem, plan);
   plan.box_rows = box_rows(plan, problem, transposed);
   plan.shared = lay_out(plan, problem, target);
 
-  const int most_workers = target.processors / shape.cluster;
   if (problem.grouped) {
     const int most_tiles = plan.tiling.count(problem.rows) +
                            (min(problem.batch, problem.rows) * plan.tiling.column_tiles);
     plan.workers = min(most_tiles, most_workers);
-    plan.reads_b_once = problem.rows / problem.batch < kStripRows;
   } else {
     deal(plan, problem, most_workers);
-    plan.reads_b_once = problem.rows <= shape.rows && (problem.batch == 1 || problem.b.batch != 0);
-    plan.early_blocks = plan.reads_b_once ? kEarlyBlocks : 0;
   }
   return plan;
 }

@@ -2,9 +2,9 @@
 // It is one warp of a cluster's first block.
 #pragma once
 
-#include "cuda/gemm/hopper/flag.cuh"
 #include "cuda/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/tile/claims.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -25,17 +25,18 @@ class GroupWalk {
  public:
   explicit TW_DEVICE GroupWalk(const Params& params) : params_(params), ahead_(offset(0)) {}
 
-  /// Only one lane gets a tile with rows, and none does if the number is past the last.
+  /// The tile has no rows if the number is past the last.
   TW_DEVICE Tile find(int number) {
     while (number >= last(end_tile_)) {
       if (first_group_ + 32 > params_.problem.batch) return {};
       step();
     }
-    const int index = number - (end_tile_ - params_.tiling.count(rows_));
-    if (index < 0 || number >= end_tile_) return {};
-    const int group = first_group_ + lane_index();
-    Tile tile = params_.tiling.tile(group, end_row_ - rows_, rows_, index);
-    if (group == params_.problem.batch) tile.blocks = 0;
+    const int holder = __popc(__ballot_sync(kAllLanes, number >= end_tile_));
+    const auto held = [&](int value) { return __shfl_sync(kAllLanes, value, holder); };
+    const int rows = held(rows_);
+    const int index = number - (held(end_tile_) - params_.tiling.count(rows));
+    Tile tile = params_.tiling.tile(first_group_ + holder, held(end_row_) - rows, rows, index);
+    if (tile.batch == params_.problem.batch) tile.blocks = 0;
     return tile;
   }
 
@@ -78,32 +79,32 @@ class GroupWalk {
   int rows_ = 0, end_row_ = 0, end_tile_ = 0;
 };
 
+/// For a whole warp, while the previous kernel runs. That may yet change the offsets of groups.
+TW_DEVICE Tile guess_first_tile(const Params& params) {
+  return params.problem.grouped ? GroupWalk(params).find(worker_index(params))
+                                : barriers().wait_for_tile(0);
+}
+
 /// Tiles differ in height, so a worker claims its next one only when it is about to need it. That
 /// also keeps neighbouring tiles close in time, and their operands in L2.
 TW_DEVICE void schedule_groups(const Params& params) {
-  const bool leads = lane_index() == 0;
-  Claims& claims = *params.claims;
-  const Flag cleared(claims.ready, params.token);
+  const Claims claims(*params.claims, params.token, params.workers);
   ptx::wait_for_predecessor();
+  ptx::forget_cached_values();  // The loaders have looked at the offsets.
 
   GroupWalk walk(params);
-  int number = worker_index(params);
   int n = 0;
-  for (;; ++n) {
+  for (int number = worker_index(params);; number = claims.next()) {
     const Tile tile = walk.find(number);
-    const bool ended = !__any_sync(kAllLanes, tile.rows > 0);
-    if (ended ? leads : tile.rows > 0) barriers().publish(n, tile, params.shape.cluster);
-    if (n == 0 && leads && blockIdx.x == 0) {
-      claims.claimed = claims.finished = 0;
-      cleared.raise();
+    if (lane_index() == 0) barriers().publish(n, tile, params.shape.cluster);
+    if (n == 0) {
+      claims.open();
+      claims.join();
     }
-    __syncwarp();
-    if (n == 0) cleared.wait();
-    if (ended) break;
-    barriers().wanted.wait(n % 2);
-    number = params.workers + uniform(leads ? atomicAdd(&claims.claimed, 1) : 0);
+    if (tile.rows == 0) break;
+    barriers().wanted.wait(n++ % 2);
   }
-  if (leads && atomicAdd(&claims.finished, 1) == params.workers - 1) cleared.lower();
+  claims.leave();
   barriers().wait_for_readers(n);
 }
 

@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <cstdlib>
 #include <limits>
+#include <utility>
 
 #include "core/argument.h"
 #include "core/product_scales.h"
 #include "cuda/gemm/hopper/factor.h"
+#include "cuda/tensor_map.h"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -22,7 +24,35 @@ std::vector<Shape> shapes() {
       }
     }
   }
+  for (const int rows : {64, 128, 192, 256}) {
+    for (const int cluster : {1, 2})
+      all.push_back({.rows = rows, .cluster = cluster, .turned = true});
+  }
+  all.push_back({.rows = 128, .columns = 64, .turned = true});
   return all;
+}
+
+GemmProblem as_computed(const Shape& shape, GemmProblem problem) {
+  if (!shape.turned) return problem;
+  std::swap(problem.rows, problem.columns);
+  std::swap(problem.a, problem.b);
+  std::swap(problem.a_scale, problem.b_scale);
+  for (Matrix* matrix : {&problem.a, &problem.b, &problem.out, &problem.bias, &problem.c}) {
+    std::swap(matrix->row, matrix->column);
+  }
+  return problem;
+}
+
+bool has_aligned_output(const GemmProblem& problem) {
+  const Matrix& out = problem.out;
+  const int bytes = size_of(out.dtype);
+  return out.column == 1 && reinterpret_cast<std::uintptr_t>(out.data) % 16 == 0 &&
+         tma_accepts(out.row * bytes) && tma_accepts(out.batch * bytes);
+}
+
+bool has_plain_output(const GemmProblem& problem) {
+  return has_aligned_output(problem) && size_of(problem.out.dtype) == 2 &&
+         problem.columns % 8 == 0 && !problem.gated();
 }
 
 Config config_for(const Shape& shape, const GemmProblem& problem) {
@@ -34,6 +64,9 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
   const bool float8 = is_fp8(problem.a.dtype);
   if (!float8 && size_of(problem.a.dtype) != 2) return "takes float16, bfloat16 or float8 operands";
   if (problem.depth == 0) return "needs K above 0";
+  if (shape.turned && (float8 || problem.grouped || !has_plain_output(problem))) {
+    return "takes dense 16-bit products whose output has aligned 16-bit rows";
+  }
   const bool halves = problem.gate.layout == Gate::Layout::kHalves;
   if (Factor::b(problem).transposed()) {
     if (float8) return "needs float8 weights to have K contiguous";
@@ -54,10 +87,12 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
   if (target.processors < shape.cluster) return "needs two SMs";
 
   constexpr std::int64_t kMost = 1 << 30;
-  const std::int64_t row_tiles = ceil_div<std::int64_t>(problem.rows, shape.rows);
+  const int rows = shape.turned ? problem.columns : problem.rows;
+  const int columns = shape.turned ? problem.rows : problem.columns;
+  const std::int64_t row_tiles = ceil_div<std::int64_t>(rows, shape.rows - kPiece + kStripRows);
   const std::int64_t all_row_tiles =
       problem.grouped ? row_tiles + problem.batch : row_tiles * problem.batch;
-  if (all_row_tiles > kMost / ceil_div(problem.columns, shape.columns)) {
+  if (all_row_tiles > kMost / ceil_div(columns, shape.columns)) {
     return "takes at most 2^30 tiles";
   }
   return {};

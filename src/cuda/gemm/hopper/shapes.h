@@ -16,6 +16,14 @@ std::vector<Shape> shapes();
 /// An empty view, or the reason why the shape cannot run the problem.
 std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target);
 
+/// The problem as the plan and the kernel see it.
+GemmProblem as_computed(const Shape& shape, GemmProblem problem);
+
+/// Its rows are contiguous, and start at multiples of 16 bytes.
+bool has_aligned_output(const GemmProblem& problem);
+/// It can go straight from registers to TMA.
+bool has_plain_output(const GemmProblem& problem);
+
 /// The kernel that runs it.
 Config config_for(const Shape& shape, const GemmProblem& problem);
 

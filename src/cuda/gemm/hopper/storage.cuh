@@ -27,11 +27,12 @@ struct Barriers {
   Tile tiles[kTiles];
   StageBarriers<kTiles> of_tiles;  ///< Only the first block's `free` barriers are in use.
   StageBarriers<kMaxStages> of_stages;
-  ptx::Mbarrier wanted;  ///< The loader is near the end of the latest tile.
+  ptx::Mbarrier wanted;  ///< b's loader is near the end of the latest tile.
 
   TW_DEVICE void init(const Shape& shape) {
-    of_tiles.init(/*writers=*/1, /*readers=*/((4 * shape.consumers()) + 1) * shape.cluster);
-    of_stages.init(/*writers=*/1, /*readers=*/shape.consumers() * shape.cluster);
+    constexpr int kLoaders = 2;
+    of_tiles.init(/*writers=*/1, /*readers=*/((4 * shape.consumers()) + kLoaders) * shape.cluster);
+    of_stages.init(/*writers=*/kLoaders, /*readers=*/shape.consumers() * shape.cluster);
     wanted.init(1);
     ptx::fence_mbarrier_init();
   }
@@ -105,7 +106,7 @@ class Stages {
     }
   }
 
-  /// For the loader, at its end. A block must outlive every arrival on its barriers.
+  /// For a loader, at its end. A block must outlive every arrival on its barriers.
   TW_DEVICE void wait_for_readers() {
     TW_NO_UNROLL for (int i = 0; i < params_.shared.stages; ++i) {
       wait_until_free();

@@ -1,4 +1,5 @@
 // Turns a tile's sums into activation(alpha * scales * sum + bias + beta * c), in their registers.
+// plan.cpp says which of the two passes a product needs.
 #pragma once
 
 #include "cuda/gemm/activation.cuh"
@@ -29,20 +30,51 @@ class Terms {
     }
   }
 
-  /// A loop cannot index registers, so the pieces go round, and each has a turn at the front.
-  TW_DEVICE void apply(const Tile tile, Sums<C>& sums) const {
+  /// alpha, the scales and the bias, which are the same along a row or a column. They are all
+  /// fetched before any is used, so the tile waits for memory once.
+  TW_DEVICE void apply_by_line(const Tile tile, Sums<C>& sums) const {
+    const OperandScale& down_scale = C.transposes() ? problem_.b_scale : problem_.a_scale;
+    const OperandScale& across_scale = C.transposes() ? problem_.a_scale : problem_.b_scale;
+    const bool bias_across = (C.transposes() ? problem_.bias.row : problem_.bias.column) != 0;
+    const Lines down_factors = scales</*Across=*/false>(tile, down_scale);
+    const Lines across_factors = scales</*Across=*/true>(tile, across_scale);
+    const Lines bias = bias_across ? biases</*Across=*/true>(tile) : biases</*Across=*/false>(tile);
+
+    const bool scales_across = is_left_over(across_scale) && across_scale.line != 0;
+    if (scales_across) hand_round(across_factors, sums, [](float& x, float term) { x *= term; });
+    const float common = problem_.alpha * (scales_across ? 1.0F : across_factors.of[0][0]);
+    sums.for_each([&](float& value, int half, int i) {
+      const int piece = i / Piece::kPerRow;
+      value = fmaf(value, common * down_factors.of[piece][half],
+                   bias_across ? 0.0F : bias.of[piece][half]);
+    });
+    if (bias_across) hand_round(bias, sums, [](float& x, float term) { x += term; });
+  }
+
+  /// c and the activation. A loop cannot index registers, so the pieces go round, and each has a
+  /// turn at the front.
+  TW_DEVICE void apply_by_value(const Tile tile, Sums<C>& sums) const {
     constexpr int kOthers = (C.pieces() - 1) * kPieceValues;
     TW_NO_UNROLL for (int piece = 0; piece < C.pieces(); ++piece) {
       Piece front;
       TW_UNROLL for (int i = 0; i < kPieceValues; ++i) front.values[i] = sums.values[i];
       TW_UNROLL for (int i = 0; i < kOthers; ++i) sums.values[i] = sums.values[i + kPieceValues];
-      if (seat_.row(piece) < uniform(tile.rows)) apply(tile, piece, front);
+      if (seat_.row(piece) < uniform(tile.rows)) {
+        add_c(tile, piece, front);
+        if (!problem_.gated()) activate(problem_, front.values);
+      }
       TW_UNROLL for (int i = 0; i < kPieceValues; ++i) sums.values[kOthers + i] = front.values[i];
     }
   }
 
  private:
   using Piece = Accumulator<kPiece>;
+
+  /// A term of two lines of each piece. Down wgmma's rows, they are the thread's own two. Across
+  /// them, the warp's lanes hold the 64 between them.
+  struct Lines {
+    float of[C.pieces()][2];
+  };
 
   // Of the product, for a place in a piece. Places past an edge repeat the last one.
   [[nodiscard]] TW_DEVICE int row_at(const Tile& tile, int piece, int place) const {
@@ -55,53 +87,77 @@ class Terms {
     return min((first >> shift) + place + ups, problem_.columns - 1);
   }
 
-  /// Calls visit(value, row, column) on each of the thread's values.
-  template <class Visit>
-  TW_DEVICE void for_each(const Tile& tile, int piece, Piece& values, Visit visit) const {
+  /// Calls load(row or column) for each of the lines.
+  template <bool Across, class Load>
+  [[nodiscard]] TW_DEVICE Lines gather(const Tile& tile, Load load) const {
     const int lane = ptx::fresh_lane_index();
-    TW_UNROLL for (int i = 0; i < Piece::kPerRow; ++i) {
-      TW_UNROLL for (int half = 0; half < 2; ++half) {
-        const int down = (kStripRows * seat_.warp) + fragment_row(lane, half);
-        const int across = fragment_column(lane, i);
-        visit(values.at(half, i), row_at(tile, piece, C.transposes() ? across : down),
-              column_at(tile, piece, C.transposes() ? down : across));
+    Lines lines;
+    TW_UNROLL for (int piece = 0; piece < C.pieces(); ++piece) {
+      TW_UNROLL for (int i = 0; i < 2; ++i) {
+        const int place =
+            Across ? (32 * i) + lane : (kStripRows * seat_.warp) + fragment_row(lane, i);
+        lines.of[piece][i] = load(Across == C.transposes() ? row_at(tile, piece, place)
+                                                           : column_at(tile, piece, place));
       }
     }
+    return lines;
   }
 
-  TW_DEVICE void apply(const Tile& tile, int piece, Piece& values) const {
-    values.for_each([&](float& value, int, int) { value *= problem_.alpha; });
-    if (is_left_over(problem_.b_scale)) {
-      for_each(tile, piece, values, [&](float& value, int, int column) {
-        value *= *problem_.b_scale.address(tile.batch, column, 0);
-      });
-    }
-    if (is_left_over(problem_.a_scale)) {
-      for_each(tile, piece, values, [&](float& value, int row, int) {
-        value *= *problem_.a_scale.address(tile.batch, row, 0);
-      });
-    }
-    TW_NO_UNROLL for (int term = 0; term < 2; ++term) {
-      add(tile, piece, term == 0 ? problem_.bias : problem_.c, term == 0 ? 1.0F : problem_.beta,
-          values);
-    }
-    if (!problem_.gated()) activate(problem_, values.values);
+  template <bool Across>
+  [[nodiscard]] TW_DEVICE Lines scales(const Tile& tile, const OperandScale& scale) const {
+    if (!is_left_over(scale)) return gather<Across>(tile, [](int) { return 1.0F; });
+    return gather<Across>(tile, [&](int line) { return *scale.address(tile.batch, line, 0); });
   }
 
-  TW_DEVICE void add(const Tile& tile, int piece, const Matrix& term, float weight,
-                     Piece& values) const {
+  template <bool Across>
+  [[nodiscard]] TW_DEVICE Lines biases(const Tile& tile) const {
+    const Matrix& bias = problem_.bias;
+    Lines lines{};
+    with_elements(bias, [&](const auto* data) {
+      // One of the two strides is 0.
+      lines = gather<Across>(tile, [&](int line) {
+        return static_cast<float>(
+            data[(tile.batch * bias.batch) + (line * (bias.row + bias.column))]);
+      });
+    });
+    return lines;
+  }
+
+  /// Calls combine(value, term) with the terms that other lanes hold.
+  template <class Combine>
+  static TW_DEVICE void hand_round(const Lines& across, Sums<C>& sums, Combine combine) {
+    const int lane = ptx::fresh_lane_index();
+    TW_UNROLL for (int i = 0; i < sums.kPerRow; ++i) {
+      const float held = across.of[i / Piece::kPerRow][i / 8 % 2];
+      const float term = __shfl_sync(kAllLanes, held, fragment_column(lane, i % 8));
+      TW_UNROLL for (int half = 0; half < 2; ++half) combine(sums.at(half, i), term);
+    }
+  }
+
+  TW_DEVICE void add_c(const Tile& tile, int piece, Piece& values) const {
+    const int lane = ptx::fresh_lane_index();
+    with_elements(problem_.c, [&](const auto* data) {
+      values.for_each([&](float& value, int half, int i) {
+        const int down = (kStripRows * seat_.warp) + fragment_row(lane, half);
+        const int across = fragment_column(lane, i);
+        const std::int64_t offset =
+            problem_.c.offset(tile.batch, row_at(tile, piece, C.transposes() ? across : down),
+                              column_at(tile, piece, C.transposes() ? down : across));
+        value = fmaf(problem_.beta, static_cast<float>(data[offset]), value);
+      });
+    });
+  }
+
+  /// Chooses the type once, so that all of a term's loads are in flight together.
+  template <class Use>
+  static TW_DEVICE void with_elements(const Matrix& term, Use use) {
     if (term.data == nullptr) return;
-    const auto from = [&]<class Element>(const Element* data) {
-      for_each(tile, piece, values, [&](float& value, int row, int column) {
-        value = fmaf(weight, static_cast<float>(data[term.offset(tile.batch, row, column)]), value);
-      });
-    };
     if (term.dtype == DType::kFloat32) {
-      from(static_cast<const float*>(term.data));
+      use(static_cast<const float*>(term.data));
     } else if (term.dtype == DType::kFloat16) {
-      from(static_cast<const Half*>(term.data));
+      use(static_cast<const Half*>(term.data));
     } else {
-      from(static_cast<const BFloat16*>(term.data));
+      use(static_cast<const BFloat16*>(term.data));
     }
   }
 

@@ -2,7 +2,7 @@
 //
 // A flag is raised when it holds the launch's token: 64 random bits, which leftovers match once in
 // 2^64 times. Its last reader lowers it, so a graph can replay the launch with the same token.
-// Clearing flags with a kernel of their own would add some 2 us to products that take 10.
+// A kernel that cleared flags would add some 2 us to calls that take 10.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 #include "cuda/tile/fragment.cuh"
 
-namespace tilewright::cuda::hopper_gemm {
+namespace tilewright::cuda {
 
 class Flag {
  public:
@@ -24,8 +24,8 @@ class Flag {
 
   /// For a whole warp, whose lanes may look at different flags. They leave together: a loop that
   /// could split them would cost the whole kernel its uniform registers.
-  TW_DEVICE void wait() const {
-    while (!__all_sync(kAllLanes, is_raised())) __nanosleep(20);
+  TW_DEVICE void wait(unsigned pause_ns) const {
+    while (!__all_sync(kAllLanes, is_raised())) __nanosleep(pause_ns);
   }
 
  private:
@@ -33,4 +33,4 @@ class Flag {
   std::uint64_t token_;
 };
 
-}  // namespace tilewright::cuda::hopper_gemm
+}  // namespace tilewright::cuda

@@ -1,0 +1,43 @@
+// Hands out rising numbers to the workers of one launch, from a workspace that may hold anything.
+// A whole warp of each worker calls open(), join(), next() as often as it likes, and leave().
+#pragma once
+
+#include "cuda/tile/claims.h"
+#include "cuda/tile/flag.cuh"
+#include "cuda/tile/warpgroup.cuh"
+
+namespace tilewright::cuda {
+
+class Claims {
+ public:
+  TW_DEVICE Claims(ClaimWords& words, std::uint64_t token, int workers)
+      : words_(words), open_(words.open, token), workers_(workers) {}
+
+  /// Only after the previous kernel has ended. Whoever joins also sees block 0's earlier writes.
+  TW_DEVICE void open() const {
+    if (blockIdx.x == 0 && lane_index() == 0) {
+      words_.claimed = words_.finished = 0;
+      open_.raise();
+    }
+    __syncwarp();
+  }
+
+  TW_DEVICE void join() const { open_.wait(/*pause_ns=*/200); }
+
+  /// The first numbers are the workers' own, so that each can start without a claim.
+  [[nodiscard]] TW_DEVICE int next() const {
+    return workers_ + uniform(lane_index() == 0 ? atomicAdd(&words_.claimed, 1) : 0);
+  }
+
+  TW_DEVICE void leave() const {
+    if (lane_index() == 0 && atomicAdd(&words_.finished, 1) == workers_ - 1) open_.lower();
+    __syncwarp();
+  }
+
+ private:
+  ClaimWords& words_;
+  Flag open_;
+  int workers_;
+};
+
+}  // namespace tilewright::cuda

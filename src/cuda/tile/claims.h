@@ -1,0 +1,14 @@
+// The words in a workspace through which workers claim their tiles. claims.cuh uses them.
+#pragma once
+
+#include <cstdint>
+
+namespace tilewright::cuda {
+
+struct ClaimWords {
+  std::uint64_t open = 0;  ///< A flag: the two counts have been cleared.
+  int claimed = 0;
+  int finished = 0;  ///< Workers.
+};
+
+}  // namespace tilewright::cuda
