@@ -28,7 +28,7 @@
   wrong: const bool is_e4m3 = BROKEN ||
   tests: test_paged_attention.py -k "four_scales and e5m2"
 - name: Merge of shares, the last one dropped
-  file: cuda/attention/planning/merge_shares.cu
+  file: cuda/attention/merge_shares.cu
   right: share < planned.shares &&
   wrong: share < planned.shares - BROKEN &&
   tests: test_paged_attention.py -k "mixes_of_rows and decode"

@@ -85,7 +85,6 @@ std::vector<Tile> tiles_of(const AttentionProblem& problem, const Schedule& sche
     counts = counts + counts_of(plan.back(), demand);
   }
   EXPECT_LE(counts.partial_rows, schedule.partials.rows);
-  EXPECT_TRUE(schedule.claims || counts.total() <= kMostDealtRounds * schedule.workers);
 
   std::array<int, kQueues> holder{};
   for (int index = 0; index < counts.total(); ++index) {
@@ -117,7 +116,7 @@ class Coverage {
       const int head = tile.first_head + (row % tiling_.pack);
       ASSERT_EQ(tile.kv_head, head / problem_.group_size());
       const Range keys = tiling_.keys_of(tile, row);
-      ASSERT_TRUE(keys.begin <= strip.clear.begin && strip.clear.end <= keys.end);
+      ASSERT_TRUE(keys.begin <= strip.unmasked.begin && strip.unmasked.end <= keys.end);
       ASSERT_TRUE(keys.size() == 0 ||
                   (tile.first_key <= keys.begin && keys.end <= tile.first_key + walked));
       ASSERT_TRUE(tile.partial_row < 0 || partial_rows_.insert(tile.partial_row + row).second);
@@ -234,6 +233,17 @@ TEST(HopperSchedule, OneLongRequestFillsTheCardInOneRound) {
   batch.add(1, 1, 131072);
   const AttentionProblem problem = batch.problem();
   EXPECT_EQ(tiles_of(problem, Schedule(kRowKernel, problem, kH100)).size(), 128);
+}
+
+TEST(HopperSchedule, NoShareOfAnUnevenBatchOutlastsAFairPart) {
+  Batch batch = paged_batch(16, 4);
+  batch.add(13, 1, 3600);
+  batch.add(34, 1, 1100);
+  const AttentionProblem problem = batch.problem();
+  const std::vector<Tile> tiles = tiles_of(problem, Schedule(kRowKernel, problem, kH100));
+  int blocks = 0;
+  for (const Tile& tile : tiles) blocks += tile.blocks;
+  EXPECT_LE(std::ranges::max(tiles, {}, &Tile::blocks).blocks, blocks / kH100.processors);
 }
 
 TEST(HopperSchedule, DecodeIsBlendedEvenlyWithPrefill) {

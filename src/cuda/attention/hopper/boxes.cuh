@@ -1,4 +1,4 @@
-// Transport::kBoxes: Q, K, V and the output move as whole TMA boxes, and TMA clips the edges.
+// Transport::kBoxes: Q, K and V arrive as whole TMA boxes, and TMA clips the edges.
 //
 // That holds for packed requests too, by a choice of axes that params.h explains. So a neighbour's
 // rows, which may be NaN, are out of bounds: never read, and never written.
@@ -6,7 +6,6 @@
 
 #include "cuda/attention/hopper/params.h"
 #include "cuda/attention/hopper/storage.cuh"
-#include "cuda/attention/hopper/warp_rows.cuh"
 #include "cuda/ptx/tma.cuh"
 
 namespace tilewright::cuda::hopper {
@@ -81,54 +80,6 @@ struct Boxes {
 
   /// wgmma sees what TMA wrote without a fence.
   static TW_DEVICE void fence_loads(const Params& /*params*/, bool /*at_edge*/) {}
-
-  /// Each warp stages and stores its own 16 rows, so the warpgroup need not meet.
-  static TW_DEVICE void store_output(const WarpRows<C>& rows,
-                                     const Accumulator<C.value_dim>& output,
-                                     const Rescaling& normaliser, Storage<C>& storage, int consumer,
-                                     int warp) {
-    const Params& params = rows.params;
-    const Tile& tile = rows.tile;
-    const int first_row = rows.first_row;
-    auto& stage = storage.out[consumer][warp];
-    constexpr int kStageColumns = Storage<C>::OutputTile::kPanels * kPanelColumns;
-    const Origin origin = Origin::of_queries(params.problem, tile);
-    const int query = origin.row + (first_row / params.tiling.pack);
-    const int head = tile.first_head + (first_row % params.tiling.pack);
-    const std::uint32_t fragment = stage.fragment_address(0);
-
-    TW_UNROLL for (int first = 0; first < C.value_dim; first += kStageColumns) {
-      const int end = min(first + kStageColumns, C.value_dim);
-      if (lane_index() == 0) ptx::tma_wait_for_sources();
-      __syncwarp();
-      TW_UNROLL for (int column = first; column < end; column += 16) {
-        Operand<16> rounded;
-        TW_UNROLL for (int pair = 0; pair < 4; ++pair) {
-          const int half = pair % 2;
-          const int i = (column / 4) + (pair / 2 * 2);
-          const float factor = normaliser.factor[half];
-          rounded.pairs[pair] =
-              pack<Element>(output.at(half, i) * factor, output.at(half, i + 1) * factor);
-        }
-        ptx::store_matrices(stage.shifted(fragment, column - first), rounded.pairs);
-      }
-      ptx::fence_async_proxy();
-      __syncwarp();
-      if (lane_index() == 0) {
-        TW_UNROLL for (int column = first; column < end; column += kPanelColumns) {
-          ptx::tma_store(params.out, {column, head, query, origin.request, origin.wrap},
-                         stage.address() + stage.offset(0, column - first),
-                         ptx::CachePolicy::kEvictFirst);
-        }
-        ptx::tma_commit_stores();
-      }
-    }
-  }
-
-  /// Shared memory must outlive the stores that read it.
-  static TW_DEVICE void finish_stores() {
-    if (lane_index() == 0) ptx::tma_wait_for_sources();
-  }
 };
 
 }  // namespace tilewright::cuda::hopper

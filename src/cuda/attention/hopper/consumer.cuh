@@ -4,8 +4,15 @@
 //
 //     consumer 0   | QK(1) PV(0) | softmax(1)  | QK(2) PV(1) | softmax(2)  |
 //     consumer 1   | softmax(0)  | QK(1) PV(0) | softmax(1)  | QK(2) PV(1) |
+//
+// So a block's P V is always one turn late, and is called `owed` until then. For each tile:
+//
+//     top_block()     Q K of the highest block, and perhaps the P V that the last tile owes
+//     next_block()    Q K of each lower block, and the owed P V
+//     then the last P V, in a turn of its own if no tile follows at once, and the output
 #pragma once
 
+#include "cuda/attention/hopper/output.cuh"
 #include "cuda/attention/hopper/storage.cuh"
 #include "cuda/attention/hopper/warp_rows.cuh"
 #include "cuda/tile/softmax.cuh"
@@ -13,7 +20,7 @@
 
 namespace tilewright::cuda::hopper {
 
-template <Config C, class Element, class Mover>
+template <Config C, class Element, class Loader>
 class Consumer {
  public:
   TW_DEVICE Consumer(const Params& params, Storage<C>& storage, int index, int warp)
@@ -36,25 +43,25 @@ class Consumer {
           open_tile();
           continue;
         }
-        top_block</*Owes=*/false>();
+        top_block</*WithValues=*/false>();
       }
       TW_NO_UNROLL while (blocks_left_ > 0) next_block();
 
       const WarpRows<C> done = rows();
       const Rescaling normaliser = done.close(softmax_);
-      open_tile();
+      open_tile();  // From here on only `done`, the output and the owed P V are the old tile's.
       begun = C.overlaps_tiles && !ended_ && skipped_ == 0;
       if (begun) {
-        top_block</*Owes=*/true>();
+        top_block</*WithValues=*/true>();
       } else {
-        issue_values(/*last=*/true);
+        issue_values(/*ends_tile=*/true);
         finish_values();
       }
-      Mover::store_output(done, output_, normaliser, storage_, index_, warp_);
+      Output<C, Element>::store(done, output_, normaliser, storage_, index_, warp_);
       __syncwarp();  // Or ptxas takes the whole loop to be divergent, and shuns uniform registers.
     }
     turns_.close();
-    Mover::finish_stores();
+    Output<C, Element>::finish();
   }
 
  private:
@@ -67,7 +74,7 @@ class Consumer {
   enum class Owed : std::uint8_t { kNarrowTop, kTop, kLater };
 
   /// The strip's first block, which is its highest. The tile before may still owe its last P V.
-  template <bool Owes>
+  template <bool WithValues>
   TW_DEVICE void top_block() {
     storage_.q_barriers.full[index_].wait(tile_number_ % 2);
     queries_.load(warp_);
@@ -75,9 +82,9 @@ class Consumer {
 
     const auto process = [&](auto scores, Owed owed) {
       const WarpRows<C> own = rows();
-      multiply_in_turn<Owes>(scores, /*top=*/true);
+      multiply_in_turn<WithValues>(scores, /*top=*/true);
       if (has_rows()) {
-        own.to_logits(scores, key_, clear_);
+        own.to_logits(scores, key_, unmasked_);
         softmax_.start(scores, own.exponent_scale, probabilities_);
       }
       owed_ = owed;
@@ -91,35 +98,36 @@ class Consumer {
   TW_DEVICE void next_block() {
     Accumulator<C.keys> scores;
     const WarpRows<C> own = rows();
-    multiply_in_turn</*Owes=*/true>(scores, /*top=*/false);
+    multiply_in_turn</*WithValues=*/true>(scores, /*top=*/false);
     if (has_rows()) {
-      own.to_logits(scores, key_, clear_);
+      own.to_logits(scores, key_, unmasked_);
       softmax_.update(scores, own.exponent_scale, probabilities_, output_);
     }
     owed_ = Owed::kLater;
   }
 
   /// Gets the next block's scores, and adds the owed block's P V to the output.
-  template <bool Owes, int Keys>
+  template <bool WithValues, int Keys>
   TW_DEVICE void multiply_in_turn(Accumulator<Keys>& scores, bool top) {
     --blocks_left_;
     key_ -= C.keys;
     const auto& keys = keys_.wait_until_full();
-    Mover::fence_loads(params_, top);
+    Loader::fence_loads(params_, top);
     turns_.wait();
     queries_.template times_transposed<Element>(keys, scores);
-    if constexpr (Owes) issue_values(/*last=*/top);
+    if constexpr (WithValues)
+      issue_values(/*ends_tile=*/top);  // A top block pays for the tile before.
     turns_.pass();
 
-    finish<(Owes ? 1 : 0)>(scores);
+    finish<(WithValues ? 1 : 0)>(scores);
     keys_.template release<C.cluster>(warp_);
     if constexpr (!kHoldsAllQueries) release_queries(blocks_left_ == 0);
-    if constexpr (Owes) finish_values();
+    if constexpr (WithValues) finish_values();
   }
 
-  TW_DEVICE void issue_values(bool last) {
+  TW_DEVICE void issue_values(bool ends_tile) {
     const auto& values = values_.wait_until_full();
-    Mover::fence_loads(params_, last || owed_ != Owed::kLater);
+    Loader::fence_loads(params_, ends_tile || owed_ != Owed::kLater);
     multiply<Value>(probabilities_, values, output_, /*add=*/owed_ == Owed::kLater,
                     /*halved=*/C.trims && owed_ == Owed::kNarrowTop);
   }
@@ -140,7 +148,7 @@ class Consumer {
     skipped_ = tile_blocks - blocks_left_;
     key_ = uniform(tile.first_key) + (blocks_left_ * C.keys);
     narrow_ = uniform(strip.narrow);
-    clear_ = {.begin = uniform(strip.clear.begin), .end = uniform(strip.clear.end)};
+    unmasked_ = {.begin = uniform(strip.unmasked.begin), .end = uniform(strip.unmasked.end)};
     has_rows_ = uniform(rows().first_row < params_.tiling.rows_of(tile.request));
     if (skipped_ > 0) give_up_turn();  // At once, or the others would wait for our epilogue.
   }
@@ -148,7 +156,7 @@ class Consumer {
   /// Blocks above this strip's diagonal still have to be released, and their turns passed on.
   TW_DEVICE void pass_over_blocks() {
     TW_NO_UNROLL for (int block = 0; block < skipped_; ++block) {
-      if (block > 0) give_up_turn();
+      if (block > 0) give_up_turn();  // open_tile() gave up the first.
       keys_.wait_until_full();
       values_.wait_until_full();
       turns_.sync_group();  // Or a slow warp could miss the phase, once the slots are refilled.
@@ -195,7 +203,7 @@ class Consumer {
 
   unsigned tile_number_ = ~0U;
   bool ended_, narrow_, has_rows_;
-  Range clear_;
+  Range unmasked_;
   int skipped_;      ///< Blocks of the tile above the strip's.
   int blocks_left_;  ///< Whose Q K has yet to be issued.
   int key_;          ///< The first of the latest block.

@@ -10,6 +10,12 @@ namespace tilewright::cuda::hopper {
 /// sustains on an H100 in long tiles, for the cost model.
 template <Config C>
 void add(OperatorList<AttentionProblem>& list, double teraflops) {
+  static_assert(C.dim % 16 == 0 && C.value_dim % 16 == 0 && C.held_columns % 16 == 0,
+                "wgmma takes 16 columns at a time");
+  static_assert(C.held_columns <= C.dim);
+  static_assert(C.keys % 32 == 0 && C.keys <= 128, "a thread's part of a mask is one word");
+  static_assert(C.cluster == 1 || C.transport == Transport::kBoxes, "only boxes are multicast");
+  static_assert(!C.wide() || C.consumers == 2);
   static_assert(sizeof(Storage<C>) <= 227 * 1024, "more shared memory than an H100 has");
   add_operator(list, {.config = C,
                       .teraflops = teraflops,

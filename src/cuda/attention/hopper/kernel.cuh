@@ -18,49 +18,49 @@
 
 namespace tilewright::cuda::hopper {
 
-template <Config C, class Mover>
+template <Config C, class Loader>
 TW_DEVICE void load_queries(const Params& params, Storage<C>& storage) {
   for_each_tile(storage.ring, [&](const Tile& tile, unsigned n) {
     TW_NO_UNROLL for (int consumer = 0; consumer < C.strips(); ++consumer) {
       const int strip = strip_index(consumer, block_rank<C>(), C.cluster);
       storage.q_barriers.free[consumer].wait(~n % 2);
-      Mover::load_queries(params, tile, tile.first_row + (strip * kStripRows), storage.q[consumer],
-                          storage.q_barriers.full[consumer]);
+      Loader::load_queries(params, tile, tile.first_row + (strip * kStripRows), storage.q[consumer],
+                           storage.q_barriers.full[consumer]);
     }
   });
 }
 
-template <Config C, class Mover>
+template <Config C, class Loader>
 TW_DEVICE void load_keys(const Params& params, Storage<C>& storage) {
   auto keys = storage.arriving_keys();
   for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
     const int near_end = tile.first_key + ((min(tile.blocks, TileRing::kNotice) - 1) * C.keys);
-    Mover::template load_blocks<Side::kKeys>(params, tile, keys, [&](int key) {
+    Loader::template load_blocks<Side::kKeys>(params, tile, keys, [&](int key) {
       storage.ring.wanted.arrive(key == near_end && lane_index() == 0);
     });
   });
 }
 
-template <Config C, class Mover>
+template <Config C, class Loader>
 TW_DEVICE void load_values(const Params& params, Storage<C>& storage) {
   auto values = storage.arriving_values();
   for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
-    Mover::template load_blocks<Side::kValues>(params, tile, values, [](int) {});
+    Loader::template load_blocks<Side::kValues>(params, tile, values, [](int) {});
   });
 }
 
-template <Config C, class Mover>
+template <Config C, class Loader>
 TW_DEVICE void produce(const Params& params, Storage<C>& storage, int warp) {
   if (warp == 0) return Scheduler<C>(params, storage).run();
-  if (!Mover::kNeedsWholeWarp && lane_index() != 0) return;
+  if (!Loader::kNeedsWholeWarp && lane_index() != 0) return;
   ptx::wait_for_predecessor();
 
   if (warp == 1) {
-    load_queries<C, Mover>(params, storage);
+    load_queries<C, Loader>(params, storage);
   } else if (warp == 2) {
-    load_keys<C, Mover>(params, storage);
+    load_keys<C, Loader>(params, storage);
   } else if constexpr (!C.values_in_keys) {
-    load_values<C, Mover>(params, storage);
+    load_values<C, Loader>(params, storage);
   }
 }
 
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), 1)
     attention_kernel(const __grid_constant__ Params params) {
   constexpr Config C = Instance::kConfig;
   using Element = Instance::Element;
-  using Mover =
+  using Loader =
       std::conditional_t<C.transport == Transport::kBoxes, Boxes<C, Element>, Rows<C, Element>>;
 
   extern __shared__ __align__(1024) std::byte shared_memory[];
@@ -85,23 +85,23 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), 1)
   const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
 
   if (threadIdx.x == 0) storage.init_barriers();
-  if (threadIdx.x == 32) Mover::prefetch_maps(params);
+  if (threadIdx.x == 32) Loader::prefetch_maps(params);
   C.cluster == 1 ? __syncthreads() : ptx::cluster_sync();
   Scheduler<C>(params, storage).plan();
 
   if (warpgroup < C.producers()) {
     ptx::give_up_registers<C.producer_registers>();
     if (warpgroup == 0) {
-      produce<C, Mover>(params, storage, warp);
+      produce<C, Loader>(params, storage, warp);
     } else if constexpr (C.widens()) {
       run_widener<C, Element>(params, storage, warp);
     }
   } else if constexpr (C.wide()) {
-    WideConsumer<C, Element, Mover>(params, storage, warpgroup - C.producers(), warp).run();
+    WideConsumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();
   } else {
     ptx::claim_registers<C.consumer_registers()>();
     ptx::wait_for_predecessor();
-    Consumer<C, Element, Mover>(params, storage, warpgroup - C.producers(), warp).run();
+    Consumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();
   }
 
   if constexpr (C.cluster > 1) {  // The other block may yet arrive on our barriers.

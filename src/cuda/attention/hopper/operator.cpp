@@ -1,13 +1,12 @@
-// Launches a Hopper attention kernel: the counter's reset, the kernel itself, and the merge of
-// shares.
+// Launches a Hopper attention kernel, and then the merge of its shares.
 #include "cuda/attention/hopper/operator.h"
 
 #include <numbers>
 #include <string>
 
 #include "cuda/attention/hopper/schedule.h"
+#include "cuda/attention/merge_shares.h"
 #include "cuda/attention/operators.h"
-#include "cuda/attention/planning/planning.h"
 #include "cuda/runtime.h"
 
 namespace tilewright::cuda::hopper {
@@ -70,10 +69,10 @@ class HopperOperator final : public Operator<AttentionProblem> {
     params.shaped = needs_shaping(problem);
     params.planned = schedule.planned;
     params.claims = schedule.claims;
+    params.token = fresh_token();
     params.order = schedule.order;
     describe_tensors(config, params);
 
-    if (schedule.claims) planning::reset_counter(params.plan, launch);
     launch_kernel(problem.q.dtype == DType::kFloat16 ? kernel_.for_half : kernel_.for_bfloat16,
                   {.grid = dim3(schedule.workers * config.cluster),
                    .threads = config.threads(),
@@ -81,7 +80,7 @@ class HopperOperator final : public Operator<AttentionProblem> {
                    .cluster = config.cluster,
                    .starts_early = true},
                   launch, params);
-    if (schedule.partials.rows > 0) planning::merge_shares(params, launch);
+    if (schedule.partials.rows > 0) merge_shares(params, launch);
   }
 
  private:

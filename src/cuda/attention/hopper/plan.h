@@ -9,15 +9,12 @@
 #include <cstdint>
 
 #include "cuda/attention/hopper/work.h"
+#include "cuda/tile/claims.h"
 
 namespace tilewright::cuda::hopper {
 
 /// The planner gives each request a thread, and takes larger batches in rounds.
 inline constexpr int kPlannerThreads = 256;
-
-/// A plan's items are dealt, and not claimed, only if there are no more tiles than workers.
-/// Splitting then adds at most two items for each worker.
-inline constexpr int kMostDealtRounds = 4;
 
 enum Queue : std::uint8_t { kLongQueue, kPrefillQueue, kDecodeQueue, kQueues };
 
@@ -41,7 +38,7 @@ struct Counts {
   // An index that is not a constant would move the array from registers to local memory.
   [[nodiscard]] TW_HOST_DEVICE int in(Queue queue) const {
     int count = 0;
-    TW_UNROLL for (int i = 0; i < kQueues; ++i) count += i == queue ? items[i] : 0;
+    TW_UNROLL for (int i = 0; i < kQueues; ++i) count += items[i] * (i == queue ? 1 : 0);
     return count;
   }
   TW_HOST_DEVICE void set(Queue queue, int count) {
@@ -70,8 +67,7 @@ struct alignas(16) PlannedRequest {
 
 struct alignas(16) Plan {
   Counts counts;
-  int claimed = 0;  ///< Items handed out after every worker's first.
-  int ready = 0;    ///< Block 0 has written the counts and the requests.
+  ClaimWords claims;  ///< Once they are open, block 0 has written the counts and the requests.
 
   /// The requests follow in memory.
   TW_HOST_DEVICE PlannedRequest* requests() { return reinterpret_cast<PlannedRequest*>(this + 1); }

@@ -33,7 +33,8 @@ class Planner {
 
   TW_DEVICE Planner(const Job& job, Scratch& scratch) : job_(job), scratch_(scratch) {}
 
-  /// For the first kThreads threads of a block.
+  /// For the first kThreads threads of a block. It writes to the workspace only if there are more
+  /// requests than that.
   TW_DEVICE Result run() {
     const int batch = job_.problem.batch;
     Result result{.request_index = static_cast<int>(threadIdx.x)};
@@ -53,9 +54,8 @@ class Planner {
       PlannedRequest& planned = result.planned;
       planned = plan_request(request, demand, splitting, load, job_.workers);
       planned.before = scan(counts_of(planned, demand), scratch_.counts, result.counts);
-      if (blockIdx.x == 0 && result.request_index < batch)
-        job_.plan->requests()[result.request_index] = planned;
       if (left <= kThreads) break;
+      job_.plan->requests()[result.request_index] = planned;
       request = read(result.request_index += kThreads);
       demand = Demand(job_.tiling, request);
       sync();
@@ -65,8 +65,25 @@ class Planner {
     if (result.counts.total() >= Counts::kFull || result.counts.partial_rows > job_.partials.rows) {
       result.counts = {};
     }
-    if (blockIdx.x == 0 && threadIdx.x == 0) job_.plan->counts = result.counts;
     return result;
+  }
+
+  /// Whether any thread's request now reads otherwise than it did.
+  [[nodiscard]] TW_DEVICE bool is_outdated(const Result& result) const {
+    const Request now = read(result.request_index);
+    const Request& then = result.planned.request;
+    return ptx::named_sync_any(kBarrier, kThreads,
+                               now.q_start != then.q_start || now.q_len != then.q_len ||
+                                   now.kv_start != then.kv_start || now.kv_len != then.kv_len);
+  }
+
+  /// Completes the plan in the workspace.
+  TW_DEVICE void store(const Result& result) const {
+    if (result.request_index < job_.problem.batch) {
+      job_.plan->requests()[result.request_index] = result.planned;
+    }
+    if (threadIdx.x == 0) job_.plan->counts = result.counts;
+    sync();
   }
 
   static TW_DEVICE void sync() { ptx::named_sync(kBarrier, kThreads); }

@@ -7,7 +7,6 @@
 #include "cuda/attention/hopper/boxes.cuh"
 #include "cuda/attention/hopper/params.h"
 #include "cuda/attention/hopper/storage.cuh"
-#include "cuda/attention/hopper/warp_rows.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/float8.cuh"
@@ -91,53 +90,6 @@ class Rows {
     if (at_edge || (params.box_keys == 0 && !C.widens())) ptx::fence_async_proxy();
   }
 
-  static TW_DEVICE void store_output(const WarpRows<C>& rows, Accumulator<C.value_dim>& output,
-                                     const Rescaling& normaliser, Storage<C>& storage, int consumer,
-                                     int warp) {
-    if constexpr (C.staged_columns > 0) {
-      const bool all_exist = rows.first_row + 16 <= rows.params.tiling.rows_of(rows.tile.request);
-      if (uniform(rows.params.boxed_output && all_exist && rows.tile.partial_row < 0)) {
-        return Boxes<C, Element>::store_output(rows, output, normaliser, storage, consumer, warp);
-      }
-    }
-    store_columns(rows, output, normaliser, 0);
-  }
-
-  /// Straight from registers, to the output or to the partial results.
-  template <int Columns>
-  static TW_DEVICE void store_columns(const WarpRows<C>& rows, Accumulator<Columns>& output,
-                                      const Rescaling& normaliser, int first_column) {
-    const AttentionProblem& problem = rows.params.problem;
-    if (rows.first_row >= rows.params.tiling.rows_of(rows.tile.request)) return;
-    normaliser.apply(output);
-    const int column = first_column + fragment_column(lane_index(), 0);
-
-    TW_UNROLL for (int half = 0; half < 2; ++half) {
-      const int width = rows.exists(half) ? problem.value_dim - first_column : 0;
-      const auto store_pairs = [&](auto* to, auto convert) {
-        TW_UNROLL for (int i = 0; i < Columns / 4; i += 2) {
-          if (4 * i < width) to[2 * i] = convert(output.at(half, i), output.at(half, i + 1));
-        }
-      };
-      if (rows.tile.partial_row >= 0) {
-        const std::int64_t row = rows.tile.partial_row + rows.row(half);
-        float* to = rows.params.partials.values + (row * problem.value_dim) + column;
-        store_pairs(reinterpret_cast<float2*>(to), [](float a, float b) { return float2{a, b}; });
-      } else if (C.shapes_logits && size_of(problem.out.dtype) == 1) {
-        auto* to = static_cast<std::uint8_t*>(problem.out.data) + rows.offset_in(problem.out, half);
-        store_pairs(reinterpret_cast<std::uint16_t*>(to + column),
-                    [&](float a, float b) { return pack_float8(a, b, problem.out.dtype); });
-      } else {
-        auto* to = static_cast<Element*>(problem.out.data) + rows.offset_in(problem.out, half);
-        store_rounded(to + first_column, output, half, width);
-      }
-    }
-  }
-
-  static TW_DEVICE void finish_stores() {
-    if constexpr (C.staged_columns > 0) Boxes<C, Element>::finish_stores();
-  }
-
  private:
   static constexpr int kRowLanes = 8;  ///< Each moves 16 bytes of a panel's row.
   static constexpr int kRowsAtOnce = 32 / kRowLanes;
@@ -185,8 +137,9 @@ class Rows {
                                    Slot box, int row, Pipeline<Buffer, C.stages>& pipeline) {
     const int head = tile.kv_head;
     const bool read_once = params.tiling.rows_of(tile.request) <= C.rows();
-    // When every SM decodes from the first moment, deeper queues only delay each one's first block.
-    if (read_once && !params.claims && !C.widens()) pipeline.wait_for_last_load();
+    // In a short tile, a second load in flight only delays the first.
+    if (C.stages == 2 && !C.widens() && read_once && tile.blocks <= 8)
+      pipeline.wait_for_last_load();
     const std::uint32_t to = pipeline.wait_until_free().address() + (row * kPanelRowBytes);
     if (lane_index() == 0) pipeline.full().arrive_expecting(Buffer::kBytes);
     if (row >= 0 && row < C.keys) {
@@ -260,23 +213,6 @@ class Rows {
     full.expect_async_copies();
     __syncwarp();
     full.arrive(lane_index() == 0);
-  }
-
-  /// Neighbouring lanes trade a pair, so that each store fills a 32-byte sector of its row.
-  template <int Columns>
-  static TW_DEVICE void store_rounded(Element* row, const Accumulator<Columns>& output, int half,
-                                      int width) {
-    const bool odd = lane_index() % 2 == 1;
-    const int column = (lane_index() % 2 * 8) + (lane_index() % 4 / 2 * 4);
-    TW_UNROLL for (int i = 0; i < Columns / 4; i += 4) {
-      const std::uint32_t left = pack<Element>(output.at(half, i), output.at(half, i + 1));
-      const std::uint32_t right = pack<Element>(output.at(half, i + 2), output.at(half, i + 3));
-      const std::uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
-      if ((4 * i) + column < width) {
-        *reinterpret_cast<uint2*>(row + (4 * i) + column) =
-            odd ? uint2{traded, right} : uint2{left, traded};
-      }
-    }
   }
 };
 

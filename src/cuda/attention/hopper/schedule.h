@@ -36,7 +36,8 @@ inline int box_keys_of(const Config& config, const AttentionProblem& problem) {
   const bool crosses_pages =
       problem.layout == KvLayout::kPaged && problem.kv_rows > problem.page_size;
   const int keys = crosses_pages ? run_of_keys(config, problem) : config.keys;
-  return keys >= 8 ? keys : 0;
+  // A box past a request's end costs no read, so a long page is taken in pieces.
+  return keys < 8 ? 0 : crosses_pages && keys > 64 ? 32 : keys;
 }
 
 inline Tiling tiling_of(const Config& config, const AttentionProblem& problem) {
@@ -101,13 +102,9 @@ struct Schedule {
       : tiling(tiling_of(config, problem)),
         workers(target.processors / config.cluster),
         planned(problem.layout != KvLayout::kDense || config.transport != Transport::kBoxes),
+        claims(planned),
         partials(room_for_partials(config, problem, tiling, workers)) {
-    if (planned) {
-      // With no more tiles than workers, splitting evens them out, and they can simply be dealt.
-      claims = most_tiles(problem) > workers || problem.batch > kPlannerThreads ||
-               (problem.batch_invariant && problem.batch > 1);
-      return;
-    }
+    if (planned) return;
     order = {.tiles = tiling.tiles_of(problem.request(0)),
              .groups = problem.batch * tiling.groups.value()};
     const int tiles = order.tiles * order.groups;
@@ -115,25 +112,13 @@ struct Schedule {
     const bool all_alike = order.tiles == 1 || (problem.band.right >= problem.q_rows &&
                                                 problem.band.left >= problem.kv_rows);
     if (all_alike) return;
-    // A few rounds are balanced by sorting them all, which saves the launch that resets a counter.
+    // A few rounds are balanced by sorting them all, which needs no counter.
     claims = tiles > 2 * kSortedRounds * workers;
     order.sorted_groups = claims ? ceil_div(kSortedRounds * workers, order.tiles) : order.groups;
   }
 
-  /// Whatever the lengths are: at worst, each request's last tile is as empty as can be.
-  [[nodiscard]] std::int64_t most_tiles(const AttentionProblem& problem) const {
-    const std::int64_t requests = problem.batch;
-    const std::int64_t queries =
-        problem.q_rows * (problem.layout == KvLayout::kDense ? requests : 1);
-    const std::int64_t pack = tiling.pack.value();
-    const std::int64_t rows = tiling.rows.value();
-    return tiling.groups.value() *
-           (((queries * pack) + (std::min(requests, queries) * (rows - std::gcd(pack, rows)))) /
-            rows);
-  }
-
   [[nodiscard]] std::size_t plan_bytes(const AttentionProblem& problem) const {
-    return planned || claims ? Plan::bytes(planned ? problem.batch : 0) : 0;
+    return claims ? Plan::bytes(planned ? problem.batch : 0) : 0;
   }
   [[nodiscard]] std::size_t partial_bytes(int floats_in_a_row) const {
     return sizeof(float) * partials.rows * floats_in_a_row;

@@ -2,13 +2,12 @@
 // hides its own latency and yet leaves the last tiles to whichever worker is free first.
 #pragma once
 
-#include <cuda/atomic>
-
 #include "cuda/attention/hopper/params.h"
 #include "cuda/attention/hopper/planner.cuh"
 #include "cuda/attention/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/math.cuh"
+#include "cuda/tile/claims.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -18,46 +17,49 @@ class Scheduler {
   TW_DEVICE Scheduler(const Params& params, Storage<C>& storage)
       : params_(params), storage_(storage) {}
 
-  /// For all of a block's threads, before they part ways. If each request has a thread, those that
-  /// hold this worker's first items publish them at once: one, or all if items are dealt.
+  /// For all of a block's threads, before they part ways. If each request has a thread, the worker
+  /// finds its first tile itself.
   TW_DEVICE void plan() {
     if (!planned() || block_rank<C>() != 0 || threadIdx.x >= Planner::kThreads) return;
-    ptx::wait_for_predecessor();
+    if (!starts_at_once()) ptx::wait_for_predecessor();
     if (!starts_at_once() && blockIdx.x != 0) return;
     if constexpr (C.transport != Transport::kBoxes) prefetch_table();
-    const auto [counts, request, index] = Planner(params_, storage_.planning).run();
-    const int rounds = !starts_at_once() ? 0 : params_.claims ? 1 : kMostDealtRounds + 1;
-    TW_NO_UNROLL for (int n = 0; n < rounds; ++n) {
-      const int item = dealt_index(n, worker(), params_.workers);
-      if (item >= counts.total() || n == kMostDealtRounds) {
-        if (threadIdx.x == 0) end(n);
-        break;
+
+    // Lengths are seldom written by the kernel just before. So plan while it runs, and then check.
+    Planner planner(params_, storage_.planning);
+    TW_NO_UNROLL for (bool guesses = starts_at_once();; guesses = false) {
+      const Planner::Result plan = planner.run();
+      const Tile& tile = draft_first_tile(plan);
+      if (guesses) {
+        if constexpr (C.transport != Transport::kBoxes) prefetch_keys(tile, plan.counts);
+        ptx::wait_for_predecessor();
+        ptx::forget_cached_values();
+        if (planner.is_outdated(plan)) continue;
       }
-      const QueuePlace place = queue_place(counts, item);
-      if (request.holds(place)) publish_item(n, place, counts, request, index);
+      if (starts_at_once() && threadIdx.x == 0) publish(0, tile);
+      __syncwarp();
+      if (blockIdx.x == 0) planner.store(plan);
+      return;
     }
-    if (blockIdx.x == 0) Planner::sync();
   }
 
   /// For the scheduler's warp.
   TW_DEVICE void run() {
-    if (planned() && blockIdx.x == 0) {
-      __threadfence();  // Other blocks, and the merge of shares as soon as it starts, read the
-                        // plan.
-      ready().store(1, ::cuda::memory_order_relaxed);
+    if (params_.claims && blockIdx.x == 0) {
+      ptx::wait_for_predecessor();
+      claims().open();
+      __threadfence();  // The merge of shares reads the plan as soon as it starts.
     }
     ptx::admit_successor();
     if (block_rank<C>() != 0) return;
-    if (!planned()) return follow_order();
-    if (params_.claims) follow_plan();
+    planned() ? follow_plan() : follow_order();
+    if (params_.claims) claims().leave();
     if (params_.problem.layout != KvLayout::kDense) clear_padding();
   }
 
  private:
-  static_assert(kMostDealtRounds < TileRing::kSlots, "the ring takes all dealt items at once");
-
-  [[nodiscard]] TW_DEVICE auto ready() const {
-    return ::cuda::atomic_ref<int, ::cuda::thread_scope_device>(params_.plan->ready);
+  [[nodiscard]] TW_DEVICE Claims claims() const {
+    return {params_.plan->claims, params_.token, params_.workers};
   }
   static TW_DEVICE int worker() { return static_cast<int>(blockIdx.x / C.cluster); }
   [[nodiscard]] TW_DEVICE bool planned() const {
@@ -65,6 +67,49 @@ class Scheduler {
   }
   [[nodiscard]] TW_DEVICE bool starts_at_once() const {
     return params_.problem.batch <= Planner::kThreads;
+  }
+
+  /// The thread whose request holds it writes it to its place in the ring.
+  TW_DEVICE const Tile& draft_first_tile(const Planner::Result& plan) {
+    Tile& tile = storage_.ring.tiles[0];
+    const QueuePlace place = queue_place(plan.counts, worker());
+    if (worker() >= plan.counts.total()) {
+      if (threadIdx.x == 0) tile = {};
+    } else if (plan.planned.holds(place)) {
+      tile = planned_tile(params_.tiling, plan.counts, plan.planned, plan.request_index, place,
+                          params_.workers);
+    }
+    Planner::sync();
+    return tile;
+  }
+
+  /// Starts decode's first keys on their way to L2, where they cannot go stale. Later reads queue
+  /// behind these, so there may only be so many.
+  TW_DEVICE void prefetch_keys(const Tile& tile, const Counts& counts) const {
+    constexpr int kBytes = C.widens() ? 1 : 2;
+    constexpr int kKeyBytes = (C.dim + (C.values_in_keys ? 0 : C.value_dim)) * kBytes;
+    const AttentionProblem& problem = params_.problem;
+    const int most = (counts.total() <= params_.workers ? 192 : 48) * 1024 / kKeyBytes;
+    const int keys =
+        params_.tiling.rows_of(tile.request) <= kStripRows ? min(tile.keys.size() / 2, most) : 0;
+    TW_NO_UNROLL for (auto i = static_cast<int>(threadIdx.x); i < keys; i += Planner::kThreads) {
+      const int key = tile.keys.end - 1 - i;
+      int page = problem.layout == KvLayout::kDense ? tile.request_index : 0;
+      int row = tile.request.kv_start + key;
+      if (problem.layout == KvLayout::kPaged) {
+        page = max(problem.page(tile.request_index, key / params_.page_size), 0);
+        row = key % params_.page_size;
+      }
+      const auto fetch = [&](const Strided& tensor, int columns) {
+        const std::byte* start = static_cast<const std::byte*>(tensor.data) +
+                                 (tensor.offset(page, tile.kv_head, row) * kBytes);
+        TW_NO_UNROLL for (int byte = 0; byte < columns * kBytes; byte += 128)
+            ptx::prefetch(start + byte);
+      };
+      fetch(problem.k, problem.dim);
+      if constexpr (!C.values_in_keys) fetch(problem.v, problem.value_dim);
+    }
+    __syncwarp();
   }
 
   /// The loaders' first read of the block table can then hit in L2.
@@ -80,9 +125,8 @@ class Scheduler {
     if (n == 0) return worker();
     storage_.ring.wanted.wait((n - 1) % 2);
     if (!params_.claims) return dealt_index(n, worker(), params_.workers);
-    int claimed = 0;
-    if (lane_index() == 0) claimed = atomicAdd(&params_.plan->claimed, 1);
-    return params_.workers + uniform(claimed);
+    if (n == 1 && !planned()) claims().join();
+    return claims().next();
   }
 
   /// Reads no global memory before the K loader has begun, so it need not wait for the predecessor.
@@ -104,8 +148,8 @@ class Scheduler {
   TW_DEVICE void follow_plan() {
     const Counts& counts = params_.plan->counts;
     Counts searched;  // A queue's items come in order, so its search resumes where it stopped.
+    claims().join();
     if (starts_at_once() && storage_.ring.wait(0).blocks == 0) return;
-    while (ready().load(::cuda::memory_order_acquire) == 0) __nanosleep(500);
     for (int n = starts_at_once() ? 1 : 0;; ++n) {
       const int claimed = claim(n);
       if (claimed >= counts.total()) return end(n);
@@ -116,19 +160,13 @@ class Scheduler {
         const unsigned finders = __ballot_sync(kAllLanes, request.holds(place));
         if (finders == 0) continue;
         if (lane_index() == __ffs(static_cast<int>(finders)) - 1) {
-          publish_item(n, place, counts, request, index);
+          publish(n, planned_tile(params_.tiling, counts, request, index, place, params_.workers));
         }
         __syncwarp();
         searched.set(place.queue, first);
         break;
       }
     }
-  }
-
-  TW_DEVICE void publish_item(int n, QueuePlace place, const Counts& counts,
-                              const PlannedRequest& request, int request_index) {
-    publish(n,
-            planned_tile(params_.tiling, counts, request, request_index, place, params_.workers));
   }
 
   TW_DEVICE void publish(int n, Tile tile) {

@@ -10,9 +10,12 @@ namespace tilewright::cuda::hopper {
 struct Load {
   float tiles = 0;
   float blocks = 0;
+  float longest_decode = 0;  ///< In blocks.
 
   friend TW_HOST_DEVICE Load operator+(const Load& a, const Load& b) {
-    return {.tiles = a.tiles + b.tiles, .blocks = a.blocks + b.blocks};
+    return {.tiles = a.tiles + b.tiles,
+            .blocks = a.blocks + b.blocks,
+            .longest_decode = max(a.longest_decode, b.longest_decode)};
   }
 };
 
@@ -32,16 +35,18 @@ struct Demand {
     const int shortest = decodes ? longest : tiling.blocks_over(tiling.keys_of(request, 0).end);
     load.tiles = static_cast<float>(tiles);
     load.blocks = load.tiles * static_cast<float>(longest + min(shortest, longest)) / 2;
+    load.longest_decode = decodes && tiles > 0 ? static_cast<float>(longest) : 0;
   }
 };
 
 /// A rule that splits each request's keys in proportion to their number.
 struct Splitting {
-  /// How many rounds of items a launch is cut into when its last round would be mostly idle.
+  /// The most rounds of items that fine shares come to. They are about half as many.
   static constexpr int kFineRounds = 6;
 
   // Smaller shares would cost more to merge than they save.
   static constexpr int kLeastDecodeBlocks = 2;
+  static constexpr int kLeastFineBlocks = 4;
   static constexpr int kLeastPrefillBlocks = 8;
 
   /// Under batch_invariant: the keys in a share, and the most partial rows for one request.
@@ -49,6 +54,7 @@ struct Splitting {
   static constexpr int kInvariantRows = 2048;
 
   float decode_density = 0;  ///< Shares for each block.
+  float fine_density = 0;    ///< Also for decode, which takes whichever gives more.
   float prefill_density = 0;
   int limit = kMaxLength;
   float most_rows = kMaxLength;  ///< Partial ones, for a request.
@@ -60,8 +66,8 @@ struct Splitting {
             .most_rows = kInvariantRows};
   }
 
-  /// No share is under a worker's fair part of the load, so that a small launch becomes one round.
-  /// But a few rounds with a nearly empty last one are cut into `fine_rounds`.
+  /// Shares are about a worker's fair part of the load, so that a small launch becomes one round.
+  /// Decode is cut finer if a few workers would then still be busy while the others are done.
   static TW_HOST_DEVICE Splitting balanced(const Load& load, int workers, int fine_rounds) {
     const float density = quick_quotient(static_cast<float>(workers), max(load.blocks, 1.0F));
     const int tiles = static_cast<int>(min(load.tiles, static_cast<float>(kMaxLength)));
@@ -70,22 +76,31 @@ struct Splitting {
       if (tiles >= rounds * workers) stragglers = tiles - (rounds * workers);
     }
     const bool ends_idle = stragglers > 0 && 5 * stragglers < 2 * workers;
-    return {.decode_density = ends_idle ? density * static_cast<float>(fine_rounds) : density,
-            .prefill_density = density};
+    // Shares of nearly two fair parts are common once tiles are over half as many as workers.
+    const bool runs_over = 2 * tiles > workers && load.longest_decode * density > 1.2F;
+    return {
+        .decode_density = density,
+        .fine_density = ends_idle || runs_over ? density * static_cast<float>(fine_rounds) / 2 : 0,
+        .prefill_density = density};
   }
 
   /// The most partial rows that balanced() makes. An average prefill tile is at least half as long
-  /// as the longest.
+  /// as the longest, and rounding adds up to a third.
   static constexpr int most_partial_rows(int workers, int fine_rounds, int tile_rows) {
-    return (workers + (workers / 32) + 1) * max(fine_rounds * kStripRows, 2 * tile_rows);
+    return (workers + (workers / 32) + 1) * max(fine_rounds * kStripRows, 3 * tile_rows);
   }
 
   [[nodiscard]] TW_HOST_DEVICE int shares(int blocks, bool decodes, int rows) const {
-    constexpr float kRoundingSlack = 1.001F;
-    const float wanted = static_cast<float>(blocks) * (decodes ? decode_density : prefill_density);
-    const int most = decodes ? blocks / kLeastDecodeBlocks : blocks / kLeastPrefillBlocks;
-    const float room = quick_quotient(most_rows + 0.5F, static_cast<float>(max(rows, 1)));
-    return max(min(static_cast<int>(min(wanted * kRoundingSlack, room)), min(most, limit)), 1);
+    const auto at = [&](float density, float rounding, int least_blocks) {
+      const float wanted = (static_cast<float>(blocks) * density * 1.001F) + rounding;
+      return min(static_cast<int>(wanted), blocks / least_blocks);
+    };
+    const int wanted = decodes ? max(at(decode_density, 0, kLeastDecodeBlocks),
+                                     at(fine_density, 0.9F, kLeastFineBlocks))
+                               : at(prefill_density, 0.5F, kLeastPrefillBlocks);
+    const auto room =
+        static_cast<int>(quick_quotient(most_rows + 0.5F, static_cast<float>(max(rows, 1))));
+    return max(min(wanted, min(room, limit)), 1);
   }
 };
 

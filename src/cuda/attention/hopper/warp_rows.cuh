@@ -36,9 +36,9 @@ struct WarpRows {
                          tile.request.q_start + (row(half) / params.tiling.pack));
   }
 
-  /// Readies a block's scores for the softmax. All rows see the keys in `clear`.
+  /// Readies a block's scores for the softmax. All rows see the keys in `unmasked`.
   template <int Keys>
-  TW_DEVICE void to_logits(Accumulator<Keys>& scores, int first_key, Range clear) const {
+  TW_DEVICE void to_logits(Accumulator<Keys>& scores, int first_key, Range unmasked) const {
     if (C.shapes_logits && shaped) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         const int query = params.tiling.query_of(tile.request, row(half));
@@ -49,7 +49,7 @@ struct WarpRows {
         shape_logits<C.takes_masks>(scores, half, params.problem, place, first_key, tile.scale);
       }
     }
-    if (first_key < clear.begin || first_key + Keys > clear.end) {
+    if (first_key < unmasked.begin || first_key + Keys > unmasked.end) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         hide_outside(scores, half, first_key, params.tiling.keys_of(tile, row(half)));
       }

@@ -3,6 +3,7 @@
 // the follower. Then each multiplies them by its half of V.
 #pragma once
 
+#include "cuda/attention/hopper/output.cuh"
 #include "cuda/attention/hopper/storage.cuh"
 #include "cuda/attention/hopper/warp_rows.cuh"
 #include "cuda/tile/softmax.cuh"
@@ -10,7 +11,7 @@
 
 namespace tilewright::cuda::hopper {
 
-template <Config C, class Element, class Mover>
+template <Config C, class Element, class Loader>
 class WideConsumer {
  public:
   TW_DEVICE WideConsumer(const Params& params, Storage<C>& storage, int index, int warp)
@@ -53,7 +54,7 @@ class WideConsumer {
     for_each_tile(storage_.ring, [&](const Tile& tile, unsigned n) {
       const WarpRows<C> rows = rows_of(tile);
       const bool has_rows = uniform(rows.first_row < params_.tiling.rows_of(tile.request));
-      const Range clear = params_.tiling.strip(tile, 0).clear;
+      const Range unmasked = params_.tiling.strip(tile, 0).unmasked;
       const int top = uniform(tile.blocks) - 1;
       storage_.q_barriers.full[0].wait(n % 2);
       queries.load(warp_);
@@ -61,7 +62,7 @@ class WideConsumer {
       TW_NO_UNROLL for (int block = top; block >= 0; --block) {
         Accumulator<C.keys> scores;
         const auto& keys = keys_.wait_until_full();
-        Mover::fence_loads(params_, block == top || block == 0);
+        Loader::fence_loads(params_, block == top || block == 0);
         queries.template times_transposed<Element>(keys, scores);
         finish<0>(scores);
         C.values_in_keys ? keys_.advance() : keys_.template release<1>(warp_);
@@ -69,7 +70,7 @@ class WideConsumer {
 
         Rescaling rescaling;
         if (has_rows) {
-          rows.to_logits(scores, tile.first_key + (block * C.keys), clear);
+          rows.to_logits(scores, tile.first_key + (block * C.keys), unmasked);
           if (block == top) {
             softmax.start(scores, rows.exponent_scale, probabilities_);
           } else {
@@ -81,7 +82,7 @@ class WideConsumer {
       }
       const Rescaling normaliser = rows.close(softmax);
       send(normaliser);
-      Mover::store_columns(rows, output_, normaliser, 0);
+      Output<C, Element>::store_columns(rows, output_, normaliser, 0);
     });
     ptx::named_sync(kMailRead, kBoth);  // So that no barrier is left half full.
   }
@@ -98,13 +99,13 @@ class WideConsumer {
         }
         add_values(/*first=*/block == 0, /*last=*/block == blocks - 1);
       }
-      Mover::store_columns(rows_of(tile), output_, receive(), kColumns);
+      Output<C, Element>::store_columns(rows_of(tile), output_, receive(), kColumns);
     });
   }
 
   TW_DEVICE void add_values(bool first, bool last) {
     const auto& values = values_.wait_until_full().template columns<kColumns>(index_);
-    Mover::fence_loads(params_, first || last);
+    Loader::fence_loads(params_, first || last);
     multiply<Element>(probabilities_, values, output_, /*add=*/!first, /*halved=*/false);
     finish<0>(output_);
     ptx::pin(probabilities_.pairs);

@@ -36,7 +36,7 @@ struct Strip {
   int first_row = 0;
   int blocks = 0;       ///< 0 if the strip has no rows.
   bool narrow = false;  ///< Its top block is at most half used.
-  Range clear;          ///< Keys that all of its rows see, and that need no mask.
+  Range unmasked;       ///< Keys that all of its rows see, and that need no mask.
 };
 
 /// Which strip of a tile falls to a consumer. Two blocks take {0, 3} and {1, 2}, which under a
@@ -124,7 +124,7 @@ struct Tiling {
     return {.first_row = first_row,
             .blocks = first_row < rows_of(tile.request) ? blocks : 0,
             .narrow = used + (keys.value() / 2) <= blocks * keys.value(),
-            .clear = {.begin = last.begin, .end = first.end}};
+            .unmasked = {.begin = last.begin, .end = first.end}};
   }
 };
 

@@ -1,19 +1,21 @@
 // Merges the partial results of rows whose keys were split among workers. A warp takes a piece of a
 // row, four columns to a lane. The order of the sums is fixed, and so are the bits.
-#include "cuda/attention/planning/planning.h"
+#include "cuda/attention/merge_shares.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
 #include "cuda/tile/float8.cuh"
 #include "cuda/tile/softmax.cuh"
 
-namespace tilewright::cuda::planning {
+namespace tilewright::cuda {
 namespace {
 
 using hopper::Job;
 using hopper::PlannedRequest;
 
 constexpr int kWarps = 8;
+constexpr int kLeastBlocks = 16;
 constexpr int kBlocksPerProcessor = 4;
+constexpr int kBatch = 4;  ///< Shares that a lane has in flight.
 constexpr int kNarrowPiece = 32;
 constexpr int kWidePiece = 128;
 
@@ -52,7 +54,6 @@ TW_DEVICE int find_request(const Job& job, int split_row) {
 /// Its values are not yet divided by its sum.
 template <int ColumnLanes>
 TW_DEVICE Share sum_shares(const Job& job, const PlannedRequest& planned, int row, int column) {
-  constexpr int kBatch = 4;  // Loads in flight.
   constexpr int kShareLanes = 32 / ColumnLanes;
   const int rows = planned.request.q_len * job.problem.heads;
   Share total;
@@ -141,6 +142,7 @@ TW_DEVICE void merge_rows(const Job& job) {
 __global__ void __launch_bounds__(32 * kWarps, kBlocksPerProcessor)
     merge_shares_kernel(const __grid_constant__ Job job) {
   ptx::admit_successor();
+  ptx::forget_cached_values();  // The plan was written before this kernel was let in.
   // With warps to spare, narrow pieces let each read four shares at once. That changes the sums'
   // order with the batch.
   const int narrow_tasks =
@@ -157,13 +159,18 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerProcessor)
 }  // namespace
 
 void merge_shares(const Job& job, const Launch& launch) {
-  const std::int64_t most_tasks =
-      std::int64_t{job.partials.rows / 2} * ceil_div(job.problem.value_dim, kNarrowPiece);
-  const std::int64_t blocks =
-      clamp<std::int64_t>(ceil_div<std::int64_t>(most_tasks, kWarps), 1,
-                          std::int64_t{kBlocksPerProcessor} * launch.target.processors);
+  // No more blocks than are needed: the next kernel can start only on an SM that has none.
+  const AttentionProblem& problem = job.problem;
+  const std::int64_t requests = problem.layout == KvLayout::kDense ? problem.batch : 1;
+  const std::int64_t most_rows =
+      min<std::int64_t>(requests * problem.q_rows * problem.heads, job.partials.rows / 2);
+  const bool has_many_shares = job.workers / job.tiling.groups / problem.batch > kBatch;
+  const int piece = has_many_shares ? kNarrowPiece : kWidePiece;
+  const std::int64_t blocks = clamp<std::int64_t>(
+      ceil_div<std::int64_t>(most_rows * ceil_div(problem.value_dim, piece), kWarps), kLeastBlocks,
+      std::int64_t{kBlocksPerProcessor} * launch.target.processors);
   launch_kernel(merge_shares_kernel,
                 {.grid = dim3(blocks), .threads = 32 * kWarps, .starts_early = true}, launch, job);
 }
 
-}  // namespace tilewright::cuda::planning
+}  // namespace tilewright::cuda
