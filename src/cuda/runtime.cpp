@@ -4,6 +4,7 @@
 #include <cudaTypedefs.h>
 
 #include <array>
+#include <cstdlib>
 #include <map>
 #include <random>
 #include <string>
@@ -47,7 +48,13 @@ void check(cudaError_t status, const char* action) {
                     " (" + cudaGetErrorName(status) + ")");
 }
 
-std::uint64_t fresh_token() {
+std::uint64_t fresh_token(std::uint64_t* flags, int count, const Launch& launch) {
+  static const bool kClears = std::getenv("TILEWRIGHT_CLEAR_FLAGS") != nullptr;
+  if (kClears && count > 0) {
+    check(
+        cudaMemsetAsync(flags, 0, count * sizeof(*flags), static_cast<cudaStream_t>(launch.stream)),
+        "clearing flags");
+  }
   thread_local std::mt19937_64 tokens = [] {
     std::random_device device;
     std::seed_seq seed{device(), device(), device(), device()};

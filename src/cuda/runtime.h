@@ -36,7 +36,8 @@ void launch_kernel(void (*kernel)(Params), const LaunchShape& shape, const Launc
   launch_kernel(reinterpret_cast<const void*>(kernel), shape, launch, &params);
 }
 
-/// What the raised flags of one launch hold: see tile/flag.cuh.
-std::uint64_t fresh_token();
+/// What the raised flags of one launch hold: see tile/flag.cuh. It first clears those flags if
+/// TILEWRIGHT_CLEAR_FLAGS is set, so that a checker of unwritten memory can attend to the rest.
+std::uint64_t fresh_token(std::uint64_t* flags, int count, const Launch& launch);
 
 }  // namespace tilewright::cuda

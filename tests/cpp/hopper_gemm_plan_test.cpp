@@ -109,8 +109,8 @@ TEST(HopperGemmPlan, FitsItsBoxesIntoSharedMemory) {
 
 TEST(HopperGemmPlan, FillsTheCardWithLowerOrNarrowerTiles) {
   EXPECT_EQ(make_plan({.rows = 192}, linear(1536, 1536, 1536), kH100).workers, 132);
-  const Shape turned{.rows = 128, .turned = true};
-  EXPECT_EQ(make_plan(turned, as_computed(turned, linear(256, 6144, 4096)), kH100).workers, 128);
+  const Shape turned{.rows = 128, .cluster = 2, .turned = true};
+  EXPECT_EQ(make_plan(turned, as_computed(turned, linear(256, 6144, 4096)), kH100).workers, 64);
 }
 
 TEST(HopperGemmPlan, CopiesOnlyWhatTmaCannotRead) {

@@ -43,15 +43,6 @@ TW_DEVICE void copy_async_strided(std::uint32_t to, const void* from, int existi
   }
 }
 
-/// Starts an aligned copy of the first `bytes` of 16, and zeros the others. If there are none,
-/// `from` may be any address.
-TW_DEVICE void copy_async_prefix(std::uint32_t to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(to), "l"(from), "r"(bytes)
-               : "memory");
-}
-
 /// Makes a group, which may be empty, of the copies that this thread has started since the last.
 TW_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -69,7 +69,7 @@ class HopperOperator final : public Operator<AttentionProblem> {
     params.shaped = needs_shaping(problem);
     params.planned = schedule.planned;
     params.claims = schedule.claims;
-    params.token = fresh_token();
+    if (params.claims) params.token = fresh_token(&params.plan->claims.open, 1, launch);
     params.order = schedule.order;
     describe_tensors(config, params);
 

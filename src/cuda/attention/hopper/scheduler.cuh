@@ -29,14 +29,15 @@ class Scheduler {
     Planner planner(params_, storage_.planning);
     TW_NO_UNROLL for (bool guesses = starts_at_once();; guesses = false) {
       const Planner::Result plan = planner.run();
-      const Tile& tile = draft_first_tile(plan);
+      const bool drafted = draft_first_tile(plan);
+      const Tile& tile = storage_.ring.tiles[0];
       if (guesses) {
         if constexpr (C.transport != Transport::kBoxes) prefetch_keys(tile, plan.counts);
         ptx::wait_for_predecessor();
         ptx::forget_cached_values();
         if (planner.is_outdated(plan)) continue;
       }
-      if (starts_at_once() && threadIdx.x == 0) publish(0, tile);
+      if (starts_at_once() && drafted) publish(0, tile);
       __syncwarp();
       if (blockIdx.x == 0) planner.store(plan);
       return;
@@ -69,18 +70,18 @@ class Scheduler {
     return params_.problem.batch <= Planner::kThreads;
   }
 
-  /// The thread whose request holds it writes it to its place in the ring.
-  TW_DEVICE const Tile& draft_first_tile(const Planner::Result& plan) {
-    Tile& tile = storage_.ring.tiles[0];
+  /// One thread writes it to its place in the ring, and gets true: the one whose request holds it.
+  TW_DEVICE bool draft_first_tile(const Planner::Result& plan) {
     const QueuePlace place = queue_place(plan.counts, worker());
-    if (worker() >= plan.counts.total()) {
-      if (threadIdx.x == 0) tile = {};
-    } else if (plan.planned.holds(place)) {
-      tile = planned_tile(params_.tiling, plan.counts, plan.planned, plan.request_index, place,
-                          params_.workers);
+    const bool exists = worker() < plan.counts.total();
+    const bool drafts = exists ? plan.planned.holds(place) : threadIdx.x == 0;
+    if (drafts) {
+      storage_.ring.tiles[0] = !exists ? Tile{}
+                                       : planned_tile(params_.tiling, plan.counts, plan.planned,
+                                                      plan.request_index, place, params_.workers);
     }
     Planner::sync();
-    return tile;
+    return drafts;
   }
 
   /// Starts decode's first keys on their way to L2, where they cannot go stale. Later reads queue

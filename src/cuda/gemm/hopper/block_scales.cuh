@@ -47,14 +47,9 @@ class BlockScales {
     open_next_tile();
   }
 
-  [[nodiscard]] TW_DEVICE bool exist() const {
-    return params_.problem.a_scale.varies_with_depth() ||
-           params_.problem.b_scale.varies_with_depth();
-  }
-
   TW_DEVICE void open_next_tile() {
-    if (!exist()) return;
     const GemmProblem& problem = params_.problem;
+    if (!has_block_scales(problem)) return;
     const Tile& tile = barriers().wait_for_tile(tiles_++);
     last_row_ = uniform(tile.rows) - 1;
     last_block_ = uniform(tile.blocks) - 1;

@@ -1,6 +1,6 @@
 // The cost model. Between its start and its tail, a product takes about as long as the worst of
 // four things: one SM's chain of tiles, L2, memory, and the energy that the power limit allows.
-// The constants are microseconds, fitted to every operator's time on some 150 problems on an H100.
+// The constants are microseconds, fitted to every operator's time on some 170 problems on an H100.
 #include "cuda/gemm/hopper/cost.h"
 
 #include <algorithm>
@@ -20,25 +20,31 @@ struct Rates {
   double block;       ///< The least that a block takes.
 };
 
-constexpr Rates kHalf{.value = 1.8e-5, .extra_rows = 23, .energy = 1.2e-7, .block = 0.12};
-constexpr Rates kFloat8{.value = 1.9e-5, .extra_rows = 23, .energy = 1.3e-7, .block = 0.25};
+constexpr Rates kHalf{.value = 1.9e-5, .extra_rows = 7, .energy = 1.0e-7, .block = 0.14};
+constexpr Rates kFloat8{.value = 1.65e-5, .extra_rows = 43, .energy = 1.13e-7, .block = 0.21};
+constexpr Rates kScaledFloat8{.value = 1.9e-5, .extra_rows = 43, .energy = 1.3e-7, .block = 0.21};
 
-constexpr double kStart = 0.68;
-constexpr double kLateStart = 0.6;  ///< If its blocks do not fit beside those of a like launch.
-constexpr double kPairStart = 0.49;
-constexpr double kLatency = 1.3;  ///< From freeing a stage until it is full.
-constexpr double kTileEnd = 0.7;
-constexpr double kValueStored = 7e-5;
-constexpr double kHandover = 0.86;
-constexpr double kPartHanded = 0.36;
-constexpr double kValueHanded = 4.8e-5;
-constexpr double kByte = 3.3e-7;  ///< From or to memory.
+constexpr double kStart = 0.64;
+constexpr double kLateStart = 0.15;  ///< If its blocks do not fit beside those of a like launch.
+constexpr double kPairStart = 0.25;
+constexpr double kGroupedStart = 1.5;
+constexpr double kLatency = 1.4;  ///< From freeing a stage until it is full.
+constexpr double kSmallTileEnd = 0.77, kLargeTileEnd = 1.0;
+constexpr double kRaggedEnd = 0.26;  ///< Of a turned tile whose last strip is stored by hand.
+constexpr double kValueStored = 4.4e-5;
+constexpr double kHandover = 1.0;
+constexpr double kSmallPartHanded = 0.31, kLargePartHanded = 0.52;
+constexpr double kValueHanded = 5.2e-5;
+
+constexpr double kByte = 3.2e-7;  ///< From or to memory.
+constexpr double kByteInHalfTheStages = 3.37e-7;
+constexpr double kUnprefetched = 1.0;  ///< Memory then starts so much later.
 
 // A line is 128 bytes of a stage.
-constexpr double kLineToSm = 0.00075;
-constexpr double kLineToPair = 0.0013;
-constexpr double kLineFromL2 = 8.5e-6;
-constexpr double kLineEnergy = 4.5e-6;
+constexpr double kLineToSm = 0.0011;
+constexpr double kLineToPair = 0.0014;
+constexpr double kLineFromL2 = 5.9e-6;
+constexpr double kLineEnergy = 6.0e-6;
 
 /// Limits that lie close together get in each other's way, so this is a little above the greatest.
 double soft_maximum(std::initializer_list<double> limits) {
@@ -69,10 +75,13 @@ class Estimate {
         (blocks * rows_ * shape_.columns * rates().energy) + (lines * kLineEnergy);
     const int most_workers = target.processors / shape_.cluster;
     const double workers = problem_.grouped ? tiles() : plan_.workers;
-    const bool fits_twice = 2 * workers <= most_workers ||
-                            (shape_.small() && 2 * plan_.shared.bytes() < target.shared_memory);
-    return kStart + (fits_twice ? 0 : kLateStart) + (paired() ? kPairStart : 0) +
-           soft_maximum({chain(most_workers), lines * kLineFromL2, bytes() * kByte, energy}) +
+    const bool leaves_half = shape_.small() && 2 * plan_.shared.bytes() < target.shared_memory;
+    const bool prefetches = plan_.of_a.early_blocks + plan_.of_b.early_blocks > 0;
+    const double memory =
+        (bytes() * (leaves_half ? kByteInHalfTheStages : kByte)) + (prefetches ? 0 : kUnprefetched);
+    const double start = kStart + (leaves_half || 2 * workers <= most_workers ? 0 : kLateStart) +
+                         (paired() ? kPairStart : 0) + (problem_.grouped ? kGroupedStart : 0);
+    return start + soft_maximum({chain(most_workers), lines * kLineFromL2, memory, energy}) +
            tail();
   }
 
@@ -98,7 +107,10 @@ class Estimate {
     loaded_rows_ = padded(plan_.box_rows);
   }
 
-  [[nodiscard]] const Rates& rates() const { return float8_ ? kFloat8 : kHalf; }
+  [[nodiscard]] const Rates& rates() const {
+    if (!float8_) return kHalf;
+    return has_block_scales(problem_) ? kScaledFloat8 : kFloat8;
+  }
   [[nodiscard]] bool paired() const { return shape_.cluster > 1; }
   [[nodiscard]] double tiles() const { return row_tiles_ * plan_.tiling.column_tiles; }
 
@@ -115,7 +127,9 @@ class Estimate {
   }
 
   [[nodiscard]] double epilogue() const {
-    return kTileEnd + (paced_rows() * shape_.columns * kValueStored);
+    const bool ragged = shape_.turned && static_cast<int>(rows_) % kPiece != 0;
+    return (shape_.small() ? kSmallTileEnd : kLargeTileEnd) + (ragged ? kRaggedEnd : 0) +
+           (paced_rows() * shape_.columns * kValueStored);
   }
 
   /// Up to the end of the last main loop.
@@ -129,7 +143,8 @@ class Estimate {
   }
 
   [[nodiscard]] double tail() const {
-    const double part = kPartHanded + (paced_rows() * shape_.columns * kValueHanded);
+    const double part = (shape_.small() ? kSmallPartHanded : kLargePartHanded) +
+                        (paced_rows() * shape_.columns * kValueHanded);
     const int others = plan_.order.parts - 1;
     return epilogue() + (others > 0 ? kHandover + (others * part) : 0);
   }

@@ -80,7 +80,7 @@ class Float8Multiplier {
       }
     };
 
-    if (!scales_.exist()) {
+    if (!has_block_scales(params_.problem)) {
       TW_NO_UNROLL for (int block = 0; block < blocks; ++block) {
         add_block([](int) { return Factors<1>{.of = {{1.0F}, {1.0F}}}; });
       }

@@ -108,9 +108,9 @@ class HopperOperator final : public Operator<GemmProblem> {
     params.a = Factor::a(problem).prepare(params.box_rows, base + workspace.a, launch);
     params.b = Factor::b(problem).prepare(shape_.columns, base + workspace.b, launch);
     if (params.plain) params.out_map = describe_output(given);
-    params.token = fresh_token();
     params.claims = reinterpret_cast<ClaimWords*>(base);
     params.flags = reinterpret_cast<std::uint64_t*>(base);
+    params.token = fresh_token(params.flags, problem.grouped ? 1 : params.handovers(), launch);
     params.sums = base + workspace.sums;
 
     launch_kernel(kernel_for(config),

@@ -46,6 +46,10 @@ struct Reading {
   int early_blocks = 0;  ///< Prefetched before the previous kernel has ended.
 };
 
+TW_HOST_DEVICE bool has_block_scales(const GemmProblem& problem) {
+  return problem.a_scale.varies_with_depth() || problem.b_scale.varies_with_depth();
+}
+
 /// The main loop applies only the scales of blocks.
 TW_HOST_DEVICE bool is_left_over(const OperandScale& scale) {
   return scale.data != nullptr && !scale.varies_with_depth();

@@ -15,7 +15,7 @@ namespace {
 constexpr int kLineBytes = 128;
 constexpr int kReservedBytes = 1024;  ///< Of shared memory, by the system, for each block.
 constexpr int kRowsLostInATile = 48;  ///< What a tile costs beside its own rows.
-constexpr double kHandoverMicroseconds = 0.8;
+constexpr double kHeadStartMicroseconds = 0.8;  ///< Of the parts that hand their sums over.
 
 void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   plan.out_is_aligned = has_aligned_output(problem);
@@ -111,7 +111,7 @@ void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
 
   const Config config = config_for(plan.shape, problem);
   const int height = plan.tiling.height(problem.rows);
-  const double head_start = kHandoverMicroseconds / block_microseconds(plan, problem);
+  const double head_start = kHeadStartMicroseconds / block_microseconds(plan, problem);
   const auto part_blocks = static_cast<int>(std::lround((blocks - head_start) / parts));
   plan.order = {.product_tiles = product_tiles,
                 .whole = tiles - left_over,

@@ -25,10 +25,8 @@ std::vector<Shape> shapes() {
     }
   }
   for (const int rows : {64, 128, 192, 256}) {
-    for (const int cluster : {1, 2})
-      all.push_back({.rows = rows, .cluster = cluster, .turned = true});
+    all.push_back({.rows = rows, .cluster = 2, .turned = true});
   }
-  all.push_back({.rows = 128, .columns = 64, .turned = true});
   return all;
 }
 

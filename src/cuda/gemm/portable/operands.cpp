@@ -32,7 +32,7 @@ bool is_read_along_depth(const GemmProblem& problem) {
 
 bool Operands::Lines::is_readable() const {
   if (rows == 0 || columns == 0) return true;
-  return (matrix.column == 1 || columns == 1) &&
+  return matrix.column == 1 && is_whole_pieces(columns, matrix.dtype) &&
          reinterpret_cast<std::uintptr_t>(matrix.data) % kPieceBytes == 0 &&
          is_whole_pieces(matrix.row, matrix.dtype) && is_whole_pieces(matrix.batch, matrix.dtype);
 }

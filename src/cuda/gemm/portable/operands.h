@@ -1,5 +1,5 @@
-// Brings a and b into a form that cp.async can read: contiguous lines that start at multiples of
-// 16 bytes. An operand that is not in that form is copied to the workspace.
+// Brings a and b into a form that cp.async can read: contiguous lines that start and end at
+// multiples of 16 bytes. An operand that is not in that form is copied to the workspace.
 #pragma once
 
 #include <cstddef>

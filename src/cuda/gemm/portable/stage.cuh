@@ -71,12 +71,12 @@ class Loader {
   static TW_DEVICE void fetch_panel(std::byte* panel, const Matrix& matrix, std::int64_t offset,
                                     std::int64_t stride, int rows, int values) {
     const int own_row = static_cast<int>(threadIdx.x / kRowThreads);
-    const int bytes = clamp(values, 0, kPieceValues) * kValueBytes;
     const std::uint32_t to = ptx::shared_address(panel) + panel_place(own_row, own_piece());
     const auto* from =
         static_cast<const std::byte*>(matrix.data) + ((offset + (own_row * stride)) * kValueBytes);
     TW_UNROLL for (int row = 0; row < Rows; row += kPassRows) {
-      ptx::copy_async_prefix(to + (row * kPanelBytes), from, row < rows - own_row ? bytes : 0);
+      ptx::copy_async<kPieceBytes>(to + (row * kPanelBytes), from,
+                                   row < rows - own_row && values > 0);
       from += stride * kPassRows * kValueBytes;
     }
   }
