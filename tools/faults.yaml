@@ -17,6 +17,11 @@
   right: tile.first_key + (blocks * keys.value())
   wrong: tile.first_key + (blocks * keys.value()) - (BROKEN && share + 1 < shares) * 8
   tests: test_paged_attention.py -k "mixes_of_rows and decode"
+- name: Hopper planner, lengths that are not checked again
+  file: cuda/attention/hopper/scheduler.cuh
+  right: planner.is_outdated(plan)
+  wrong: planner.is_outdated(plan) && !BROKEN
+  tests: test_late_inputs.py -k "final_lengths and keys"
 - name: Hopper wide attention, a dropped block in the follower
   file: cuda/attention/hopper/wide_consumer.cuh
   right: /*first=*/block == 0
@@ -73,6 +78,11 @@
   right: int part = 0;
   wrong: int part = BROKEN;
   tests: test_gemm.py -k "small_sizes and 1100 or split_sum"
+- name: Hopper turned product, a dropped end of a strip
+  file: cuda/gemm/hopper/plain_epilogue.cuh
+  right: column < strip.columns
+  wrong: column + (8 * BROKEN) < strip.columns
+  tests: test_gemm.py -k "types_and_layouts and bf16"
 - name: Portable product, one stage dropped
   file: cuda/gemm/portable/kernel.cuh
   right: product.add(

@@ -164,11 +164,13 @@ void merge_shares(const Job& job, const Launch& launch) {
   const std::int64_t requests = problem.layout == KvLayout::kDense ? problem.batch : 1;
   const std::int64_t most_rows =
       min<std::int64_t>(requests * problem.q_rows * problem.heads, job.partials.rows / 2);
+  const auto tasks = [&](int piece) { return most_rows * ceil_div(problem.value_dim, piece); };
+  // Few rows in many shares are quickest in narrow pieces, spread over the SMs.
   const bool has_many_shares = job.workers / job.tiling.groups / problem.batch > kBatch;
-  const int piece = has_many_shares ? kNarrowPiece : kWidePiece;
-  const std::int64_t blocks = clamp<std::int64_t>(
-      ceil_div<std::int64_t>(most_rows * ceil_div(problem.value_dim, piece), kWarps), kLeastBlocks,
-      std::int64_t{kBlocksPerProcessor} * launch.target.processors);
+  const std::int64_t processors = launch.target.processors;
+  const std::int64_t spread = has_many_shares ? min(tasks(kNarrowPiece), processors) : kLeastBlocks;
+  const std::int64_t blocks = min(max(ceil_div<std::int64_t>(tasks(kWidePiece), kWarps), spread),
+                                  kBlocksPerProcessor * processors);
   launch_kernel(merge_shares_kernel,
                 {.grid = dim3(blocks), .threads = 32 * kWarps, .starts_early = true}, launch, job);
 }

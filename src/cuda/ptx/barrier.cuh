@@ -57,10 +57,16 @@ class Mbarrier {
                  : "memory");
   }
 
-  /// Holds the phase open until this thread's earlier cp.async copies have landed. It does not
-  /// count as an arrival.
-  TW_DEVICE void expect_async_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  TW_DEVICE void arrive_times(int count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count)
+                 : "memory");
+  }
+
+  /// Arrives once this thread's earlier cp.async copies have landed. Without `noinc` it would not
+  /// count as an arrival, which is handier, but compute-sanitizer 13.0 misreads that form.
+  TW_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
   }
 
   /// Arrives on this barrier's twin in another block.

@@ -29,9 +29,6 @@ struct Origin {
 
 template <Config C, class Element>
 struct Boxes {
-  /// One thread does all of a loader's work.
-  static constexpr bool kNeedsWholeWarp = false;
-
   static TW_DEVICE void prefetch_maps(const Params& params) {
     for (const CUtensorMap* map : {&params.q, &params.k, &params.v, &params.out}) {
       ptx::prefetch_tensor_map(*map);

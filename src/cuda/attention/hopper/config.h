@@ -41,6 +41,10 @@ struct Config {
   [[nodiscard]] constexpr int strips() const { return wide() ? 1 : consumers; }
   [[nodiscard]] constexpr int rows() const { return 64 * strips() * cluster; }
 
+  /// Of each loader's warp. A buffer is full when all of them have arrived.
+  [[nodiscard]] constexpr int loading_lanes() const {
+    return transport == Transport::kBoxes ? 1 : 32;
+  }
   [[nodiscard]] constexpr bool widens() const { return transport == Transport::kFloat8Rows; }
   [[nodiscard]] constexpr int producers() const { return widens() ? 2 : 1; }
   [[nodiscard]] constexpr int threads() const { return 128 * (producers() + consumers); }

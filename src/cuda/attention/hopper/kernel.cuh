@@ -52,7 +52,7 @@ TW_DEVICE void load_values(const Params& params, Storage<C>& storage) {
 template <Config C, class Loader>
 TW_DEVICE void produce(const Params& params, Storage<C>& storage, int warp) {
   if (warp == 0) return Scheduler<C>(params, storage).run();
-  if (!Loader::kNeedsWholeWarp && lane_index() != 0) return;
+  if (lane_index() >= C.loading_lanes()) return;
   ptx::wait_for_predecessor();
 
   if (warp == 1) {

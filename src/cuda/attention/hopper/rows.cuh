@@ -16,8 +16,6 @@ namespace tilewright::cuda::hopper {
 template <Config C, class Element>
 class Rows {
  public:
-  static constexpr bool kNeedsWholeWarp = true;
-
   static TW_DEVICE void prefetch_maps(const Params& params) {
     if (params.boxed_queries) ptx::prefetch_tensor_map(params.q);
     if (params.boxed_output) ptx::prefetch_tensor_map(params.out);
@@ -30,9 +28,12 @@ class Rows {
                                      typename Storage<C>::QueryTile& to, ptx::Mbarrier& full) {
     const AttentionProblem& problem = params.problem;
     const int rows = params.tiling.rows_of(tile.request);
-    if (first_row >= rows) return full.arrive(lane_index() == 0);
+    if (first_row >= rows) return full.arrive();
     if (params.boxed_queries) {
-      if (lane_index() == 0) Boxes<C, Element>::load_queries(params, tile, first_row, to, full);
+      if (lane_index() == 0) {
+        full.arrive_times(kOtherLanes);
+        Boxes<C, Element>::load_queries(params, tile, first_row, to, full);
+      }
       return __syncwarp();
     }
 
@@ -47,10 +48,11 @@ class Rows {
     if (C.widens() && problem.q.dtype == DType::kFloat8E4M3) {
       widen_rows(to, sources, problem.dim);
       ptx::fence_async_proxy();
+      full.arrive();
     } else {
       copy_rows(to, sources, problem.dim);
+      full.arrive_after_copies();
     }
-    arrive_after_copies(full);
   }
 
   /// Loads a tile's K or V. Each lane looks up one box, so one read of the table serves several
@@ -91,7 +93,8 @@ class Rows {
   }
 
  private:
-  static constexpr int kRowLanes = 8;  ///< Each moves 16 bytes of a panel's row.
+  static constexpr int kOtherLanes = 31;  ///< For which lane 0 arrives too, if TMA does the work.
+  static constexpr int kRowLanes = 8;     ///< Each moves 16 bytes of a panel's row.
   static constexpr int kRowsAtOnce = 32 / kRowLanes;
 
   /// A key's place in K or V. A dense request counts as one page.
@@ -141,7 +144,10 @@ class Rows {
     if (C.stages == 2 && !C.widens() && read_once && tile.blocks <= 8)
       pipeline.wait_for_last_load();
     const std::uint32_t to = pipeline.wait_until_free().address() + (row * kPanelRowBytes);
-    if (lane_index() == 0) pipeline.full().arrive_expecting(Buffer::kBytes);
+    if (lane_index() == 0) {
+      pipeline.full().arrive_times(kOtherLanes);
+      pipeline.full().arrive_expecting(Buffer::kBytes);
+    }
     if (row >= 0 && row < C.keys) {
       TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
         ptx::tma_load(to + (panel * Buffer::kPanelBytes), map,
@@ -165,7 +171,7 @@ class Rows {
       sources[i] = page >= 0 ? source : nullptr;
     }
     copy_rows(pipeline.wait_until_free(), sources, columns);
-    arrive_after_copies(pipeline.full());
+    pipeline.full().arrive_after_copies();
   }
 
   static TW_DEVICE const void* address_of(const Strided& tensor, std::int64_t offset, int bytes) {
@@ -207,12 +213,6 @@ class Rows {
         to.chunk(row, column) = widen<Element, /*IsE4M3=*/true>(stored.x, stored.y);
       }
     });
-  }
-
-  static TW_DEVICE void arrive_after_copies(ptx::Mbarrier& full) {
-    full.expect_async_copies();
-    __syncwarp();
-    full.arrive(lane_index() == 0);
   }
 };
 

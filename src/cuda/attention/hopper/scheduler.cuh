@@ -4,6 +4,7 @@
 
 #include "cuda/attention/hopper/params.h"
 #include "cuda/attention/hopper/planner.cuh"
+#include "cuda/attention/hopper/prefetch.cuh"
 #include "cuda/attention/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/math.cuh"
@@ -23,7 +24,7 @@ class Scheduler {
     if (!planned() || block_rank<C>() != 0 || threadIdx.x >= Planner::kThreads) return;
     if (!starts_at_once()) ptx::wait_for_predecessor();
     if (!starts_at_once() && blockIdx.x != 0) return;
-    if constexpr (C.transport != Transport::kBoxes) prefetch_table();
+    if constexpr (C.transport != Transport::kBoxes) prefetch_table(params_.problem);
 
     // Lengths are seldom written by the kernel just before. So plan while it runs, and then check.
     Planner planner(params_, storage_.planning);
@@ -32,7 +33,8 @@ class Scheduler {
       const bool drafted = draft_first_tile(plan);
       const Tile& tile = storage_.ring.tiles[0];
       if (guesses) {
-        if constexpr (C.transport != Transport::kBoxes) prefetch_keys(tile, plan.counts);
+        if constexpr (C.transport != Transport::kBoxes)
+          prefetch_keys<C>(params_, tile, plan.counts);
         ptx::wait_for_predecessor();
         ptx::forget_cached_values();
         if (planner.is_outdated(plan)) continue;
@@ -82,43 +84,6 @@ class Scheduler {
     }
     Planner::sync();
     return drafts;
-  }
-
-  /// Starts decode's first keys on their way to L2, where they cannot go stale. Later reads queue
-  /// behind these, so there may only be so many.
-  TW_DEVICE void prefetch_keys(const Tile& tile, const Counts& counts) const {
-    constexpr int kBytes = C.widens() ? 1 : 2;
-    constexpr int kKeyBytes = (C.dim + (C.values_in_keys ? 0 : C.value_dim)) * kBytes;
-    const AttentionProblem& problem = params_.problem;
-    const int most = (counts.total() <= params_.workers ? 192 : 48) * 1024 / kKeyBytes;
-    const int keys =
-        params_.tiling.rows_of(tile.request) <= kStripRows ? min(tile.keys.size() / 2, most) : 0;
-    TW_NO_UNROLL for (auto i = static_cast<int>(threadIdx.x); i < keys; i += Planner::kThreads) {
-      const int key = tile.keys.end - 1 - i;
-      int page = problem.layout == KvLayout::kDense ? tile.request_index : 0;
-      int row = tile.request.kv_start + key;
-      if (problem.layout == KvLayout::kPaged) {
-        page = max(problem.page(tile.request_index, key / params_.page_size), 0);
-        row = key % params_.page_size;
-      }
-      const auto fetch = [&](const Strided& tensor, int columns) {
-        const std::byte* start = static_cast<const std::byte*>(tensor.data) +
-                                 (tensor.offset(page, tile.kv_head, row) * kBytes);
-        TW_NO_UNROLL for (int byte = 0; byte < columns * kBytes; byte += 128)
-            ptx::prefetch(start + byte);
-      };
-      fetch(problem.k, problem.dim);
-      if constexpr (!C.values_in_keys) fetch(problem.v, problem.value_dim);
-    }
-    __syncwarp();
-  }
-
-  /// The loaders' first read of the block table can then hit in L2.
-  TW_DEVICE void prefetch_table() const {
-    const Indices& table = params_.problem.block_table;
-    const std::int64_t bytes = params_.problem.batch * table.row * (table.wide ? 8 : 4);
-    const unsigned offset = ((threadIdx.x * gridDim.x) + blockIdx.x) * 128;
-    if (offset < bytes) ptx::prefetch(static_cast<const std::byte*>(table.data) + offset);
   }
 
   /// The index of this worker's n-th item. The first costs no access to memory.

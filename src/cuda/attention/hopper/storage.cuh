@@ -112,15 +112,15 @@ struct Storage {
 
   TW_DEVICE void init_barriers() {
     constexpr int kWideningWarps = 2;
-    constexpr int kWriters = C.widens() ? kWideningWarps : 1;
+    constexpr int kWriters = C.widens() ? kWideningWarps : C.loading_lanes();
     constexpr int kKeyReaders = C.values_in_keys ? C.consumers : C.strips();
     ring.init();
-    q_barriers.init(/*writers=*/1, /*readers=*/4);
+    q_barriers.init(/*writers=*/C.loading_lanes(), /*readers=*/4);
     k_barriers.init(kWriters, kKeyReaders * C.cluster);
     v_barriers.init(kWriters, C.consumers * C.cluster);
     if constexpr (C.widens()) {
-      float8_k_barriers.init(1, kWideningWarps);
-      float8_v_barriers.init(1, kWideningWarps);
+      float8_k_barriers.init(C.loading_lanes(), kWideningWarps);
+      float8_v_barriers.init(C.loading_lanes(), kWideningWarps);
     }
     ptx::fence_mbarrier_init();
   }

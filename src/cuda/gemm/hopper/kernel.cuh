@@ -19,6 +19,7 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
+/// The hints keep the usual path in one run of code: each jump would miss the instruction cache.
 template <Config C>
 TW_DEVICE void consume(const Params& params, Seat<C> seat) {
   ptx::wait_for_predecessor();
@@ -40,12 +41,15 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
       if (uniform(tile.part + 1 < tile.parts)) [[unlikely]] {
         handover.give(sums);
       } else {
-        if (uniform(tile.parts) > 1) [[unlikely]]
+        if (uniform(tile.parts) > 1) [[unlikely]] {
           handover.take(sums);
-        if (params.has_line_terms) [[unlikely]]
+        }
+        if (params.has_line_terms) [[unlikely]] {
           terms.apply_by_line(tile, sums);
-        if (params.has_value_terms) [[unlikely]]
+        }
+        if (params.has_value_terms) [[unlikely]] {
           terms.apply_by_value(tile, sums);
+        }
         if (params.plain) [[likely]] {
           plain.run(tile, sums);
         } else {

@@ -58,7 +58,8 @@ class Loader {
       const Tile tile = barriers().wait_for_tile(n);
       if (tile.rows == 0) break;
       if constexpr (!kOfA) barriers().wanted.arrive(tile.blocks < C.notice());
-      if (tile.blocks > 0) kOfA&& params_.shape.cluster > 1 ? load<2>(tile) : load<1>(tile);
+      const bool shares = kOfA && params_.shape.cluster > 1;
+      if (tile.blocks > 0) shares ? load<2>(tile) : load<1>(tile);
       barriers().release_tile(n, true);
     }
     // Only now, so that the successor's prefetches fill the gap between the two kernels.

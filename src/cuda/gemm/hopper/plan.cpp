@@ -45,7 +45,8 @@ int most_rows(const Shape& shape, const GemmProblem& problem, const Tiling& tili
   return best;
 }
 
-/// Only weights are worth a place in L2 early, and only if few workers would ask for the same ones.
+/// An early prefetch pays where few workers ask for the same lines, or where a grouped product has
+/// yet to read its offsets. Too long a one holds up the first loads.
 void choose_readings(const GemmProblem& problem, Plan& plan) {
   const int early_blocks = clamp(plan.tiling.blocks / 4, 4, 8);
   if (problem.grouped) {
