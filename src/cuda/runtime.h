@@ -20,7 +20,7 @@ struct LaunchShape {
   int shared_bytes = 0;
   int cluster = 1;
   /// Lets the kernel start while its predecessor in the stream drains (sm_90 and later). It must
-  /// then call ptx::wait_for_predecessor() before it touches global memory.
+  /// then write no global memory before ptx::wait_for_predecessor(), and trust none that it read.
   bool starts_early = false;
 };
 

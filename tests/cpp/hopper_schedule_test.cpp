@@ -274,15 +274,17 @@ TEST(HopperSchedule, AnInvariantSplitIgnoresTheOtherRequests) {
   EXPECT_EQ(shares_of_first(0), shares_of_first(63));
 }
 
-TEST(HopperSchedule, TheDefaultWorkspaceStaysUnder64MiB) {
-  for (const int value_dim : {64, 128, 256, 512}) {
+TEST(HopperSchedule, TheDefaultWorkspaceStaysUnder56MiB) {
+  for (const int value_dim : {64, 128, 256, 432, 512}) {
     Batch batch = paged_batch(128, 8);
     batch.shape.value_dim = value_dim;
     batch.add(1000, 512, 1 << 20);
     const AttentionProblem problem = batch.problem();
     const Config config{.dim = value_dim, .transport = Transport::kRows};
     const Schedule schedule(config, problem, kH100);
-    EXPECT_LE(schedule.plan_bytes(problem) + schedule.partial_bytes(value_dim + 2), 64 << 20);
+    EXPECT_LE(schedule.partial_bytes(value_dim + 2), 56 << 20);
+    EXPECT_LE(schedule.plan_bytes(problem), 49 * problem.batch);
+    EXPECT_EQ(schedule.plan_bytes(problem) % 128, 0);
   }
 }
 

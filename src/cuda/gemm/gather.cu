@@ -32,6 +32,12 @@ struct GatherParams {
                                                                : problem.experts;
   }
 
+  /// Choices that name no expert have the last rows, which no product needs. But rows that end
+  /// inside a 16-byte piece may be repacked, all of them, and none should be read unwritten.
+  [[nodiscard]] TW_DEVICE bool fills_unused_rows() const {
+    return problem.hidden * size_of(problem.rows.dtype) % 16 != 0;
+  }
+
   /// Whole strips, whose threads find a scale together.
   [[nodiscard]] TW_HOST_DEVICE int width() const { return round_up(problem.hidden, kScaleBlock); }
 };
@@ -91,7 +97,7 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
     return;
   }
   if (thread == 0) problem.row_of_choice[choice] = expert < problem.experts ? row : -1;
-  if (expert == problem.experts) return;
+  if (expert == problem.experts && !params.fills_unused_rows()) return;
   TW_NO_UNROLL for (int column = thread * kChunkSize; column < params.width();
                     column += RowWalk::kThreads * kChunkSize) {
     copy_chunk<Element>(problem, token, column, [&](auto write) { write(row); });
@@ -157,12 +163,16 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
     spread_kernel(const __grid_constant__ GatherParams params) {
   const GatherProblem& problem = params.problem;
   begin_step();
+  const int first_unused =
+      params.fills_unused_rows() ? problem.offsets[problem.experts - 1] : params.choices;
   params.walk.for_each_row([&](std::int64_t token) {
     const std::int32_t* rows = problem.row_of_choice + (token * problem.top_k);
     params.walk.for_each_chunk(params.width(), [&](std::int64_t column) {
       copy_chunk<Element>(problem, token, column, [&](auto write) {
         TW_NO_UNROLL for (int k = 0; k < problem.top_k; ++k) {
           if (rows[k] >= 0) write(rows[k]);
+          const auto own = static_cast<int>((token * problem.top_k) + k);
+          if (own >= first_unused) write(own);
         }
       });
     });

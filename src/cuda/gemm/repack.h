@@ -7,7 +7,7 @@
 namespace tilewright::cuda {
 
 /// `from` has any strides and alignment, and values of up to four bytes. The rows of `to` are
-/// contiguous, and start at multiples of 16 bytes; their padding may receive anything.
+/// contiguous, and start at multiples of 16 bytes; each is filled with zeros up to the next.
 void repack(const Matrix& from, const Matrix& to, int batch, int rows, int columns,
             const Launch& launch);
 

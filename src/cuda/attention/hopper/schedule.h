@@ -82,8 +82,8 @@ inline PartialRoom room_for_partials(const Config& config, const AttentionProble
     return {.rows = static_cast<int>(rows)};
   }
   const int row_bytes = (problem.value_dim + 2) * static_cast<int>(sizeof(float));
-  const int fine_rounds =
-      std::clamp(kMostBytes / (workers * kStripRows * row_bytes), 1, Splitting::kFineRounds);
+  const int round_bytes = Splitting::most_partial_rows(workers, 1, 0) * row_bytes;
+  const int fine_rounds = std::clamp(kMostBytes / round_bytes, 1, Splitting::kFineRounds);
   const int most = Splitting::most_partial_rows(workers, fine_rounds, config.rows());
   return {.rows = static_cast<int>(rows_for(queries, blocks / Splitting::kLeastDecodeBlocks, most)),
           .fine_rounds = fine_rounds};
@@ -117,8 +117,9 @@ struct Schedule {
     order.sorted_groups = claims ? ceil_div(kSortedRounds * workers, order.tiles) : order.groups;
   }
 
+  /// Whole cache lines: the merge reads the plan early, and must not keep stale partials with it.
   [[nodiscard]] std::size_t plan_bytes(const AttentionProblem& problem) const {
-    return claims ? Plan::bytes(planned ? problem.batch : 0) : 0;
+    return claims ? round_up<std::size_t>(Plan::bytes(planned ? problem.batch : 0), 128) : 0;
   }
   [[nodiscard]] std::size_t partial_bytes(int floats_in_a_row) const {
     return sizeof(float) * partials.rows * floats_in_a_row;

@@ -93,7 +93,7 @@ struct Splitting {
   [[nodiscard]] TW_HOST_DEVICE int shares(int blocks, bool decodes, int rows) const {
     const auto at = [&](float density, float rounding, int least_blocks) {
       const float wanted = (static_cast<float>(blocks) * density * 1.001F) + rounding;
-      return min(static_cast<int>(wanted), blocks / least_blocks);
+      return min(static_cast<int>(min(wanted, float{kMaxLength})), blocks / least_blocks);
     };
     const int wanted = decodes ? max(at(decode_density, 0, kLeastDecodeBlocks),
                                      at(fine_density, 0.9F, kLeastFineBlocks))

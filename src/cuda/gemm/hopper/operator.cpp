@@ -19,7 +19,7 @@ namespace {
 int tile_rows(const Shape& shape) { return shape.turned ? shape.columns : shape.rows; }
 int tile_columns(const Shape& shape) { return shape.turned ? shape.rows : shape.columns; }
 
-/// Such as "hopper.m256n128", "hopper.m128n256.turned" or "hopper.m128n128.pair.split4".
+/// Such as "hopper.m256n128", "hopper.m128n256.turned.pair" or "hopper.m128n128.pair.split4".
 std::string name_of(const Shape& shape) {
   using std::to_string;
   std::string name = "hopper.m";
