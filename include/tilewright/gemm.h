@@ -57,7 +57,8 @@ struct MoeArguments {
   std::optional<TensorView> gate_up_bias;  ///< [E,2I]
   std::optional<TensorView> down_bias;     ///< [E,H]
   /// For fp8 weights: a value for each 128 x 128 block. The inputs of both products are then
-  /// rounded to e4m3, with a scale for every 128 values of a row.
+  /// rounded to e4m3, with a scale for every 128 values of a row. Under a bf16 x, gate, up and the
+  /// activation are rounded to bf16 on the way, as in an unfused layer.
   std::optional<TensorView> gate_up_scale, down_scale;
   MoeOptions options;
 };

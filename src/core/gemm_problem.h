@@ -50,6 +50,7 @@ struct Gate {
   enum class Layout : std::uint8_t { kNone, kHalves, kInterleaved };
 
   Layout layout = Layout::kNone;
+  bool bfloat16_steps = false;  ///< Gate, up and the activation are each rounded to bf16.
   float limit = std::numeric_limits<float>::infinity();
   float silu_alpha = 1.0F;
   float up_offset = 0.0F;

@@ -145,6 +145,8 @@ MoeProblem validate(const MoeArguments& arguments, Purpose purpose) {
                                  .out = out.matrix()}};
   problem.up.activation = known_activation(arguments.options.activation);
   problem.up.gate = gate_of(arguments.options);
+  // Rounding to e4m3 magnifies the last bits of bf16, so we keep to those of an unfused layer.
+  problem.up.gate.bfloat16_steps = is_fp8(gate_up.dtype()) && x.dtype() == DType::kBFloat16;
   return problem;
 }
 

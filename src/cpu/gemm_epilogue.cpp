@@ -63,6 +63,14 @@ void apply_linear_terms(const GemmProblem& problem, const Kernels& kernels, cons
   }
 }
 
+void round_step(const Gate& gate, const Kernels& kernels, float* values, int count) {
+  if (!gate.bfloat16_steps) return;
+  std::array<std::uint16_t, kMaxTileColumns> narrow;
+  const Row row{.data = narrow.data(), .dtype = DType::kBFloat16, .stride = 1, .count = count};
+  kernels.write(values, row);
+  kernels.read(row, values);
+}
+
 /// Leaves the results at the start of `values`.
 void apply_gate(const GemmProblem& problem, const Kernels& kernels, float* values, int up_place,
                 int count) {
@@ -72,10 +80,17 @@ void apply_gate(const GemmProblem& problem, const Kernels& kernels, float* value
   const float* raw_ups = values + (interleaved ? 1 : up_place);
   Line ups;
   for (int i = 0; i < count; ++i) {
-    ups[i] = clamp(raw_ups[i * step], -gate.limit, gate.limit) + gate.up_offset;
-    values[i] = min(values[i * step], gate.limit);
+    ups[i] = raw_ups[i * step];
+    values[i] = values[i * step];
+  }
+  round_step(gate, kernels, values, count);
+  round_step(gate, kernels, ups.data(), count);
+  for (int i = 0; i < count; ++i) {
+    ups[i] = clamp(ups[i], -gate.limit, gate.limit) + gate.up_offset;
+    values[i] = min(values[i], gate.limit);
   }
   kernels.activate(problem.activation, gate.silu_alpha, values, count);
+  round_step(gate, kernels, values, count);
   multiply_by(ups.data(), values, count);
 }
 

@@ -62,12 +62,18 @@ double linear(const GemmProblem& p, int batch, int row, int column) {
   return p.out.dtype == DType::kInt32 ? wrapped(sum) : sum;
 }
 
+double rounded(const Gate& gate, double value) {
+  if (!gate.bfloat16_steps) return value;
+  return static_cast<float>(host::BFloat16(static_cast<float>(value)));
+}
+
 double element(const GemmProblem& p, int batch, int row, int column) {
   if (!p.gated()) return activate(p, linear(p, batch, row, column));
+  const auto input = [&](int place) { return rounded(p.gate, linear(p, batch, row, place)); };
   const double limit = p.gate.limit;
-  const double gate = std::min(linear(p, batch, row, p.gate_column(column)), limit);
-  const double up = std::clamp(linear(p, batch, row, p.up_column(column)), -limit, limit);
-  return activate(p, gate) * (up + p.gate.up_offset);
+  const double gate = std::min(input(p.gate_column(column)), limit);
+  const double up = std::clamp(input(p.up_column(column)), -limit, limit);
+  return rounded(p.gate, activate(p, gate)) * (up + p.gate.up_offset);
 }
 
 /// The scales are part of the result, so this is defined in fp32 and every back end gets its bits.

@@ -92,6 +92,20 @@ def test_each_option_alone(device, options, form):
     verify(layer(device, form=form, **options))
 
 
+def test_fp8_rounds_where_separate_calls_would(device):
+    problem = layer(device, (48, 1, 1, 256, 256), "fp8")
+    problem.expert_weights.fill_(1)
+
+    def project(rows, name):
+        values, scale = tw.quantize(rows)
+        matrix, scales = getattr(problem, f"w_{name}"), problem.options[f"{name}_scale"]
+        return tw.gemm(values, matrix[0].T, a_scale=scale, b_scale=scales[0].T, out_dtype=BF16)
+
+    gate, up = project(problem.x, "gate_up").chunk(2, dim=1)
+    in_steps = project(torch.nn.functional.silu(gate) * up, "down")
+    assert (problem.run() == in_steps).float().mean() > 0.8
+
+
 @pytest.mark.parametrize("name", ["gate_up_bias", "down_bias"])
 def test_each_bias_alone(device, name):
     verify(with_biases(layer(device), FP32).with_options(**{name: None}))

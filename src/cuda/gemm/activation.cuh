@@ -5,6 +5,7 @@
 
 #include "core/gemm_problem.h"
 #include "cuda/ptx/math.cuh"
+#include "cuda/tile/element.cuh"
 
 namespace tilewright::cuda {
 
@@ -37,13 +38,22 @@ TW_DEVICE void activate(const GemmProblem& problem, float (&values)[Count]) {
   }
 }
 
+/// A bf16 in the high half of a register, over zeros, is the fp32 of the same value.
+template <int Count>
+TW_DEVICE void round_step(const Gate& gate, float (&values)[Count]) {
+  if (!gate.bfloat16_steps) return;
+  TW_UNROLL for (float& value : values) value = __uint_as_float(pack<BFloat16>(0.0F, value));
+}
+
 /// Leaves the result in `gates`.
 template <int Count>
-TW_DEVICE void apply_gate(const GemmProblem& problem, float (&gates)[Count],
-                          const float (&ups)[Count]) {
+TW_DEVICE void apply_gate(const GemmProblem& problem, float (&gates)[Count], float (&ups)[Count]) {
   const float limit = problem.gate.limit;
+  round_step(problem.gate, gates);
+  round_step(problem.gate, ups);
   TW_UNROLL for (int i = 0; i < Count; ++i) gates[i] = gates[i] > limit ? limit : gates[i];
   activate(problem, gates);
+  round_step(problem.gate, gates);
   TW_UNROLL for (int i = 0; i < Count; ++i) {
     const float up = fabsf(ups[i]) > limit ? copysignf(limit, ups[i]) : ups[i];
     gates[i] *= up + problem.gate.up_offset;
