@@ -33,6 +33,7 @@ def clang_flags(source: Path, command: list[str]) -> list[str]:
         flags += ["-xcuda", "--cuda-device-only", "--cuda-gpu-arch=sm_90a", "-nocudalib"]
         flags += [f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"]
         flags += ["-isystem", str(toolkit / "include" / "cccl")]
+        flags.append("-Dmaxnreg(count)=")  # An attribute that only nvcc knows.
     return flags
 
 

@@ -41,6 +41,11 @@ def running(words, **options):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def heed_ctrl_c():
+    """A shell's background jobs ignore it, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def wait_for_a_size(process):
     assert any(line.startswith("[2/") for line in process.stdout)
 
@@ -97,7 +102,7 @@ def test_a_silent_rank_counts_as_lost(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["ctrl-c", "kill"])
 def test_a_stopped_run_resumes(how):
-    with running([*COMMAND, *FILES, *UNHURRIED]) as process:
+    with running([*COMMAND, *FILES, *UNHURRIED], preexec_fn=heed_ctrl_c) as process:
         wait_for_a_size(process)
         if how == "kill":
             process.kill()
