@@ -70,7 +70,7 @@ void launch_kernel(const void* kernel, const LaunchShape& shape, const Launch& l
 
   std::array<CUlaunchAttribute, 2> attributes{};
   unsigned count = 0;
-  if (shape.cluster > 1) {
+  if (shape.cluster > 1 || shape.spreads) {
     CUlaunchAttribute& cluster = attributes[count++];
     cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     cluster.value.clusterDim = {.x = static_cast<unsigned>(shape.cluster), .y = 1, .z = 1};

@@ -92,14 +92,18 @@ TEST(HopperGemmPlan, FitsItsBoxesIntoSharedMemory) {
     for_random_plans(grouped, [](const GemmProblem& problem, const Plan& plan,
                                  const Target& target) {
       const SharedLayout& shared = plan.shared;
+      const int box_rows = plan.of_a.box_lines.value();
+      ASSERT_TRUE(plan.opening_blocks > 0 && (plan.opening_blocks < shared.stages ||
+                                              plan.opening_blocks == plan.tiling.blocks));
       ASSERT_LE(shared.bytes(), target.shared_memory);
       ASSERT_TRUE(shared.stages >= 3 && shared.stages <= kMaxStages);
       ASSERT_EQ(shared.a_bytes % 1024, 0);
       for (const int rows :
            {problem.rows, problem.grouped ? min(problem.rows, plan.shape.rows) : problem.rows}) {
         const Tile tile = plan.tiling.tile(0, 0, rows, 0);
-        ASSERT_LE(round_up(tile.rows, plan.box_rows) * 128, shared.a_bytes);
-        ASSERT_TRUE(tile.rows <= plan.box_rows || plan.box_rows % 8 == 0);
+        ASSERT_LE(round_up(tile.rows, box_rows) * 128, shared.a_bytes);
+        ASSERT_TRUE(tile.rows <= box_rows || box_rows % 8 == 0);
+        ASSERT_LE(box_rows, 256);
         const int strips = min(ceil_div(tile.rows, kStripRows), 4);
         ASSERT_GE(shared.staging_bytes, strips * kStripBytes * (plan.plain ? 1 : 2));
       }
@@ -107,8 +111,42 @@ TEST(HopperGemmPlan, FitsItsBoxesIntoSharedMemory) {
   }
 }
 
+/// The lines that a thread block's boxes bring.
+int lines_copied(const Boxing& boxing, const Boxes& boxes) {
+  int lines = 0;
+  for (int offset = boxes.first; offset < boxes.lines; offset += boxes.step) {
+    lines += boxes.is_short ? boxing.last_lines : boxing.box_lines.value();
+  }
+  return lines;
+}
+
+// With any other count, a stage's barrier would never open, or open too early.
+TEST(HopperGemmPlan, AnnouncesTheLinesThatItsBoxesBring) {
+  for_random_plans(false, [](const GemmProblem& problem, const Plan& plan, const Target&) {
+    const int columns = plan.shape.columns;
+    for (int item = 0; item < plan.order.items(); ++item) {
+      const Tile tile = plan.order.at(plan.tiling, problem.rows, item);
+      int copied = 0;
+      Boxes of_a;
+      for (int rank = 0; rank < plan.shape.cluster; ++rank) {
+        of_a = plan.of_a.of(tile.row, tile.rows, rank, plan.shape.cluster);
+        copied += lines_copied(plan.of_a, of_a);
+        const int column = tile.column + (rank * columns);
+        const Boxes of_b = plan.of_b.of(column, columns, 0, 1);
+        ASSERT_EQ(lines_copied(plan.of_b, of_b), of_b.lines);
+        const int real = clamp(problem.columns - column, 0, columns);
+        ASSERT_EQ(of_b.lines, Factor::b(problem).transposed() ? columns : real);
+      }
+      ASSERT_EQ(copied, of_a.lines);
+      ASSERT_GE(copied, tile.rows);
+      ASSERT_TRUE(Factor::a(problem).transposed() || tile.row + copied <= problem.rows);
+    }
+  });
+}
+
 TEST(HopperGemmPlan, FillsTheCardWithLowerOrNarrowerTiles) {
   EXPECT_EQ(make_plan({.rows = 192}, linear(1536, 1536, 1536), kH100).workers, 132);
+  EXPECT_EQ(make_plan({.rows = 320, .cluster = 2}, linear(1216, 4096, 4096), kH100).workers, 64);
   const Shape turned{.rows = 128, .cluster = 2, .turned = true};
   EXPECT_EQ(make_plan(turned, as_computed(turned, linear(256, 6144, 4096)), kH100).workers, 64);
 }

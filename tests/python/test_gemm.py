@@ -90,6 +90,22 @@ def test_the_default_choice_at_every_tile_height(types):
         assert fault is None, f"{problem.operators()[0]}: {fault}"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("types", ["bf16", "e4m3-blocks"])
+@pytest.mark.parametrize("rows", [3, 9, 41, 71, 137, 263, 281, 297, 319, 601])
+def test_leftovers_past_the_last_row_and_column_do_no_harm(rows, types):
+    """Hopper loads nothing there, so its stages still hold the product before, which is NaN."""
+    problem = gemm_problem(rows, 168, 1024, operands("cuda", types))
+    expectation = ProductExpectation(problem)
+    nan = torch.full((4096, 2048), torch.nan, device="cuda").to(problem.a.dtype)
+
+    def check(name):
+        tw.gemm(nan, nan.T)
+        return expectation.fault(problem.run(backend=name))
+
+    each_operator(problem.operators(), problem, check)
+
+
 @pytest.mark.parametrize(
     ("types", "scales"),
     [

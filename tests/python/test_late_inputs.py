@@ -1,4 +1,4 @@
-"""Kernels read indices, and prefetch, while their predecessor still runs. Here it changes them."""
+"""Kernels set up, and prefetch, while their predecessor still runs. Here it changes inputs."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ from tilewright.testing import (
     Expectation,
     ProductExpectation,
     Spec,
+    gemm_problem,
     grouped_problem,
     packed_problem,
     paged_problem,
@@ -53,3 +54,12 @@ def test_attention_goes_by_the_final_lengths(write_late, build, which):
 def test_a_grouped_product_goes_by_the_final_offsets(write_late, types):
     problem = grouped_problem([5, 0, 200, 31], 256, 512, operands("cuda", types))
     check_with_late(write_late, problem, problem.arguments[2], ProductExpectation(problem).fault)
+
+
+@pytest.mark.parametrize("which", ["a", "b", "a_scale", "b_scale"])
+@pytest.mark.parametrize("scales", ["block", "tensor"])
+def test_a_product_goes_by_its_final_inputs(write_late, scales, which):
+    problem = gemm_problem(200, 256, 512, operands("cuda", "e4m3", scales=(scales, scales)))
+    tensor = ({"a": problem.a, "b": problem.b} | problem.options)[which]
+    first_word = tensor.as_strided([4 // tensor.itemsize], [1]).view(torch.int32)
+    check_with_late(write_late, problem, first_word, ProductExpectation(problem).fault)

@@ -17,6 +17,18 @@ TW_DEVICE std::uint32_t address_in_block(const void* pointer, int rank) {
   return address;
 }
 
+/// Arrives on an mbarrier anywhere in the cluster.
+TW_DEVICE void arrive_at(std::uint32_t address, bool condition) {
+  asm volatile(
+      "{\n"
+      ".reg .pred condition;\n"
+      "setp.ne.b32 condition, %1, 0;\n"
+      "@condition mbarrier.arrive.shared::cluster.b64 _, [%0];\n"
+      "}" ::"r"(address),
+      "r"(static_cast<int>(condition))
+      : "memory");
+}
+
 /// A phase ends when all arrivals, and all bytes that they announced, have come. Arrivals take a
 /// condition and not a branch, which keeps the main loop in one basic block.
 class Mbarrier {
@@ -71,14 +83,7 @@ class Mbarrier {
 
   /// Arrives on this barrier's twin in another block.
   TW_DEVICE void arrive_in_block(int rank, bool condition) {
-    asm volatile(
-        "{\n"
-        ".reg .pred condition;\n"
-        "setp.ne.b32 condition, %1, 0;\n"
-        "@condition mbarrier.arrive.shared::cluster.b64 _, [%0];\n"
-        "}" ::"r"(address_in_block(this, rank)),
-        "r"(static_cast<int>(condition))
-        : "memory");
+    arrive_at(address_in_block(this, rank), condition);
   }
 
   /// Copies words to the same place in any block of the cluster, as one arrival on this barrier's
@@ -119,6 +124,9 @@ TW_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta
 TW_DEVICE void named_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+
+/// As __syncthreads(), but warps may come to it at different places in the code.
+TW_DEVICE void block_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 /// Also tells all the threads whether the condition holds for any.
 TW_DEVICE bool named_sync_any(int barrier, int threads, bool condition) {

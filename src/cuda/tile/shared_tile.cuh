@@ -31,6 +31,13 @@ class Descriptor {
     return kSwizzle128 | kEightRowsApart | (low_ + static_cast<std::uint32_t>(bytes >> 4));
   }
 
+  /// The index-th of like operands that lie so many bytes apart.
+  [[nodiscard]] TW_HOST_DEVICE constexpr Descriptor nth(int index, int bytes) const {
+    Descriptor moved = *this;
+    moved.low_ += static_cast<std::uint32_t>(index * (bytes >> 4));
+    return moved;
+  }
+
  private:
   std::uint32_t low_;
 };

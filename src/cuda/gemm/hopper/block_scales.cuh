@@ -4,6 +4,7 @@
 
 #include "cuda/gemm/hopper/seat.cuh"
 #include "cuda/gemm/hopper/storage.cuh"
+#include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/load.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
@@ -24,7 +25,7 @@ class BlockScales {
   static constexpr int kBlocks = C.notice();
 
   static constexpr int kFours = kBlocks / 4;
-  static constexpr int kSlabs = C.small ? 1 : 2;
+  static constexpr int kSlabs = C.small() ? 1 : 2;
 
   /// a's scales times b's. Each of a row's four lanes holds those of every fourth block.
   template <int Runs>
@@ -62,6 +63,7 @@ class BlockScales {
     a_ = start(problem.a_scale, tile.row);
     even_ = start(problem.b_scale, halves ? column / 2 : column);
     odd_ = start(problem.b_scale, halves ? problem.up_column(column / 2) : column);
+    ptx::wait_for_predecessor();
     fetch(0);
   }
 

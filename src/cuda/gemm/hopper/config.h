@@ -18,26 +18,28 @@ enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8 };
 /// A compiled kernel.
 struct Config {
   Input input = Input::kBFloat16;
-  /// Tiles of one piece a consumer.
-  bool small = false;
+  int pieces = 4;  ///< For each consumer: 1, 4 or 5.
 
+  [[nodiscard]] constexpr bool small() const { return pieces == 1; }
+  [[nodiscard]] constexpr bool tall() const { return pieces == 5; }
   [[nodiscard]] constexpr bool float8() const { return input == Input::kFloat8; }
   /// 16-bit kernels compute the transpose of a tile. Its rows are then wgmma's N, which comes in
   /// steps of 16 and not 64. fp8 cannot: each thread would need the scales of 64 rows, not of 2.
   [[nodiscard]] constexpr bool transposes() const { return !float8(); }
   [[nodiscard]] constexpr int row_step() const { return transposes() ? kStripRows : kPiece; }
-  [[nodiscard]] constexpr int pieces() const { return small ? 1 : 4; }  ///< For each consumer.
+  /// Pieces that the plain epilogue stores at once. The tallest stages leave room for only one.
+  [[nodiscard]] constexpr int staged_pieces() const { return pieces == 4 ? 2 : 1; }
   /// How many blocks before a tile's end the next tile must be known, and its scales fetched.
-  [[nodiscard]] constexpr int notice() const { return small && float8() ? 8 : 4; }
+  [[nodiscard]] constexpr int notice() const { return small() && float8() ? 8 : 4; }
   [[nodiscard]] constexpr int element_bytes() const { return float8() ? 1 : 2; }
   [[nodiscard]] constexpr int block_depth() const { return 128 / element_bytes(); }
   /// Three warps produce, but only whole warpgroups can pass their registers on.
-  [[nodiscard]] constexpr int producer_threads() const { return small ? 96 : 128; }
+  [[nodiscard]] constexpr int producer_threads() const { return small() ? 96 : 128; }
   /// For each thread, at the launch.
-  [[nodiscard]] constexpr int registers() const { return !small ? 168 : float8() ? 128 : 80; }
+  [[nodiscard]] constexpr int registers() const { return !small() ? 168 : float8() ? 128 : 80; }
   /// Whether the next launch has registers to set itself up beside this one.
   [[nodiscard]] constexpr bool leaves_registers(int consumers) const {
-    return small && (!float8() || consumers == 1);
+    return small() && (!float8() || consumers == 1);
   }
 };
 
@@ -52,6 +54,7 @@ struct Shape {
   bool turned = false;
 
   [[nodiscard]] constexpr bool small() const { return rows <= kPiece; }
+  [[nodiscard]] constexpr bool tall() const { return rows > 4 * kPiece; }
   [[nodiscard]] constexpr int consumers() const { return columns / kPiece; }
   /// In tiles. A round of the largest then covers a square of the output.
   [[nodiscard]] constexpr int band() const { return 2048 / rows; }

@@ -24,7 +24,7 @@ constexpr Rates kHalf{.value = 1.9e-5, .extra_rows = 7, .energy = 1.0e-7, .block
 constexpr Rates kFloat8{.value = 1.65e-5, .extra_rows = 43, .energy = 1.13e-7, .block = 0.21};
 constexpr Rates kScaledFloat8{.value = 1.9e-5, .extra_rows = 43, .energy = 1.3e-7, .block = 0.21};
 
-constexpr double kStart = 0.64;
+constexpr double kStart = 0.4;
 constexpr double kLateStart = 0.15;  ///< If its blocks do not fit beside those of a like launch.
 constexpr double kPairStart = 0.25;
 constexpr double kGroupedStart = 1.5;
@@ -45,6 +45,7 @@ constexpr double kLineToSm = 0.0011;
 constexpr double kLineToPair = 0.0014;
 constexpr double kLineFromL2 = 5.9e-6;
 constexpr double kLineEnergy = 6.0e-6;
+constexpr double kTallRows = 16;  ///< A tall tile reads b twice, for the energy of so many rows.
 
 /// Limits that lie close together get in each other's way, so this is a little above the greatest.
 double soft_maximum(std::initializer_list<double> limits) {
@@ -71,8 +72,9 @@ class Estimate {
   [[nodiscard]] double total(const Target& target) const {
     const double blocks = tiles() * shape_.cluster * plan_.tiling.blocks;
     const double lines = blocks * ((loaded_rows_ / shape_.cluster) + shape_.columns);
+    const double charged_rows = rows_ + (shape_.tall() ? kTallRows : 0);
     const double energy =
-        (blocks * rows_ * shape_.columns * rates().energy) + (lines * kLineEnergy);
+        (blocks * charged_rows * shape_.columns * rates().energy) + (lines * kLineEnergy);
     const int most_workers = target.processors / shape_.cluster;
     const double workers = problem_.grouped ? tiles() : plan_.workers;
     const bool leaves_half = shape_.small() && 2 * plan_.shared.bytes() < target.shared_memory;
@@ -104,7 +106,7 @@ class Estimate {
       return std::clamp((rows / row_tiles_) + (step / 2), step, most);
     };
     rows_ = padded(plan_.tiling.row_step);
-    loaded_rows_ = padded(plan_.box_rows);
+    loaded_rows_ = padded(plan_.of_a.box_lines.value());
   }
 
   [[nodiscard]] const Rates& rates() const {

@@ -50,7 +50,15 @@ std::size_t Factor::copy_bytes() const {
   return round_up<std::int64_t>(bytes(pitch()) * lines_ * batch_, 256);
 }
 
-Source Factor::prepare(int box_lines, std::byte* room, const Launch& launch) const {
+Boxing Factor::boxing(int box_lines, int tile_lines) const {
+  if (transposed() || in_halves_) return {.box_lines = Divisor(kPiece)};
+  if (tile_lines == 0) return {.box_lines = Divisor(box_lines)};
+  return {.box_lines = Divisor(box_lines),
+          .end = lines_,
+          .last_lines = lines_ % tile_lines % box_lines};
+}
+
+Source Factor::prepare(const Reading& reading, std::byte* room, const Launch& launch) const {
   Matrix matrix = matrix_;
   if (layout_ == Layout::kUnreadable) {
     matrix = {.data = room,
@@ -61,24 +69,28 @@ Source Factor::prepare(int box_lines, std::byte* room, const Launch& launch) con
     repack(matrix_, matrix, batch_, lines_, depth_, launch);
   }
 
-  if (transposed() || in_halves_) box_lines = kPiece;
-  std::array<TensorMapAxis, 4> axes{};
-  if (transposed()) {
-    axes[0] = {.size = depth_, .stride = bytes(matrix.column), .box = kPiece};
-  } else if (in_halves_) {
-    axes[0] = {.size = lines_ / 2, .stride = bytes(matrix.row), .box = box_lines / 2};
-    axes[1] = {.size = 2, .stride = bytes(matrix.row) * (lines_ / 2), .box = 2};
-  } else {
-    axes[0] = {.size = lines_, .stride = bytes(matrix.row), .box = box_lines};
-  }
-  axes[2] = {.size = batch_, .stride = bytes(matrix.batch)};
-  return {.map = make_tensor_map(reinterpret_cast<std::uintptr_t>(matrix.data),
-                                 transposed() ? lines_ : depth_, axes, /*fetched_bytes=*/128,
-                                 size_of(matrix.dtype)),
-          .box_lines = box_lines,
-          .line_shift = in_halves_ ? 1 : 0,
-          .transposed = transposed(),
-          .batched = batch_ > 1};
+  const auto describe = [&](int box_lines) {
+    std::array<TensorMapAxis, 4> axes{};
+    if (transposed()) {
+      axes[0] = {.size = depth_, .stride = bytes(matrix.column), .box = kPiece};
+    } else if (in_halves_) {
+      axes[0] = {.size = lines_ / 2, .stride = bytes(matrix.row), .box = box_lines / 2};
+      axes[1] = {.size = 2, .stride = bytes(matrix.row) * (lines_ / 2), .box = 2};
+    } else {
+      axes[0] = {.size = lines_, .stride = bytes(matrix.row), .box = box_lines};
+    }
+    axes[2] = {.size = batch_, .stride = bytes(matrix.batch)};
+    return make_tensor_map(reinterpret_cast<std::uintptr_t>(matrix.data),
+                           transposed() ? lines_ : depth_, axes, /*fetched_bytes=*/128,
+                           size_of(matrix.dtype));
+  };
+  Source source{reading};
+  source.line_shift = in_halves_ ? 1 : 0;
+  source.transposed = transposed();
+  source.batched = batch_ > 1;
+  source.map = describe(reading.box_lines.value());
+  if (reading.last_lines > 0) source.last_map = describe(reading.last_lines);
+  return source;
 }
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -21,8 +21,12 @@ class Factor {
   /// Zero unless it must be copied.
   [[nodiscard]] std::size_t copy_bytes() const;
 
+  /// For boxes of so many lines, where the layout allows. `tile_lines` is 0 if tiles may start at
+  /// any line.
+  [[nodiscard]] Boxing boxing(int box_lines, int tile_lines) const;
+
   /// Launches the copy, if there is one, and describes the result.
-  Source prepare(int box_lines, std::byte* room, const Launch& launch) const;
+  Source prepare(const Reading& reading, std::byte* room, const Launch& launch) const;
 
  private:
   enum class Layout : std::uint8_t { kAlongDepth, kAlongLines, kUnreadable };

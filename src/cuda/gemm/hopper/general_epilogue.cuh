@@ -16,12 +16,12 @@ class GeneralEpilogue {
       : params_(params), seat_(seat), staging_(params, seat) {}
 
   TW_DEVICE void run(const Tile& tile, Sums<C>& sums) const {
-    TW_NO_UNROLL for (int piece = 0; piece < C.pieces() && seat_.row(piece) < tile.rows; ++piece) {
+    TW_NO_UNROLL for (int piece = 0; piece < C.pieces && seat_.row(piece) < tile.rows; ++piece) {
       staging_.sync();
       stage(tile, piece, sums);
       staging_.sync();
       // A loop cannot index registers, so the next piece moves to the front.
-      TW_UNROLL for (int i = 0; i < (C.pieces() - 1) * kPieceValues; ++i) {
+      TW_UNROLL for (int i = 0; i < (C.pieces - 1) * kPieceValues; ++i) {
         sums.values[i] = sums.values[i + kPieceValues];
       }
       finish(tile, piece);

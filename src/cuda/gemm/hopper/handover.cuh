@@ -49,7 +49,7 @@ class Handover {
   }
 
  private:
-  static constexpr int kVectors = C.pieces() * kPieceValues / 4;
+  static constexpr int kVectors = C.pieces * kPieceValues / 4;
   static constexpr int kInFlight = min(kVectors, 16);
   /// A vector decides which registers its values get. With pairs swapped, each fp8 sum lies in the
   /// other bank than the product that the main loop adds to it.

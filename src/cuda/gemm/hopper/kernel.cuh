@@ -22,8 +22,8 @@ namespace tilewright::cuda::hopper_gemm {
 /// The hints keep the usual path in one run of code: each jump would miss the instruction cache.
 template <Config C>
 TW_DEVICE void consume(const Params& params, Seat<C> seat) {
-  ptx::wait_for_predecessor();
   std::conditional_t<C.float8(), Float8Multiplier<C>, Multiplier<C>> multiplier(params, seat);
+  ptx::wait_for_predecessor();
   const Terms<C> terms(params, seat);
   const PlainEpilogue<C> plain(params, seat);
   const GeneralEpilogue<C> general(params, seat);
@@ -37,12 +37,15 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
       terms.prefetch(tile);
       Sums<C> sums;
       multiplier.run(tile, sums);
-      const Handover<C> handover(params, tile, seat);
-      if (uniform(tile.part + 1 < tile.parts)) [[unlikely]] {
+      const Handover<C> handover(params, tile, seat);  // Tall tiles are never split.
+      if (!C.tall() && uniform(tile.part + 1 < tile.parts)) [[unlikely]] {
         handover.give(sums);
       } else {
-        if (uniform(tile.parts) > 1) [[unlikely]] {
+        if (!C.tall() && uniform(tile.parts) > 1) [[unlikely]] {
           handover.take(sums);
+        }
+        if (params.has_factor) [[unlikely]] {
+          terms.apply_factor(tile, sums);
         }
         if (params.has_line_terms) [[unlikely]] {
           terms.apply_by_line(tile, sums);
@@ -58,44 +61,43 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
       }
     }
     __syncwarp();
-    barriers().release_tile(n, lane_index() == 0);
+    barriers().release_tile(params, n, lane_index() == 0);
   }
   ptx::tma_wait_for_sources();
 }
 
 template <Config C>
 TW_DEVICE void produce(const Params& params, int warp) {
-  if (warp == 0 && block_rank(params) == 0) {
-    params.problem.grouped ? schedule_groups(params) : schedule_dense(params);
-  } else if (warp == 1) {
-    Loader<C, Side::kB>(params).run();
-  } else if (warp == 2) {
-    Loader<C, Side::kA>(params).run();
-  }
+  if (warp < 2) return Loader<C>(params, static_cast<Side>(warp)).run();
+  wait_for_barriers(params);
+  if (warp == 2) params.problem.grouped ? schedule_groups(params) : schedule_dense(params);
 }
 
-template <Input InputType, bool Small>
-__global__ void __maxnreg__((Config{InputType, Small}.registers()))
+template <Input InputType, int Pieces>
+__global__ void __maxnreg__((Config{InputType, Pieces}.registers()))
     gemm_kernel(const __grid_constant__ Params params) {
-  constexpr Config C{.input = InputType, .small = Small};
+  constexpr Config C{.input = InputType, .pieces = Pieces};
   const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
   const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
 
-  if (threadIdx.x == 0) barriers().init(params.shape);
-  if (threadIdx.x == 32) {
-    ptx::prefetch_tensor_map(params.b.map);
-    ptx::prefetch_tensor_map(params.a.map);
-    if (params.plain) ptx::prefetch_tensor_map(params.out_map);
-  }
-  params.shape.cluster == 1 ? __syncthreads() : ptx::cluster_sync_after_init();
-
   if (warpgroup == params.shape.consumers()) {
-    if constexpr (!Small) ptx::give_up_registers<40>();
+    if constexpr (!C.small()) ptx::give_up_registers<40>();
     produce<C>(params, warp);
   } else {
-    if constexpr (!Small) ptx::claim_registers<232>();
+    if (warpgroup == 0 && ptx::elect()) barriers().init(params, warp);
+    wait_for_barriers(params);
+    if (threadIdx.x == 0 && params.plain) ptx::prefetch_tensor_map(params.out_map);
+    if constexpr (!C.small()) ptx::claim_registers<232>();
     consume<C>(params, {.consumer = warpgroup, .warp = warp});
   }
+}
+
+template <Input InputType>
+auto kernel_with(int pieces) {
+  if constexpr (InputType != Input::kFloat8) {
+    if (pieces == 5) return gemm_kernel<InputType, 5>;
+  }
+  return pieces == 1 ? gemm_kernel<InputType, 1> : gemm_kernel<InputType, 4>;
 }
 
 }  // namespace tilewright::cuda::hopper_gemm

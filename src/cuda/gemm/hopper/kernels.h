@@ -7,8 +7,8 @@ namespace tilewright::cuda::hopper_gemm {
 
 using Kernel = void (*)(Params);
 
-Kernel float16_kernel(bool small);
-Kernel bfloat16_kernel(bool small);
-Kernel float8_kernel(bool small);
+Kernel float16_kernel(int pieces);
+Kernel bfloat16_kernel(int pieces);
+Kernel float8_kernel(int pieces);
 
 }  // namespace tilewright::cuda::hopper_gemm

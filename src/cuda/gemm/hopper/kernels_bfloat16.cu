@@ -3,8 +3,6 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-Kernel bfloat16_kernel(bool small) {
-  return small ? gemm_kernel<Input::kBFloat16, true> : gemm_kernel<Input::kBFloat16, false>;
-}
+Kernel bfloat16_kernel(int pieces) { return kernel_with<Input::kBFloat16>(pieces); }
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -3,8 +3,6 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-Kernel float16_kernel(bool small) {
-  return small ? gemm_kernel<Input::kFloat16, true> : gemm_kernel<Input::kFloat16, false>;
-}
+Kernel float16_kernel(int pieces) { return kernel_with<Input::kFloat16>(pieces); }
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -3,8 +3,6 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-Kernel float8_kernel(bool small) {
-  return small ? gemm_kernel<Input::kFloat8, true> : gemm_kernel<Input::kFloat8, false>;
-}
+Kernel float8_kernel(int pieces) { return kernel_with<Input::kFloat8>(pieces); }
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -1,66 +1,40 @@
 // Two threads keep the stages full, one with a and one with b. A small tile's block lasts only some
-// 200 cycles, so all that can be is worked out once for a tile.
+// 250 cycles, and a lone thread needs five for an instruction. So all that can be is worked out
+// once for a tile, and for the first tile while the previous kernel still runs.
 #pragma once
 
 #include "cuda/gemm/hopper/scheduler.cuh"
-#include "cuda/gemm/hopper/storage.cuh"
+#include "cuda/gemm/hopper/stages.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/tma.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
-/// The boxes of one operand that this block copies, at one block of K after another.
 template <Config C>
-class Boxes {
- public:
-  /// They start at lines `first`, `first + step` and so on of the tile, which has `lines`.
-  TW_DEVICE Boxes(const Source& source, const Tile& tile, int line, int first, int step, int lines)
-      : source_(source),
-        batch_(source.batched ? tile.batch : 0),
-        line_(line),
-        depth_(tile.first_block * C.block_depth()),
-        first_(first),
-        step_(step),
-        lines_(lines) {}
-
-  /// Calls visit(bytes into the operand's tile, corner) on each, and moves on.
-  template <class Visit>
-  TW_DEVICE void take(Visit visit) {
-    TW_NO_UNROLL for (int offset = first_; offset < lines_; offset += step_) {
-      const int line = (line_ + offset) >> source_.line_shift;
-      visit(offset * kPanelRowBytes, ptx::Corner{.column = source_.transposed ? line : depth_,
-                                                 .second = source_.transposed ? depth_ : line,
-                                                 .fourth = batch_});
-    }
-    depth_ += C.block_depth();
-  }
-
- private:
-  const Source& source_;
-  int batch_, line_, depth_, first_, step_, lines_;
-};
-
-enum class Side : std::uint8_t { kA, kB };
-
-template <Config C, Side S>
 class Loader {
  public:
-  explicit TW_DEVICE Loader(const Params& params)
-      : params_(params), source_(kOfA ? params.a : params.b), stages_(params) {}
+  TW_DEVICE Loader(const Params& params, Side side)
+      : params_(params), of_a_(side == kA), source_(params.sources[side]), stages_(params) {}
 
   /// For a whole warp.
   TW_DEVICE void run() {
-    const Tile first = reading().early_blocks > 0 ? guess_first_tile(params_) : Tile{};
+    ptx::prefetch_tensor_map(source_.map);
+    if (source_.last_lines > 0) ptx::prefetch_tensor_map(source_.last_map);
+    bool known = params_.order.in_first_band(worker_index(params_));
+    Tile tile = params_.order.of_first_band(params_.tiling, worker_index(params_));
+    wait_for_barriers(params_);
+    if (!known && source_.early_blocks > 0) [[unlikely]] {
+      tile = guess_first_tile(params_);
+    }
     if (!ptx::elect()) return;
-    prefetch(first);
-    ptx::wait_for_predecessor();
-    for (unsigned n = 0;; ++n) {
-      const Tile tile = barriers().wait_for_tile(n);
+    if (source_.early_blocks > 0) prefetch(tile);
+
+    for (unsigned n = 0;; ++n, known = false) {
+      if (!known) tile = barriers().wait_for_tile(n);
       if (tile.rows == 0) break;
-      if constexpr (!kOfA) barriers().wanted.arrive(tile.blocks < C.notice());
-      const bool shares = kOfA && params_.shape.cluster > 1;
-      if (tile.blocks > 0) shares ? load<2>(tile) : load<1>(tile);
-      barriers().release_tile(n, true);
+      barriers().wanted.arrive(!of_a_ && tile.blocks < C.notice());
+      if (tile.blocks > 0) load(tile, n == 0 ? params_.opening_blocks : tile.blocks);
+      barriers().release_tile(params_, n, true);
     }
     // Only now, so that the successor's prefetches fill the gap between the two kernels.
     ptx::admit_successor();
@@ -68,54 +42,86 @@ class Loader {
   }
 
  private:
-  static constexpr bool kOfA = S == Side::kA;
+  /// This block's boxes of a tile, at one block of K after another.
+  struct Walk : Boxes {
+    const Source& source;
+    int batch, line, depth;
+
+    [[nodiscard]] TW_DEVICE const CUtensorMap& map() const {
+      return is_short ? source.last_map : source.map;
+    }
+
+    /// Calls visit(bytes into the operand's tile, corner) on each, and moves on. A `Plain` walk has
+    /// just one box, with K contiguous.
+    template <bool Plain, class Visit>
+    TW_DEVICE void take(Visit visit) {
+      const bool transposed = !Plain && source.transposed;
+      TW_NO_UNROLL for (int offset = first; Plain || offset < lines; offset += step) {
+        const int at = (line + offset) >> source.line_shift;
+        visit(offset * kPanelRowBytes, ptx::Corner{.column = transposed ? at : depth,
+                                                   .second = transposed ? depth : at,
+                                                   .fourth = batch});
+        if constexpr (Plain) break;
+      }
+      depth += C.block_depth();
+    }
+  };
+
+  /// Each copy of a reaches both blocks of a cluster.
+  [[nodiscard]] TW_DEVICE int sharers() const { return of_a_ ? params_.shape.cluster : 1; }
+
+  [[nodiscard]] TW_DEVICE Walk walk_of(const Tile& tile) const {
+    const int line = of_a_ ? tile.row : first_column(params_, tile);
+    const int lines = of_a_ ? tile.rows : params_.shape.columns;
+    return {source_.of(line, lines, of_a_ ? block_rank(params_) : 0, sharers()), source_,
+            source_.batched ? tile.batch : 0, line, tile.first_block * C.block_depth()};
+  }
 
   /// Memory would otherwise stand idle from the last load of one kernel to the first of the next.
   TW_DEVICE void prefetch(const Tile& tile) const {
-    Boxes<C> boxes = boxes_of(tile, params_.shape.cluster);
-    TW_NO_UNROLL for (int block = 0; block < min(tile.blocks, reading().early_blocks); ++block) {
-      boxes.take([&](int, ptx::Corner box) { ptx::tma_prefetch(source_.map, box); });
+    Walk walk = walk_of(tile);
+    TW_NO_UNROLL for (int block = 0; block < min(tile.blocks, source_.early_blocks); ++block) {
+      walk.template take<false>([&](int, ptx::Corner box) { ptx::tma_prefetch(walk.map(), box); });
     }
   }
 
-  [[nodiscard]] TW_DEVICE const Reading& reading() const {
-    return kOfA ? params_.of_a : params_.of_b;
-  }
-
-  /// The blocks of a cluster take the boxes of a in turn, and each copy reaches both.
-  [[nodiscard]] TW_DEVICE Boxes<C> boxes_of(const Tile& tile, int cluster) const {
-    const int box = source_.box_lines;
-    if constexpr (kOfA) {
-      const int first = cluster == 1 ? 0 : block_rank(params_) * box;
-      return {source_, tile, tile.row, first, cluster * box, tile.rows};
+  TW_DEVICE void load(const Tile& tile, int opening_blocks) {
+    const Walk walk = walk_of(tile);
+    if (walk.just_one() && !source_.transposed) [[likely]] {
+      load</*Plain=*/true>(walk, tile.blocks, opening_blocks);
+    } else {
+      load</*Plain=*/false>(walk, tile.blocks, opening_blocks);
     }
-    return {source_, tile, first_column(params_, tile), 0, box, params_.shape.columns};
   }
 
-  template <int Sharers>
-  TW_DEVICE void load(const Tile& tile) {
-    Boxes<C> boxes = boxes_of(tile, Sharers);
-    const int lines = kOfA ? round_up(tile.rows, source_.box_lines) : params_.shape.columns;
-    const auto policy = reading().once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal;
+  template <bool Plain>
+  TW_DEVICE void load(Walk walk, int blocks, int opening_blocks) {
+    const auto policy = source_.once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal;
+    const int start = of_a_ ? 0 : params_.shared.a_bytes;
+    const int notice = of_a_ ? -1 : blocks - C.notice();
+    ptx::wait_for_predecessor();
 
-    TW_NO_UNROLL for (int left = tile.blocks; left > 0; --left) {
+    int block = 0;
+    TW_NO_UNROLL do {
+      if (block == opening_blocks) [[unlikely]] {
+        stages_.wait_for_first();
+      }
       stages_.wait_until_free();
       ptx::Mbarrier& full = stages_.full();
-      full.arrive_expecting(lines * kPanelRowBytes);
-      boxes.take([&](int offset, ptx::Corner corner) {
-        const std::uint32_t to = (kOfA ? stages_.a() : stages_.b()) + offset;
-        if constexpr (Sharers == 1) {
-          ptx::tma_load(to, source_.map, corner, full, policy);
-        } else {
-          ptx::tma_multicast<Sharers>(to, source_.map, corner, full);
-        }
+      full.arrive_expecting(walk.lines * kPanelRowBytes);
+      walk.template take<Plain>([&](int offset, ptx::Corner corner) {
+        const std::uint32_t to = stages_.address() + start + offset;
+        sharers() == 1 ? ptx::tma_load(to, walk.map(), corner, full, policy)
+                       : ptx::tma_multicast<2>(to, walk.map(), corner, full);
       });
       stages_.advance();
-      if constexpr (!kOfA) barriers().wanted.arrive(left == C.notice());
+      barriers().wanted.arrive(block == notice);
     }
+    while (++block < blocks);
   }
 
   const Params& params_;
+  bool of_a_;
   const Source& source_;
   Stages stages_;
 };

@@ -42,9 +42,9 @@ int stages_of(const Shape& shape) {
 }
 
 Kernel kernel_for(const Config& config) {
-  if (config.float8()) return float8_kernel(config.small);
-  return config.input == Input::kFloat16 ? float16_kernel(config.small)
-                                         : bfloat16_kernel(config.small);
+  if (config.float8()) return float8_kernel(config.pieces);
+  return config.input == Input::kFloat16 ? float16_kernel(config.pieces)
+                                         : bfloat16_kernel(config.pieces);
 }
 
 /// Where things start in the workspace. Claims or flags come first.
@@ -105,8 +105,8 @@ class HopperOperator final : public Operator<GemmProblem> {
     Params params{make_plan(shape_, problem, launch.target), problem};
     const Workspace workspace(params, problem);
     auto* base = static_cast<std::byte*>(launch.workspace);
-    params.a = Factor::a(problem).prepare(params.box_rows, base + workspace.a, launch);
-    params.b = Factor::b(problem).prepare(shape_.columns, base + workspace.b, launch);
+    params.sources[kA] = Factor::a(problem).prepare(params.of_a, base + workspace.a, launch);
+    params.sources[kB] = Factor::b(problem).prepare(params.of_b, base + workspace.b, launch);
     if (params.plain) params.out_map = describe_output(given);
     params.claims = reinterpret_cast<ClaimWords*>(base);
     params.flags = reinterpret_cast<std::uint64_t*>(base);
@@ -118,6 +118,7 @@ class HopperOperator final : public Operator<GemmProblem> {
                    .threads = (128 * shape_.consumers()) + config.producer_threads(),
                    .shared_bytes = params.shared.bytes(),
                    .cluster = shape_.cluster,
+                   .spreads = params.spreads,
                    .starts_early = true},
                   launch, params);
   }

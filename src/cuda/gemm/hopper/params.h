@@ -7,20 +7,12 @@
 #include <cstdint>
 
 #include "core/gemm_problem.h"
+#include "cuda/gemm/hopper/boxes.h"
 #include "cuda/gemm/hopper/config.h"
 #include "cuda/gemm/hopper/tiling.h"
 #include "cuda/tile/claims.h"
 
 namespace tilewright::cuda::hopper_gemm {
-
-/// How TMA reads a or b. A `line` is a row of a or a column of b.
-struct Source {
-  CUtensorMap map;
-  int box_lines = kPiece;
-  int line_shift = 0;       ///< 1 if a box takes 32 columns from the gates, and 32 from the ups.
-  bool transposed = false;  ///< Lines are contiguous, and not K.
-  bool batched = false;
-};
 
 /// Shared memory holds the barriers, then the stages, then each consumer's staging area.
 struct SharedLayout {
@@ -40,11 +32,21 @@ struct SharedLayout {
   [[nodiscard]] TW_HOST_DEVICE int bytes() const { return staging(consumers); }
 };
 
-/// How an operand passes through L2.
-struct Reading {
-  bool once = false;
+/// How an operand travels to the stages.
+struct Reading : Boxing {
+  bool once = false;     ///< No other tile needs it, so L2 may drop it.
   int early_blocks = 0;  ///< Prefetched before the previous kernel has ended.
 };
+
+/// All that one loader needs.
+struct Source : Reading {
+  int line_shift = 0;       ///< 1 if a box takes 32 columns from the gates, and 32 from the ups.
+  bool transposed = false;  ///< Lines are contiguous, and not K.
+  bool batched = false;
+  CUtensorMap map, last_map;
+};
+
+enum Side : std::uint8_t { kA, kB };
 
 TW_HOST_DEVICE bool has_block_scales(const GemmProblem& problem) {
   return problem.a_scale.varies_with_depth() || problem.b_scale.varies_with_depth();
@@ -62,11 +64,13 @@ struct Plan {
   DenseOrder order;
   SharedLayout shared;
   int workers = 0;
-  int box_rows = 0;  ///< Of a.
+  int opening_blocks = 0;  ///< A launch asks for no more until its first has come.
   Reading of_a, of_b;
+  bool spreads = false;  ///< Over the GPCs.
   bool out_is_aligned = false;
-  bool plain = false;            ///< It ends in the plain epilogue.
-  bool has_line_terms = false;   ///< alpha, scales that are left over, or a bias.
+  bool plain = false;           ///< It ends in the plain epilogue.
+  bool has_factor = false;      ///< alpha or scales, which are the same for a whole product.
+  bool has_line_terms = false;  ///< Scales by row or by column, or a bias. They include the factor.
   bool has_value_terms = false;  ///< c, or an activation.
   int part_vectors = 0;          ///< The 16-byte vectors that a thread hands over in a split tile.
 
@@ -78,7 +82,7 @@ struct Plan {
 
 struct Params : Plan {
   GemmProblem problem;
-  Source a, b;
+  Source sources[2];
   CUtensorMap out_map;
   std::uint64_t token = 0;  ///< What a raised flag holds.
   ClaimWords* claims = nullptr;

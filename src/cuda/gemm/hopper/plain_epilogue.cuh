@@ -15,7 +15,7 @@ class PlainEpilogue {
       : params_(params), seat_(seat), staging_(params, seat) {}
 
   TW_DEVICE void run(const Tile tile, const Sums<C>& sums) const {
-    TW_UNROLL for (int first = 0; first < C.pieces(); first += kTogether) {
+    TW_UNROLL for (int first = 0; first < C.pieces; first += kTogether) {
       if (seat_.row(first) >= tile.rows) break;
       std::uint32_t pairs[kTogether * kPieceValues / 2];
       const float* values = sums.values + (first * kPieceValues);
@@ -33,7 +33,7 @@ class PlainEpilogue {
 
  private:
   using Piece = SharedTile<kPiece, kPiece>;
-  static constexpr int kTogether = C.small ? 1 : 2;
+  static constexpr int kTogether = C.staged_pieces();
 
   template <class Element, int Count>
   static TW_DEVICE void round(const float* values, std::uint32_t (&pairs)[Count]) {

@@ -13,15 +13,21 @@ namespace tilewright::cuda::hopper_gemm {
 namespace {
 
 constexpr int kLineBytes = 128;
-constexpr int kReservedBytes = 1024;  ///< Of shared memory, by the system, for each block.
-constexpr int kRowsLostInATile = 48;  ///< What a tile costs beside its own rows.
+constexpr int kReservedBytes = 1024;       ///< Of shared memory, by the system, for each block.
+constexpr int kRowsLostInATile = 48;       ///< What a tile costs beside its own rows.
+constexpr double kLoadMicroseconds = 0.8;  ///< From memory to a stage, on an idle card.
 constexpr double kHeadStartMicroseconds = 0.8;  ///< Of the parts that hand their sums over.
 
 void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   plan.out_is_aligned = has_aligned_output(problem);
   plan.plain = plan.shape.turned || has_plain_output(problem);
-  plan.has_line_terms = problem.alpha != 1 || is_left_over(problem.a_scale) ||
-                        is_left_over(problem.b_scale) || problem.bias.data != nullptr;
+  const auto by_line = [](const OperandScale& scale) {
+    return is_left_over(scale) && scale.line != 0;
+  };
+  plan.has_line_terms =
+      by_line(problem.a_scale) || by_line(problem.b_scale) || problem.bias.data != nullptr;
+  plan.has_factor = !plan.has_line_terms && (problem.alpha != 1 || is_left_over(problem.a_scale) ||
+                                             is_left_over(problem.b_scale));
   plan.has_value_terms =
       problem.c.data != nullptr || (problem.activation != Activation::kNone && !problem.gated());
 }
@@ -47,41 +53,54 @@ int most_rows(const Shape& shape, const GemmProblem& problem, const Tiling& tili
 
 /// An early prefetch pays where few workers ask for the same lines, or where a grouped product has
 /// yet to read its offsets. Too long a one holds up the first loads.
-void choose_readings(const GemmProblem& problem, Plan& plan) {
+void choose_prefetches(const GemmProblem& problem, Plan& plan) {
   const int early_blocks = clamp(plan.tiling.blocks / 4, 4, 8);
   if (problem.grouped) {
     plan.of_a.early_blocks = plan.tiling.column_tiles == 1 ? early_blocks : 0;
-    plan.of_b = {.once = problem.rows / problem.batch < kStripRows,
-                 .early_blocks = problem.rows / problem.batch < kPiece ? early_blocks : 4};
+    plan.of_b.once = problem.rows / problem.batch < kStripRows;
+    plan.of_b.early_blocks = problem.rows / problem.batch < kPiece ? early_blocks : 4;
     return;
   }
   const bool turned = plan.shape.turned;
   const int readers = turned ? plan.tiling.column_tiles : plan.tiling.row_tiles(problem.rows);
   if (readers == 1 && (problem.batch == 1 || (turned ? problem.a : problem.b).batch != 0)) {
-    (turned ? plan.of_a : plan.of_b) = {.once = true, .early_blocks = early_blocks};
+    Reading& weights = turned ? plan.of_a : plan.of_b;
+    weights.once = true;
+    weights.early_blocks = early_blocks;
   }
 }
 
-/// The rows of a that one copy moves. The blocks of a cluster take turns.
-int box_rows(const Plan& plan, const GemmProblem& problem, bool transposed) {
-  if (transposed) return kPiece;
-  if (problem.grouped) return plan.shape.rows / 4;
-  const int rows = min(plan.tiling.height(problem.rows), problem.rows);
-  return plan.shape.cluster == 1 ? rows : round_up(ceil_div(rows, 2), 8);
+/// The blocks of a cluster take the boxes of a in turn.
+void choose_boxes(const GemmProblem& problem, Plan& plan) {
+  const int height = problem.grouped ? 0 : plan.tiling.height(problem.rows);
+  const int rows = min(height, problem.rows);
+  const int own_rows = plan.shape.cluster == 1 ? rows : round_up(ceil_div(rows, 2), 8);
+  plan.of_a = {Factor::a(problem).boxing(problem.grouped ? plan.shape.rows / 4 : own_rows, height)};
+  plan.of_b = {Factor::b(problem).boxing(plan.shape.columns, plan.shape.columns)};
+}
+
+/// If every SM asked for all its stages at once, the first blocks of late starters, and the block
+/// scales, would queue behind the others. A few long blocks cover the wait for the next ones.
+int opening_blocks(const Plan& plan, const GemmProblem& problem) {
+  const double blocks = std::ceil(kLoadMicroseconds / block_microseconds(plan, problem));
+  const int most = min(has_block_scales(problem) ? 4 : 3, plan.shared.stages - 1);
+  const bool pays = !plan.of_a.once && !plan.of_b.once && blocks <= most;
+  return pays ? static_cast<int>(blocks) : plan.tiling.blocks;
 }
 
 SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target& target) {
+  const Config config = config_for(plan.shape, problem);
   const int rows =
       min(problem.grouped ? plan.shape.rows : plan.tiling.height(problem.rows), problem.rows);
   // wgmma may read rows of a past these. They lie in the same stage, and their sums are dropped.
-  const int a_bytes = round_up(round_up(rows, plan.box_rows), 8) * kLineBytes;
+  const int a_bytes = round_up(round_up(rows, plan.of_a.box_lines.value()), 8) * kLineBytes;
   // A consumer stages one piece in fp32, or up to two in 16 bits. Low tiles need only some strips.
   const bool stages_all = plan.shape.turned || (is_fp8(problem.a.dtype) && !plan.shape.small());
   const int strips = stages_all ? 4 : min(ceil_div(rows, kStripRows), 4);
   SharedLayout layout{
       .a_bytes = a_bytes,
       .stage_bytes = a_bytes + (plan.shape.columns * kLineBytes),
-      .staging_bytes = strips * kStripBytes * (plan.plain && plan.shape.small() ? 1 : 2),
+      .staging_bytes = strips * kStripBytes * (plan.plain ? config.staged_pieces() : 2),
       .consumers = plan.shape.consumers()};
   const auto stages_in = [&](int bytes) {
     return min((bytes - layout.bytes()) / layout.stage_bytes, kMaxStages);
@@ -89,8 +108,8 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
 
   // Half is left for the next launch, unless the rest is too little to cover memory's latency.
   const int in_half = stages_in((target.shared_memory - kReservedBytes) / 2);
-  const bool leaves_half = config_for(plan.shape, problem).leaves_registers(layout.consumers) &&
-                           !problem.grouped && in_half >= 6;
+  const bool leaves_half =
+      config.leaves_registers(layout.consumers) && !problem.grouped && in_half >= 6;
   layout.stages = leaves_half ? in_half : stages_in(target.shared_memory);
   return layout;
 }
@@ -122,7 +141,7 @@ void deal(Plan& plan, const GemmProblem& problem, int most_workers) {
   plan.workers = min(plan.order.items(), most_workers);
   // A warp holds 16 x 64 values of each piece.
   plan.part_vectors =
-      config.transposes() ? height / 8 : 8 * (config.small ? 1 : 2 * ceil_div(height, 128));
+      config.transposes() ? height / 8 : 8 * (config.small() ? 1 : 2 * ceil_div(height, 128));
 }
 
 }  // namespace
@@ -141,9 +160,10 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
   plan.tiling.band = min(shape.band(), plan.tiling.row_tiles(problem.rows));
   plan.tiling.band_tiles = Divisor(plan.tiling.band * plan.tiling.column_tiles);
   choose_epilogue(problem, plan);
-  choose_readings(problem, plan);
-  plan.box_rows = box_rows(plan, problem, transposed);
+  choose_boxes(problem, plan);
+  choose_prefetches(problem, plan);
   plan.shared = lay_out(plan, problem, target);
+  plan.opening_blocks = opening_blocks(plan, problem);
 
   if (problem.grouped) {
     const int most_tiles = plan.tiling.count(problem.rows) +
@@ -151,6 +171,12 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
     plan.workers = min(most_tiles, most_workers);
   } else {
     deal(plan, problem, most_workers);
+    plan.order.first_band = {.items = min(plan.tiling.band_tiles.value(), plan.order.whole),
+                             .band = Divisor(plan.tiling.band),
+                             .rows = problem.rows,
+                             .height = plan.tiling.height(problem.rows)};
+    // Blocks in one GPC share its way to L2, which pays only if they ask for the same lines.
+    plan.spreads = plan.of_b.once && problem.rows <= shape.columns / 8;
   }
   return plan;
 }

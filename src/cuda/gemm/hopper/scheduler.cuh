@@ -1,5 +1,5 @@
 // Decides which tile comes next, so that dense and grouped products can share their main loop.
-// It is one warp of a cluster's first block.
+// It is one warp. Groups are scheduled by a cluster's first block, and dense tiles by each block.
 #pragma once
 
 #include "cuda/gemm/hopper/storage.cuh"
@@ -14,8 +14,8 @@ TW_DEVICE void schedule_dense(const Params& params) {
   for (int n = 0;; ++n) {
     const int item = worker_index(params) + (n * params.workers);
     const Tile tile = params.order.at(params.tiling, params.problem.rows, item);
-    barriers().publish(n, tile, params.shape.cluster);
-    if (tile.rows == 0) return barriers().wait_for_readers(n);
+    barriers().publish(n, tile, /*cluster=*/1);
+    if (tile.rows == 0) return;
   }
 }
 
@@ -88,6 +88,7 @@ TW_DEVICE Tile guess_first_tile(const Params& params) {
 /// Tiles differ in height, so a worker claims its next one only when it is about to need it. That
 /// also keeps neighbouring tiles close in time, and their operands in L2.
 TW_DEVICE void schedule_groups(const Params& params) {
+  if (block_rank(params) != 0) return;
   const Claims claims(*params.claims, params.token, params.workers);
   ptx::wait_for_predecessor();
   ptx::forget_cached_values();  // The loaders have looked at the offsets.

@@ -1,4 +1,4 @@
-// Which part of a tile a consumer holds. Its sums are up to four pieces of 64 x 64:
+// Which part of a tile a consumer holds. Its sums are up to five pieces of 64 x 64:
 //
 //        16-bit, and small fp8               large fp8
 //     +------------+------------+     +------------+------------+
@@ -17,11 +17,11 @@ inline constexpr int kPieceValues = kPiece / 2;   ///< In each thread.
 inline constexpr int kPieceBytes = kPiece * 128;  ///< Of an operand, in a stage.
 
 template <Config C>
-using Sums = Accumulator<C.pieces() * kPiece>;
+using Sums = Accumulator<C.pieces * kPiece>;
 
 template <Config C>
 struct Seat {
-  static constexpr bool kSharesRows = C.transposes() || C.small;
+  static constexpr bool kSharesRows = C.transposes() || C.small();
 
   int consumer, warp;
 

@@ -24,6 +24,7 @@ std::vector<Shape> shapes() {
       }
     }
   }
+  all.push_back({.rows = 320, .cluster = 2});  // A box has at most 256 lines, so it takes a pair.
   for (const int rows : {64, 128, 192, 256}) {
     all.push_back({.rows = rows, .cluster = 2, .turned = true});
   }
@@ -55,7 +56,10 @@ bool has_plain_output(const GemmProblem& problem) {
 
 Config config_for(const Shape& shape, const GemmProblem& problem) {
   const Input half = problem.a.dtype == DType::kFloat16 ? Input::kFloat16 : Input::kBFloat16;
-  return {.input = is_fp8(problem.a.dtype) ? Input::kFloat8 : half, .small = shape.small()};
+  return {.input = is_fp8(problem.a.dtype) ? Input::kFloat8 : half,
+          .pieces = shape.small()  ? 1
+                    : shape.tall() ? 5
+                                   : 4};
 }
 
 std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target) {
@@ -82,6 +86,7 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
   }
   if (problem.grouped && shape.splits > 1) return "does not split the K of groups";
   if (float8 && shape.rows > kPiece && shape.consumers() == 1) return "is too narrow for float8";
+  if (shape.tall() && (float8 || problem.grouped)) return "takes dense 16-bit products";
   if (target.processors < shape.cluster) return "needs two SMs";
 
   constexpr std::int64_t kMost = 1 << 30;

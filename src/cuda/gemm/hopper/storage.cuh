@@ -1,4 +1,4 @@
-// A block's shared memory, and the two rings through which its warps work together.
+// A block's shared memory: its barriers, and the ring in which the scheduler publishes tiles.
 #pragma once
 
 #include <cstring>
@@ -25,21 +25,29 @@ struct Barriers {
   static constexpr unsigned kTiles = 4;
 
   Tile tiles[kTiles];
-  StageBarriers<kTiles> of_tiles;  ///< Only the first block's `free` barriers are in use.
+  StageBarriers<kTiles> of_tiles;  ///< Readers release a tile in the block that published it.
   StageBarriers<kMaxStages> of_stages;
   ptx::Mbarrier wanted;  ///< b's loader is near the end of the latest tile.
 
-  TW_DEVICE void init(const Shape& shape) {
+  /// For one thread of each of four warps, which take every fourth slot.
+  TW_DEVICE void init(const Params& params, int warp) {
     constexpr int kLoaders = 2;
-    of_tiles.init(/*writers=*/1, /*readers=*/((4 * shape.consumers()) + kLoaders) * shape.cluster);
-    of_stages.init(/*writers=*/kLoaders, /*readers=*/shape.consumers() * shape.cluster);
-    wanted.init(1);
+    const int consumers = params.shape.consumers();
+    const int cluster = params.shape.cluster;
+    TW_UNROLL for (int first = 0; first < kMaxStages; first += 4) {
+      of_stages.full[first + warp].init(kLoaders);
+      of_stages.free[first + warp].init(consumers * cluster);
+    }
+    static_assert(kTiles == 4);
+    of_tiles.full[warp].init(1);
+    of_tiles.free[warp].init(((4 * consumers) + kLoaders) * (params.problem.grouped ? cluster : 1));
+    if (warp == 0) wanted.init(1);
     ptx::fence_mbarrier_init();
   }
 
   TW_DEVICE void wait_for_slot(unsigned n) { of_tiles.free[n % kTiles].wait(~(n / kTiles) % 2); }
 
-  /// For one thread of the cluster's first block.
+  /// For one thread. With a `cluster` of two, it tells the second block as well.
   TW_DEVICE void publish(unsigned n, const Tile& tile, int cluster) {
     const unsigned slot = n % kTiles;
     wait_for_slot(n);
@@ -64,8 +72,9 @@ struct Barriers {
   }
 
   /// For each reading warp, once all its lanes are done with the tile.
-  TW_DEVICE void release_tile(unsigned n, bool speaks) {
-    of_tiles.free[n % kTiles].arrive_in_block(0, speaks);
+  TW_DEVICE void release_tile(const Params& params, unsigned n, bool speaks) {
+    const int publisher = params.problem.grouped ? 0 : block_rank(params);
+    of_tiles.free[n % kTiles].arrive_in_block(publisher, speaks);
   }
 };
 static_assert(sizeof(Barriers) <= SharedLayout::kBarrierBytes);
@@ -77,49 +86,10 @@ TW_DEVICE std::byte* shared_memory() {
 
 TW_DEVICE Barriers& barriers() { return *reinterpret_cast<Barriers*>(shared_memory()); }
 
-/// One role's place in the ring of stages, whose number depends on the tile's height.
-class Stages {
- public:
-  explicit TW_DEVICE Stages(const Params& params) : params_(params) {}
-
-  [[nodiscard]] TW_DEVICE std::uint32_t a() const {
-    return ptx::shared_address(shared_memory()) + params_.shared.stage(slot_);
-  }
-  [[nodiscard]] TW_DEVICE std::uint32_t b() const { return a() + params_.shared.a_bytes; }
-  [[nodiscard]] TW_DEVICE int slot() const { return slot_; }
-
-  TW_DEVICE ptx::Mbarrier& full() { return all().full[slot_]; }
-  TW_DEVICE void wait_until_free() { all().free[slot_].wait(parity_ ^ 1); }
-  TW_DEVICE void wait_until_full() { full().wait(parity_); }
-
-  /// Counts one reader for a warpgroup, in every block that loads into the slot.
-  TW_DEVICE void release(int slot, int warp, bool condition = true) {
-    const int cluster = params_.shape.cluster;
-    all().free[slot].arrive_in_block(warp & (cluster - 1),
-                                     condition && lane_index() == 0 && warp < cluster);
-  }
-
-  TW_DEVICE void advance() {
-    if (++slot_ == params_.shared.stages) {
-      slot_ = 0;
-      parity_ ^= 1;
-    }
-  }
-
-  /// For a loader, at its end. A block must outlive every arrival on its barriers.
-  TW_DEVICE void wait_for_readers() {
-    TW_NO_UNROLL for (int i = 0; i < params_.shared.stages; ++i) {
-      wait_until_free();
-      advance();
-    }
-  }
-
- private:
-  static TW_DEVICE StageBarriers<kMaxStages>& all() { return barriers().of_stages; }
-
-  const Params& params_;
-  int slot_ = 0;
-  std::uint32_t parity_ = 0;
-};
+/// Each warp comes here once, after all that it can do without the barriers.
+TW_DEVICE void wait_for_barriers(const Params& params) {
+  __syncwarp();
+  params.shape.cluster == 1 ? ptx::block_sync() : ptx::cluster_sync_after_init();
+}
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -1,11 +1,12 @@
 // Turns a tile's sums into activation(alpha * scales * sum + bias + beta * c), in their registers.
-// plan.cpp says which of the two passes a product needs.
+// plan.cpp says which of the passes a product needs.
 #pragma once
 
 #include "cuda/gemm/activation.cuh"
 #include "cuda/gemm/hopper/seat.cuh"
 #include "cuda/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/load.cuh"
 #include "cuda/tile/element.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
@@ -16,18 +17,31 @@ class Terms {
   TW_DEVICE Terms(const Params& params, Seat<C> seat)
       : problem_(params.problem), params_(params), seat_(seat) {}
 
-  /// Before the main loop, so that c is in L2 by its end.
+  /// Before the main loop, so that the factor's scales and c are in L2 by its end.
   TW_DEVICE void prefetch(const Tile& tile) const {
+    if (params_.has_factor) {
+      const OperandScale& scale = seat_.warp % 2 == 0 ? problem_.a_scale : problem_.b_scale;
+      if (is_left_over(scale)) ptx::prefetch(scale.data + (tile.batch * scale.batch));
+    }
     const Matrix& c = problem_.c;
     if (c.data == nullptr) return;
     const int lane = ptx::fresh_lane_index();
-    TW_NO_UNROLL for (int piece = 0; piece < C.pieces(); ++piece) {
+    TW_NO_UNROLL for (int piece = 0; piece < C.pieces; ++piece) {
       const int row = row_at(tile, piece, (kStripRows * seat_.warp) + (lane / 2));
       const std::int64_t offset =
           c.offset(tile.batch, row, column_at(tile, piece, lane % 2 * kPiece / 2));
       ptx::prefetch(static_cast<const std::byte*>(c.data) +
                     (offset * (c.dtype == DType::kFloat32 ? 4 : 2)));
     }
+  }
+
+  /// alpha and the scales, if the whole product shares them.
+  TW_DEVICE void apply_factor(const Tile& tile, Sums<C>& sums) const {
+    const auto of = [&](const OperandScale& scale) {
+      return ptx::load_or(scale.data + (tile.batch * scale.batch), is_left_over(scale), 1.0F);
+    };
+    const float factor = problem_.alpha * of(problem_.b_scale) * of(problem_.a_scale);
+    sums.for_each([&](float& value, int, int) { value *= factor; });
   }
 
   /// alpha, the scales and the bias, which are the same along a row or a column. They are all
@@ -54,8 +68,8 @@ class Terms {
   /// c and the activation. A loop cannot index registers, so the pieces go round, and each has a
   /// turn at the front.
   TW_DEVICE void apply_by_value(const Tile tile, Sums<C>& sums) const {
-    constexpr int kOthers = (C.pieces() - 1) * kPieceValues;
-    TW_NO_UNROLL for (int piece = 0; piece < C.pieces(); ++piece) {
+    constexpr int kOthers = (C.pieces - 1) * kPieceValues;
+    TW_NO_UNROLL for (int piece = 0; piece < C.pieces; ++piece) {
       Piece front;
       TW_UNROLL for (int i = 0; i < kPieceValues; ++i) front.values[i] = sums.values[i];
       TW_UNROLL for (int i = 0; i < kOthers; ++i) sums.values[i] = sums.values[i + kPieceValues];
@@ -73,7 +87,7 @@ class Terms {
   /// A term of two lines of each piece. Down wgmma's rows, they are the thread's own two. Across
   /// them, the warp's lanes hold the 64 between them.
   struct Lines {
-    float of[C.pieces()][2];
+    float of[C.pieces][2];
   };
 
   // Of the product, for a place in a piece. Places past an edge repeat the last one.
@@ -82,7 +96,7 @@ class Terms {
   }
   [[nodiscard]] TW_DEVICE int column_at(const Tile& tile, int piece, int place) const {
     const int first = first_column(params_, tile) + seat_.column(piece);
-    const int shift = params_.b.line_shift;
+    const int shift = params_.sources[kB].line_shift;
     const int ups = shift * (place / (kPiece / 2)) * ((problem_.columns - kPiece) / 2);
     return min((first >> shift) + place + ups, problem_.columns - 1);
   }
@@ -92,7 +106,7 @@ class Terms {
   [[nodiscard]] TW_DEVICE Lines gather(const Tile& tile, Load load) const {
     const int lane = ptx::fresh_lane_index();
     Lines lines;
-    TW_UNROLL for (int piece = 0; piece < C.pieces(); ++piece) {
+    TW_UNROLL for (int piece = 0; piece < C.pieces; ++piece) {
       TW_UNROLL for (int i = 0; i < 2; ++i) {
         const int place =
             Across ? (32 * i) + lane : (kStripRows * seat_.warp) + fragment_row(lane, i);

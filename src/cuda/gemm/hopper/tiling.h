@@ -40,14 +40,15 @@ struct Tiling {
   /// Tiles go down a band of rows, then across, so that those in flight share their operands in L2.
   /// Every other band runs backwards, and so starts with the columns that are still there.
   [[nodiscard]] TW_HOST_DEVICE Tile tile(int batch, int first_row, int rows, int index) const {
+    const int pitch = height(rows);
     const int band_index = index / band_tiles;
     const int in_band = index % band_tiles;
     const int band_rows = min(band, row_tiles(rows) - (band_index * band));
     const int across = in_band / band_rows;
-    const int row = ((band_index * band) + (in_band % band_rows)) * height(rows);
+    const int row = ((band_index * band) + (in_band % band_rows)) * pitch;
     return {.batch = batch,
             .row = first_row + row,
-            .rows = min(height(rows), rows - row),
+            .rows = min(pitch, rows - row),
             .column = (band_index % 2 == 0 ? across : column_tiles - 1 - across) * columns,
             .blocks = blocks};
   }
@@ -63,11 +64,31 @@ struct DenseOrder {
   /// Of each part but the last, which takes more, as the others still have to hand over their sums.
   int part_blocks = 0;
 
+  /// The first band's whole tiles. Most workers start with one, and the launch waits for that, so
+  /// they are found in a few instructions.
+  struct FirstBand {
+    int items = 0;
+    Divisor band;
+    int rows = 0, height = 0;
+  } first_band;
+
+  [[nodiscard]] TW_HOST_DEVICE bool in_first_band(int item) const {
+    return item < first_band.items;
+  }
+  [[nodiscard]] TW_HOST_DEVICE Tile of_first_band(const Tiling& tiling, int item) const {
+    const int row = item % first_band.band * first_band.height;
+    return {.row = row,
+            .rows = min(first_band.height, first_band.rows - row),
+            .column = item / first_band.band * tiling.columns,
+            .blocks = tiling.blocks};
+  }
+
   [[nodiscard]] TW_HOST_DEVICE int items() const { return whole + (split * parts); }
 
   /// A tile's last part goes to a later worker than its others. Blocks start in order, so whoever
   /// waits, waits for a block that is running.
   [[nodiscard]] TW_HOST_DEVICE Tile at(const Tiling& tiling, int rows, int item) const {
+    if (in_first_band(item)) return of_first_band(tiling, item);
     if (item >= items()) return {};
     const int index = item < whole ? item : whole + ((item - whole) % split);
     Tile tile = tiling.tile(index / product_tiles, 0, rows, index % product_tiles);
