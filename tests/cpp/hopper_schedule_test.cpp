@@ -289,13 +289,17 @@ TEST(HopperSchedule, TheDefaultWorkspaceStaysUnder56MiB) {
 }
 
 TEST(HopperSchedule, DealingHandsOutEveryIndexOnce) {
-  std::vector<int> indices;
-  for (int round = 0; round < 5; ++round) {
-    for (int worker = 0; worker < 7; ++worker) indices.push_back(dealt_index(round, worker, 7));
-  }
   std::vector<int> all(35);
   std::iota(all.begin(), all.end(), 0);
-  EXPECT_TRUE(std::ranges::is_permutation(indices, all));
+  for (const int sorted_groups : {0, 5}) {
+    const TileOrder order{.tiles = 7, .groups = 5, .sorted_groups = sorted_groups};
+    std::vector<int> indices;
+    for (int round = 0; round < 5; ++round) {
+      for (int worker = 0; worker < 7; ++worker) indices.push_back(order.dealt(round, worker, 7));
+    }
+    EXPECT_TRUE(std::ranges::is_permutation(indices, all));
+    EXPECT_EQ(std::ranges::is_sorted(indices), sorted_groups == 0);
+  }
 }
 
 TEST(Divisor, IsExactBesideEveryKindOfMultiple) {

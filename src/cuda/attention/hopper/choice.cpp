@@ -88,7 +88,7 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   const int pack = pack_of(config, problem);
   const double groups = 1.0 * problem.batch * problem.heads / pack;
   const double tiles = groups * std::ceil(queries * pack / config.rows());
-  const double workers = 1.0 * target.processors / config.cluster;
+  const double workers = 1.0 * target.processors * config.residents / config.cluster;
 
   // A tile walks the keys of its last query, and a band's edge crosses it.
   const double span = std::min(1.0 * config.rows() / pack, queries);
@@ -99,20 +99,24 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   const auto time_of = [&](double tile_keys) {
     const double flop = 2.0 * kStripRows * config.strips() * (config.dim + config.value_dim);
     const double walked = std::max(tile_keys, 1.0 * config.keys) + kTileOverheadKeys;
-    return walked * flop * kReferenceProcessors / (kernel.teraflops * 1e6);
+    return walked * flop * kReferenceProcessors * config.residents / (kernel.teraflops * 1e6);
   };
   const double memory = groups * longest * (problem.dim + problem.value_dim) *
                         size_of(problem.k.dtype) / kBytesPerMicrosecond;
 
-  const double rounds = slopes ? tiles / workers : std::ceil(tiles / workers);
+  const bool decodes = queries * pack <= kStripRows;
+  const bool alike = !slopes || decodes;
+  const double rounds = alike ? std::ceil(tiles / workers) : tiles / workers;
   if (config.transport == Transport::kBoxes) {
     const double products = std::max(rounds * time_of(average), time_of(longest));
-    return kLaunchMicroseconds + std::max(products, memory) + (kTieBreak * products);
+    // A last round of few tiles leaves memory idle.
+    const double streamed =
+        alike ? (memory * (rounds - 1) * workers / tiles) + time_of(average) : 0;
+    return kLaunchMicroseconds + std::max({products, memory, streamed}) + (kTieBreak * products);
   }
 
   // Splitting spreads a few tiles evenly, down to the smallest share. In decode a tile's other
   // strips rest, and a paged batch's rows are mostly in a few long prefills, whose tiles are full.
-  const bool decodes = queries * pack <= kStripRows;
   const bool by_rows = decodes || problem.layout == KvLayout::kPaged;
   const double busy_tiles =
       by_rows ? groups * std::max(queries * pack, 1.0 * kStripRows) / config.rows() : tiles;

@@ -22,6 +22,7 @@ struct Config {
   int consumers = 2;    ///< Warpgroups that multiply.
   int stages = 2;       ///< Blocks of K, and of V, in shared memory.
   int cluster = 1;      ///< Thread blocks that share each load of K and V.
+  int residents = 1;    ///< Thread blocks on each SM.
 
   int held_columns = 0;        ///< Of Q, that a consumer keeps in registers.
   int staged_columns = 128;    ///< Of the output, that a warp hands to TMA at a time, or 0.
@@ -51,7 +52,7 @@ struct Config {
 
   /// What the producers leave of the registers that the launch gave to the block.
   [[nodiscard]] constexpr int consumer_registers() const {
-    const int pool = 65536 / threads() / 8 * 8 * (producers() + consumers);
+    const int pool = 65536 / residents / threads() / 8 * 8 * (producers() + consumers);
     const int share = (pool - (producers() * producer_registers)) / consumers / 8 * 8;
     return share < 256 ? share : 256;
   }

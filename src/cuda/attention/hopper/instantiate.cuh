@@ -16,7 +16,8 @@ void add(OperatorList<AttentionProblem>& list, double teraflops) {
   static_assert(C.keys % 32 == 0 && C.keys <= 128, "a thread's part of a mask is one word");
   static_assert(C.cluster == 1 || C.transport == Transport::kBoxes, "only boxes are multicast");
   static_assert(!C.wide() || C.consumers == 2);
-  static_assert(sizeof(Storage<C>) <= 227 * 1024, "more shared memory than an H100 has");
+  static_assert(C.residents * (sizeof(Storage<C>) + 1024) <= 228 * 1024,
+                "more shared memory than an H100 has");
   add_operator(list, {.config = C,
                       .teraflops = teraflops,
                       .shared_bytes = sizeof(Storage<C>),

@@ -72,7 +72,7 @@ struct Instance {
 };
 
 template <class Instance>
-__global__ void __launch_bounds__(Instance::kConfig.threads(), 1)
+__global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig.residents)
     attention_kernel(const __grid_constant__ Params params) {
   constexpr Config C = Instance::kConfig;
   using Element = Instance::Element;

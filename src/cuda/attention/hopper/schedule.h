@@ -100,7 +100,7 @@ struct Schedule {
 
   Schedule(const Config& config, const AttentionProblem& problem, const Target& target)
       : tiling(tiling_of(config, problem)),
-        workers(target.processors / config.cluster),
+        workers(target.processors * config.residents / config.cluster),
         planned(problem.layout != KvLayout::kDense || config.transport != Transport::kBoxes),
         claims(planned),
         partials(room_for_partials(config, problem, tiling, workers)) {

@@ -53,9 +53,11 @@ class Scheduler {
       claims().open();
       __threadfence();  // The merge of shares reads the plan as soon as it starts.
     }
-    ptx::admit_successor();
+    // A successor that came at once would take the SMs' second places, and crowd onto a few.
+    if constexpr (C.residents == 1) ptx::admit_successor();
     if (block_rank<C>() != 0) return;
     planned() ? follow_plan() : follow_order();
+    if constexpr (C.residents > 1) ptx::admit_successor();
     if (params_.claims) claims().leave();
     if (params_.problem.layout != KvLayout::kDense) clear_padding();
   }
@@ -90,7 +92,7 @@ class Scheduler {
   TW_DEVICE int claim(int n) {
     if (n == 0) return worker();
     storage_.ring.wanted.wait((n - 1) % 2);
-    if (!params_.claims) return dealt_index(n, worker(), params_.workers);
+    if (!params_.claims) return params_.order.dealt(n, worker(), params_.workers);
     if (n == 1 && !planned()) claims().join();
     return claims().next();
   }

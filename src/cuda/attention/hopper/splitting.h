@@ -48,6 +48,7 @@ struct Splitting {
   static constexpr int kLeastDecodeBlocks = 2;
   static constexpr int kLeastFineBlocks = 4;
   static constexpr int kLeastPrefillBlocks = 8;
+  static constexpr int kFewRows = 1536;  ///< So few are as cheap to merge as those of decode.
 
   /// Under batch_invariant: the keys in a share, and the most partial rows for one request.
   static constexpr float kInvariantKeys = 512;
@@ -91,13 +92,15 @@ struct Splitting {
   }
 
   [[nodiscard]] TW_HOST_DEVICE int shares(int blocks, bool decodes, int rows) const {
-    const auto at = [&](float density, float rounding, int least_blocks) {
+    const auto at = [&](float density, float rounding, int most) {
       const float wanted = (static_cast<float>(blocks) * density * 1.001F) + rounding;
-      return min(static_cast<int>(min(wanted, float{kMaxLength})), blocks / least_blocks);
+      return min(static_cast<int>(min(wanted, float{kMaxLength})), most);
     };
-    const int wanted = decodes ? max(at(decode_density, 0, kLeastDecodeBlocks),
-                                     at(fine_density, 0.9F, kLeastFineBlocks))
-                               : at(prefill_density, 0.5F, kLeastPrefillBlocks);
+    const int most_of_prefill =
+        rows <= kFewRows ? blocks / kLeastDecodeBlocks : blocks / kLeastPrefillBlocks;
+    const int wanted = decodes ? max(at(decode_density, 0, blocks / kLeastDecodeBlocks),
+                                     at(fine_density, 0.9F, blocks / kLeastFineBlocks))
+                               : at(prefill_density, 0.5F, most_of_prefill);
     const auto room =
         static_cast<int>(quick_quotient(most_rows + 0.5F, static_cast<float>(max(rows, 1))));
     return max(min(wanted, min(room, limit)), 1);

@@ -92,7 +92,8 @@ struct Storage {
   TileRing ring;
   StageBarriers<C.strips()> q_barriers;  ///< A slot for each strip.
   StageBarriers<C.stages> k_barriers, v_barriers;
-  StageBarriers<C.stages> float8_k_barriers, float8_v_barriers;
+  [[no_unique_address]] Optional<C.widens(), StageBarriers<C.stages>> float8_k_barriers,
+      float8_v_barriers;
 
   /// Where the loaders put their blocks.
   TW_DEVICE auto arriving_keys() {

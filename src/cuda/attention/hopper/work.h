@@ -146,14 +146,16 @@ struct TileOrder {
     return {.group = groups - sorted_groups + (late % sorted_groups),
             .tile = tiles - 1 - (late / sorted_groups)};
   }
+
+  /// Sorted tiles are dealt back and forth, which balances them. Others go round, so that a partly
+  /// filled last round falls to the first workers, which also start first.
+  [[nodiscard]] TW_HOST_DEVICE int dealt(int round, int worker, int workers) const {
+    const bool backwards = sorted_groups > 0 && round % 2 == 1;
+    return (round * workers) + (backwards ? workers - 1 - worker : worker);
+  }
 };
 
 /// So many rounds of sorted tiles even out the workers to within a tenth of a long tile.
 inline constexpr int kSortedRounds = 4;
-
-/// Deals indices to workers back and forth, which balances a list that is sorted by length.
-TW_HOST_DEVICE constexpr int dealt_index(int round, int worker, int workers) {
-  return (round * workers) + (round % 2 == 0 ? worker : workers - 1 - worker);
-}
 
 }  // namespace tilewright::cuda::hopper
