@@ -175,6 +175,7 @@ def test_contenders_take_turns_in_windows_of_equal_length():
     timers = [lambda passes, time=time: log.append((time, passes)) or time for time in (10, 50)]
     assert timing.race(timers, calls=2, window_ms=4, rounds=2) == [[10, 10], [50, 50]]
     turns = [[(10, 50), (10, 200)], [(50, 10), (50, 40)]]
+    assert log[:4] == [(10, 1), (10, 400), (50, 1), (50, 80)]
     assert log[4:] == turns[0] + turns[1] + turns[1] + turns[0]
 
 

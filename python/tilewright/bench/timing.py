@@ -1,7 +1,8 @@
 """Side-by-side timing that holds on a card whose clock follows its power draw.
 
-Such a card runs a short burst much faster than sustained work, and starts fast after a rest. So
-each contender runs for a long window, the contenders take turns, and the order flips every round.
+Such a card runs a short burst much faster than sustained work, and starts fast after a rest. Its
+clock then swings, about once a second, for several seconds. So each contender runs for a long
+window, the contenders take turns, and the order flips every round.
 """
 
 import math
@@ -64,8 +65,8 @@ def race(timers: Sequence[Timer], calls: int, window_ms: float, rounds: int) -> 
     def passes_in_window(microseconds: float) -> int:
         return max(round(window_ms * 1e3 / (microseconds * calls)), 1)
 
-    # One untimed window each takes the card out of its idle state, and refines the estimate.
-    passes = [passes_in_window(timer(passes_in_window(timer(1)))) for timer in timers]
+    # Two untimed windows each refine the estimate, and outlast the worst of the clock's swings.
+    passes = [passes_in_window(timer(2 * passes_in_window(timer(1)))) for timer in timers]
     samples: list[list[float]] = [[] for _ in timers]
     order = list(range(len(timers)))
     for _ in range(rounds):
