@@ -1,4 +1,4 @@
-// The Hopper attention kernel. One block stays on each SM for the whole launch, and each of its
+// The Hopper attention kernel. Its blocks stay on their SMs for the whole launch, and each of their
 // warps has one job:
 //
 //     scheduler --tiles--> Q, K and V loaders --shared memory--> consumers --> output
