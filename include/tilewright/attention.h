@@ -19,7 +19,7 @@ struct Window {
 
 /// A logit is `scale * q.k`, then capped, then lowered by ALiBi, then masked.
 struct AttentionOptions {
-  bool causal = false;
+  std::optional<bool> causal;   ///< By default, true for paged attention and false for the others.
   std::optional<double> scale;  ///< By default, 1 / sqrt(D).
   Window window;
   std::optional<double> softcap;           ///< x becomes softcap * tanh(x / softcap).
@@ -66,7 +66,7 @@ struct PagedAttentionArguments {
   Scale k_scale = 1.0F;
   Scale v_scale = 1.0F;
   Scale out_scale = 1.0F;
-  AttentionOptions options{.causal = true};
+  AttentionOptions options;
 };
 
 struct WriteKvCacheArguments {

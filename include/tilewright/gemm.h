@@ -13,6 +13,7 @@ namespace tilewright {
 enum class Activation : std::uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
 /// out = activation(alpha * a b + bias + beta * c). Sums are fp32, or int32 for int8.
+/// Scales by block of K are for fp8 operands, and are fp32, bf16 or e8m0. Other scales are fp32.
 struct GemmArguments {
   TensorView a;                    ///< [M,K] or [L,M,K]
   TensorView b;                    ///< [K,N] or [L,K,N]
@@ -20,7 +21,7 @@ struct GemmArguments {
   std::optional<TensorView> bias;  ///< [N] or [M,1]
   std::optional<TensorView> c;     ///< Broadcasts to out, and may be out. Not read if beta is 0.
   double alpha = 1.0;
-  double beta = 0.0;
+  std::optional<double> beta;  ///< By default, 1 if c is given and 0 if not.
   Activation activation = Activation::kNone;
   Scale a_scale = 1.0F;  ///< One value, [M,1] or [M,ceil(K/128)].
   Scale b_scale = 1.0F;  ///< One value, [1,N] or [ceil(K/128),ceil(N/128)].
@@ -56,9 +57,9 @@ struct MoeArguments {
   TensorView out;                          ///< [T,H]
   std::optional<TensorView> gate_up_bias;  ///< [E,2I]
   std::optional<TensorView> down_bias;     ///< [E,H]
-  /// For fp8 weights: a value for each 128 x 128 block. The inputs of both products are then
-  /// rounded to e4m3, with a scale for every 128 values of a row. Under a bf16 x, gate, up and the
-  /// activation are rounded to bf16 on the way, as in an unfused layer.
+  /// For fp8 weights: an fp32, bf16 or e8m0 value for each 128 x 128 block. The inputs of both
+  /// products are then rounded to e4m3, with a scale for every 128 values of a row. Under a bf16 x,
+  /// gate, up and the activation are rounded to bf16 on the way, as in an unfused layer.
   std::optional<TensorView> gate_up_scale, down_scale;
   MoeOptions options;
 };

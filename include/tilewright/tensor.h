@@ -23,6 +23,7 @@ enum class DType : std::uint8_t {
   kBFloat16,
   kFloat32,
   kFloat64,
+  kFloat8E8M0,  ///< 2^(byte - 127), or NaN for 255. Only block scales have this type.
 };
 
 /// Bytes in one element.
@@ -75,7 +76,8 @@ struct TensorView {
   [[nodiscard]] TILEWRIGHT_API TensorView transposed(int first, int second) const;
 };
 
-/// Stored value x scale = true value. A tensor of scales is fp32.
+/// Stored value x scale = true value. A tensor of scales is fp32; a product's block scales may
+/// also be bf16 or e8m0.
 using Scale = std::variant<float, TensorView>;
 
 }  // namespace tilewright

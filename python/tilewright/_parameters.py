@@ -17,7 +17,7 @@ _INTEGER = (int, Integral, torch.SymInt)
 _NUMBER = (float, *_INTEGER, Real, torch.SymFloat)
 _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.float8_e4m3fn, torch.float8_e5m2),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu),
     *(torch.bool, torch.int8, torch.int32, torch.int64),
 )
 

@@ -16,7 +16,7 @@ def gemm(
     bias: Tensor | None = None,
     c: Tensor | None = None,
     alpha: float = 1.0,
-    beta: float = 0.0,
+    beta: float | None = None,
     activation: str | None = None,
     a_scale: Scale | None = None,
     b_scale: Scale | None = None,
@@ -30,10 +30,12 @@ def gemm(
         a: [M, K] or [L, M, K].
         b: [K, N] or [L, K, N]. For a linear layer, pass `weight.T`: nothing is copied.
         bias: [N] or [M, 1].
-        c: Broadcasts to the output, and may be `out`. It is not read if `beta` is 0.
+        c: Broadcasts to the output, and may be `out`.
+        beta: By default 1, if `c` is given. With 0, `c` is not read.
         activation: "relu", "gelu", "gelu_tanh" or "silu".
         a_scale: Stored value x scale = true value. One value, [M, 1] or [M, ceil(K / 128)].
         b_scale: One value, [1, N] or [ceil(K / 128), ceil(N / 128)].
+            Scales by block may be fp32, bf16 or e8m0, and the others are fp32.
         out_dtype: By default a's type, but bfloat16 for fp8 and int32 for int8.
         out: Receives the output, in place of a new tensor.
         backend: Restricts the choice of kernel to one back end or one operator, by name.
@@ -41,6 +43,8 @@ def gemm(
     Returns:
         The output, [M, N] or [L, M, N].
     """
+    if beta is None:
+        beta = 0.0 if c is None else 1.0
     inputs = (a, b, bias, c, alpha, beta, activation, a_scale, b_scale, out_dtype)
     return multiply(GEMM, inputs, out, backend)
 
@@ -102,7 +106,8 @@ def moe(
         expert_ids: [T, top_k], int32 or int64. An id outside [0, E) adds nothing.
         expert_weights: [T, top_k], of any float type.
         gate_up_bias, down_bias: [E, 2I] and [E, H].
-        gate_up_scale, down_scale: For fp8 weights, a value for each 128 x 128 block.
+        gate_up_scale, down_scale: For fp8 weights, an fp32, bf16 or e8m0 value for each
+            128 x 128 block.
         interleaved: The rows of `w_gate_up` go gate, up, gate, up.
         silu_alpha: SiLU becomes x * sigmoid(silu_alpha * x).
         backend: Restricts the choice of kernel for the two products.

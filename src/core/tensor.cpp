@@ -29,6 +29,8 @@ std::string_view name_of(DType dtype) {
       return "float32";
     case DType::kFloat64:
       return "float64";
+    case DType::kFloat8E8M0:
+      return "float8_e8m0fnu";
   }
   return "unknown";
 }

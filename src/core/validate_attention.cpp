@@ -170,7 +170,7 @@ void add_mask(AttentionProblem& problem, const Argument& mask) {
   if (one_column && problem.kv_rows > 1) problem.mask.column = 0;
 }
 
-Band band_of(const AttentionOptions& options) {
+Band band_of(const AttentionOptions& options, KvLayout layout) {
   const auto [left, right] = options.window;
   if (left < -1 || right < -1) {
     reject("window is (", left, ", ", right,
@@ -179,11 +179,12 @@ Band band_of(const AttentionOptions& options) {
   const auto side = [](std::int64_t keys) {
     return keys == -1 || keys > Band::kOpen ? Band::kOpen : static_cast<int>(keys);
   };
-  return {.left = side(left), .right = options.causal ? 0 : side(right)};
+  const bool causal = options.causal.value_or(layout == KvLayout::kPaged);
+  return {.left = side(left), .right = causal ? 0 : side(right)};
 }
 
 void add_options(AttentionProblem& problem, const Call& call, const AttentionOptions& options) {
-  problem.band = band_of(options);
+  problem.band = band_of(options, problem.layout);
   problem.batch_invariant = options.batch_invariant;
 
   problem.scale = options.scale ? *options.scale : 1 / std::sqrt(problem.dim);

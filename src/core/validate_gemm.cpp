@@ -92,12 +92,10 @@ void add_c(GemmProblem& problem, const Argument& c, const Argument& out) {
   if (problem.beta != 0) problem.c = matrix;
 }
 
-void require_exact_arithmetic(const GemmArguments& arguments) {
+void require_exact_arithmetic(const GemmArguments& arguments, double beta) {
   constexpr const char* kReason = " for an int32 output: ask for a float out_dtype";
   if (arguments.alpha != 1) reject("alpha is ", arguments.alpha, ", but must be 1", kReason);
-  if (arguments.beta != 0 && arguments.beta != 1) {
-    reject("beta is ", arguments.beta, ", but must be 0 or 1", kReason);
-  }
+  if (beta != 0 && beta != 1) reject("beta is ", beta, ", but must be 0 or 1", kReason);
   if (arguments.activation != Activation::kNone && arguments.activation != Activation::kRelu) {
     reject("activation is \"", name_of(arguments.activation), "\", but must be none or \"relu\"",
            kReason);
@@ -150,13 +148,14 @@ GemmProblem validate(const GemmArguments& arguments, Purpose purpose) {
   }
 
   problem.activation = known_activation(arguments.activation);
-  if (out.dtype() == kInt32) require_exact_arithmetic(arguments);
-  problem.beta = finite_float("beta", arguments.beta);
+  const double beta = arguments.beta.value_or(arguments.c ? 1 : 0);
+  if (out.dtype() == kInt32) require_exact_arithmetic(arguments, beta);
+  problem.beta = finite_float("beta", beta);
   if (arguments.bias) add_bias(problem, call.input("bias", *arguments.bias));
   if (arguments.c) {
     add_c(problem, Argument("c", *arguments.c, a), out);
-  } else if (arguments.beta != 0) {
-    reject("beta is ", arguments.beta, ", but must be 0 unless c is given");
+  } else if (beta != 0) {
+    reject("beta is ", beta, ", but must be 0 unless c is given");
   }
   add_scales(problem, call, arguments.a_scale, arguments.b_scale, arguments.alpha);
   stack_batch(problem);

@@ -18,7 +18,7 @@ struct KnownType {
   DType dtype;
 };
 
-constexpr std::array<KnownType, 10> kKnownTypes{{
+constexpr std::array<KnownType, 11> kKnownTypes{{
     {.code = kDLBfloat, .dtype = DType::kBFloat16},
     {.code = kDLFloat, .dtype = DType::kFloat16},
     {.code = kDLFloat, .dtype = DType::kFloat32},
@@ -29,6 +29,7 @@ constexpr std::array<KnownType, 10> kKnownTypes{{
     {.code = kDLBool, .dtype = DType::kBool},
     {.code = kDLInt, .dtype = DType::kInt8},
     {.code = kDLFloat, .dtype = DType::kFloat64},
+    {.code = kDLFloat8_e8m0fnu, .dtype = DType::kFloat8E8M0},
 }};
 
 /// torch.<path>, where the path may have dots.

@@ -152,6 +152,27 @@ TEST_F(Validation, WindowsBecomeBands) {
   EXPECT_EQ(validate(dense).band.right, 0);
 }
 
+TEST_F(Validation, OnlyAPagedCallIsCausalUnlessItSaysOtherwise) {
+  dense.options = packed.options = paged.options = {.scale = 1.0};
+  EXPECT_EQ(validate(dense).band.right, Band::kOpen);
+  EXPECT_EQ(validate(packed).band.right, Band::kOpen);
+  EXPECT_EQ(validate(paged).band.right, 0);
+  paged.options = {.causal = false};
+  EXPECT_EQ(validate(paged).band.right, Band::kOpen);
+}
+
+TEST_F(Validation, AGivenCIsAddedUnlessBetaSaysOtherwise) {
+  GemmArguments product{.a = t.of(kFloat32, {1, 1}, {2}),
+                        .b = t.of(kFloat32, {1, 1}, {3}),
+                        .out = floats({1, 1}),
+                        .c = t.of(kFloat32, {1, 1}, {10})};
+  gemm(product);
+  EXPECT_EQ(values_of(product.out), Values{16});
+  product.beta = 0;
+  gemm(product);
+  EXPECT_EQ(values_of(product.out), Values{6});
+}
+
 TEST_F(Validation, ValuesMayBeTheLeadingColumnsOfKeys) {
   write.v = narrowed(write.k, 2, 0, 4);
   write.v_cache = narrowed(write.k_cache, 3, 0, 4);

@@ -56,7 +56,7 @@ class GemmArguments(_ProductArguments):
 
     c: Tensor | None = None
     alpha: float = 1.0
-    beta: float = 0.0
+    beta: float | None = None
     activation: str | None = None
 
 
