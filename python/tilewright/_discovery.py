@@ -64,6 +64,8 @@ class Inquiry:
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
+        if given.get("beta", 0) is None:
+            given["beta"] = 0.0 if given["c"] is None else 1.0
         inputs = tuple(given.get(name) for name in self._call.parameters)
         out, self._backend = given.get("out"), given["backend"]
         self._call.check(inputs, out, self._backend, (*REAL_DEVICES, "meta"))
