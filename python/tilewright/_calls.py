@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tilewright._autocast import Policy, follow, lower, promote
 from tilewright._native import library
 from tilewright._outputs import new_lse, new_output, new_product, new_scale
 from tilewright._parameters import REAL_DEVICES, Kind, check
@@ -22,6 +23,7 @@ class Call:
     parameters: dict[str, Kind]
     """The inputs, in the order in which src/python/reader.cpp reads them."""
     new_outputs: Callable[[Inputs], Outputs]
+    autocast: Policy
     direct: Callable[[Inputs, Tensor | None, bool, str | None], Any]
     """The whole call, given `out`, `return_lse` and `backend`. If torch's dispatcher is needed, or
     an argument is of a wrong kind, it does nothing and returns NotImplemented."""
@@ -49,11 +51,15 @@ _SHAPING = ("q", "v", "v_cache")
 
 
 def _describe(
-    name: str, tensors: str, new_outputs: Callable[[Inputs], Outputs], **others: Kind
+    name: str,
+    tensors: str,
+    new_outputs: Callable[[Inputs], Outputs],
+    autocast: Policy,
+    **others: Kind,
 ) -> Call:
     functions = library.operations()[name]
     parameters = dict.fromkeys(tensors.split(), Kind.TENSOR) | others
-    return Call(name, parameters, new_outputs, **functions)
+    return Call(name, parameters, new_outputs, autocast, **functions)
 
 
 def _attention_outputs(inputs: Inputs) -> Outputs:
@@ -75,15 +81,20 @@ _OPTIONS = {
 }
 
 ATTENTION = _describe(
-    "attention", "q k v", _attention_outputs, mask=Kind.OPTIONAL_TENSOR, **_OPTIONS
+    "attention", "q k v", _attention_outputs, lower(0, 1, 2), mask=Kind.OPTIONAL_TENSOR, **_OPTIONS
 )
 VARLEN_ATTENTION = _describe(
-    "varlen_attention", "q k v cu_seqlens_q cu_seqlens_k", _attention_outputs, **_OPTIONS
+    "varlen_attention",
+    "q k v cu_seqlens_q cu_seqlens_k",
+    _attention_outputs,
+    lower(0, 1, 2),
+    **_OPTIONS,
 )
 PAGED_ATTENTION = _describe(
     "paged_attention",
     "q k_cache v_cache cu_seqlens_q kv_lens block_table",
     _attention_outputs,
+    follow(0, cache=1),
     q_scale=Kind.SCALE,
     k_scale=Kind.SCALE,
     v_scale=Kind.SCALE,
@@ -94,13 +105,16 @@ WRITE_KV_CACHE = _describe(
     "write_kv_cache",
     "k v",
     lambda _: (None, None),
+    promote(0, 1),
     k_cache=Kind.WRITTEN_TENSOR,
     v_cache=Kind.WRITTEN_TENSOR,
     slots=Kind.TENSOR,
     k_scale=Kind.SCALE,
     v_scale=Kind.SCALE,
 )
-MERGE_ATTENTION = _describe("merge_attention", "out_a lse_a out_b lse_b", _merge_outputs)
+MERGE_ATTENTION = _describe(
+    "merge_attention", "out_a lse_a out_b lse_b", _merge_outputs, promote(0, 2)
+)
 
 
 def _gemm_outputs(inputs: Inputs) -> Outputs:
@@ -126,6 +140,7 @@ GEMM = _describe(
     "gemm",
     "a b",
     _gemm_outputs,
+    lower(0, 1),
     bias=Kind.OPTIONAL_TENSOR,
     c=Kind.OPTIONAL_TENSOR,
     alpha=Kind.REQUIRED_NUMBER,
@@ -134,12 +149,18 @@ GEMM = _describe(
     **_PRODUCT,
 )
 GROUPED_GEMM = _describe(
-    "grouped_gemm", "a b offsets", _grouped_gemm_outputs, bias=Kind.OPTIONAL_TENSOR, **_PRODUCT
+    "grouped_gemm",
+    "a b offsets",
+    _grouped_gemm_outputs,
+    lower(0, 1),
+    bias=Kind.OPTIONAL_TENSOR,
+    **_PRODUCT,
 )
 MOE = _describe(
     "moe",
     "x w_gate_up w_down expert_ids expert_weights",
     _moe_outputs,
+    lower(0, 1, 2),
     gate_up_bias=Kind.OPTIONAL_TENSOR,
     down_bias=Kind.OPTIONAL_TENSOR,
     gate_up_scale=Kind.OPTIONAL_TENSOR,
@@ -151,4 +172,6 @@ MOE = _describe(
     up_offset=Kind.REQUIRED_NUMBER,
     out_dtype=Kind.OPTIONAL_DTYPE,
 )
-QUANTIZE = _describe("quantize", "x", _quantize_outputs, block=Kind.BLOCK, dtype=Kind.DTYPE)
+QUANTIZE = _describe(
+    "quantize", "x", _quantize_outputs, lower(), block=Kind.BLOCK, dtype=Kind.DTYPE
+)

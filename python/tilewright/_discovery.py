@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright import _attention, _calls, _layouts, _products
+from tilewright import _attention, _autocast, _calls, _layouts, _products
 from tilewright._calls import Call, Inputs
 from tilewright._parameters import REAL_DEVICES, Kind, check
 
@@ -70,6 +70,8 @@ class Inquiry:
         out, self._backend = given.get("out"), given["backend"]
         self._call.check(inputs, out, self._backend, (*REAL_DEVICES, "meta"))
         check("return_lse", Kind.FLAG, given.get("return_lse", True))
+        if out is None:
+            inputs = _autocast.cast(self._call.autocast, inputs, torch.empty_like)
 
         new_out, second = self._call.new_outputs(_without_memory(inputs))
         outputs = (

@@ -22,7 +22,12 @@ class Layout(NamedTuple):
 
 
 def has_memory(tensor: Tensor) -> bool:
-    return not tensor.is_meta and not is_fake(tensor)
+    return not tensor.is_meta and not is_fake(tensor) and not torch._is_functional_tensor(tensor)
+
+
+def _example(size: Any) -> int:
+    """A symbol counts as its value in the traced call. `int` would tie the graph to that value."""
+    return int(size.node.hint if isinstance(size, torch.SymInt) and size.node.has_hint() else size)
 
 
 def describe(values: Iterable[Any]) -> list[Any]:
@@ -39,9 +44,9 @@ def describe(values: Iterable[Any]) -> list[Any]:
         else:
             storage = tensor.untyped_storage()._cdata
             start = starts.setdefault(storage, (len(starts) + 1) * _SPACING)
-            address = start + int(tensor.storage_offset()) * tensor.element_size()
+            address = start + _example(tensor.storage_offset()) * tensor.element_size()
         gpu = (tensor.device.index or 0) if tensor.is_cuda else -1
-        shape, strides = tuple(map(int, tensor.shape)), tuple(map(int, tensor.stride()))
+        shape, strides = (tuple(map(_example, x)) for x in (tensor.shape, tensor.stride()))
         return Layout(address, tensor.dtype, gpu, shape, strides)
 
     return [layout(value) if isinstance(value, Tensor) else value for value in values]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 REAL_DEVICES = ("cpu", "cuda")
 
@@ -85,6 +86,22 @@ def _check_tensor(name: str, kind: Kind, tensor: Tensor, devices: tuple[str, ...
     _check_dtype(f"{name} has dtype", tensor.dtype)
     if kind is Kind.WRITTEN_TENSOR and not is_dynamo_compiling() and tensor.is_neg():
         raise ValueError(f"{name} is a lazily negated view, but must be plain memory") from None
+
+
+def check_storage(name: str, value: Any) -> None:
+    """Raises for a tensor whose storage has been freed or shrunk under it."""
+    if (
+        is_dynamo_compiling()
+        or torch._C._get_tracing_state()
+        or type(value) not in (Tensor, Parameter)
+    ):
+        return
+    if not torch._C._has_storage(value) or torch._is_functional_tensor(value) or not value.numel():
+        return
+    last = sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
+    reach = (value.storage_offset() + last + 1) * value.element_size()
+    if reach > (held := value.untyped_storage().nbytes()):
+        raise ValueError(f"{name} spans {reach} bytes of its storage, which has only {held}")
 
 
 def _check_dtype(subject: str, dtype: torch.dtype) -> None:

@@ -5,14 +5,17 @@ The operators that return tensors are functional: under them, `out` receives a c
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
+from torch.compiler import is_dynamo_compiling
 
-from tilewright import _calls, _outputs
+from tilewright import _autocast, _calls, _gradients, _layouts, _outputs
 from tilewright._calls import Call, Inputs
-from tilewright._parameters import Kind, check
+from tilewright._parameters import Kind, check, check_storage
 
 _LIBRARY = torch.library.Library("tilewright", "DEF")
 _OPS = torch.ops.tilewright
@@ -22,35 +25,61 @@ def attend(
     call: Call, inputs: Inputs, out: Tensor | None, return_lse: bool, backend: str | None
 ) -> Any:
     check("return_lse", Kind.FLAG, return_lse)
-    call.check(inputs, out, backend)
+    _check(call, inputs, out, backend)
     q, v = inputs[0], inputs[2]
     if out is not None:
         _check_out(out, (*q.shape[:-1], v.shape[-1]), "q", q)
     dtype = None if out is None else out.dtype
     operator = getattr(_OPS, call.name)
-    result, lse = operator(*_to_schema(call, inputs), backend, dtype, bool(return_lse))
+    with _autocast_unless(out):
+        result, lse = operator(*_to_schema(call, inputs), backend, dtype, bool(return_lse))
     if out is not None:
         result = out.copy_(result)
     return (result, lse) if return_lse else result
 
 
 def write_kv_cache(inputs: Inputs, backend: str | None) -> None:
-    _calls.WRITE_KV_CACHE.check(inputs, None, backend)
-    values = _to_schema(_calls.WRITE_KV_CACHE, inputs)
-    # A cache is storage, and takes no part in a graph of gradients.
-    _OPS.write_kv_cache(*[x.detach() if isinstance(x, Tensor) else x for x in values], backend)
+    _check(_calls.WRITE_KV_CACHE, inputs, None, backend)
+    values = (*_to_schema(_calls.WRITE_KV_CACHE, inputs), backend)
+    if is_dynamo_compiling() or not _is_functionalizing():
+        _OPS.write_kv_cache(*values)
+        return
+    # torch.func.functionalize takes no operator of ours that writes, so it gets one that copies.
+    _check_caches(inputs)
+    operator = _OPS.write_kv_cache.default
+    names = (argument.name for argument in operator._schema.arguments)
+    _, *copies = auto_functionalized(operator, **dict(zip(names, values, strict=True)))
+    for cache, copy in zip(inputs[2:4], copies, strict=True):
+        cache.copy_(copy)
+
+
+def _is_functionalizing() -> bool:
+    transforms = torch._C._functorch.get_interpreter_stack() or ()
+    return {each.key() for each in transforms} == {torch._C._functorch.TransformType.Functionalize}
+
+
+def _check_caches(inputs: Inputs) -> None:
+    """A functional graph writes a copy of each cache, so the kernel would never see an overlap."""
+    if not torch._C._is_alias_of(inputs[2], inputs[3]):  # type: ignore[attr-defined]
+        return
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols  # It loads SymPy.
+
+    if not free_unbacked_symbols([x for x in inputs if isinstance(x, Tensor)]):
+        layouts = tuple(_layouts.describe(inputs))
+        _calls.WRITE_KV_CACHE.list_operators(layouts, None, None, None, "cpu")
 
 
 def multiply(call: Call, inputs: Inputs, out: Tensor | None, backend: str | None) -> Tensor:
     """The last input of each product is its output's type."""
-    call.check(inputs, out, backend)
+    _check(call, inputs, out, backend)
     if out is not None:
         if inputs[-1] not in (None, out.dtype):
             raise ValueError(
                 f"out_dtype is {inputs[-1]}, but must be left out or be {out.dtype}, as out is"
             )
         inputs = (*inputs[:-1], out.dtype)
-    result: Tensor = getattr(_OPS, call.name)(*_to_schema(call, inputs), backend)
+    with _autocast_unless(out):
+        result: Tensor = getattr(_OPS, call.name)(*_to_schema(call, inputs), backend)
     if out is None:
         return result
     # Grouped rows may carry a leading 1, whatever `a` does.
@@ -61,9 +90,22 @@ def multiply(call: Call, inputs: Inputs, out: Tensor | None, backend: str | None
 
 
 def make_pair(call: Call, inputs: Inputs, backend: str | None) -> tuple[Tensor, Tensor]:
-    call.check(inputs, None, backend)
+    _check(call, inputs, None, backend)
     first, second = getattr(_OPS, call.name)(*_to_schema(call, inputs), backend)
     return first, second
+
+
+def _check(call: Call, inputs: Inputs, out: Tensor | None, backend: str | None) -> None:
+    call.check(inputs, out, backend)
+    for name, value in zip((*call.parameters, "out"), (*inputs, out), strict=True):
+        check_storage(name, value)
+
+
+def _autocast_unless(out: Tensor | None) -> AbstractContextManager[Any]:
+    """As in torch, autocast leaves alone a call that is given its output."""
+    if out is not None and torch.is_autocast_enabled(out.device.type):
+        return torch.autocast(out.device.type, enabled=False)
+    return nullcontext()
 
 
 def _check_out(out: Tensor, shape: tuple[int, ...], name: str, first: Tensor) -> None:
@@ -106,21 +148,20 @@ def _declare(call: Call) -> str:
     return f"{', '.join(inputs)}, str? backend"
 
 
-def _refuse_gradients(call: Call) -> None:
-    """A compiler traces backward along with forward, so the refusal waits inside an operator."""
+def _define_call(
+    call: Call, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
+) -> None:
+    _define(call.name, schema, real, fake)
+    operator = getattr(_OPS, call.name).default
+    _LIBRARY.impl(call.name, _gradients.refusal(operator), "Autograd", with_keyset=True)
 
-    def remember(ctx: Any, inputs: Inputs, output: Any) -> None:
-        ctx.layouts = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
+    def autocast(*values: Any) -> Any:
+        values = _autocast.cast(call.autocast, values)
+        with torch._C._DisableAutocast():
+            return operator(*values)
 
-    def backward(ctx: Any, gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(
-            _OPS.no_backward(gradient, call.name, *layout) if layout and needed else None
-            for layout, needed in zip(ctx.layouts, ctx.needs_input_grad, strict=True)
-        )
-
-    torch.library.register_autograd(
-        f"tilewright::{call.name}", backward, setup_context=remember, lib=_LIBRARY
-    )
+    for key in ("AutocastCPU", "AutocastCUDA"):
+        _LIBRARY.impl(call.name, autocast, key)
 
 
 def _define_attention(call: Call) -> None:
@@ -136,8 +177,7 @@ def _define_attention(call: Call) -> None:
         return out, lse
 
     schema = f"({_declare(call)}, ScalarType? out_dtype, bool return_lse) -> (Tensor, Tensor)"
-    _define(call.name, schema, real, fake)
-    _refuse_gradients(call)
+    _define_call(call, schema, real, fake)
 
 
 def _define_write_kv_cache(call: Call) -> None:
@@ -146,7 +186,10 @@ def _define_write_kv_cache(call: Call) -> None:
         call.run(_from_schema(call, inputs), None, None, backend)
         torch.autograd.graph.increment_version(inputs[2:4])
 
-    _define(call.name, f"({_declare(call)}) -> ()", real, lambda *_: None)
+    def fake(*values: Any) -> None:
+        _check_caches(_from_schema(call, values))
+
+    _define_call(call, f"({_declare(call)}) -> ()", real, fake)
 
 
 def _define_function(call: Call, outputs: int) -> None:
@@ -163,21 +206,13 @@ def _define_function(call: Call, outputs: int) -> None:
         return made if outputs == 2 else made[0]
 
     results = "(Tensor, Tensor)" if outputs == 2 else "Tensor"
-    _define(call.name, f"({_declare(call)}) -> {results}", real, fake)
-    _refuse_gradients(call)
-
-
-def _no_backward(gradient: Tensor, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError(
-        f"tilewright.{name} is forward only, and has no backward pass. "
-        "Detach its result, or train with another kernel."
-    )
+    _define_call(call, f"({_declare(call)}) -> {results}", real, fake)
 
 
 _define(
     "no_backward",
     "(Tensor gradient, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _no_backward,
+    _gradients.no_backward,
     lambda gradient, name, shape, dtype: gradient.new_empty(shape, dtype=dtype),
 )
 _define_attention(_calls.ATTENTION)

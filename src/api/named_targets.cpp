@@ -22,21 +22,27 @@ constexpr int kKibibyte = 1024;
 // Each architecture's best-known card.
 constexpr Target kA100{.sm = 80, .processors = 108, .shared_memory = 163 * kKibibyte};
 constexpr Target kA40{.sm = 86, .processors = 84, .shared_memory = 99 * kKibibyte};
+constexpr Target kOrin{.sm = 87, .processors = 16, .shared_memory = 163 * kKibibyte};
 constexpr Target kL40{.sm = 89, .processors = 142, .shared_memory = 99 * kKibibyte};
 constexpr Target kH100{.sm = 90, .processors = 132, .shared_memory = 227 * kKibibyte};
 constexpr Target kB200{.sm = 100, .processors = 148, .shared_memory = 227 * kKibibyte};
+constexpr Target kB300{.sm = 103, .processors = 148, .shared_memory = 227 * kKibibyte};
+constexpr Target kThor{.sm = 110, .processors = 20, .shared_memory = 227 * kKibibyte};
 constexpr Target kRtx5090{.sm = 120, .processors = 170, .shared_memory = 99 * kKibibyte};
+constexpr Target kGb10{.sm = 121, .processors = 48, .shared_memory = 99 * kKibibyte};
 
-constexpr std::array<NamedTarget, 9> kGpus{{
-    {.name = "80", .target = kA100},
-    {.name = "86", .target = kA40},
-    {.name = "89", .target = kL40},
-    {.name = "90", .target = kH100},
-    {.name = "90a", .target = kH100},
-    {.name = "100", .target = kB200},
-    {.name = "100a", .target = kB200},
-    {.name = "100f", .target = kB200},
-    {.name = "120", .target = kRtx5090},
+constexpr std::array<NamedTarget, 21> kGpus{{
+    {.name = "80", .target = kA100},      {.name = "86", .target = kA40},
+    {.name = "87", .target = kOrin},      {.name = "89", .target = kL40},
+    {.name = "90", .target = kH100},      {.name = "90a", .target = kH100},
+    {.name = "100", .target = kB200},     {.name = "100a", .target = kB200},
+    {.name = "100f", .target = kB200},    {.name = "103", .target = kB300},
+    {.name = "103a", .target = kB300},    {.name = "103f", .target = kB300},
+    {.name = "110", .target = kThor},     {.name = "110a", .target = kThor},
+    {.name = "110f", .target = kThor},    {.name = "120", .target = kRtx5090},
+    {.name = "120a", .target = kRtx5090}, {.name = "120f", .target = kRtx5090},
+    {.name = "121", .target = kGb10},     {.name = "121a", .target = kGb10},
+    {.name = "121f", .target = kGb10},
 }};
 
 /// A fake tensor may claim a GPU that this process does not have.

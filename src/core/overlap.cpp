@@ -39,15 +39,15 @@ class StepSum {
     const std::int64_t rest = reach - (step * most);
     for (std::int64_t times = std::min(most, target / step); times >= 0; --times) {
       const std::int64_t remainder = target - (times * step);
-      if (remainder > rest || --budget_ < 0) return false;
-      if (search(index + 1, remainder, rest)) return true;
+      if (remainder > rest) return false;
+      if (--budget_ < 0 || search(index + 1, remainder, rest)) return true;
     }
     return false;
   }
 
   std::array<Term, (2 * TensorView::kMaxRank) + 1> terms_{};
   int count_ = 0;
-  int budget_ = 4096;
+  int budget_ = 1 << 24;
   std::int64_t reach_ = 0;
 };
 

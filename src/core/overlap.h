@@ -2,7 +2,7 @@
 // interleave, such as the K and V halves of one pool, are common and share nothing.
 //
 // The exact question is NP-hard, so the search is bounded. Views made by slicing and transposing
-// take a few steps; a layout that outlasts the bound counts as not overlapping.
+// end far sooner; a layout that outlasts the bound counts as overlapping, and so is refused.
 #pragma once
 
 #include "tilewright/tensor.h"

@@ -92,10 +92,16 @@ Object make_outputs(const Reader& /*reader*/, WriteKvCacheArguments& /*arguments
 
 template <class Arguments, Operation<Arguments> kOperation>
 Object direct(PyObject* inputs, PyObject* out, PyObject* return_lse, PyObject* backend) try {
-  if (torch::is_recording()) return share(Py_NotImplemented);
+  if (torch::is_watching()) return share(Py_NotImplemented);
   Reader reader(inputs, torch::is_grad_enabled() ? Tensors::kPlainWithoutGrad : Tensors::kPlain);
   Arguments arguments;
   reader.read(arguments);
+  // Operands must agree with the first. So if autocast would leave that alone, either it would cast
+  // none of them or the call fails.
+  const auto lowered = out == Py_None ? torch::autocast_type(reader.device()) : std::nullopt;
+  if (lowered && reader.dtype() != lowered && size_of(reader.dtype()) > 1) {
+    return share(Py_NotImplemented);
+  }
   Object result = make_outputs(reader, arguments, out, read_flag(return_lse, "return_lse"));
   execute(kOperation, arguments, reader.device(), backend);
   if constexpr (std::is_same_v<Arguments, WriteKvCacheArguments>) {
@@ -105,6 +111,9 @@ Object direct(PyObject* inputs, PyObject* out, PyObject* return_lse, PyObject* b
   }
   return result;
 } catch (const Unreadable&) {
+  return share(Py_NotImplemented);
+} catch (...) {
+  if (!torch::forgive_failure()) throw;
   return share(Py_NotImplemented);
 }
 

@@ -160,7 +160,7 @@ void Reader::read(GemmArguments& arguments) {
   arguments.bias = optional_tensor("bias");
   arguments.c = optional_tensor("c");
   arguments.alpha = number("alpha");
-  arguments.beta = number("beta");
+  arguments.beta = read_number(next(), "beta");
   arguments.activation = read_activation(next());
   arguments.a_scale = scale("a_scale");
   arguments.b_scale = scale("b_scale");
@@ -232,7 +232,10 @@ TensorView Reader::output(PyObject* object) const {
 
 TensorView Reader::tensor(std::string_view name) {
   const TensorView view = view_of(next(), name);
-  if (position_ == 1) device_ = view.device;
+  if (position_ == 1) {
+    device_ = view.device;
+    dtype_ = view.dtype;
+  }
   return view;
 }
 

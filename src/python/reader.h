@@ -59,8 +59,9 @@ class Reader {
   /// The type that the inputs ask for, once they have been read.
   [[nodiscard]] std::optional<DType> out_dtype() const { return out_dtype_; }
 
-  /// That of the first input, once it has been read.
+  /// Those of the first input, once it has been read.
   [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] DType dtype() const { return dtype_; }
 
  private:
   PyObject* next() { return input(position_++); }
@@ -74,6 +75,7 @@ class Reader {
   Tensors accepted_;
   int position_ = 0;
   Device device_;
+  DType dtype_{};
   std::optional<DType> out_dtype_;
 };
 

@@ -1,5 +1,6 @@
 #include "python/torch.h"
 
+#include <dlfcn.h>
 #include <dlpack/dlpack.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include <span>
 #include <string>
 
+#include "core/overlap.h"
 #include "tilewright/error.h"
 
 namespace tilewright::python::torch {
@@ -59,21 +61,101 @@ const DLPackExchangeAPI* find_exchange() {
   return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }
 
+PyTypeObject* as_type(const Object& type) { return reinterpret_cast<PyTypeObject*>(type.get()); }
+
+// Each call asks torch a dozen questions, and the interpreter's way to the C function behind each
+// costs as much as the answer. So the three classes below look that function up once.
+
+/// A built-in function that takes no arguments.
+class Query {
+ public:
+  explicit Query(Object function) : function_(std::move(function)) {
+    if (function_ && PyCFunction_Check(function_.get()) &&
+        PyCFunction_GetFlags(function_.get()) == METH_NOARGS) {
+      entry_ = PyCFunction_GetFunction(function_.get());
+      self_ = PyCFunction_GetSelf(function_.get());
+    }
+  }
+
+  explicit operator bool() const { return function_ != nullptr; }
+  Object operator()() const { return entry_ ? own(entry_(self_, nullptr)) : call(function_); }
+
+ private:
+  Object function_;
+  PyCFunction entry_ = nullptr;
+  PyObject* self_ = nullptr;
+};
+
+/// A property of tensors.
+class Property {
+ public:
+  explicit Property(std::string_view name)
+      : entry_(static_cast<PyGetSetDef*>(
+            PyType_GetSlot(as_type(find("_C.TensorBase")), Py_tp_getset))) {
+    while (entry_->name != nullptr && entry_->name != name) ++entry_;
+    if (entry_->name == nullptr) throw std::runtime_error("tensors lack " + std::string(name));
+  }
+
+  Object operator()(PyObject* tensor) const { return own(entry_->get(tensor, entry_->closure)); }
+
+ private:
+  const PyGetSetDef* entry_;
+};
+
+/// A method of tensors that takes no arguments.
+class Method {
+ public:
+  explicit Method(std::string_view name)
+      : entry_(static_cast<PyMethodDef*>(
+            PyType_GetSlot(as_type(find("_C.TensorBase")), Py_tp_methods))) {
+    while (entry_->ml_name != nullptr && entry_->ml_name != name) ++entry_;
+    if (entry_->ml_flags != METH_NOARGS)
+      throw std::runtime_error("tensors lack " + std::string(name));
+  }
+
+  Object operator()(PyObject* tensor) const { return own(entry_->ml_meth(tensor, nullptr)); }
+
+ private:
+  const PyMethodDef* entry_;
+};
+
+/// A function of torch's stable C API that gives a number about a tensor.
+using TensorNumber = std::int32_t (*)(void** tensor, std::int64_t* number);
+
+TensorNumber find_stable(const char* name) {
+  void* function = dlsym(dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD), name);
+  if (function == nullptr) throw std::runtime_error(std::string("this torch lacks ") + name);
+  return reinterpret_cast<TensorNumber>(function);
+}
+
 struct Handles {
   const DLPackExchangeAPI* exchange = find_exchange();
   Object tensor = find("Tensor");
   Object parameter = find("nn.Parameter");
-  Object is_neg = find("Tensor.is_neg");
-  Object requires_grad = own(PyUnicode_InternFromString("requires_grad"));
+  Method is_neg{"is_neg"};
+  Property requires_grad{"requires_grad"};
+  Property implementation{"_cdata"};
+  TensorNumber storage_bytes = find_stable("aoti_torch_get_storage_size");
+  TensorNumber storage_offset = find_stable("aoti_torch_get_storage_offset");
   Object new_empty_strided = find("Tensor.new_empty_strided");
-  Object is_grad_enabled = find("is_grad_enabled");
-  Object get_num_threads = find("get_num_threads");
+  Query is_grad_enabled{find("is_grad_enabled")};
+  Query get_num_threads{find("get_num_threads")};
   Object out_of_memory_error = find("OutOfMemoryError");
-  Object is_tracing = find_optional("_C._is_tracing");  ///< torch is retiring torch.jit.
-  Object dispatch_modes = find("_C._len_torch_dispatch_stack");
+  Query is_tracing{find_optional("_C._is_tracing")};  ///< torch is retiring torch.jit.
+  Query dispatch_modes{find("_C._len_torch_dispatch_stack")};
+  Query has_function_mode{find("_C._is_torch_function_mode_enabled")};
+  Query function_modes{find("_C._len_torch_function_stack")};
+  Object function_mode_at = find("_C._get_function_stack_at");
+  Object device_mode = import_from("torch.utils._device", "DeviceContext");
+  Object forward_ad = find("autograd.forward_ad.__dict__");
+  Object dual_level = own(PyUnicode_InternFromString("_current_level"));
+  Query is_any_autocast_enabled{find("_C._is_any_autocast_enabled")};
+  Query is_transforming{find("_C._are_functorch_transforms_active")};
+  Object is_autocast_enabled = find("is_autocast_enabled");
+  Object get_autocast_dtype = find("get_autocast_dtype");
   Object increment_version = find("_C._increment_version");
   Object count_gpus = find("cuda.device_count");
-  Object current_gpu = find_optional("_C._cuda_getDevice");
+  Query current_gpu{find_optional("_C._cuda_getDevice")};
   Object empty_on_current_gpu = find_optional("_C._dynamo.guards._empty_strided_cuda");
   std::array<Object, kKnownTypes.size()> dtypes;  ///< By DType.
 
@@ -89,7 +171,6 @@ const Handles* handles = nullptr;
 
 bool is_true(const Object& flag) { return flag.get() == Py_True; }
 int to_int(const Object& number) { return static_cast<int>(PyLong_AsLong(number.get())); }
-PyTypeObject* as_type(const Object& type) { return reinterpret_cast<PyTypeObject*>(type.get()); }
 
 Object to_tuple(const std::array<std::int64_t, TensorView::kMaxRank>& values, int rank) {
   return tuple_of(std::span(values).first(rank),
@@ -100,6 +181,35 @@ std::byte* address_of(const DLTensor& tensor) {
   return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
+/// Not once the storage has been freed or shrunk, nor in torch.func.functionalize's wrappers.
+bool is_in_storage(PyObject* tensor, const TensorView& view) {
+  if (is_empty(view)) return true;
+  void* implementation = PyLong_AsVoidPtr(handles->implementation(tensor).get());
+  std::int64_t bytes = 0;
+  std::int64_t first = 0;
+  if (handles->storage_bytes(&implementation, &bytes) != 0 ||
+      handles->storage_offset(&implementation, &first) != 0) {
+    return false;
+  }
+  std::int64_t last = first;
+  for (int axis = 0; axis < view.rank; ++axis) last += (view.shape[axis] - 1) * view.strides[axis];
+  const int size = size_of(view.dtype);
+  return (last + 1) * size <= bytes && reinterpret_cast<std::intptr_t>(view.data) != first * size;
+}
+
+/// torch.set_default_device installs a mode too, which changes only calls that have no tensor.
+bool has_function_mode() {
+  if (!is_true(handles->has_function_mode())) return false;
+  return to_int(handles->function_modes()) != 1 ||
+         Py_TYPE(call(handles->function_mode_at, build("i", 0).get()).get()) !=
+             as_type(handles->device_mode);
+}
+
+bool is_in_dual_level() {
+  PyObject* level = PyDict_GetItemWithError(handles->forward_ad.get(), handles->dual_level.get());
+  return level == nullptr || PyLong_AsLong(level) >= 0;
+}
+
 /// Compiled graphs allocate with a function that skips torch's argument parser and dispatcher. It
 /// knows only the current GPU.
 bool can_allocate_quickly(Device device) {
@@ -108,31 +218,46 @@ bool can_allocate_quickly(Device device) {
   // There is a tensor on a GPU, so torch has CUDA and has counted its devices for good.
   static int gpus = 0;
   if (gpus == 0) gpus = to_int(call(handles->count_gpus));
-  return gpus == 1 || to_int(call(handles->current_gpu)) == device.index;
+  return gpus == 1 || to_int(handles->current_gpu()) == device.index;
 }
 
 }  // namespace
 
 void connect() { handles = new Handles(); }
 
-bool is_recording() {
-  return to_int(call(handles->dispatch_modes)) != 0 ||
-         (handles->is_tracing && is_true(call(handles->is_tracing)));
+bool is_watching() {
+  return to_int(handles->dispatch_modes()) != 0 || has_function_mode() || is_in_dual_level() ||
+         (handles->is_tracing && is_true(handles->is_tracing()));
 }
 
-bool is_grad_enabled() { return is_true(call(handles->is_grad_enabled)); }
+bool is_grad_enabled() { return is_true(handles->is_grad_enabled()); }
+
+std::optional<DType> autocast_type(Device device) {
+  if (!is_true(handles->is_any_autocast_enabled())) return std::nullopt;
+  const Object kind = text(device.kind == Device::Kind::kCuda ? "cuda" : "cpu");
+  if (!is_true(call(handles->is_autocast_enabled, kind.get()))) return std::nullopt;
+  return dtype_of(call(handles->get_autocast_dtype, kind.get()).get());
+}
+
+bool forgive_failure() {
+  PyObject *type = nullptr, *error = nullptr, *traceback = nullptr;
+  PyErr_Fetch(&type, &error, &traceback);
+  const bool forgiven =
+      is_true(handles->is_any_autocast_enabled()) || is_true(handles->is_transforming());
+  PyErr_Restore(type, error, traceback);
+  if (forgiven) PyErr_Clear();
+  return forgiven;
+}
 
 bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, as_type(handles->tensor)); }
 
 bool is_plain_tensor(PyObject* object) {
   const PyTypeObject* type = Py_TYPE(object);
   return (type == as_type(handles->tensor) || type == as_type(handles->parameter)) &&
-         !is_true(call(handles->is_neg, object));
+         !is_true(handles->is_neg(object));
 }
 
-bool requires_grad(PyObject* tensor) {
-  return is_true(own(PyObject_GetAttr(tensor, handles->requires_grad.get())));
-}
+bool requires_grad(PyObject* tensor) { return is_true(handles->requires_grad(tensor)); }
 
 std::optional<TensorView> view_of(PyObject* tensor, std::string_view name) {
   DLTensor found;
@@ -156,6 +281,7 @@ std::optional<TensorView> view_of(PyObject* tensor, std::string_view name) {
                   .rank = found.ndim};
   std::copy_n(found.shape, found.ndim, view.shape.begin());
   std::copy_n(found.strides, found.ndim, view.strides.begin());
+  if (!is_in_storage(tensor, view)) return std::nullopt;
   return view;
 }
 
@@ -191,7 +317,7 @@ void* current_stream(Device gpu) {
   return stream;
 }
 
-int cpu_threads() { return to_int(call(handles->get_num_threads)); }
+int cpu_threads() { return to_int(handles->get_num_threads()); }
 
 PyObject* out_of_memory_error() { return handles->out_of_memory_error.get(); }
 

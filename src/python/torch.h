@@ -1,5 +1,6 @@
 // All that the binding needs from torch. Tensors, streams and workspace come through DLPack's C
-// exchange API, and the rest through Python objects, so nothing here depends on torch's ABI.
+// exchange API, storage sizes through torch's stable C API, and the rest through Python objects, so
+// one build serves every version of torch.
 #pragma once
 
 #include <cstddef>
@@ -18,16 +19,24 @@ namespace tilewright::python::torch {
 /// Finds torch's functions. The module calls this when it is imported.
 void connect();
 
-/// Whether a tracer or a dispatch mode wants to see each operator.
-bool is_recording();
+/// Whether a tracer, a mode or forward-mode AD wants to see each operator.
+bool is_watching();
 bool is_grad_enabled();
+
+/// The type that operands on this device are cast to, if autocast is on there.
+std::optional<DType> autocast_type(Device device);
+
+/// Whether the dispatcher may succeed where a direct call has failed: autocast casts operands, and
+/// a torch.func transform hides new tensors' memory. If so, any Python exception is cleared.
+bool forgive_failure();
 
 bool is_tensor(PyObject* object);
 /// Whether this is a Tensor or a Parameter, not a subclass, and its memory holds its values.
 bool is_plain_tensor(PyObject* object);
 bool requires_grad(PyObject* tensor);
 
-/// Nothing, if the tensor has a layout, a device or a type that no call takes.
+/// Nothing, if the tensor has a layout, a device or a type that no call takes, or if its storage
+/// does not hold all of its elements.
 std::optional<TensorView> view_of(PyObject* tensor, std::string_view name);
 
 /// Nothing, unless the object is a torch.dtype that some call takes.

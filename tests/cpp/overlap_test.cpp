@@ -50,6 +50,18 @@ TEST(Overlap, AgreesWithEnumeration) {
   }
 }
 
+TEST(Overlap, FindsTheOneRowThatTwoSlicesShare) {
+  std::array<char, 1024> start{};  // Only addresses are compared.
+  const auto every = [&](std::int64_t step, int first) {
+    return TensorView{
+        .data = &start.at(first), .dtype = kInt8, .rank = 1, .shape = {10'000}, .strides = {step}};
+  };
+  // 10,009 i = 10,007 j + 1 at i = 5,004 and j = 5,005; with 3 in place of 1, i is 5,005.
+  EXPECT_TRUE(overlap(every(10'009, 0), every(10'007, 1)));
+  EXPECT_TRUE(overlap(every(10'007, 3), every(10'009, 0)));
+  EXPECT_FALSE(overlap(every(2, 0), every(4, 1)));
+}
+
 TEST(Overlap, SeparatesTheHalvesOfALargePool) {
   std::array<char, 1024> start{};  // Only addresses are compared.
   const TensorView pool = TensorView::contiguous(start.data(), kBFloat16, {1 << 20, 16, 8, 256});

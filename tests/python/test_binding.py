@@ -94,11 +94,15 @@ def test_a_wrong_value_is_named(attend, name, value):
         attend(**{name: value})
 
 
-def test_a_tensor_without_memory_is_refused(attend, q):
-    freed = q.clone()
-    freed.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match=r"^v\b"):
-        attend(v=freed)
+@pytest.mark.parametrize("name", ["q", "v", "out"])
+@pytest.mark.parametrize("skipped", [0, 1])
+@pytest.mark.parametrize("kept", [lambda _: 0, lambda size: size - 1], ids=["freed", "shrunk"])
+def test_a_tensor_that_reaches_past_its_storage_is_refused(attend, q, name, skipped, kept):
+    view = torch.zeros(2 + skipped, *q.shape[1:])[skipped:]
+    storage = view.untyped_storage()
+    storage.resize_(kept(storage.nbytes()))
+    with pytest.raises(ValueError, match=rf"^{name} spans \d+ bytes of its storage"):
+        attend(**{name: view})
 
 
 def test_numbers_of_any_type_are_accepted(attend):

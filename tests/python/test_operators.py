@@ -245,6 +245,21 @@ def test_wrong_arguments_find_nothing_and_are_explained(change, reason):
     assert good.out.isnan().all()
 
 
+@pytest.mark.parametrize("target", ["87", "103", "110", "120a", "121"])
+def test_later_and_embedded_gpus_are_targets(target):
+    assert target in ops.TARGETS
+    assert ops.explain(arguments_of(build(tw.gemm)), target)
+
+
+def test_a_given_c_is_added():
+    a, c = torch.ones(2, 2), torch.full((2, 2), 10.0)
+    args = ops.GemmArguments(a, a, torch.empty(2, 2), FP32, c=c)
+    assert (ops.get_operators(args)[0].run(args) == 12).all()
+    assert (tw.gemm(a, a, c=c) == 12).all()
+    assert (tw.gemm(a, a, c=c.requires_grad_()) == 12).all()
+    assert (tw.gemm(a, a, c=c, beta=0) == 2).all()
+
+
 def test_int8_sums_in_int32():
     a, out = torch.full((4, 4), 100, dtype=INT8), torch.empty(4, 4, dtype=INT32)
     args = ops.GemmArguments(a, a, out, INT32)
@@ -252,8 +267,11 @@ def test_int8_sums_in_int32():
     assert (out == 40000).all()
 
 
-def test_nothing_is_explained_where_nothing_was_turned_down():
-    assert ops.explain(arguments_of(build(tw.gemm))) == []
+def test_only_what_was_turned_down_is_explained():
+    args = arguments_of(build(tw.gemm))
+    lines = ops.explain(args)
+    assert all("lacks the instruction set" in line for line in lines)
+    assert not {line.split()[0] for line in lines} & {each.name for each in ops.get_operators(args)}
 
 
 def test_a_filter_keeps_the_order():

@@ -6,7 +6,9 @@ import sys
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tilewright as tw
@@ -139,10 +141,92 @@ def test_one_inductor_graph_serves_every_length(function, where):
 
 
 @each_function
-def test_fx_tracing_records_the_call(function):
-    graph = make_fx(function)(*arguments(function, 7))
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+@pytest.mark.parametrize("mode", ["real", "symbolic"])
+def test_fx_tracing_records_the_call(function, mode, pre_dispatch):
+    graph = make_fx(function, tracing_mode=mode, pre_dispatch=pre_dispatch)(*arguments(function, 7))
     assert "torch.ops.tilewright" in graph.code
     assert_same_as_eager(function, graph, 7)
+
+
+@each_function
+def test_a_function_mode_sees_the_call(function):
+    seen = []
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **(kwargs or {}))
+
+    def watched(*inputs):
+        with torch.device("cpu"), Watcher():
+            return function(*inputs)
+
+    assert_same_as_eager(function, watched, 7)
+    assert sum(name.startswith("tilewright.") for name in seen) == 1
+
+
+@each_function
+def test_functionalize_gives_the_same_and_leaves_no_writes(function):
+    functional = torch.func.functionalize(function)
+    assert_same_as_eager(function, functional, 7)
+    graph = make_fx(functional)(*arguments(function, 7))
+    assert all("write_kv_cache" not in str(node.target) for node in graph.graph.nodes)
+    assert_same_as_eager(function, graph, 7)
+
+
+@pytest.mark.parametrize("transform", ["functionalize", "grad", "vmap"])
+def test_a_transform_may_call_us_on_tensors_that_it_does_not_follow(transform):
+    inputs = arguments(linear, 7)
+    total = linear(*inputs)[0].float().sum()
+    scaled = getattr(torch.func, transform)(lambda x: (x * linear(*inputs)[0].float().sum()).sum())
+    assert scaled(torch.ones(1)) == total
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("function", [dense, varlen, paged, merge, linear, grouped, experts])
+def test_vmap_gives_each_result(function):
+    first, *rest = arguments(function, 7)
+    got = torch.vmap(lambda x: function(x, *rest))(torch.stack([first, -first]))
+    for index, x in enumerate((first, -first)):
+        torch.testing.assert_close([each[index] for each in got], list(function(x, *rest)))
+
+
+def through_duals(function, x):
+    with forward_ad.dual_level():
+        function(forward_ad.make_dual(x, x))
+
+
+def jvp(function, x):
+    return torch.func.jvp(function, (x,), (x,))
+
+
+DERIVATIVES = {
+    "duals": through_duals,
+    "duals under no_grad": torch.no_grad()(through_duals),
+    "jvp": jvp,
+    "jvp of vmap": lambda function, x: jvp(torch.vmap(function), x[None]),
+    "jvp of functionalize": lambda function, x: jvp(torch.func.functionalize(function), x),
+    "linearize": torch.func.linearize,
+    "grad": lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
+    "jacrev": lambda function, x: torch.func.jacrev(function)(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore::DeprecationWarning")
+@each_function
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+def test_every_way_to_a_derivative_raises(function, derivative):
+    first, *rest = arguments(function, 7)
+    # Under a transform, torch itself may refuse the write before we see it.
+    writes = function in (write, into_out, accumulate) and " of " in derivative
+    with pytest.raises(RuntimeError, match=None if writes else "forward only"):
+        DERIVATIVES[derivative](lambda x: function(x, *map(torch.clone, rest))[0], first)
+
+
+def test_a_dual_level_leaves_other_tensors_alone():
+    with forward_ad.dual_level():
+        assert_same_as_eager(linear, linear, 7)
 
 
 def test_export_records_the_call():
@@ -173,8 +257,14 @@ def test_fake_tensors_get_the_real_shapes_and_strides(function):
 
 
 @each_function
-def test_eager_calls_avoid_the_dispatcher(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+@pytest.mark.parametrize(
+    "setting",
+    [torch.enable_grad, lambda: torch.device("cpu"), lambda: torch.autocast("cpu")],
+    ids=["plain", "default device", "autocast"],
+)
+def test_eager_calls_avoid_the_dispatcher(function, setting):
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with setting(), torch.profiler.profile(activities=activities) as profile:
         function(*arguments(function, 7))
     names = {event.name.split("::")[0] for event in profile.events()}
     assert "aten" in names
@@ -196,6 +286,139 @@ def test_forward_works_and_backward_raises(function, compiled):
 
 def test_keys_that_require_gradients_can_be_cached():
     assert_same_as_eager(write, lambda k, *rest: write(k.requires_grad_(), *rest), 7)
+
+
+def exported(function):
+    class Model(torch.nn.Module):
+        def forward(self, *inputs):
+            return function(*inputs)
+
+    return lambda *x: torch.export.export(Model(), x).run_decompositions().module()(*x)
+
+
+ROUTES = {
+    "eager": lambda function: function,
+    "compiled": lambda function: torch.compile(function, fullgraph=True, backend="aot_eager"),
+    "dynamic": lambda function: torch.compile(function, dynamic=True, backend="aot_eager"),
+    "exported": exported,
+    "functionalized": torch.func.functionalize,
+}
+# Each gives k, v and their caches, from two rows of four values and a pool of such rows.
+OVERLAPPING = {
+    "one tensor": lambda k, v, pool: (k, v, pool, pool),
+    "a view": lambda k, v, pool: (k, v, pool, pool[:]),
+    "other values in K's columns": lambda k, v, pool: (k, v[..., :2], pool, pool[..., :2]),
+}
+APART = {
+    "halves": lambda k, v, pool: (k[..., :2], v[..., 2:], pool[..., :2], pool[..., 2:]),
+    "interleaved": lambda k, v, pool: (k[..., ::2], v[..., 1::2], pool[..., ::2], pool[..., 1::2]),
+    "pages": lambda k, v, pool: (k, v, pool[:1], pool[1:]),
+    "V is K's first columns": lambda k, v, pool: (k, k[..., :2], pool, pool[..., :2]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("layout", OVERLAPPING | APART)
+def test_caches_may_share_a_pool_but_no_element(route, layout):
+    views = (OVERLAPPING | APART)[layout]
+    k, v = torch.arange(1.0, 9).view(2, 1, 4), -torch.arange(1.0, 9).view(2, 1, 4)
+    pool, wanted = torch.zeros(2, 2, 1, 4), torch.zeros(2, 2, 1, 4)
+
+    def store(k, v, pool, slots):
+        tw.write_kv_cache(*views(k, v, pool), slots)
+        return pool + 0
+
+    torch.compiler.reset()
+    if layout in OVERLAPPING:
+        with pytest.raises((ValueError, RuntimeError), match="k_cache overlaps v_cache"):
+            ROUTES[route](store)(k, v, pool, torch.arange(2))
+    else:
+        ROUTES[route](store)(k, v, pool, torch.arange(2))
+        keys, values, k_cache, v_cache = views(k, v, wanted)
+        k_cache[0], v_cache[0] = keys, values
+    assert torch.equal(pool, wanted)
+
+
+@each_function
+@pytest.mark.parametrize("recorded", [False, True])
+def test_no_tensor_may_reach_past_its_storage(function, recorded):
+    for index in range(len(arguments(function, 7))):
+        inputs = arguments(function, 7)
+        graph = make_fx(function)(*inputs) if recorded else function
+        inputs[index] = torch.stack([inputs[index]] * 2)[1]
+        inputs[index].untyped_storage().resize_(inputs[index].nbytes)
+        if recorded and function in (into_out, accumulate) and index == len(inputs) - 1:
+            continue  # The graph fills `out` with torch's own copy.
+        with pytest.raises((ValueError, RuntimeError), match=r"storage|in memory"):
+            graph(*inputs)
+
+
+@each_function
+def test_e8m0_is_only_for_block_scales(function):
+    for index in range(len(arguments(function, 7))):
+        inputs = arguments(function, 7)
+        inputs[index] = torch.ones(inputs[index].shape).to(torch.float8_e8m0fnu)
+        with pytest.raises(ValueError, match="has dtype float8_e8m0fnu, but must be"):
+            function(*inputs)
+
+
+def test_fake_block_scales_may_be_e8m0():
+    with FakeTensorMode():
+        a = torch.empty(128, 256, dtype=torch.float8_e4m3fn)
+        scale = torch.empty(128, 2, dtype=torch.float8_e8m0fnu)
+        assert tw.gemm(a, a.T, a_scale=scale).dtype == torch.bfloat16
+
+
+# The arguments that a model under autocast may hold in fp32, where the other operands are bf16.
+OPERANDS = {dense: 3, varlen: 3, paged: 1, linear: 2, grouped: 2, experts: 3}
+
+
+@each_device
+@pytest.mark.parametrize("route", ["eager", "compiled"])
+@pytest.mark.parametrize("function", OPERANDS)
+def test_autocast_lowers_the_operands(function, route, where):
+    count = OPERANDS[function]
+    torch.compiler.reset()
+    for wide in ({0}, {count - 1}, range(count)):
+        inputs = arguments(function, 7, where)
+        mixed = [x.float() if index in wide else x for index, x in enumerate(inputs)]
+        with torch.autocast(where, torch.bfloat16):
+            got = ROUTES[route](function)(*mixed)
+        torch.testing.assert_close(got, function(*inputs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("function", "index"), [(write, 0), (write, 1), (merge, 0), (merge, 2)])
+def test_autocast_promotes_what_is_only_moved_or_added(function, index):
+    inputs = arguments(function, 7)
+    inputs[index] = inputs[index].float()
+    with torch.autocast("cpu"):
+        got = function(*inputs)
+    for each, wanted in zip(got, function(*arguments(function, 7)), strict=True):
+        assert torch.equal(each.to(wanted.dtype), wanted)
+
+
+def test_autocast_leaves_caches_fp8_and_given_outputs_alone():
+    q, cache, *rest = arguments(paged, 7)
+    x = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+    calls = [
+        lambda: paged(q.float(), cache.float(), *rest),
+        lambda: tw.gemm(x, x, out=torch.empty(4, 4)),
+        lambda: tw.gemm(x, torch.nn.Parameter(x), out=torch.empty(4, 4)),
+        lambda: tw.gemm(*[x.to(torch.float8_e4m3fn)] * 2),
+        lambda: round_to_fp8(x),
+    ]
+    for call in calls:
+        with torch.autocast("cpu", torch.float16):
+            got = call()
+        torch.testing.assert_close(got, call(), rtol=0, atol=0)
+
+
+def test_discovery_follows_autocast():
+    x, weight, _ = arguments(linear, 7)
+    with torch.autocast("cpu"):
+        found = tw.supported_operators(tw.gemm, x, weight.float().T)
+    assert found == tw.supported_operators(tw.gemm, x, weight.T)
 
 
 @pytest.mark.slow
