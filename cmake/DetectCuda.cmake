@@ -2,7 +2,7 @@
 # CMAKE_CUDA_COMPILER.
 set(TILEWRIGHT_WITH_CUDA "" CACHE STRING
   "1 requires CUDA, 0 leaves it out, and an empty value uses nvcc if there is one")
-set(oldest_cuda 12.8)
+set(oldest_cuda 12.9)
 set(with_cuda OFF)
 
 if(NOT TILEWRIGHT_WITH_CUDA MATCHES "^(|0|1|ON|OFF)$")

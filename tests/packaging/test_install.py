@@ -169,7 +169,8 @@ def test_asking_for_cuda_without_nvcc_fails(tmp_path):
 def test_an_old_nvcc_is_named(tmp_path):
     nvcc = tmp_path / "bin" / "nvcc"
     nvcc.parent.mkdir()
-    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.8, V11.8.89'\n")
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 12.8, V12.8.93'\n")
     nvcc.chmod(0o755)
     message = refused_configuration(tmp_path / "build", CUDA_HOME=str(tmp_path), CUDACXX="")
-    assert f"{nvcc} is from CUDA 11.8, which is too old" in message
+    assert f"{nvcc} is from CUDA 12.8, which is too old" in message
+    assert "CUDA 12.9 or later" in message
