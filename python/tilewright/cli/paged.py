@@ -8,7 +8,11 @@ import math
 import secrets
 import sys
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tilewright.testing import Problem
 
 _LONGEST = 1 << 29
 _MOST_REQUESTS = 65_536
@@ -42,15 +46,20 @@ _LENGTHS: Parser = (
 _FLAGS: list[tuple[str, Parser, str, str]] = [
     ("prec", _PRECISION, "fp16", "fp16, bf16, or fp8 (an e4m3 cache under bf16 queries)"),
     ("b", _whole(1, _MOST_REQUESTS), "3", "requests"),
-    ("h", _whole(1, 65_536), "8", "query heads"),
+    ("h", _whole(1, 65_536), "8", "query heads; with no value, this help"),
     ("h_k", _KV_HEADS, "-1", "KV heads; -1 means as many as -h"),
     ("d", _whole(1, 512), "128", "head dim"),
-    ("nb", _whole(1, _LONGEST), "1024", "pages in the pool"),
+    (
+        "nb",
+        _whole(1, _LONGEST),
+        "1024",
+        "pages in the pool; if too few, they are drawn with repeats",
+    ),
     ("bs", _whole(1, _LONGEST), "128", "page size"),
     ("query_lens", _LENGTHS, "1, 5, 129", "queries in each request; the last value repeats"),
     ("kv_lens", _LENGTHS, "1328, 18, 463", "keys in each request; the last value repeats"),
     ("s", _whole(0, _LONGEST), "1024", "the query length where -query_lens is empty or -1"),
-    ("s_k", _whole(0, _LONGEST), "2048", "the key length where -kv_lens is empty or -1"),
+    ("s_k", _whole(0, _LONGEST), "1024", "the key length where -kv_lens is empty or -1"),
     ("scale_s", _NUMBER, "0", "softmax scale; 0 means d^-0.5"),
     ("scale", _SCALE, "1", "scale of q"),
     ("scale_k", _SCALE, "1", "scale of k"),
@@ -58,7 +67,7 @@ _FLAGS: list[tuple[str, Parser, str, str]] = [
     ("scale_out", _SCALE, "1", "scale of the output"),
     ("iperm", _SWITCH, "0", "1 stores the inputs head-major"),
     ("operm", _SWITCH, "0", "1 stores the output head-major"),
-    ("causal", _SWITCH, "0", "1 applies the causal mask"),
+    ("causal", _SWITCH, "1", "0 removes the causal mask"),
     ("v", _SWITCH, "1", "0 skips the verification"),
     ("seed", _whole(0, 2**63 - 1), "11939", "0 draws one at random"),
     ("warmup", _whole(0, 10**6), "5", "untimed calls"),
@@ -82,8 +91,17 @@ def _reader(name: str, parser: Parser) -> Callable[[str], Any]:
     return read
 
 
+class _HeadsOrHelp(argparse.Action):
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, heads: Any, _: Any = None
+    ) -> None:
+        if heads is None:
+            parser.print_help()
+            parser.exit()
+        args.h = heads
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    # -h counts heads here, which leaves only --help for help.
     flags = parser.add_argument_group("flags, written -name=value", conflict_handler="resolve")
     for name, value_parser, default, meaning in _FLAGS:
         flags.add_argument(
@@ -91,9 +109,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             type=_reader(name, value_parser),
             default=default,
             metavar="X",
+            action=_HeadsOrHelp if name == "h" else "store",
+            nargs="?" if name == "h" else None,
             help=f"{meaning} (default: {default})",
         )
-    parser.usage = "%(prog)s [--help] [-name=value ...]"
+    parser.usage = "%(prog)s [-h] [-name=value ...]"
 
 
 def _fit(name: str, values: list[int], count: int, fallback: int) -> list[int]:
@@ -108,6 +128,17 @@ def _brief(lengths: list[int]) -> str:
     return ", ".join(map(str, lengths[:12])) + (", ..." if len(lengths) > 12 else "")
 
 
+def _with_repeated_pages(problem: "Problem", kv_lens: list[int], seed: int) -> "Problem":
+    """Gives the requests these lengths, over pages drawn independently from a full pool."""
+    import torch
+
+    pages, page_size = problem.k.shape[:2]
+    shape = (len(kv_lens), math.ceil(max(kv_lens) / page_size))
+    table = torch.randint(pages, shape, generator=torch.Generator().manual_seed(seed))
+    starts = problem.indices[0]
+    return replace(problem, indices=(starts, starts.new_tensor(kv_lens), table.to(starts)))
+
+
 def run(args: argparse.Namespace) -> int:
     q_lens = _fit("query_lens", args.query_lens, args.b, args.s)
     kv_lens = _fit("kv_lens", args.kv_lens, args.b, args.s_k)
@@ -116,8 +147,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"-h={args.h} must be a multiple of -h_k={kv_heads}")
     if not any(q_lens):
         raise ValueError("-query_lens (or -s) leaves no query to attend with")
-    if (pages := sum(math.ceil(length / args.bs) for length in kv_lens)) > args.nb:
-        raise ValueError(f"-nb={args.nb} is too few: -kv_lens needs {pages} pages of -bs={args.bs}")
+    pages = sum(math.ceil(length / args.bs) for length in kv_lens)
+    repeats = pages > args.nb
 
     import torch
 
@@ -163,7 +194,7 @@ def run(args: argparse.Namespace) -> int:
     softmax_scale = args.scale_s or args.d**-0.5
     problem = paged_problem(
         q_lens,
-        kv_lens,
+        [args.nb * args.bs] + [0] * (args.b - 1) if repeats else kv_lens,  # To fill the pool.
         spec,
         page_size=args.bs,
         pages=args.nb,
@@ -175,6 +206,8 @@ def run(args: argparse.Namespace) -> int:
         v_scale=args.scale_v,
         out_scale=args.scale_out,
     )
+    if repeats:
+        problem = _with_repeated_pages(problem, kv_lens, seed)
     out = poisoned(problem.out_shape, dtype, device, layouts[args.operm])
     orders = ("token-major", "head-major")
     print(
@@ -183,7 +216,7 @@ def run(args: argparse.Namespace) -> int:
         f"problem   prec={args.prec} b={args.b} h={args.h} h_k={kv_heads} d={args.d}"
         f" causal={args.causal} seed={seed}",
         f"lengths   query_lens=[{_brief(q_lens)}] kv_lens=[{_brief(kv_lens)}]",
-        f"memory    nb={args.nb} bs={args.bs} ({pages} pages in use),"
+        f"memory    nb={args.nb} bs={args.bs} ({pages} pages in use{', with repeats' * repeats}),"
         f" {orders[args.iperm]} inputs, {orders[args.operm]} output",
         f"scales    scale_s={softmax_scale:g} scale={args.scale:g} scale_k={args.scale_k:g}"
         f" scale_v={args.scale_v:g} scale_out={args.scale_out:g}",
