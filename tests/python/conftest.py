@@ -2,8 +2,8 @@
 
 import os
 import sys
-import threading
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 # Threads that spin make each small operation take milliseconds when the cores are shared.
@@ -13,7 +13,9 @@ import pytest
 import torch
 from harness import LEDGER, device_error
 
-# Seconds after which a GPU test counts as hung. Raise it under compute-sanitizer.
+from tilewright.stress.watchdog import watchdog
+
+# Seconds in one call after which a GPU test counts as hung. Raise it under compute-sanitizer.
 PATIENCE = float(os.environ.get("TILEWRIGHT_TEST_PATIENCE", "45"))
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 CASUALTIES = "casualties.txt"
@@ -49,16 +51,14 @@ def ledger(request, tmp_path_factory):
             print(f"\n{LEDGER.suspect} hung in {request.node.nodeid}", file=sys.stderr, flush=True)
         os._exit(1)
 
-    watchdog = threading.Timer(PATIENCE, give_up)
-    if request.node.get_closest_marker("gpu"):
-        watchdog.start()
-    yield
-    error = device_error()
+    on_gpu = request.node.get_closest_marker("gpu")
+    with watchdog(PATIENCE, give_up) if on_gpu else nullcontext():
+        yield
+        error = device_error()
     if error and LEDGER.suspect:
         LEDGER.retire(f"crashed ({error}) in {request.node.nodeid}")
     if not error and torch.cuda.memory_reserved() > 1 << 32:
         torch.cuda.empty_cache()  # Other workers share the GPU.
-    watchdog.cancel()
     request.node.user_properties.append(("operators", LEDGER.outcomes))
     request.node.user_properties.append(("casualties", str(LEDGER.casualties)))
 

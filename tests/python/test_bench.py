@@ -164,10 +164,16 @@ def test_bad_flags_are_named(bench, words, cause):
     assert cause in text
 
 
-def test_ceilings_are_measured(device):
+def test_ceilings_follow_from_the_times(device, monkeypatch):
+    def race(timers, *_, **__):
+        assert all(timer(1) > 0 for timer in timers)
+        return [[900.0, 1100.0]] * len(timers)
+
+    monkeypatch.setattr("tilewright.bench.device.race", race)
     ceilings = command.measure_ceilings(device, 1)
-    assert 1e-4 < ceilings.matmul_tflops < 1e4
-    assert 1e-2 < ceilings.read_gbps < 2e4
+    side, read = (1024, 1 << 29) if device.type == "cpu" else (8192, 1 << 31)
+    assert ceilings.matmul_tflops == pytest.approx(2 * side**3 / 1e9)
+    assert ceilings.read_gbps == pytest.approx(read / 1e6)
 
 
 def test_contenders_take_turns_in_windows_of_equal_length():

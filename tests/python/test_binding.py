@@ -176,10 +176,15 @@ def test_inference_tensors_can_be_written(attend, q):
 def test_other_threads_run_during_a_cpu_call():
     q = torch.ones(1, 1, 1024, 64)
     out, finished = torch.empty_like(q), threading.Event()
-    attention = tw.attention
+    attention, turns, turns_in_a_call = tw.attention, 0, 0
 
     def work():
-        attention(q, q, q, out=out, backend="reference")
+        nonlocal turns_in_a_call
+        for _ in range(100):  # On a busy machine, the other thread may get no core during a call.
+            before = turns
+            attention(q, q, q, out=out, backend="reference")
+            if (turns_in_a_call := turns - before) > 3:
+                break
         finished.set()
 
     # With so long an interval, this thread gets the GIL back only when the other gives it up.
@@ -188,14 +193,13 @@ def test_other_threads_run_during_a_cpu_call():
     try:
         thread = threading.Thread(target=work)
         thread.start()
-        turns = 0
         while not finished.is_set():
             turns += 1
             time.sleep(0.001)
         thread.join()
     finally:
         sys.setswitchinterval(interval)
-    assert turns > 3
+    assert turns_in_a_call > 3
 
 
 def test_one_openmp_runtime_is_loaded(attend):

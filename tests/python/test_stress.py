@@ -2,13 +2,14 @@
 
 import itertools
 import re
+import threading
 
 import pytest
 import torch
 
 import tilewright as tw
 from tilewright.cli import main
-from tilewright.stress import CHECKS, bare, limits
+from tilewright.stress import CHECKS, bare, limits, watchdog
 from tilewright.stress.session import Session
 from tilewright.testing.memory import bits
 from tilewright.testing.trials import Trial
@@ -142,3 +143,17 @@ def test_bad_flags_are_named(stress, capsys, words):
     with pytest.raises(SystemExit, match="2"):
         stress(*words.split())
     assert f"argument {words.split()[-1].partition('=')[0]}" in capsys.readouterr().err
+
+
+def test_the_watchdog_gives_up_on_a_call_that_never_returns():
+    gave_up = threading.Event()
+    with watchdog.watchdog(0.05, gave_up.set):
+        assert gave_up.wait()
+
+
+def test_the_watchdog_waits_for_as_long_as_the_program_moves(monkeypatch):
+    moves, gave_up, left = iter(range(500)), threading.Event(), []
+    monkeypatch.setattr(watchdog, "_positions", lambda: next(moves, "stuck"))
+    with watchdog.watchdog(0.001, lambda: (left.extend(moves), gave_up.set())):
+        gave_up.wait()
+    assert left == []

@@ -1,11 +1,12 @@
 """Real processes: several workers, ranks on loopback, and runs that are cut short."""
 
+import itertools
 import os
 import signal
 import socket
 import subprocess
 import sys
-import time
+import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +21,24 @@ from tilewright.tune.workers import WorkerLostError, deal
 
 SIZES = 8
 FILES = ["--cpu", "--gemm_size_file", "sizes.yaml", "--o", "results.yaml"]
-UNHURRIED = ["--iters", "1000000", "--final_ms", "60"]  # So that a signal finds it at work.
+GATE = """
+import itertools, os, sys
+from tilewright import cli
+from tilewright.tune.workers import Process
+
+def carry_out(self, task, turns=itertools.count(), carry_out=Process.carry_out):
+    if next(turns) == int(sys.argv[1]):
+        os.read(0, 1)
+    return carry_out(self, task)
+
+Process.carry_out = carry_out
+sys.exit(cli.main(sys.argv[2:]))
+"""
+
+
+def pausing_after(sizes):
+    """The command, whose own worker then waits until its input is closed."""
+    return [sys.executable, "-c", GATE, str(sizes), "tune", *FILES, *QUICK]
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +50,8 @@ def sizes(tmp_path, monkeypatch):
 @contextmanager
 def running(words, **options):
     """In a process group of its own, which ends with the block."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(words, start_new_session=True, **pipes, **options) as process:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(words, start_new_session=True, text=True, **pipes, **options) as process:
         try:
             yield process
         finally:
@@ -46,7 +64,7 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-def wait_for_a_size(process):
+def wait_for_two_sizes(process):
     assert any(line.startswith("[2/") for line in process.stdout)
 
 
@@ -67,54 +85,67 @@ def free_port():
 
 
 class Fake:
-    def __init__(self, lives=1000):
-        self.lives, self.done = lives, []
+    def __init__(self, lives, start):
+        self.lives, self.done, self.start = lives, [], start
 
     def carry_out(self, task):
+        if not self.done:
+            self.start.wait()
         if len(self.done) == self.lives:
             raise WorkerLostError("gone")
-        time.sleep(0.01)
         self.done.append(task)
         return Outcome(task)
 
 
+def fakes(*lives):
+    """Workers that are lost after so many tasks. None begins until each has a batch."""
+    start = threading.Barrier(len(lives))
+    return [Fake(count, start) for count in lives]
+
+
 def test_a_batch_stays_with_its_worker():
-    workers = [Fake(), Fake()]
+    workers = fakes(12, 12)
     assert len(list(deal(range(12), workers, jobs=3))) == 12
     for worker in workers:
         assert worker.done == [first + i for first in worker.done[::4] for i in range(4)]
 
 
 def test_a_lost_workers_sizes_go_to_the_others():
-    news = list(deal(range(12), [Fake(lives=1), Fake()], jobs=2))
+    news = list(deal(range(12), fakes(1, 12), jobs=2))
     assert sorted(item.task for item in news if isinstance(item, Outcome)) == list(range(12))
     assert len(news) == 13
     with pytest.raises(WorkerLostError):
-        list(deal(range(12), [Fake(lives=1), Fake(lives=2)], jobs=None))
+        list(deal(range(12), fakes(1, 2), jobs=None))
 
 
-def test_a_silent_rank_counts_as_lost(monkeypatch):
-    monkeypatch.setattr(ranks, "PATIENCE", 0.1)
-    with pytest.raises(WorkerLostError, match="rank 1 has been silent"):
-        ranks.Rank(SimpleNamespace(store=dist.HashStore(), rank=0), 1).device()
+@pytest.mark.parametrize(("pulses", "seconds"), [(0, 600), (1, 60)])
+def test_a_silent_rank_counts_as_lost_but_gets_longer_to_start(pulses, seconds, monkeypatch):
+    clock, store = SimpleNamespace(monotonic=itertools.count().__next__), dist.HashStore()
+    clock.sleep = lambda _: None
+    monkeypatch.setattr(ranks, "time", clock)
+    store.add("pulse/1", pulses)
+    with pytest.raises(WorkerLostError, match=f"rank 1 has been silent for {seconds} s"):
+        ranks.Rank(SimpleNamespace(store=store, rank=0), 1).device()
+    assert seconds < clock.monotonic() < seconds + 10
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["ctrl-c", "kill"])
 def test_a_stopped_run_resumes(how):
-    with running([*COMMAND, *FILES, *UNHURRIED], preexec_fn=heed_ctrl_c) as process:
-        wait_for_a_size(process)
+    with running(pausing_after(2), preexec_fn=heed_ctrl_c) as process:
+        wait_for_two_sizes(process)
         if how == "kill":
             process.kill()
         else:
             os.killpg(process.pid, signal.SIGINT)
-        rest, _ = process.communicate(timeout=30)  # The worker too must end, to close the pipe.
+        rest = process.stdout.read()  # The worker too must end, to close the pipe.
+        process.wait()
     assert process.returncode == (-signal.SIGKILL if how == "kill" else 130)
     assert "Traceback" not in rest
     earlier = finished()
-    assert 2 <= len(earlier) < SIZES
+    assert len(earlier) == 2
 
-    done = subprocess.run([*COMMAND, *FILES, *UNHURRIED], capture_output=True, check=True)
+    done = subprocess.run([*COMMAND, *FILES, *QUICK], capture_output=True, check=True)
     assert done.stdout.count(b" us, ") == SIZES - len(earlier)
     assert len(finished()) == SIZES
     assert finished()[: len(earlier)] == earlier
@@ -122,10 +153,11 @@ def test_a_stopped_run_resumes(how):
 
 @pytest.mark.slow
 def test_a_workers_crash_costs_one_size():
-    with running([*COMMAND, *FILES, *UNHURRIED]) as process:
-        wait_for_a_size(process)
+    with running(pausing_after(2)) as process:
+        wait_for_two_sizes(process)
         (worker,) = workers_of(process)
         os.kill(worker, signal.SIGKILL)
+        process.stdin.close()
         rest = process.stdout.read()
         assert (process.wait(), rest.count("its worker crashed: Killed")) == (1, 1)
     assert len(finished()) == SIZES - 1
@@ -144,7 +176,7 @@ def test_ranks_under_torchrun_write_one_file():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     with running([*launcher, *address, *COMMAND[1:], *FILES, *QUICK]) as process:
-        out, _ = process.communicate(timeout=120)
+        out, _ = process.communicate()
     assert (process.returncode, out.count(" us, "), "on 2 x CPU" in out) == (0, SIZES, True), out
     assert len(finished()) == SIZES
     assert sorted(path.name for path in Path().iterdir()) == ["results.yaml", "sizes.yaml"]
@@ -158,17 +190,13 @@ def test_only_rank_0_needs_the_files(sound):
         Path("sizes.yaml").write_text("- {M: 1}")
     Path("elsewhere").mkdir()
     job = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
-    words = [*COMMAND, *FILES, *UNHURRIED]
     with (
-        running(words, env=job | {"RANK": "0"}) as first,
-        running(words, env=job | {"RANK": "1"}, cwd="elsewhere") as second,
+        running(pausing_after(0), env=job | {"RANK": "0"}) as first,
+        running([*COMMAND, *FILES, *QUICK], env=job | {"RANK": "1"}, cwd="elsewhere") as second,
     ):
-        if sound:  # Rank 0's own worker does nothing from here on, until rank 1 has done some.
-            wait_for_a_size(first)
-            (worker,) = workers_of(first)
-            os.kill(worker, signal.SIGSTOP)
+        if sound:  # Rank 0's own worker does nothing, until rank 1 has done all but one size.
             assert any(line.startswith(f"[{SIZES - 1}/") for line in first.stdout)
-            os.kill(worker, signal.SIGCONT)
-        assert (first.wait(120), second.wait(120)) == (0 if sound else 2, 0)
+            first.stdin.close()
+        assert (first.wait(), second.wait()) == (0 if sound else 2, 0)
     assert not list(Path("elsewhere").iterdir())
     assert not sound or len(finished()) == SIZES

@@ -1,14 +1,15 @@
 """What the checks share: the device, the options, and the record of faults."""
 
 import os
-import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 
 from tilewright.bench.device import is_lost
+from tilewright.stress.watchdog import watchdog
 
 _PATIENCE_SECONDS = 120
 _RARE_OPERATORS = 2
@@ -37,17 +38,13 @@ class Session:
 
     def attempt(self, title: str, step: Callable[[], str | None]) -> None:
         """Runs a step that returns a fault or None. Faults are printed as they are found."""
-        watchdog = threading.Timer(_PATIENCE_SECONDS, _give_up, [title])
-        if self.device.type == "cuda":
-            watchdog.start()
-        try:
+        on_gpu = self.device.type == "cuda"
+        with watchdog(_PATIENCE_SECONDS, lambda: _give_up(title)) if on_gpu else nullcontext():
             try:
                 fault = step()
             except (RuntimeError, ValueError) as error:
                 fault = f"{type(error).__name__}: {error}".partition("\n")[0]
             lost = is_lost(self.device)
-        finally:
-            watchdog.cancel()
         if fault or lost:
             self.failures += 1
             print(f"FAILED {title}\n  {fault or 'the device reports an error'}", flush=True)

@@ -20,6 +20,7 @@ from tilewright.tune.tasks import Outcome, Task
 from tilewright.tune.workers import Worker, WorkerLostError
 
 PATIENCE = 60.0  # Seconds without a pulse, after which a rank counts as lost.
+PATIENCE_AT_START = 600.0  # Before its first pulse, as torch may take minutes to load.
 _POLL = 0.02
 
 
@@ -28,7 +29,8 @@ class Job:
 
     def __init__(self) -> None:
         try:
-            store, self.rank, self.ranks = next(rendezvous("env://", timeout=timedelta(minutes=10)))
+            timeout = timedelta(seconds=PATIENCE_AT_START)
+            store, self.rank, self.ranks = next(rendezvous("env://", timeout=timeout))
         except dist.DistError as error:
             raise OSError(f"cannot reach the other ranks: {error}") from None
         # The store outlives a restart of the ranks, and still holds their last messages.
@@ -41,6 +43,7 @@ class Job:
 
     def _beat(self) -> None:
         with suppress(dist.DistError):
+            self.store.add(f"pulse/{self.rank}", 1)
             while not self._left.wait(PATIENCE / 60):
                 self.store.add(f"pulse/{self.rank}", 1)
 
@@ -82,8 +85,9 @@ class _Line:
         time.sleep(_POLL)
         if (pulse := self._store.add(f"pulse/{self._other}", 0)) != self._pulse:
             self._pulse, self._heard = pulse, time.monotonic()
-        elif time.monotonic() - self._heard > PATIENCE:
-            raise WorkerLostError(f"rank {self._other} has been silent for {PATIENCE:.0f} s")
+        patience = PATIENCE if pulse else PATIENCE_AT_START
+        if time.monotonic() - self._heard > patience:
+            raise WorkerLostError(f"rank {self._other} has been silent for {patience:.0f} s")
 
     def hang_up(self, wait: bool) -> None:
         with suppress(dist.DistError, WorkerLostError):

@@ -135,8 +135,8 @@ def deal(
                 try:
                     news.put(worker.carry_out(task))
                 except Exception as error:
+                    news.put(error)  # First, or the run might end before it is heard.
                     batches.put(batch[index:])
-                    news.put(error)
                     return
 
     for worker in workers:
