@@ -8,6 +8,7 @@ import secrets
 import stat
 import sys
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _WORDS = {
 }
 _INTEGER = re.compile(r"[+-]?\d(_?\d){0,99}")
 _REAL = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_QUOTED_OR_COMMENT = re.compile(r"""(?<!\w)(?:'(?:[^']|'')*'|"(?:[^"\\]|\\.)*")|(?<!\S)(#.*)""")
 
 
 def is_stream(path: Path) -> bool:
@@ -112,10 +114,50 @@ def _replace(path: Path, contents: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+class RunningResults:
+    """A file that a run fills as it goes. What it held before stays until the run has finished.
+
+    Until then the new results go beside it, to NAME.partial.EXT. A stream gets them once.
+    """
+
+    def __init__(self, path: Path) -> None:
+        require_writable(path)
+        self._destination = self.path = path  # `path` is where the latest results are.
+        self._is_stream = is_stream(path)
+        self._latest: str | None = None
+        if not self._is_stream and path.exists() and path.stat().st_size:
+            marks = (".partial" + f"-{number}" * (number > 1) for number in count(1))
+            names = (path.with_name(f"{path.stem}{mark}{path.suffix}") for mark in marks)
+            self.path = next(name for name in names if not os.path.lexists(name))
+
+    def save(self, text: str) -> None:
+        self._latest = text
+        if not self._is_stream:
+            with suppress(OSError):  # The run is worth finishing, and `close` tries again.
+                write_atomically(self.path, text)
+
+    def close(self, finished: bool) -> None:
+        if self._latest is None:
+            return
+        write_atomically(self._destination if finished else self.path, self._latest)
+        if self.path == self._destination:
+            return
+        if finished:
+            self.path.unlink(missing_ok=True)
+            self.path = self._destination
+        else:
+            kept = f"{self._destination} keeps its earlier results"
+            print(f"note: {kept}, and this run's are in {self.path}", file=sys.stderr)
+
+
+class YamlList(list[Any]):
+    lines: list[int]  # Where each item starts.
+
+
 class YamlMapping(dict[str, Any]):
     """Its keys are text, in lower case."""
 
-    line = 0  # Where it starts, for messages.
+    anchors: frozenset[str] = frozenset()  # Keys of the outermost one that other keys refer to.
 
 
 def read_limited(path: Path, most_bytes: int = MOST_BYTES) -> bytes:
@@ -148,11 +190,16 @@ def parse_yaml(data: bytes, source: str, *, as_text: bool = False) -> Any:
     try:
         _check_limits(data)
         root = yaml.compose(data, yaml.CBaseLoader)
-        return None if root is None else _Builder(as_text).build(root)
+        return None if root is None else _Builder(as_text).document(root)
     except yaml.MarkedYAMLError as error:
         marks = (error.context_mark, error.problem_mark)
-        lines = " to ".join(dict.fromkeys(str(mark.line + 1) for mark in marks if mark))
+        numbers = sorted({mark.line + 1 for mark in marks if mark})
+        lines = " to ".join(map(str, numbers))
         cause = ", ".join(filter(None, (error.context, error.problem)))
+        for number, text in enumerate(_lines(data), 1):
+            # A quotation shows a tab or a no-break space, which may be at fault a line earlier.
+            if number in numbers or (number + 1 in numbers and "\xa0" in text):
+                cause += f"; see {text[:60]!r}"
         raise ValueError(f"{source}, line {lines}: not valid YAML: {cause}") from None
     except yaml.reader.ReaderError as error:
         cause = f"{error.reason} at byte {error.position}"
@@ -161,9 +208,17 @@ def parse_yaml(data: bytes, source: str, *, as_text: bool = False) -> Any:
         raise ValueError(f"{source}, {error}") from None
 
 
-def _error_at(place: yaml.Node | yaml.Event, message: str) -> ValueError:
+def _lines(data: bytes) -> list[str]:
+    """Decoded as the parser decodes them."""
+    try:
+        return yaml.reader.Reader(data).buffer.strip("\ufeff\0").splitlines()
+    except yaml.reader.ReaderError:  # The parser has met another mistake first.
+        return []
+
+
+def _line_number(place: yaml.Node | yaml.Event) -> int:
     assert place.start_mark
-    return ValueError(f"line {place.start_mark.line + 1}: {message}")
+    return int(place.start_mark.line) + 1
 
 
 def _check_limits(data: bytes) -> None:
@@ -177,49 +232,76 @@ def _check_limits(data: bytes) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             counts.pop()
         if len(counts) > DEEPEST + 1:
-            raise _error_at(event, f"lists and mappings may nest at most {DEEPEST} deep")
+            raise ValueError(
+                f"line {_line_number(event)}: the file may nest at most {DEEPEST} deep"
+            )
         if counts[-1] > MOST_ENTRIES or total > 2 * MOST_KEYS * MOST_ENTRIES:
             limit = f"at most {MOST_ENTRIES} entries, of {MOST_KEYS} keys"
-            raise _error_at(event, f"there may be {limit}")
+            raise ValueError(f"line {_line_number(event)}: there may be {limit}")
 
 
 class _Builder:
-    """Turns nodes into values. It visits each node once, however many aliases it has."""
+    """Turns nodes into values. It builds each node once, however many aliases it has."""
 
     def __init__(self, as_text: bool) -> None:
         self._as_text = as_text
-        self._built: dict[yaml.Node, object] = {}
+        self._built: dict[yaml.Node, tuple[object, str]] = {}  # With the section that defines it.
+        self._entry = 0  # In the outermost list.
+        self._section = ""  # The key in the outermost mapping.
+        self._referred_to: set[str] = set()
 
-    def build(self, node: yaml.Node, depth: int = 0) -> Any:
+    def document(self, root: yaml.Node) -> Any:
+        value = self._build(root, 0)
+        if isinstance(value, YamlMapping):
+            value.anchors = frozenset(self._referred_to)
+        return value
+
+    def _error(self, node: yaml.Node, message: str) -> ValueError:
+        place = f"line {_line_number(node)}"
+        place = f"entry {self._entry} ({place})" if self._entry else place
+        return ValueError(f"{place}: {message}")
+
+    def _build(self, node: yaml.Node, depth: int) -> Any:
+        if node in self._built:
+            value, section = self._built[node]
+            self._referred_to |= {section} - {self._section}
+            return value
+        if depth > DEEPEST:
+            raise self._error(node, f"aliases and merges may nest at most {DEEPEST} deep")
         if isinstance(node, yaml.ScalarNode):
             text = node.value.strip()
-            return text if self._as_text or node.style else _typed(text)
-        if node not in self._built:
-            if depth > DEEPEST:
-                raise _error_at(node, f"aliases and merges may nest at most {DEEPEST} deep")
-            if isinstance(node, yaml.SequenceNode):
-                self._built[node] = [self.build(item, depth + 1) for item in node.value]
-            else:
-                self._built[node] = self._mapping(node, depth)
-        return self._built[node]
+            value = text if self._as_text or node.style else _typed(text)
+        else:
+            is_list = isinstance(node, yaml.SequenceNode)
+            value = self._list(node, depth) if is_list else self._mapping(node, depth)
+        self._built[node] = value, self._section
+        return value
+
+    def _list(self, node: yaml.Node, depth: int) -> YamlList:
+        items = YamlList()
+        items.lines = [_line_number(item) for item in node.value]
+        for item in node.value:
+            self._entry += depth == 0
+            items.append(self._build(item, depth + 1))
+        return items
 
     def _mapping(self, node: yaml.Node, depth: int) -> YamlMapping:
         own: dict[str, Any] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise _error_at(key, "a key must be a word, not a list or a mapping")
+                raise self._error(key, "a key must be a word, not a list or a mapping")
             if (name := key.value.strip().lower()) in own:
-                raise _error_at(key, f"the key {reprlib.repr(key.value)} is given twice")
-            own[name] = self.build(value, depth + 1)
-        merged = own.pop("<<", [])
-        mapping = YamlMapping()
-        mapping.line = node.start_mark.line + 1
+                raise self._error(key, f"the key {reprlib.repr(key.value)} is given twice")
+            if depth == 0:
+                self._section = name
+            own[name] = self._build(value, depth + 1)
+        merged, mapping = own.pop("<<", []), YamlMapping()
         for source in [*reversed(merged), own] if isinstance(merged, list) else [merged, own]:
             if not isinstance(source, dict):
-                raise _error_at(node, "<< must merge a mapping, or a list of them")
+                raise self._error(node, "<< must merge a mapping, or a list of them")
             mapping.update(source)
             if len(mapping) > MOST_KEYS:
-                raise _error_at(node, f"an entry may have at most {MOST_KEYS} keys")
+                raise self._error(node, f"an entry may have at most {MOST_KEYS} keys")
         return mapping
 
 
@@ -227,3 +309,13 @@ def _typed(text: str) -> object:
     if _INTEGER.fullmatch(text):
         return int(text)
     return float(text) if _REAL.fullmatch(text) else _WORDS.get(text.lower(), text)
+
+
+def yaml_comments(data: bytes) -> dict[int, str]:
+    """The comments in a valid YAML file, each with its #, by line."""
+    return {
+        number: comment.rstrip()
+        for number, line in enumerate(_lines(data), 1)
+        for comment in _QUOTED_OR_COMMENT.findall(line)
+        if comment
+    }

@@ -56,6 +56,15 @@ def test_wrong_flags(bench, capsys, flag, message):
     assert message in capsys.readouterr().err
 
 
+def test_neither_another_kind_of_file_nor_a_failed_run_loses_anything(bench, tmp_path, monkeypatch):
+    path = tmp_path / "model.json"
+    path.write_text('{"rows": "mine"}')
+    assert bench() == (2, "mine")
+    path.write_text('{"suite": "model", "device": "CPU", "rows": "earlier"}')
+    monkeypatch.setattr(model, "build", lambda *_: 1 / 0)
+    assert bench() == (1, "earlier")
+
+
 def test_peak_memory_counts_what_is_alive_at_once(device):
     def work():
         kept = torch.empty(1 << 18, dtype=torch.uint8, device=device)

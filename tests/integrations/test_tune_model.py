@@ -33,3 +33,25 @@ def test_no_weight_is_missed(family, tmp_path):
     }
     assert len(weights) > 16
     assert {name: shape for name, shape in weights.items() if shape not in stored} == {}
+
+
+def test_a_name_on_the_hub(tmp_path, monkeypatch):
+    def download(name, file):
+        if name != "some-lab/Tiny-1.5B":
+            raise OSError("404")
+        return str(tmp_path / "cache" / file)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    transformers.AutoConfig.for_model("llama").save_pretrained("cache")
+    transformers.AutoConfig.for_model("gpt2").save_pretrained("gpt2")
+
+    def hidden_size(model):
+        return model_entries(model, TypeFlags(), [5], tp=1)[0].size.k
+
+    assert (hidden_size("some-lab/Tiny-1.5B"), hidden_size("gpt2")) == (4096, 768)
+    with pytest.raises(ValueError, match=r"some-lab/other is no file or folder here, .* 404"):
+        hidden_size("some-lab/other")
+    for path in ("config.json", "./llama", "models/big/llama"):
+        with pytest.raises(FileNotFoundError):
+            hidden_size(path)

@@ -60,6 +60,19 @@ def test_names_are_any_one_line_of_text(tmp_path):
         read(tmp_path, "a.json", json.dumps(ENTRY | {"name": "\x1b[2J"}))
 
 
+def test_an_accent_is_the_same_however_it_is_encoded():
+    assert shapes.from_flag(gemm.SUITE, "name=e\u0301,m=2,n=2,k=2", 1).name == "\xe9"
+
+
+def test_a_json_file_with_a_stray_key(tmp_path):
+    with pytest.raises(ValueError, match="unknown key 'gemms'"):
+        read(tmp_path, "a.json", json.dumps({"attention": [ENTRY], "gemms": []}))
+
+
+def test_a_quoted_name_in_a_flag_stays_as_typed():
+    assert shapes.from_flag(gemm.SUITE, "name='tp=8,m=1',m=2,n=2,k=2", 1).name == "tp=8,m=1"
+
+
 def test_a_flag_gives_the_same_shape():
     text = "name=no, heads=10,seq=1000,dim=64,causal=1,scale=.01,dtype=fp16"
     assert shapes.from_flag(attention.SUITE, text, 1) == WANTED
@@ -77,9 +90,13 @@ def test_choices_may_be_in_capitals_and_names_keep_theirs():
     [
         ("", "no list of attention shapes"),
         ("paged: [{heads: 1}]", "no list of attention shapes"),
+        (f"attention:\n{BLOCK}gemms: [{{m: 1}}]", "unknown key 'gemms'"),
+        (f"attention:\n{BLOCK}dtype: bf16", "unknown key 'dtype'"),
+        (f"attention:\n{BLOCK}more: [&a {{m: 1}}, *a]", "unknown key 'more'"),
+        (f"gemms: &a [{{m: 1}}]\ngemm: *a\nattention:\n{BLOCK}", "unknown key 'gemms'"),
         ("- 7", "must have keys and values"),
         ("- {heads: 2", "line 1"),
-        ("- " * 5000, "recursion"),
+        ("- " * 5000, "nest at most"),
         ("#" * 300_000, "at most 256 KiB"),
         (BLOCK + "  head: 3", "unknown key 'head'"),
         (BLOCK + "  seq: 3", "'seq' is given twice"),
@@ -96,7 +113,7 @@ def test_choices_may_be_in_capitals_and_names_keep_theirs():
     ids=lambda value: value[-16:],
 )
 def test_bad_files(tmp_path, data, cause):
-    with pytest.raises(ValueError, match=f"bad.yaml: .*{cause}"):
+    with pytest.raises(ValueError, match=f"bad.yaml[:,] .*{cause}"):
         read(tmp_path, "bad.yaml", data)
 
 

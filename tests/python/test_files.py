@@ -1,14 +1,14 @@
 """The one YAML reader, and the one way to write a result."""
 
 import os
-import resource
 import stat
 import subprocess
 import sys
 
 import pytest
+from full_disk import full_disk
 
-from tilewright._files import read_yaml, write_atomically
+from tilewright._files import RunningResults, read_yaml, write_atomically
 
 
 def read(tmp_path, contents, **options):
@@ -28,8 +28,8 @@ def test_scalars_are_read_as_people_mean_them(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_merges_and_lines_in_any_unicode(tmp_path, encoding):
     text = "- &a {M: 1, n: é}\r\n- &b {m: 2, k: 3}\r\n- {<<: [*a, *b], K: 4}\r\n"
-    last = read(tmp_path, text.encode(encoding))[2]
-    assert (last, last.line) == ({"m": 1, "n": "é", "k": 4}, 3)
+    entries = read(tmp_path, text.encode(encoding))
+    assert (entries[2], entries.lines) == ({"m": 1, "n": "é", "k": 4}, [1, 2, 3])
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,8 @@ def test_merges_and_lines_in_any_unicode(tmp_path, encoding):
         ("a: [1\nb: 2", "line 1 to 2: not valid YAML"),
         ("a: 1\n---\na: 2", "expected a single document"),
         (b"a: \xe9t\xe9", "not UTF-8"),
+        ("- a: 1\n  b:\xa02\n  c: 3", r"line 2 to 3: not valid YAML: .*'  b:\\xa02'"),
+        ("- a:\xa01\n  b: 2", r"line 2: not valid YAML: .*'- a:\\xa01'"),
         ("[1]: 2", "a key must be a word"),
         ("<<: 1", "must merge a mapping"),
         ("&a [*a]", "at most 8 deep"),
@@ -65,13 +67,8 @@ def test_a_write_keeps_the_mode_and_the_link(tmp_path):
 def test_a_failed_write_leaves_the_old_file_and_no_other(tmp_path):
     file = tmp_path / "file"
     file.write_text("old")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
-    try:
-        with pytest.raises(OSError) as raised:
-            write_atomically(file, bytes(1000))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with pytest.raises(OSError) as raised, full_disk(100):
+        write_atomically(file, bytes(1000))
     assert raised.value.filename == str(file)
     assert file.read_text() == "old" and list(tmp_path.iterdir()) == [file]
 
@@ -95,3 +92,16 @@ def test_redirected_output_keeps_its_order(tmp_path, mode, kept):
     with log.open(mode) as output:
         subprocess.run([sys.executable, "-c", program], stdout=output, check=True)
     assert log.read_text() == f"{kept}1\n2\nFalse\n"
+
+
+def test_earlier_results_stay_until_a_run_finishes(tmp_path):
+    def run(text, finished):
+        results = RunningResults(tmp_path / "a.csv")
+        results.save(text)
+        assert results.path.read_text() == text
+        results.close(finished)
+        return {path.name: path.read_text() for path in tmp_path.iterdir()}
+
+    assert run("1", finished=False) == {"a.csv": "1"}
+    assert run("2", finished=False) == {"a.csv": "1", "a.partial.csv": "2"}
+    assert run("3", finished=True) == {"a.csv": "3", "a.partial.csv": "2"}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from full_disk import full_disk
 from tuning import QUICK, entries_in, size_line
 
 import tilewright as tw
@@ -167,7 +168,8 @@ def test_amds_types_are_mapped_with_one_note(tune):
     [
         ([], "no sizes are given"),
         (["-m", 8, "-k", 8], "lacks -n"),
-        (["-m", -8, "-n", 8, "-k", 8], "argument -m: must be at least 1"),
+        (["-m", -8, "-n", 8, "-k", 8], "argument -m: must be at least 0"),
+        (["-m", 0, "-n", 8, "-k", 8], "lacks -m"),
         ([*ONE, "-dtype_a", "fp4"], "must be one of fp16"),
         ([*ONE, "-dtype_a", "int8"], "supported mixes are: a and b both fp16"),
         ([*ONE, "--block_scales"], "block_scales is for fp8"),
@@ -245,6 +247,80 @@ def test_a_run_never_overwrites_what_another_has_saved_meanwhile(tune, monkeypat
     status, _, err = tune(*ONE, "--o", RESULTS)
     assert (status, RESULTS.read_text()) == (2, theirs)
     assert "changed by another program" in err
+
+
+def test_tune_gemms_defaults_may_be_spelt_out(tune):
+    usual = ["--o", "", "--ngpus", 0, "--gpu_ids", "", "--jobs", 1, "--rotating_tensor", 0]
+    assert tune(*ONE, "--gemm_size_file", "", *usual)[0] == 0
+    assert len(list(Path().glob("tuning_results_*.yaml"))) == 1
+    Path("sizes.yaml").write_text(size_line(1))
+    assert tune("-m", 0, "-n", 0, "-k", 0, *FROM_FILE[:2], "--benchmark", *usual)[0] == 0
+    assert [row["M"] for row in rows_of("benchmarking_results.csv")] == ["1"]
+
+
+def test_a_private_file_stays_private(tune):
+    RESULTS.touch(0o600)
+    assert tune(*ONE, "--o", RESULTS)[0] == 0
+    assert (len(entries_in(RESULTS)), RESULTS.stat().st_mode & 0o777) == (1, 0o600)
+
+
+def test_what_a_user_adds_to_the_results_stays(tune):
+    first, second = (line_of(replace(unlikely(s), name="a # b")) for s in EVERY_KIND[:2])
+    second = second.replace("}", ", owner: Zoe}")
+    RESULTS.write_text(f"# Heading\n{first[:-1]} # it's slow\n  # Second\n{second}# The end")
+    Path("sizes.yaml").write_text(size_line(1) + size_line(24))
+    for flags in ([], ["--bias_vector"]):
+        assert tune(*FROM_FILE, *flags)[0] == 0
+        lines = [
+            line[:9].rstrip(",") if line[0] == "-" else line
+            for line in RESULTS.read_text().splitlines()
+        ]
+        assert lines == [
+            *("- {'M': 1", "# Heading", "# it's slow", "- {'M': 2"),
+            *("# Second", "# 'owner': 'Zoe'", "- {'M': 1", "# The end"),
+        ]
+        assert [entry.name for entry in entries_in(RESULTS)] == ["", "a # b", "a # b"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--benchmark"]])
+def test_a_run_with_no_runnable_size_changes_nothing(tune, flags):
+    tune(*ONE, "--o", RESULTS, *flags)
+    before = RESULTS.read_text()
+    assert tune("-m", 10**7, "-n", 10**7, "-k", 8, "--o", RESULTS, *flags)[0] == 2
+    assert RESULTS.read_text() == before
+
+
+@pytest.mark.parametrize("tail", ["", "3x40x72 TN fp16,TN,3,4"])
+def test_kept_rows_are_whole_after_a_full_disk(tune, tail):
+    kept = Path("results.candidates.csv")
+    tune(*ONE, "--o", RESULTS, "--keep")
+    before = RESULTS.read_text(), kept.read_text()
+    Path("sizes.yaml").write_text(size_line(1))
+    with full_disk(kept.stat().st_size + 30):
+        status = tune(*FROM_FILE, "--keep")[0]
+    assert (status, RESULTS.read_text(), kept.read_text()) == (2, *before)
+    kept.write_text(before[1] + tail)
+    assert tune(*FROM_FILE, "--keep")[0] == 0
+    rows = rows_of(kept)
+    assert [row["M"] for row in rows if row["status"] == "winner"] == ["24", "1"]
+    assert all(None not in row and row["launches"].isdigit() for row in rows)
+
+
+def test_keep_adds_to_no_other_kind_of_file(tune):
+    Path("results.candidates.csv").write_text("name,votes\n")
+    assert "would overwrite" in tune(*ONE, "--o", RESULTS, "--keep")[2]
+
+
+def test_an_interrupted_benchmark_keeps_the_earlier_table(tune, monkeypatch):
+    def stop_after_one(*arguments, deal=command.deal):
+        yield next(deal(*arguments))
+        raise KeyboardInterrupt
+
+    tune(*ONE, "--benchmark", "--o", "times.csv")
+    Path("sizes.yaml").write_text(size_line(1) + size_line(2))
+    monkeypatch.setattr(command, "deal", lambda tasks, *rest: stop_after_one(tasks[:1], *rest))
+    assert tune(*FROM_FILE[:2], "--benchmark", "--o", "times.csv")[0] == 130
+    assert [row["M"] for row in rows_of("times.csv") + rows_of("times.partial.csv")] == ["24", "1"]
 
 
 def test_block_scales_go_to_a_files_fp8_sizes(tune):

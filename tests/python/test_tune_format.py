@@ -2,6 +2,7 @@
 
 Never write data/tuning_format_1.yaml anew. It came from the writer of release 0.1.0: its CPU
 entries from a run, and its H100 entries from that release's operators, with made-up times.
+The same goes for data/tuned_0.1.0.yaml, whose entries all come from runs of that release.
 """
 
 from dataclasses import replace
@@ -15,10 +16,11 @@ from tuning import entries_in
 import tilewright as tw
 from tilewright._discovery import Inquiry
 from tilewright.tune import loading, measure, workloads
-from tilewright.tune.entries import Remarks, Tiling, TypeFlags, Winner, read_entries
+from tilewright.tune.entries import Remarks, Tiling, TypeFlags, Winner, line_of, read_entries
 from tilewright.tune.outputs import ResultsFile
 
 FILE = Path(__file__).parent / "data" / "tuning_format_1.yaml"
+RELEASED = FILE.with_name("tuned_0.1.0.yaml")
 H100, XEON = "NVIDIA H100 80GB HBM3", "CPU avx512"
 CPU = torch.device("cpu")
 CONTENTS = {
@@ -77,10 +79,31 @@ def test_a_run_resumes_from_it_and_keeps_every_byte(tmp_path):
     assert copy.read_bytes() == FILE.read_bytes()
 
 
+def test_released_entries_are_read_whole():
+    remarks = Remarks()
+    entries = read_entries(RELEASED, TypeFlags(), remarks)
+    assert remarks.notes() == []
+    assert [entry.winner.device for entry in entries] == ["CPU avx2"] * 5 + [H100] * 3
+    assert (entries[0].name, entries[0].winner.microseconds) == ("Größe 1", 19.502)
+    assert "".join(map(line_of, entries)) == RELEASED.read_text(encoding="utf-8")
+
+
+def test_released_cpu_winners_still_fit_their_operators():
+    here = measure.tuning_name(CPU)
+    if here not in ("CPU avx2", XEON):
+        pytest.skip("needs AVX2")
+    entries = [replace(e, winner=replace(e.winner, device=here)) for e in entries_in(RELEASED)[:5]]
+    try:
+        assert loading.install(entries) == []
+    finally:
+        tw.load_tuning(None)
+
+
 @needs_cuda_build
-@pytest.mark.parametrize("index", range(len(CONTENTS[H100])), ids=list(CONTENTS[H100]))
-def test_an_h100_still_has_each_winner_with_its_tiling(index):
-    entry = entries_for(H100)[index]
+@pytest.mark.parametrize(
+    "entry", [*entries_for(H100), *entries_in(RELEASED)[5:]], ids=lambda entry: str(entry.size)
+)
+def test_an_h100_still_has_each_winner_with_its_tiling(entry):
     call = workloads.make_call(entry.size, "zeros", False, CPU)
     tilings = {
         each.name: (each.tile_rows, each.tile_columns, each.tile_depth)

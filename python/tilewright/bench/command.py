@@ -1,7 +1,6 @@
 """One run of `tilewright bench`: measure the rows, and report as they finish."""
 
 import argparse
-import json
 import time
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from tilewright.bench import report, shapes
 from tilewright.bench.device import default_device, device_name, is_lost, measure_ceilings
+from tilewright.bench.outputs import JsonFile, check_writable
 from tilewright.bench.plan import Plan, from_flags
 from tilewright.bench.runner import (
     FULL_METHODS,
@@ -36,19 +36,15 @@ def _method(args: argparse.Namespace, device: torch.device) -> Method:
     return Method(*windows, args.rounds or usual.rounds)
 
 
-def _check_outputs(args: argparse.Namespace) -> None:
-    """Before the run, so that minutes of measurement are not lost to a typing mistake."""
-    for flag, path in (("--json", args.json), ("--plot", args.plot)):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise ValueError(f"{flag} must name a file in a folder that exists, not {path}")
-        if path and any(path.resolve() == source.resolve() for source in args.shapes):
-            raise ValueError(f"{flag} would overwrite the shapes in {path}")
-    if args.plot:
-        if len(args.suites) > 1 or args.suites == ["sweep"]:
-            raise ValueError("--plot draws one suite at a time")
-        from tilewright.bench import plot  # matplotlib takes a second to load.
+def _check_plot(args: argparse.Namespace) -> None:
+    if len(args.suites) > 1 or args.suites == ["sweep"]:
+        raise ValueError("--plot draws one suite at a time")
+    check_writable("--plot", args.plot)
+    if any(path and path.resolve() == args.plot.resolve() for path in (args.json, *args.shapes)):
+        raise ValueError(f"--plot would overwrite {args.plot}, which another flag names")
+    from tilewright.bench import plot  # matplotlib takes a second to load.
 
-        plot.check_format(args.plot)
+    plot.check_format(args.plot)
 
 
 def _progress_bar() -> Progress:
@@ -98,7 +94,9 @@ def run(args: argparse.Namespace) -> int:
     device = torch.device("cpu") if args.cpu else default_device()
     plans, method = from_flags(args, device), _method(args, device)
     is_sweep = args.suites == ["sweep"]
-    _check_outputs(args)
+    output = JsonFile(args.json) if args.json else None
+    if args.plot:
+        _check_plot(args)
 
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -110,12 +108,15 @@ def run(args: argparse.Namespace) -> int:
     ceilings = measure_ceilings(device, method.window_ms)
     everything: list[Results] = []
 
-    def save() -> None:
-        if args.json:
-            suites = [report.as_json(results) for results in everything]
-            content = suites if len(args.suites) > 1 or is_sweep else suites[0]
-            args.json.write_text(json.dumps(content, indent=1) + "\n")
+    def all_rows() -> list[Row]:
+        return [row for results in everything for row in results.rows]
 
+    def save() -> None:
+        if output and not all(row.skipped for row in all_rows()):
+            suites = [report.as_json(results) for results in everything]
+            output.dump(suites if len(args.suites) > 1 or is_sweep else suites[0])
+
+    finished = False
     try:  # A run that is cut short still shows, and saves, what it has measured.
         for plan in plans:
             everything.append(Results(plan.suite.name, device_name(device), ceilings, method))
@@ -127,11 +128,16 @@ def run(args: argparse.Namespace) -> int:
             if is_lost(device):
                 console.print("The device is lost to this process, so no later row has run.")
                 return 1
+        finished = any(row.entries for row in all_rows())
     finally:
-        if is_sweep:
-            report.show_sweep(everything, console)
+        try:
+            if is_sweep:
+                report.show_sweep(everything, console)
+        finally:
+            if output:
+                output.close(finished)
 
-    rows = [row for results in everything for row in results.rows]
+    rows = all_rows()
     if any(row.is_wrong for row in rows):
         return 1
     if not any(row.time for row in rows):

@@ -1,7 +1,6 @@
 """`tilewright bench model`: whole models on our kernels, beside transformers' defaults."""
 
 import argparse
-import json
 import statistics
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
@@ -15,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tilewright.bench.device import default_device, device_name
+from tilewright.bench.outputs import JsonFile
 
 try:
     from tilewright.bench.generation import DECODE_STEPS, Batch, Generation, build, peak_bytes
@@ -117,8 +117,6 @@ def _choose(args: argparse.Namespace, device: torch.device) -> list[Batch]:
     for flag in _OTHER_SUITES_FLAGS:
         if getattr(args, flag):
             raise ValueError(f"--{flag} does not apply to the model suite")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        raise ValueError(f"--json must name a file in a folder that exists, not {args.json}")
     names = [batch.name for batch in BATCHES[device.type]]
     for pattern in args.only:
         if not any(fnmatchcase(name, pattern) for name in names):
@@ -131,6 +129,7 @@ def run(args: argparse.Namespace) -> int:
     device = torch.device("cpu") if args.cpu else default_device()
     batches, layers = _choose(args, device), args.layers or _LAYERS[device.type]
     rounds = args.rounds or (2 if args.quick else 4)
+    output = JsonFile(args.json) if args.json else None
     register()
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
@@ -155,9 +154,10 @@ def run(args: argparse.Namespace) -> int:
                 except Exception as error:
                     message = f"{type(error).__name__}: {error}"
                     rows.append(Row(batch.name, batch.lengths, error=message))
-                if args.json:
-                    results = {**head, "rows": [asdict(row) for row in rows]}
-                    args.json.write_text(json.dumps(results, indent=1) + "\n")
+                if output:
+                    output.dump({**head, "rows": [asdict(row) for row in rows]})
     finally:
         _show(rows, console)
+        if output:
+            output.close(len(rows) == len(batches) and not all(row.error for row in rows))
     return int(any(row.error for row in rows))

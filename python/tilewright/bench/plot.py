@@ -1,5 +1,6 @@
 """Results as bars: one panel for shapes bound by arithmetic, and one for those bound by memory."""
 
+import io
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -8,6 +9,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from tilewright._files import write_atomically
 from tilewright.bench.report import label, rates
 from tilewright.bench.runner import Entry, Results, Row
 
@@ -68,4 +70,5 @@ def draw(results: Results, path: Path) -> None:
         figure.suptitle(f"{results.suite} on {results.device} (longer is faster)", fontsize=11)
         handles = [Patch(color=colour, label=name) for name, colour in colours.items()]
         figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False)
-        figure.savefig(path)
+        figure.savefig(image := io.BytesIO(), format=path.suffix[1:].lower())
+    write_atomically(path, image.getvalue())

@@ -3,17 +3,19 @@
 import dataclasses
 import json
 import math
+import re
 import reprlib
 import types
 import typing
 import unicodedata
 from collections.abc import Callable, Iterable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
+from tilewright._files import YamlMapping, parse_yaml, read_limited, read_yaml
 from tilewright.bench import SUITES
 from tilewright.bench.suite import S, Suite
 
@@ -29,31 +31,7 @@ DTYPES = {
 _DTYPE_SPELLINGS = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 _FREE_TEXT = ("name", "group", "versus")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
-
-def _mapping(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if (name := str(key).strip().lower()) in result:
-            raise ValueError(f"the key {name!r} is given twice")
-        result[name] = value
-    return result
-
-
-class _Loader(yaml.BaseLoader):
-    """Leaves scalars as text, since YAML's own guesses turn 010 into 8 and 1e-2 into a string."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = _mapping(
-            (self.construct_scalar(key), self.construct_object(value, deep))
-            for key, value in node.value
-        )
-        merged = mapping.pop("<<", [])
-        for defaults in merged if isinstance(merged, list) else [merged]:
-            if not isinstance(defaults, dict):
-                raise ValueError("<< must merge a mapping, or a list of them")
-            mapping = defaults | mapping
-        return mapping
+_QUOTED_OR_EQUALS = re.compile(r"""((?<!\w)(?:'[^']*'|"[^"]*"))|=""")
 
 
 def built_in(suite: Suite[S], device: torch.device) -> list[S]:
@@ -63,30 +41,55 @@ def built_in(suite: Suite[S], device: torch.device) -> list[S]:
 
 def from_file(suite: Suite[S], path: Path) -> list[S]:
     """The file holds a list of shapes, or one shape, or a list under each suite's name."""
-    with path.open("rb") as file:
-        data = file.read(LARGEST_FILE + 1)
+    if path.suffix.lower() == ".json":
+        document = _read_json(path)
+    else:
+        document = read_yaml(path, as_text=True, most_bytes=LARGEST_FILE)
     try:
-        if len(data) > LARGEST_FILE:
-            raise ValueError(f"a file of shapes may have at most {LARGEST_FILE >> 10} KiB")
-        if path.suffix.lower() == ".json":
-            entries = json.loads(data, object_pairs_hook=_mapping)
-        else:
-            entries = yaml.load(data, _Loader)
-        if isinstance(entries, dict):
-            entries = entries.get(suite.name) if entries.keys() & set(SUITES) else [entries]
-        if not isinstance(entries, list) or not entries:
-            raise ValueError(f"found no list of {suite.name} shapes")
-        return [_shape(suite, entry, f"{path.stem}-{n}") for n, entry in enumerate(entries, 1)]
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+        entries = enumerate(_entries(document, suite.name), 1)
+        return [_shape(suite, entry, f"{path.stem}-{number}") for number, entry in entries]
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _read_json(path: Path) -> object:
+    def mapping(pairs: Iterable[tuple[str, object]]) -> YamlMapping:
+        result = YamlMapping()
+        for key, value in pairs:
+            if (name := key.strip().lower()) in result:
+                raise ValueError(f"the key {name!r} is given twice")
+            result[name] = value
+        return result
+
+    data = read_limited(path, LARGEST_FILE)
+    try:
+        return json.loads(data, object_pairs_hook=mapping)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _entries(document: object, suite: str) -> list[object]:
+    if isinstance(document, YamlMapping):
+        if document.keys().isdisjoint(SUITES):
+            return [document]
+        for key in document:  # Its shapes or its setting would be dropped without a word.
+            if key not in SUITES and (
+                key not in document.anchors or get_close_matches(key, SUITES, cutoff=0.8)
+            ):
+                raise ValueError(f"unknown key {key!r}; the suites are {', '.join(SUITES)}")
+        document = document.get(suite)
+    if not isinstance(document, list) or not document:
+        raise ValueError(f"found no list of {suite} shapes")
+    return document
 
 
 def from_flag(suite: Suite[S], text: str, number: int) -> S:
     """The text is a YAML mapping without its braces, and may have = in place of a colon."""
+    pairs = _QUOTED_OR_EQUALS.sub(lambda found: found[1] or ": ", text)
     try:
-        entry = yaml.load(f"{{{text.replace('=', ': ')}}}", _Loader)
-    except (yaml.YAMLError, RecursionError):
-        raise ValueError(f"--shape must be KEY=VALUE,KEY=VALUE,..., not {text!r}") from None
+        entry = parse_yaml(f"{{{pairs}}}".encode(), repr(text), as_text=True)
+    except ValueError as error:
+        raise ValueError(f"--shape must be KEY=VALUE,KEY=VALUE,..., not {error}") from None
     return _shape(suite, entry, f"shape-{number}")
 
 
@@ -140,7 +143,7 @@ def _convert(key: str, value: object, kind: Any) -> Any:
 def _line(text: str) -> str:
     if any(unicodedata.category(character) in ("Cc", "Cs") for character in text):
         raise ValueError(text)
-    return text
+    return unicodedata.normalize("NFC", text)  # Names that look the same must match.
 
 
 def _finite(text: str) -> float:

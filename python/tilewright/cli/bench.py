@@ -1,6 +1,7 @@
 """`tilewright bench`: checks results, then times them beside the peers. See docs/bench.md."""
 
 import argparse
+import unicodedata
 from pathlib import Path
 
 from tilewright.bench import SUITES
@@ -9,7 +10,8 @@ _ALL_SUITES = (*SUITES, "sweep", "model")
 
 
 def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+    names = unicodedata.normalize("NFC", text).split(",")  # As the names of shapes are.
+    return [name.strip() for name in names if name.strip()]
 
 
 def milliseconds(text: str) -> float:

@@ -1,6 +1,7 @@
 """`tilewright tune`: finds the fastest kernel for each of a user's sizes. See docs/tune.md.
 
-The flags with underscores and single dashes are those of ROCm Triton's tune_gemm.
+The flags with underscores and single dashes are those of ROCm Triton's tune_gemm. As there, a size
+of 0 and an empty name or list stand for a flag that is not given.
 """
 
 import argparse
@@ -31,13 +32,17 @@ def _number(least: int = 1, most: int | None = None) -> Callable[[str], int]:
 def _numbers(least: int) -> Callable[[str], list[int]]:
     def read(text: str) -> list[int]:
         numbers = [_number(least)(word) for word in text.replace(",", " ").split()]
-        if not 0 < len(set(numbers)) == len(numbers) <= _MOST_WORKERS:
+        if not len(set(numbers)) == len(numbers) <= _MOST_WORKERS:
             raise argparse.ArgumentTypeError(
-                f"must be 1 to {_MOST_WORKERS} different numbers, with commas between, not {text!r}"
+                f"must be up to {_MOST_WORKERS} different numbers, parted by commas, not {text!r}"
             )
         return numbers
 
     return read
+
+
+def _path(text: str) -> Path | None:
+    return Path(text) if text else None
 
 
 def _type(word: str) -> str:
@@ -52,7 +57,7 @@ def _add_sizes(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sizes").add_argument
     switch = partial(add, action="store_true")
     for flag, meaning in (("-m", "rows of A"), ("-n", "columns of B"), ("-k", "columns of A")):
-        add(flag, type=_number(), help=meaning)
+        add(flag, type=_number(0), help=meaning)
     switch("-col_a", help="A is column-major")
     switch("-col_b", help="B is column-major, as a linear layer's weight is")
     for operand in "abc":
@@ -63,8 +68,8 @@ def _add_sizes(parser: argparse.ArgumentParser) -> None:
             help=f"{operand.upper()}'s type: fp16 (default), bf16, fp32, fp8, bf8, int8 or int32",
         )
     switch("--block_scales", help="8-bit floats have a scale for every 128 values of K")
-    add("--gemm_size_file", type=Path, metavar="FILE", help="a YAML list of sizes, or of results")
-    add("--model", type=Path, metavar="CONFIG", help="a transformers config.json, or its folder")
+    add("--gemm_size_file", type=_path, metavar="FILE", help="a YAML list of sizes, or of results")
+    add("--model", help="a transformers config.json, its folder, or a name on the Hugging Face Hub")
     tokens = ",".join(map(str, command.DEFAULT_TOKENS))
     add("--tokens", type=_numbers(1), metavar="A,B", help=f"in a step of --model ({tokens})")
     add("--tp", type=_number(), metavar="N", help="tensor-parallel ranks that share --model (1)")
@@ -73,7 +78,7 @@ def _add_sizes(parser: argparse.ArgumentParser) -> None:
 def _add_work(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to do").add_argument
     switch = partial(add, action="store_true")
-    add("--o", "-o", type=Path, metavar="FILE", help="where results go; an earlier run's resumes")
+    add("--o", "-o", type=_path, metavar="FILE", help="where results go; an earlier run's resumes")
     switch("--benchmark", help="no search: time each stored winner, or the default, into a CSV")
     switch("--compare", help="check a plain call with each winner loaded")
     switch("--compare_wo_tuning", help="only check each stored winner, or the default")

@@ -23,6 +23,7 @@ from tilewright.tune.tasks import Action, Method, Outcome, Seat, Task
 from tilewright.tune.workers import Process, Worker, deal
 
 DEFAULT_TOKENS = (1, 16, 128, 1024, 4096)
+_DEFAULT_TABLE = Path("benchmarking_results.csv")
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -97,12 +98,12 @@ class _Run:
         self._resumed: list[Winner] = []
         self._output: ResultsFile | BenchmarkTable | None = None
         if args.benchmark:
-            self._output = BenchmarkTable(args.o or Path("benchmarking_results.csv"), self._entries)
+            self._output = BenchmarkTable(path := args.o or _DEFAULT_TABLE, self._entries)
         elif not args.compare_wo_tuning:
-            self._output = ResultsFile(args.o or default_results_path(), self._entries)
+            self._output = ResultsFile(path := args.o or default_results_path(), self._entries)
         elif args.o or args.keep:
             note("--compare_wo_tuning times nothing, so it writes no file")
-        self._kept = CandidateTable(self._output.path) if args.keep and self._output else None
+        self._kept = CandidateTable(path) if args.keep and self._output else None
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:
@@ -119,7 +120,6 @@ class _Run:
             return list(dict.fromkeys(tasks))
 
         held, to_do = self._output.resume(devices), []
-        self._output.save()
         for size in dict.fromkeys(entry.size for entry in self._entries):
             if (winner := held.get(size)) and winner.flags == method.flags():
                 self._resumed.append(winner)
@@ -161,10 +161,13 @@ class _Run:
                 else:
                     note(f"{item}; the others take over its sizes")
         except KeyboardInterrupt:
-            if isinstance(self._output, ResultsFile):
+            if isinstance(self._output, ResultsFile) and self._output.path.exists():
                 path = shlex.quote(str(self._output.path))
                 note(f"stopped; the same command with --o {path} resumes")
             raise
+        finally:
+            if isinstance(self._output, BenchmarkTable):
+                self._output.close(finished=len(report.outcomes) == len(tasks))
         return self._finish(report, time.perf_counter() - start)
 
     def _finish(self, report: Report, seconds: float) -> int:

@@ -5,10 +5,11 @@ import re
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from tilewright.tune.document import Record, read_records
+from tilewright._files import YamlList, read_yaml
 from tilewright.tune.sizes import (
     AMD_TYPES,
     FLOAT8,
@@ -72,6 +73,8 @@ class Entry:
     name: str = ""
     winner: Winner | None = None
     is_ours: bool = False  # Whether it carried our format version.
+    line: int = field(default=0, compare=False)  # Where it starts in its file.
+    unknown: dict[str, object] = field(default_factory=dict, compare=False)  # Keys and values.
 
 
 @dataclass(frozen=True)
@@ -158,13 +161,15 @@ def _time(text: str) -> float:
 class _Keys:
     """Hands out an entry's values, and remembers which were never asked for."""
 
-    def __init__(self, record: Record) -> None:
-        self._all = record.values
-        self.rest = dict(record.values)
+    def __init__(self, values: dict[str, object]) -> None:
+        self._all = values
+        self.rest = dict(values)
+        self.absent: list[str] = []  # Those that were asked for in vain.
 
     def take(self, key: str, read: Callable[[str], T], default: T | None = None) -> T:
+        self.absent += [key.lower()] * (key.lower() not in self.rest)
         text = self.rest.pop(key.lower(), "")
-        if text is None:
+        if not isinstance(text, str):
             raise ValueError(f"{key} is a list or a mapping, but must be one value")
         if text in ("", "~", "null"):
             if default is None:
@@ -238,8 +243,11 @@ def _read_winner(keys: _Keys) -> Winner:
     )
 
 
-def _read_entry(record: Record, flags: TypeFlags, remarks: Remarks) -> Entry:
-    keys = _Keys(record)
+def _read_entry(values: object, line: int, flags: TypeFlags, remarks: Remarks) -> Entry:
+    if not isinstance(values, dict):
+        given = reprlib.repr(values) if isinstance(values, str) else "a list"
+        raise ValueError(f"found {given} where keys and values are needed, as in {{M: 1, ...}}")
+    keys = _Keys(values)
     if digits := [key for key in keys.rest if key[:1].isdigit()]:
         raise ValueError(f"{reprlib.repr(digits[0])} is not a key: write numbers with no commas")
     is_attention = "m" not in keys.rest and not keys.rest.keys().isdisjoint(("heads", "q_len"))
@@ -251,18 +259,26 @@ def _read_entry(record: Record, flags: TypeFlags, remarks: Remarks) -> Entry:
     if not keys.rest.keys().isdisjoint({*_AMD_KEYS, "operator"}):
         remarks.foreign_configurations = True
     stored = {*_AMD_KEYS, "device", "operator", "flags", "us", "default_us", "peer_us"}
-    remarks.ignored_keys |= dict.fromkeys(key for key in keys.rest if key not in stored)
-    return Entry(size, name, winner, is_ours)
+    unknown = {key: value for key, value in keys.rest.items() if key not in stored}
+    for key in () if winner else unknown:  # To ignore a misspelt key is to tune another size.
+        if meant := get_close_matches(key, keys.absent, n=1, cutoff=0.8):
+            raise ValueError(f"unknown key {reprlib.repr(key)}: is {meant[0]} meant?")
+    remarks.ignored_keys |= dict.fromkeys(unknown)
+    return Entry(size, name, winner, is_ours, line, unknown)
 
 
 def read_entries(path: Path, flags: TypeFlags, remarks: Remarks) -> list[Entry]:
     """Raises ValueError with the file, the entry and the key that is at fault."""
+    if (document := read_yaml(path, as_text=True)) is None:
+        return []
+    if not isinstance(document, YamlList):
+        raise ValueError(f"{path}: the file must be a list, with '- ' before each entry")
     entries = []
-    for record in read_records(path):
+    for number, (values, line) in enumerate(zip(document, document.lines, strict=True), 1):
         try:
-            entries.append(_read_entry(record, flags, remarks))
+            entries.append(_read_entry(values, line, flags, remarks))
         except ValueError as error:
-            raise ValueError(f"{record.place}: {error}") from None
+            raise ValueError(f"{path}, entry {number} (line {line}): {error}") from None
     return entries
 
 

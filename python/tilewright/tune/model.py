@@ -1,13 +1,15 @@
 """The sizes that a transformers decoder runs, from its config.json."""
 
 import json
+import os
+import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilewright.tune.document import read_limited
+from tilewright._files import read_limited
 from tilewright.tune.entries import Entry, TypeFlags, whole_number
 from tilewright.tune.report import note
 from tilewright.tune.sizes import WIDE_FLOATS, Attention, Gemm, Size, short_name
@@ -18,6 +20,7 @@ _PAGE_SIZE = 16
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 _DENSE_WIDTHS = ("intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_dim")
 _USUAL_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", re.ASCII | re.IGNORECASE)
 
 Layer = tuple[str, int, int]  # A linear layer's name, outputs and inputs.
 
@@ -191,9 +194,27 @@ def _caveats(config: dict[str, Any], model: _Model, flags: TypeFlags) -> Iterato
         yield f"layers of the type {reprlib.repr(others[0])} get no sizes of their own"
 
 
-def model_entries(path: Path, flags: TypeFlags, tokens: Sequence[int], tp: int) -> list[Entry]:
+def _config_path(model: str) -> Path:
+    """As in transformers, a file or a folder comes before a model of the same name on the Hub."""
+    if (path := Path(model)).exists() or not _HUB_NAME.fullmatch(model):
+        return path / "config.json" if path.is_dir() else path
+    absent = f"--model {model} is no file or folder here"
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise ValueError(f"{absent}; for a name on the Hub, pip install huggingface_hub") from None
+    try:
+        return Path(hf_hub_download(model, "config.json"))
+    except Exception as error:  # Its errors, and its HTTP client's, have no other base in common.
+        cause = " ".join(str(error).split())
+        raise ValueError(f"{absent}, and the Hub gives no config.json for it: {cause}") from None
+
+
+def model_entries(
+    source: str | os.PathLike[str], flags: TypeFlags, tokens: Sequence[int], tp: int
+) -> list[Entry]:
     """Each size once, under the name of the first layer that has it."""
-    path = path / "config.json" if path.is_dir() else path
+    path = _config_path(os.fspath(source))
     data = read_limited(path)
     try:
         if not isinstance(config := json.loads(data), dict):

@@ -4,14 +4,25 @@ import csv
 import io
 import os
 import re
+import reprlib
 import subprocess
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from tilewright import __version__
-from tilewright.tune.document import MOST_ENTRIES, read_limited
+from tilewright._files import (
+    MOST_BYTES,
+    MOST_ENTRIES,
+    RunningResults,
+    is_stream,
+    read_limited,
+    require_writable,
+    write_atomically,
+    yaml_comments,
+)
 from tilewright.tune.entries import (
     TILING_KEYS,
     Entry,
@@ -24,6 +35,8 @@ from tilewright.tune.entries import (
 )
 from tilewright.tune.sizes import Gemm, Size
 from tilewright.tune.tasks import Measurement, Outcome
+
+_OUR_COMMENT = re.compile(r"^# TFLOPS: \S+ time\(us\): [\d.]+\s*")
 
 
 def default_results_path() -> Path:
@@ -38,25 +51,23 @@ def default_results_path() -> Path:
     return Path(f"tuning_results_{branch}@{commit[:8]}_{datetime.now():%Y-%m-%d-%H%M%S}.yaml")
 
 
-def _require_writable(path: Path) -> None:
-    folder = path.resolve().parent
-    if (path.exists() and not path.is_file()) or not folder.is_dir():
-        raise ValueError(f"--o must name a plain file in a folder that exists, not {path}")
-    if not os.access(folder, os.W_OK):
-        raise ValueError(f"--o is {path}, but {folder} cannot be written to")
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    path = path.resolve()  # A link stays a link.
-    draft = path.with_name(f".{path.name[:200]}.{os.getpid()}")
+def _require_plain_file(path: Path) -> None:
+    needed = f"--o must name a plain file in a folder that exists, not {path}"
+    if is_stream(path):
+        raise ValueError(needed)
     try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        require_writable(path)
+    except OSError as error:
+        raise ValueError(f"{needed}: {error}") from None
+
+
+def _require_table(path: Path, header: Sequence[str], what: str) -> None:
+    _require_plain_file(path)
+    if path.exists():
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            start = file.read(1000).strip()
+        if start and next(csv.reader(start.splitlines())) != list(header):
+            raise ValueError(f"--o would overwrite {path}, which is not a table of {what}")
 
 
 def _as_csv(rows: Iterable[Sequence[object]]) -> str:
@@ -66,12 +77,15 @@ def _as_csv(rows: Iterable[Sequence[object]]) -> str:
 
 
 class ResultsFile:
-    """The input's entries, with their winners so far. What else the file held comes after them."""
+    """The input's entries, with their winners so far. What else the file held comes after them.
+
+    What a user has added to the file stays, as comments above the entry that it was written by.
+    """
 
     def __init__(self, path: Path, entries: Sequence[Entry]) -> None:
-        _require_writable(path)
+        _require_plain_file(path)
         self.path = path
-        self._entries = entries
+        self._entries = list(entries)
         refusal = f"--o would overwrite {path}, which is not a results file of this version"
         try:
             self._known = self._contents()
@@ -82,6 +96,7 @@ class ResultsFile:
         if only_comments or not all(entry.is_ours for entry in self._earlier):
             raise ValueError(refusal)
         self._lines: list[str] = []
+        self._comments: list[str] = []  # Above each line, and then below the last.
         self._places: dict[Size, list[int]] = {}
 
     def resume(self, devices: set[str]) -> dict[Size, Winner]:
@@ -101,11 +116,36 @@ class ResultsFile:
         others = [entry for entry in self._earlier if not has_a_line(entry)]
         if len(self._entries) + len(others) > MOST_ENTRIES:
             raise ValueError(f"{self.path} would have over {MOST_ENTRIES} entries: use another --o")
-        self._lines = [line_of(replace(e, winner=held.get(e.size))) for e in self._entries]
-        self._lines += map(line_of, others)
         for index, entry in enumerate(self._entries):
             self._places.setdefault(entry.size, []).append(index)
+        self._comments = [""] * len(self._entries)
+        *above, below = self._earlier_comments()
+        for entry, comments in zip(self._earlier, above, strict=True):
+            if not has_a_line(entry):
+                self._comments.append(comments)
+                continue
+            namesakes = (i for i in self._places[entry.size] if self._entries[i].name == entry.name)
+            index = next(namesakes, self._places[entry.size][0])
+            self._comments[index] += comments
+            if not self._entries[index].name:
+                self._entries[index] = replace(self._entries[index], name=entry.name)
+        self._comments.append(below)
+        self._lines = [line_of(replace(e, winner=held.get(e.size))) for e in self._entries]
+        self._lines += map(line_of, others)
         return held
+
+    def _earlier_comments(self) -> list[str]:
+        """Those of each earlier entry, with its unknown keys, and then those after the last."""
+        starts = [entry.line for entry in self._earlier]
+        comments = [""] * (len(starts) + 1)
+        for line, comment in yaml_comments(self._known).items():
+            if text := _OUR_COMMENT.sub("", comment):
+                comments[bisect_left(starts, line)] += f"{'# ' * (text[0] != '#')}{text}\n"
+        for index, entry in enumerate(self._earlier):
+            for key, value in entry.unknown.items():
+                shown = repr(value) if isinstance(value, str) else reprlib.repr(value)
+                comments[index] += f"# {key!r}: {shown}\n"
+        return comments
 
     def add(self, size: Size, winner: Winner) -> None:
         for index in self._places[size]:
@@ -118,9 +158,12 @@ class ResultsFile:
                 f"{self.path} has been changed by another program, and is left as it is; give each"
                 " run its own --o, or run one after the other"
             )
-        text = "".join(self._lines)
-        _write_atomically(self.path, text)
-        self._known = text.encode()
+        lines = zip(self._comments, [*self._lines, ""], strict=True)
+        data = "".join(comments + line for comments, line in lines).encode()
+        if len(data) > MOST_BYTES:  # It could not be read again.
+            raise ValueError(f"{self.path} would have over {MOST_BYTES >> 20} MiB: use another --o")
+        write_atomically(self.path, data)
+        self._known = data
 
     def _contents(self) -> bytes:
         return read_limited(self.path) if self.path.exists() else b""
@@ -132,18 +175,14 @@ def _trans_m_n_k(size: Size) -> tuple[str, int, int, int]:
     return size.operation, size.q_len, size.kv_len, size.dim
 
 
-class BenchmarkTable:
+class BenchmarkTable(RunningResults):
     """tune_gemm's CSV, with a row for each entry that has been timed, in the input's order."""
 
     _HEADER = ("trans", "M", "N", "K", "TFLOPS", "us")
 
     def __init__(self, path: Path, entries: Sequence[Entry]) -> None:
-        _require_writable(path)
-        if path.exists():
-            with path.open(encoding="utf-8-sig", errors="replace") as file:
-                if file.readline(100).strip() not in ("", ",".join(self._HEADER)):
-                    raise ValueError(f"--o would overwrite {path}, which is not a table of times")
-        self.path = path
+        _require_table(path, self._HEADER, "times")
+        super().__init__(path)
         self._order = [(entry.size, entry.winner) for entry in entries]
         self._rows: dict[tuple[Size, Winner | None], tuple[object, ...]] = {}
 
@@ -151,7 +190,7 @@ class BenchmarkTable:
         row = (*_trans_m_n_k(size), teraflops(size, microseconds), f"{microseconds:.2f}")
         self._rows[size, stored] = row
         rows = [self._rows[key] for key in self._order if key in self._rows]
-        _write_atomically(self.path, _as_csv([self._HEADER, *rows]))
+        self.save(_as_csv([self._HEADER, *rows]))
 
 
 class CandidateTable:
@@ -164,7 +203,7 @@ class CandidateTable:
 
     def __init__(self, results: Path) -> None:
         self.path = results.with_name(f"{results.stem}.candidates.csv")
-        _require_writable(self.path)
+        _require_table(self.path, self._HEADER, "candidates")
 
     def add(self, outcome: Outcome) -> None:
         size = outcome.task.size
@@ -177,8 +216,15 @@ class CandidateTable:
             )
             for each in outcome.measurements
         ]
-        with self.path.open("ab", buffering=0) as file:  # One write, so no row is ever cut short.
-            file.write(_as_csv(rows if file.tell() else [self._HEADER, *rows]).encode())
+        write_atomically(self.path, self._whole_rows() + _as_csv(rows).encode())
+
+    def _whole_rows(self) -> bytes:
+        """What the file holds, without a last row that was cut short."""
+        data = self.path.read_bytes() if self.path.exists() else b""
+        rows, end, last = data.rpartition(b"\n")
+        is_whole = last.rstrip(b",").count(b",") >= len(self._HEADER) - 1
+        whole = rows + end + (last + b"\n") * is_whole
+        return whole if whole.strip() else _as_csv([self._HEADER]).encode()
 
 
 def status_of(measurement: Measurement, outcome: Outcome) -> str:
