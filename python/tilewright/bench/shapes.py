@@ -16,19 +16,13 @@ from typing import Any
 import torch
 
 from tilewright._files import YamlMapping, parse_yaml, read_limited, read_yaml
+from tilewright._type_names import FLOAT8, WIDE_FLOATS, short_name, type_named
 from tilewright.bench import SUITES
 from tilewright.bench.suite import S, Suite
 
 LARGEST_FILE = 1 << 18
 LARGEST_NUMBER = 1 << 29
-DTYPES = {
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp32": torch.float32,
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-}
-_DTYPE_SPELLINGS = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+_DTYPES = (*WIDE_FLOATS, *FLOAT8)
 _FREE_TEXT = ("name", "group", "versus")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _QUOTED_OR_EQUALS = re.compile(r"""((?<!\w)(?:'[^']*'|"[^"]*"))|=""")
@@ -164,13 +158,16 @@ _SCALARS: dict[type, tuple[Callable[[str], object], str]] = {
     float: (_finite, "a number"),
     int: (_count, f"a whole number from 1 to {LARGEST_NUMBER}"),
     bool: (lambda text: _FLAGS[text], "true or false"),
-    torch.dtype: (lambda text: _DTYPE_SPELLINGS[text], f"one of {', '.join(DTYPES)}"),
+    torch.dtype: (
+        lambda text: getattr(torch, type_named(text, _DTYPES)),
+        f"one of {', '.join(map(short_name, _DTYPES))}",
+    ),
 }
 
 
 def as_entry(shape: Any) -> dict[str, Any]:
     """A shape as the keys and values that would give it again."""
-    names = {dtype: name for name, dtype in DTYPES.items()}
+    names = {getattr(torch, name): short_name(name) for name in _DTYPES}
     return {key: names.get(value, value) for key, value in vars(shape).items() if value is not None}
 
 

@@ -1,46 +1,13 @@
 """What can be tuned. The fields are those of the shapes in include/tilewright/tuning.h."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-
-class _Type(NamedTuple):
-    short: str
-    bytes: int
-    others: tuple[str, ...] = ()
-
-
-# By torch's names, which is how a size holds its types.
-_TYPES = {
-    "float16": _Type("fp16", 2),
-    "bfloat16": _Type("bf16", 2),
-    "float32": _Type("fp32", 4),
-    "float8_e4m3fn": _Type("e4m3", 1, ("fp8", "float8e4b8")),
-    "float8_e5m2": _Type("e5m2", 1, ("bf8", "float8e5b16")),
-    "int8": _Type("int8", 1),
-    "int32": _Type("int32", 4),
-}
-_SPELLINGS = {word: name for name, t in _TYPES.items() for word in (name, t.short, *t.others)}
-AMD_TYPES = {word for t in _TYPES.values() for word in t.others}
-FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
-WIDE_FLOATS = ("float16", "bfloat16", "float32")
+from tilewright._type_names import FLOAT8, WIDE_FLOATS, item_bytes, short_name
 
 _MIXES = (
     "a and b both fp16, both bf16 or both fp32, or each fp8 or bf8, with c in fp16, bf16, fp32,"
     " fp8 or bf8; or a and b both int8, with c in int32 or any of those"
 )
-
-
-def type_named(word: str) -> str:
-    """torch's name for a type that a user has named."""
-    if (name := _SPELLINGS.get(word.lower())) is None:
-        words = [word for t in _TYPES.values() for word in (t.short, *t.others)]
-        raise ValueError(f"must be one of {', '.join(words)}")
-    return name
-
-
-def short_name(dtype: str) -> str:
-    return _TYPES[dtype].short
 
 
 def usual_output(a: str) -> str:
@@ -88,8 +55,8 @@ class Gemm:
 
     @property
     def bytes(self) -> int:
-        operands = (self.m + max(self.groups, 1) * self.n) * self.k * _TYPES[self.a].bytes
-        return operands + self.m * self.n * _TYPES[self.out].bytes
+        operands = (self.m + max(self.groups, 1) * self.n) * self.k * item_bytes(self.a)
+        return operands + self.m * self.n * item_bytes(self.out)
 
     def __str__(self) -> str:
         inputs = "*".join(dict.fromkeys(map(short_name, (self.a, self.b))))
@@ -146,7 +113,7 @@ class Attention:
     def bytes(self) -> int:
         slots = self.kv_len + -self.kv_len % max(self.page_size, 1)
         rows = self.batch * (self.q_len * self.heads + slots * self.kv_heads)
-        return rows * (self.dim + self.value_dim) * _TYPES[self.dtype].bytes
+        return rows * (self.dim + self.value_dim) * item_bytes(self.dtype)
 
     def __str__(self) -> str:
         dims = "/".join(map(str, dict.fromkeys((self.dim, self.value_dim))))
