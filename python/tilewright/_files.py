@@ -211,7 +211,7 @@ def parse_yaml(data: bytes, source: str, *, as_text: bool = False) -> Any:
 def _lines(data: bytes) -> list[str]:
     """Decoded as the parser decodes them."""
     try:
-        return yaml.reader.Reader(data).buffer.strip("\ufeff\0").splitlines()
+        return str(yaml.reader.Reader(data).buffer).strip("\ufeff\0").splitlines()
     except yaml.reader.ReaderError:  # The parser has met another mistake first.
         return []
 
