@@ -1,7 +1,8 @@
 """Exact attention over keys that are spread across the ranks of a torch.distributed group.
 
 Every rank attends to a part of the keys, and the parts are joined by their LSEs, in fp32. All ranks
-of the group must make each call, with the same options.
+of the group must make each call. It begins by comparing their arguments, so that a mistake on one
+rank raises on all of them.
 """
 
 from itertools import accumulate
@@ -10,8 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import tilewright as tw
+from tilewright._agreement import agree, checksum
+from tilewright._outputs import FLOAT8
 
 __all__ = ["merge_across_ranks", "ring_attention", "sharded_kv_attention"]
 
@@ -26,9 +30,18 @@ def merge_across_ranks(
     Returns:
         The output and LSE over all ranks' keys, with the same bits on every rank.
     """
-    merged = _nothing_seen(out.shape, lse.shape, out, sinks=None)
-    for part in zip(_gather(out, group), _gather(lse, group), strict=True):
-        merged = _merge(merged, part)
+
+    def describe() -> tuple[dict[str, Any], None]:
+        _refuse_derivatives(out, lse)
+        part = (out.float() if getattr(out, "dtype", None) in FLOAT8 else out, lse)
+        tw.supported_operators(tw.merge_attention, *part, *part)
+        shared = {"the device": out.device.type, "the dtype": out.dtype, "out's shape": out.shape}
+        return shared, None
+
+    # A capture cannot wait for the other ranks. The warm-up that NCCL needs before it can.
+    if not (getattr(out, "is_cuda", False) and torch.cuda.is_current_stream_capturing()):
+        agree("merge_across_ranks", describe, out, group)
+    merged = _merge_all(_nothing_seen(out.shape, lse.shape, out, sinks=None), (out, lse), group)
     return merged[0].to(out.dtype), merged[1]
 
 
@@ -56,12 +69,11 @@ def sharded_kv_attention(
         The whole result, on every rank.
     """
     options = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
-    _, k_starts = _find_shards(q, k, v, sinks, options, group)
+    _, k_starts = _find_shards(q, k, v, sinks, options, group, ring=False)
     rank = dist.get_rank(group)
     lead = k_starts[-1] - q.shape[2] - k_starts[rank]
-    out, lse = merge_across_ranks(*_attend_to_shard(q, k, v, lead, **options), group=group)
-    if sinks is not None:
-        out, lse = _merge(_nothing_seen(out.shape, lse.shape, q, sinks), (out, lse))
+    part = _attend_to_shard(q, k, v, lead, **options)
+    out, lse = _merge_all(_nothing_seen(part[0].shape, part[1].shape, q, sinks), part, group)
     return (out.to(q.dtype), lse) if return_lse else out.to(q.dtype)
 
 
@@ -91,7 +103,7 @@ def ring_attention(
         The result for this rank's queries.
     """
     options = {"causal": causal, "scale": scale, "window": window, "softcap": softcap}
-    q_starts, k_starts = _find_shards(q, k, v, sinks, options, group)
+    q_starts, k_starts = _find_shards(q, k, v, sinks, options, group, ring=True)
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     first_position = k_starts[-1] - q_starts[-1] + q_starts[rank]
     merged = _nothing_seen((*q.shape[:3], v.shape[3]), q.shape[:3], q, sinks)
@@ -113,9 +125,18 @@ def ring_attention(
     return (out, merged[1]) if return_lse else out
 
 
+def _merge_all(merged: _Part, own: _Part, group: dist.ProcessGroup | None) -> _Part:
+    """Adds every rank's part, in rank order."""
+    for part in zip(_gather(own[0], group), _gather(own[1], group), strict=True):
+        merged = _merge(merged, part)
+    return merged
+
+
 def _gather(tensor: Tensor, group: dist.ProcessGroup | None) -> list[Tensor]:
+    """This rank's entry is `tensor` itself, so that a backward pass meets the merge, and raises."""
     parts = [tensor.new_empty(tensor.shape) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(parts, tensor.contiguous(), group=group)
+    dist.all_gather(parts, tensor.detach().contiguous(), group=group)
+    parts[dist.get_rank(group)] = tensor
     return parts
 
 
@@ -126,31 +147,44 @@ def _find_shards(
     sinks: Tensor | None,
     options: dict[str, Any],
     group: dist.ProcessGroup | None,
+    *,
+    ring: bool,
 ) -> tuple[list[int], list[int]]:
-    """Where each rank's queries and keys start, then their ends.
+    """Where each rank's queries and keys start, then their ends."""
 
-    One rank's bad argument raises on all of them, as the others would otherwise wait for ever.
-    """
-    fault, sizes = None, [-1] * 8
-    try:
+    def describe() -> tuple[dict[str, Any], tuple[int, int]]:
+        _refuse_derivatives(q, k, v, sinks)
         tw.supported_operators(tw.attention, q, k, v, sinks=sinks, **options)
-        sizes = [q.shape[2], k.shape[2], *q.shape[:2], k.shape[1], q.shape[3], v.shape[3]]
-        sizes.append(q.element_size())
-    except (TypeError, ValueError) as error:
-        fault = error
-    shards = torch.stack(_gather(torch.tensor(sizes, device=q.device), group)).tolist()
-    if fault:
-        raise fault
-    for rank, shard in enumerate(shards):
-        if shard[0] < 0:
-            raise ValueError(f"rank {rank} was given a wrong argument, and has raised the cause")
-        if shard[2:] != sizes[2:]:
-            raise ValueError(
-                f"B, H, Hkv, D, Dv and the element size are {shard[2:]} on rank {rank}, but must "
-                f"be this rank's {sizes[2:]}"
-            )
+        device, scale, softcap = q.device.type, options["scale"], options["softcap"]
+        shared = {
+            "the device": device,
+            "the dtype of q, k and v": [x.dtype for x in (q, k, v)],
+            "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+            "[B,H,Hkv,D,Dv]": [*q.shape[:2], k.shape[1], q.shape[3], v.shape[3]],
+            "causal": bool(options["causal"]),
+            "scale": float(q.shape[3] ** -0.5 if scale is None else scale),
+            "window": [int(side) for side in options["window"] or (-1, -1)],
+            "softcap": None if softcap is None else float(softcap),
+            "the checksum of sinks": None if sinks is None else checksum(sinks.float()),
+        }
+        if not ring:
+            shared |= {"Sq": q.shape[2], "the checksum of q": checksum(q)}
+        return shared, (q.shape[2], k.shape[2])
+
+    shards = agree("ring_attention" if ring else "sharded_kv_attention", describe, q, group)
     q_starts, k_starts = ([0, *accumulate(shard[side] for shard in shards)] for side in (0, 1))
     return q_starts, k_starts
+
+
+def _refuse_derivatives(*arguments: Any) -> None:
+    """The kernels refuse these too, but by then the other ranks would be waiting for data."""
+    if torch._C._are_functorch_transforms_active() or any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments
+    ):
+        raise RuntimeError(
+            "tilewright.distributed is forward only, and takes no dual tensors and no transform "
+            "of torch.func"
+        )
 
 
 def _pass_on(
@@ -158,7 +192,7 @@ def _pass_on(
 ) -> list[dist.Work]:
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     transfers = [
-        dist.P2POp(operation, tensor, group=group, tag=tag, group_peer=peer % ranks)
+        dist.P2POp(operation, tensor.detach(), group=group, tag=tag, group_peer=peer % ranks)
         for operation, tensors, peer in (
             (dist.isend, leaving, rank + 1),
             (dist.irecv, arriving, rank - 1),
