@@ -1,5 +1,7 @@
 """The flash-attn 2 and 3 functions that append to no cache."""
 
+import random
+
 import pytest
 import torch
 from plain_attention import (
@@ -142,6 +144,72 @@ def test_version_3_varlen_as_vllm_calls_it(device, dtype, chunk):
         assert_near(lse.split(Q_LENS, dim=1)[b].half(), wanted_lse)
 
 
+@pytest.mark.parametrize("call", ["packed", "block_table", "kvcache"])
+def test_chunks_do_not_rely_on_max_seqlen(device, call):
+    for seed in range(30):
+        pick = random.Random(seed).choice
+        q_lens = [pick([0, 1, 2, 9, 40]) for _ in range(pick([1, 4]))]
+        kv_lens, chunk = [pick([0, 1, 8, 17, 41]) for _ in q_lens], pick([1, 2, 8, 11])
+        q, (k, v, table) = normal(device, sum(q_lens), HEADS, DIM), pool(device, len(q_lens), 3, 16)
+        keys, values = (
+            [rows_of(x, pages)[:n].half() for pages, n in zip(table, kv_lens, strict=True)]
+            for x in (k, v)
+        )
+        given = {"cu_seqlens_q": starts(device, q_lens), "max_seqlen_q": pick([1, 8])}
+        given.update(attention_chunk=chunk, causal=True)
+        if call == "kvcache":
+            lengths = indices(device, kv_lens)
+            out = fa3.flash_attn_with_kvcache(
+                q, k, v, cache_seqlens=lengths, page_table=table, **given
+            )
+        else:
+            given.update(cu_seqlens_k=starts(device, kv_lens), max_seqlen_k=1)
+            if call == "packed":
+                k, v, table = torch.cat(keys), torch.cat(values), None
+            out = fa3.flash_attn_varlen_func(q, k, v, block_table=table, **given)
+        requests = zip(q.split(q_lens), keys, values, strict=True)
+        assert_near(out, torch.cat([exact(*x, causal=True, chunk=chunk)[0] for x in requests]))
+
+
+def test_slopes_for_one_request_follow_its_chunks(device):
+    qkv, slopes = normal(device, 3, 9, HEADS, DIM), torch.rand(2, HEADS, device=device)
+    given = {"cu_seqlens_q": starts(device, [9]), "cu_seqlens_k": starts(device, [9])}
+    out = fa3.flash_attn_varlen_func(*qkv, **given, attention_chunk=4, alibi_slopes=slopes[:1])
+    assert_near(out, exact(*qkv, chunk=4, slopes=slopes[0])[0])
+    with pytest.raises(ValueError, match="alibi_slopes has 2 rows"):
+        fa3.flash_attn_varlen_func(*qkv, **given, attention_chunk=4, alibi_slopes=slopes)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (1, 0, 2, 3), (0, 1, 3, 2)])
+def test_outputs_are_laid_out_as_the_originals(device, order, batch):
+    """Version 3's are contiguous. Version 2's are like q, once its rows have unit stride."""
+    plain, k, v = normal(device, 3, batch, 6, HEADS, DIM)
+    q = plain.permute(order).contiguous().permute(order)
+    wanted = torch.stack([exact(*request)[0] for request in zip(q, k, v, strict=True)])
+    bounds = (starts(device, [6]), starts(device, [6]), 6, 6)
+    for module, like in ((fa3, plain), (fa2, q if q.stride(3) == 1 else plain)):
+        for out in (module.flash_attn_func(q, k, v), module.flash_attn_with_kvcache(q, k, v)):
+            assert out[0].stride() == like[0].stride()
+            assert_near(out, wanted)
+        out = module.flash_attn_varlen_func(q[0], k[0], v[0], *bounds)
+        assert out.stride() == torch.empty_like(like[0]).stride()
+        assert_near(out, wanted[0])
+    stacked = torch.stack([x.transpose(1, 2) for x in (q, k, v)]).permute(1, 3, 0, 2, 4)
+    assert fa3.flash_attn_qkvpacked_func(stacked).is_contiguous()
+    chunked = fa3.flash_attn_func(q, k, v, attention_chunk=6)
+    assert_near(chunked.view(batch, 6, -1), wanted.flatten(2))
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_varlen_splits_keys_unless_told_not_to(calls, paged):
+    (q, kv, lengths), (k, v, table) = packed_inputs("cpu"), pool("cpu", 5, 2, 16)
+    data = (q, k, v) if paged else (q, *kv.unbind(1))
+    for given in ({}, {"num_splits": 1}):
+        fa3.flash_attn_varlen_func(*data, *lengths, block_table=table if paged else None, **given)
+    assert [keywords["batch_invariant"] for _, _, keywords in calls] == [False, True]
+
+
 def test_combine(device):
     parts, sums = torch.randn(3, 2, 5, HEADS, DIM), torch.randn(3, 2, HEADS, 5).mT
     sums[1:, 0] = -torch.inf
@@ -149,6 +217,11 @@ def test_combine(device):
     assert out.dtype == torch.float16
     assert_near(out, (sums.double().softmax(0)[..., None] * parts).sum(0))
     assert_near(lse, sums.double().logsumexp(0))
+    assert lse.mT.is_contiguous()
+    with pytest.raises(ValueError, match="out has shape"):
+        fa3.flash_attn_combine(parts, sums, torch.empty_like(parts))
+    with pytest.raises(ValueError, match=r"out is torch\.float32"):
+        fa3.flash_attn_combine(parts, sums, torch.empty_like(parts[0]), torch.float16)
 
 
 def test_what_is_not_supported_says_so():
@@ -159,9 +232,11 @@ def test_what_is_not_supported_says_so():
         fa3.flash_attn_func(q, q, q, qv=q)
     with pytest.raises(NotImplementedError, match="fp8 only from a KV cache"):
         fa3.flash_attn_func(*[q.to(torch.float8_e4m3fn)] * 3)
-    with pytest.raises(NotImplementedError, match="cp_world_size"):
-        fa3.flash_attn_varlen_func(q, q, q, None, cp_world_size=2)
+    unknown = {"cp_world_size": 2, "cp_rank": 1, "cp_tot_seqused_k": q, "fa_version": 5, "ver": 1}
+    for name, value in unknown.items():
+        with pytest.raises(ValueError, match=name):
+            fa3.flash_attn_varlen_func(q, q, q, None, **{name: value})
+    with pytest.raises(ValueError, match="num_heads_q is -2"):
+        fa3.flash_attn_qkvpacked_func(q, num_heads_q=-2)
     with pytest.raises(ValueError, match=r"qkv has shape .* \[B,S,3,H,D\]"):
         fa2.flash_attn_qkvpacked_func(q[:, :, None])
-    with pytest.raises(RuntimeError, match="forward only"):
-        fa2.flash_attn_func(q.requires_grad_(), q, q).sum().backward()

@@ -119,6 +119,16 @@ def test_one_length_for_all(device, lengths, keys):
     assert_near(out[1], exact(q[1], k[1, :keys], v[1, :keys])[0])
 
 
+def test_padding_among_the_new_keys_is_not_stored(device):
+    k_cache, v_cache, _ = make_cache(device, "dense")
+    q, (k, v) = normal(device, 1, 1, HEADS, DIM), normal(device, 2, 5, KV_HEADS, DIM)
+    wanted = k_cache.clone()
+    wanted[0, 9:11] = k[2:4]
+    new = indices(device, [2, 4])
+    fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=9, cu_seqlens_k_new=new)
+    assert torch.equal(k_cache, wanted)
+
+
 def test_as_sglang_calls_it(device):
     q, (k, v, table) = normal(device, 3, HEADS, DIM), pool(device, 2, 20, 1)
     shared = {"cache_seqlens": indices(device, [20, 7]), "cu_seqlens_q": starts(device, [1, 2])}
@@ -166,7 +176,12 @@ def test_fp8_with_append_descales_and_sinks(device):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"cache_seqlens": CAPACITY}, "49 positions, but may have only the 48"),
+        ({"cache_seqlens": CAPACITY}, "is 48, but must be from 0 to 47"),
+        ({"cache_seqlens": -1}, "is -1, but must be from 0 to 47"),
+        ({"cache_seqlens": torch.tensor([1.0, 2.0])}, "cache_seqlens is torch.float32"),
+        ({"cache_batch_idx": torch.tensor([True, True])}, "cache_batch_idx is torch.bool"),
+        ({"cache_leftpad": torch.tensor([0, 6])}, r"cache_leftpad\[1\] is 6"),
+        ({"block_table": torch.tensor([[0], [-1]])}, r"page of k\[1\] is -1"),
         ({"cache_seqlens": None}, "cache_seqlens is None"),
         ({"cache_seqlens": torch.tensor([1, 2, 3])}, r"cache_seqlens has shape \[3\]"),
         ({"v": None}, "one of k and v"),

@@ -56,6 +56,8 @@ def test_autocast_applies(device):
     q = normal(device, 1, 2, 3, 16, dtype=torch.float32)
     with torch.autocast(device.type, torch.bfloat16):
         assert scaled_dot_product_attention(q, q, q.bfloat16()).dtype == torch.bfloat16
+        with pytest.raises(ValueError, match="float64"):
+            scaled_dot_product_attention(*[q.double()] * 3)
 
 
 def test_it_compiles_whole():
@@ -72,5 +74,7 @@ def test_mistakes_are_named():
         scaled_dot_product_attention(q, k, k)
     with pytest.raises(ValueError, match="value has 4 rows"):
         scaled_dot_product_attention(q, k, k[:, :, :4], is_causal=True, enable_gqa=True)
-    with pytest.raises(RuntimeError, match="forward only"):
-        scaled_dot_product_attention(q.requires_grad_(), q, q).sum().backward()
+    with pytest.raises(ValueError, match="bias for 3 queries and 3 keys, but there are 3 and 5"):
+        scaled_dot_product_attention(q, k, k, causal_lower_right(3, 3), enable_gqa=True)
+    with pytest.raises(ValueError, match="is_causal is True"):
+        scaled_dot_product_attention(q, q, q, causal_upper_left(3, 3), is_causal=True)

@@ -1,4 +1,4 @@
-"""The names, positions and defaults of flash-attn 2.8.3, its FlashAttention-3, and vLLM 0.35."""
+"""The names, positions and defaults of flash-attn 2.8.3, its FlashAttention-3, and vLLM 0.36."""
 
 import inspect
 
@@ -53,6 +53,7 @@ SIGNATURES = {
         num_heads_kv headdim cache_seqlens | qkv_dtype headdim_v cu_seqlens_q cu_seqlens_k_new
         cache_leftpad page_size max_seqlen_k_new causal window_size attention_chunk has_softcap
         num_splits pack_gqa sm_margin""",
+    flash_attn_3.compile_flash_attn_varlen_func_from_specs: "q_shape k_shape v_shape q_dtype |",
     flash_attn_3.is_fa_version_supported: "fa_version |",
     flash_attn_3.fa_version_unsupported_reason: "fa_version |",
     vllm.unified_attention: f"""q k v out cu_seqlens_q max_seqlen_q seqused_k max_seqlen_k
@@ -70,7 +71,6 @@ SIGNATURES = {
     sdpa.scaled_dot_product_attention: """query key value | attn_mask dropout_p is_causal scale
         enable_gqa""",
 }
-UNSPLIT = (flash_attn_3.flash_attn_func, flash_attn_3.flash_attn_varlen_func)
 MIRRORED = [getattr(m, name) for m in (flash_attn, flash_attn_3, vllm, sdpa) for name in m.__all__]
 
 
@@ -82,9 +82,10 @@ def test_names_positions_and_defaults(function):
     signature = inspect.signature(function)
     names = required + optional
     assert list(signature.parameters)[: len(names)] == names
-    signature.bind(*names)
-    signature.bind(*required)
-    defaults = DEFAULTS | ({"num_splits": 1} if function in UNSPLIT else {})
+    signature.bind(**dict.fromkeys(required))
+    if function is not flash_attn_3.compile_flash_attn_varlen_func_from_specs:
+        signature.bind(*names)
+    defaults = DEFAULTS | ({"num_splits": 1} if function is flash_attn_3.flash_attn_func else {})
     found = {name: signature.parameters[name].default for name in optional}
     assert found == {name: defaults.get(name) for name in optional}
 
@@ -98,7 +99,15 @@ def test_every_keyword_of_vllms_varlen_function_is_taken():
     assert set(keywords.split()) <= set(taken)
 
 
+def test_vllms_warm_up_has_nothing_to_compile():
+    shapes = dict.fromkeys(("q_shape", "k_shape", "v_shape"), (8, 2, 64))
+    warm_up = flash_attn_3.compile_flash_attn_varlen_func_from_specs
+    assert warm_up(**shapes, q_dtype=torch.bfloat16, causal=True, fa_version=4) is None
+
+
 def test_vllms_questions_about_versions():
+    assert flash_attn_3.FA2_AVAILABLE and flash_attn_3.FA3_AVAILABLE
+    assert flash_attn_3.flash_attn_interface.is_fa_version_supported(4)
     for version in (2, 3, 4):
         assert flash_attn_3.is_fa_version_supported(version) is True
         assert flash_attn_3.fa_version_unsupported_reason(version) is None

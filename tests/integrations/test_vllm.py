@@ -22,7 +22,7 @@ Q_LENS, KV_LENS = [1, 12, 3], [30, 12, 21]
 
 
 def attend(q, k, v, table, out, *, causal=True, window=(-1, -1), descale=None, **keywords):
-    lengths = (starts(q.device, Q_LENS), 12, indices(q.device, KV_LENS), 30)
+    lengths = (starts(q.device, Q_LENS), 1, indices(q.device, KV_LENS), 1)  # Only hints, and wrong.
     options = (0.1, causal, window, table, 0, descale, descale, descale)
     assert vllm.unified_attention(q, k, v, out, *lengths, *options, **keywords) is None
     return out
@@ -51,6 +51,16 @@ def test_unified_attention(device, given, meant):
     sinks, descale = normal(device, HEADS), torch.full((3, KV_HEADS), 9.0, device=device)
     out = attend(*data, torch.empty_like(data[0]), sinks=sinks, descale=descale, **given)
     assert_near(out, expect(*data, sinks=sinks, **meant))
+
+
+def test_alibi_is_vllms_or_is_refused(device):
+    q, (k, v, table) = normal(device, 16, HEADS, DIM), pool(device, 3, 2, 16)
+    slopes = torch.rand(HEADS, device=device)
+    out = attend(q, k, v, table, torch.empty_like(q), alibi_slopes=slopes)
+    assert_near(out, expect(q, k, v, table, causal=True, slopes=slopes))
+    for other in ({"sinks": slopes}, {"causal": False}, {"causal": indices(device, [1, 0, 1])}):
+        with pytest.raises(NotImplementedError, match="alibi_slopes needs"):
+            attend(q, k, v, table, out, alibi_slopes=slopes, **other)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int32])
@@ -111,6 +121,32 @@ def test_merge_attn_states(device, with_context):
     vllm.merge_attn_states(parts[0], *inputs, lse, with_context)
     assert_near(parts[0], wanted)
     assert_near(lse, meant.logsumexp(0))
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_merging_into_fp8_saturates_only_finite_values(device, dtype):
+    part, lse = normal(device, 2, 1, 4), torch.zeros(1, 2, device=device)
+    part[:, 0] = torch.tensor([torch.inf, -torch.inf, torch.nan, 6e4])
+    out, scale = torch.empty_like(part, dtype=dtype), torch.tensor(0.01, device=device)
+    vllm.merge_attn_states(out, part, lse, part, lse, None, 1, scale)
+    assert not out.float()[..., :3].isfinite().any()
+    assert (out.float()[..., 3] == torch.finfo(dtype).max).all()
+
+
+def test_arguments_that_contradict_each_other():
+    q, (k, v, table) = normal("cpu", 16, HEADS, DIM), pool("cpu", 3, 2, 16)
+    with pytest.raises(ValueError, match="must be fp8, as kv_quant_mode"):
+        attend(q, k, v, table, torch.empty_like(q), kv_quant_mode=1)
+    new, scale = k[0, :2].clone(), torch.tensor(0.5)
+    for name, dtype in (("auto", FP8), ("bfloat16", torch.float16), ("fp8", torch.float16)):
+        with pytest.raises(ValueError, match=f"as kv_cache_dtype is '{name}'"):
+            caches = (k.to(dtype), v.to(dtype))
+            vllm.reshape_and_cache_flash(new, new, *caches, table[0], name, scale, scale)
+    parts = (q, torch.zeros(HEADS, 16)) * 2
+    with pytest.raises(ValueError, match="prefill_tokens_with_context is -1"):
+        vllm.merge_attn_states(torch.empty_like(q), *parts, None, -1)
+    with pytest.raises(ValueError, match=r"output is torch\.int32"):
+        vllm.merge_attn_states(q.int(), *parts)
 
 
 def test_what_is_not_supported_says_so():

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from tilewright._outputs import FLOAT8
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
 
 class UnsupportedError(NotImplementedError, ValueError):
     """The original library takes this argument, and its callers catch one base or the other."""
@@ -42,6 +44,16 @@ def require_one_per_request(batch: int, **tensors: Tensor | None) -> None:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [B] = [{batch}]")
 
 
+def require_output(
+    name: str, out: Tensor, shape: Sequence[int], dtypes: Sequence[torch.dtype] = FLOATS
+) -> None:
+    """For a tensor that receives a copy, since `copy_` would broadcast and convert anything."""
+    if out.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {list(out.shape)}, but must have {list(shape)}")
+    if out.dtype not in dtypes:
+        raise ValueError(f"{name} is {out.dtype}, but must be one of {', '.join(map(str, dtypes))}")
+
+
 def flash_options(
     softmax_scale: float | None, causal: bool, window_size: Sequence[int] | None, softcap: float
 ) -> dict[str, Any]:
@@ -69,4 +81,7 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     device = tensors[0].device.type
     if not torch.is_autocast_enabled(device):
         return tensors
-    return tuple(tensor.to(torch.get_autocast_dtype(device)) for tensor in tensors)
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
+    )

@@ -23,38 +23,31 @@ class Spans(NamedTuple):
     k_begin: Tensor  # Positions among the request's own keys.
     k_end: Tensor
 
-    @classmethod
-    def of_requests(
-        cls,
-        cu_seqlens_q: Tensor,
-        k_end: Tensor,
-        *,
-        used_q: Tensor | None = None,
-        k_begin: Tensor | None = None,
-    ) -> "Spans":
-        q_begin = cu_seqlens_q[:-1]
-        return cls(
-            torch.arange(len(q_begin), device=q_begin.device),
-            q_begin,
-            cu_seqlens_q[1:] if used_q is None else q_begin + used_q,
-            torch.zeros_like(k_end) if k_begin is None else k_begin,
-            k_end,
-        )
+    def in_chunks(self, size: int, rows: int) -> "Spans":
+        """Confines each query to its own chunk of `size` positions. A size of 0 confines none.
 
-    def in_chunks(self, size: int, most_queries: int) -> "Spans":
-        """Confines each query to its own chunk of `size` positions. A size of 0 confines none."""
+        How many chunks hold queries is known only on the device. So there are as many spans as
+        `rows` queries could ever need, and the spare ones are empty.
+        """
         if not size:
             return self
         if size < 0:
             raise ValueError(f"attention_chunk is {size}, but must be positive, or 0 for none")
-        request, q_begin, q_end, k_begin, k_end = (field[:, None] for field in self)
-        first_position = ((k_end - k_begin) - (q_end - q_begin)).clamp(min=0)
-        count = max((most_queries + size - 2) // size + 1, 1)
-        chunks = first_position // size + torch.arange(count + 1, device=request.device)
-        k_edges = torch.minimum(k_begin + chunks * size, k_end)
+        runs = len(self.request)
+        queries, keys = self.q_end - self.q_begin, self.k_end - self.k_begin
+        first_chunk = (keys - queries).clamp(min=0) // size
+        counts = torch.minimum(-(-keys // size) - first_chunk, queries)
+        ends = counts.cumsum(0)
+
+        # A run of n queries touches at most (n + size - 2) // size + 1 chunks.
+        most = min(rows, (rows + runs * (size - 2)) // size + runs)
+        span = torch.arange(most, device=ends.device)
+        run = torch.searchsorted(ends[:-1], span, right=True)
+        chunk = span + (first_chunk + counts - ends)[run]
+        request, q_begin, q_end, k_begin, k_end = (field[run] for field in self)
+        k_edges = torch.minimum(k_begin + torch.stack((chunk, chunk + 1)) * size, k_end)
         q_edges = torch.maximum(q_end - (k_end - k_edges), q_begin)
-        edges = (q_edges[:, :-1], q_edges[:, 1:], k_edges[:, :-1], k_edges[:, 1:])
-        return Spans(*(field.flatten() for field in (request.expand(-1, count), *edges)))
+        return Spans(request, q_edges[0], q_edges[1], k_edges[0], k_edges[1])
 
     def starts(self, first_keys: Tensor) -> tuple[Tensor, Tensor]:
         """cu_seqlens for queries and keys, given the row at which each span's request begins.
@@ -89,23 +82,25 @@ def as_rows(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, int]:
     return k.flatten(0, 1), v.flatten(0, 1), length
 
 
-def _by_span(options: dict[str, Any], request: Tensor) -> dict[str, Any]:
+def _by_span(options: dict[str, Any], request: Tensor, batch: int) -> dict[str, Any]:
     """Options of [B,heads] follow their requests."""
 
-    def follow(value: Any) -> Any:
-        by_request = isinstance(value, Tensor) and value.dim() == 2 and len(value) != 1
-        return value[request] if by_request else value
+    def follow(name: str, value: Any) -> Any:
+        if name == "out" or not isinstance(value, Tensor) or value.dim() != 2:
+            return value
+        if len(value) not in (1, batch):
+            raise ValueError(f"{name} has {len(value)} rows, but there are {batch} requests")
+        return value.expand(batch, -1)[request]
 
-    return {name: follow(value) for name, value in options.items()}
+    return {name: follow(name, value) for name, value in options.items()}
 
 
 def attend_packed(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens_k: Tensor, spans: Spans, options: dict[str, Any]
 ) -> Any:
     starts = spans.starts(cu_seqlens_k[spans.request])
-    return tw.varlen_attention(
-        q, k, v, *starts, **_by_span(options, spans.request.repeat_interleave(3))
-    )
+    options = _by_span(options, spans.request.repeat_interleave(3), len(cu_seqlens_k) - 1)
+    return tw.varlen_attention(q, k, v, *starts, **options)
 
 
 def attend_paged(
@@ -130,7 +125,10 @@ def attend_paged(
     lengths = pad((spans.k_end - spans.k_begin)[:, None], (1, 0)).flatten()
     keys = spans.k_begin.repeat_interleave(2)[:, None]
     keys = keys + torch.arange(0, most_keys, alignment, device=q.device)
-    pages = table[request[:, None], (keys // page_size).clamp(0, table.shape[1] - 1)]
-    rows = pages.long() * step + keys % page_size
+    # Keys past the table's end are also past their span's, and are never read.
+    pages = table[request[:, None], (keys // page_size).clamp(max=table.shape[1] - 1)]
+    # A wrong page becomes -1 or one too many, so that its row is wrong too and cannot overflow.
+    rows = pages.long().clamp(-1, len(k_cache)) * step + keys % page_size
     starts = _interleave(spans.q_begin, spans.q_end)
-    return tw.paged_attention(q, k, v, starts, lengths, rows, **_by_span(options, request))
+    options = _by_span(options, request, len(table))
+    return tw.paged_attention(q, k, v, starts, lengths, rows, **options)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tilewright.integrations import _flash, _kvcache
 from tilewright.integrations._arguments import flash_options, refuse_dropout, require_layout
+from tilewright.integrations._indices import lengths_between
 
 __all__ = [
     "flash_attn_func",
@@ -41,7 +42,7 @@ def flash_attn_func(
     refuse_dropout("dropout_p", dropout_p)
     options = flash_options(softmax_scale, causal, window_size, softcap)
     options.update(alibi_slopes=alibi_slopes, return_lse=return_attn_probs)
-    return _with_probabilities(*_flash.dense(q, k, v, options))
+    return _with_probabilities(*_flash.dense(_with_unit_stride(q), k, v, options))
 
 
 def flash_attn_kvpacked_func(
@@ -101,10 +102,12 @@ def flash_attn_varlen_func(
     refuse_dropout("dropout_p", dropout_p)
     options = flash_options(softmax_scale, causal, window_size, softcap)
     options.update(alibi_slopes=alibi_slopes, return_lse=return_attn_probs)
+    q = _with_unit_stride(q)
     if block_table is None:
         result = _flash.packed(q, k, v, cu_seqlens_q, cu_seqlens_k, options)
     else:
-        result = _flash.paged(q, k, v, cu_seqlens_q, cu_seqlens_k.diff(), block_table, options)
+        lengths = lengths_between("cu_seqlens_k", cu_seqlens_k)
+        result = _flash.paged(q, k, v, cu_seqlens_q, lengths, block_table, options)
     return _with_probabilities(*result)
 
 
@@ -177,6 +180,7 @@ def flash_attn_with_kvcache(
     options.update(
         alibi_slopes=alibi_slopes, batch_invariant=num_splits == 1, return_lse=return_softmax_lse
     )
+    q = _with_unit_stride(q)
     out, lse = _kvcache.attend(
         q,
         k_cache,
@@ -190,7 +194,16 @@ def flash_attn_with_kvcache(
         cache_leftpad=cache_leftpad,
         table=block_table,
     )
+    # Packing the requests loses the order of q's dimensions, which the original keeps.
+    if out.shape == q.shape and not q.is_contiguous():
+        like_q = torch.empty_like(q, dtype=out.dtype)
+        out = out.contiguous() if like_q.is_contiguous() else like_q.copy_(out)
     return out if lse is None else (out, _mark_empty_rows(lse))
+
+
+def _with_unit_stride(q: Tensor) -> Tensor:
+    """The output is laid out like `q`, which flash-attn copies if its rows have gaps."""
+    return q.contiguous() if isinstance(q, Tensor) and q.dim() and q.stride(-1) != 1 else q
 
 
 def _unstack(name: str, stacked: Tensor, layout: str) -> tuple[Tensor, ...]:

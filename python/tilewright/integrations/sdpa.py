@@ -1,12 +1,13 @@
 """`torch.nn.functional.scaled_dot_product_attention`, on our kernels."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright.integrations._arguments import autocast, refuse_dropout
+from tilewright.integrations._arguments import UnsupportedError, autocast, refuse_dropout
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -36,8 +37,12 @@ def scaled_dot_product_attention(
     # torch.nn.attention.bias has masks that hold no values, and only name a corner.
     causal = False
     if (corner := getattr(attn_mask, "variant", None)) is not None:
-        causal = corner.name == "LOWER_RIGHT"
-        attn_mask, is_causal = None, is_causal or not causal
+        if is_causal:
+            raise ValueError("is_causal is True, but must be False when attn_mask is a causal bias")
+        causal, is_causal = corner.name == "LOWER_RIGHT", corner.name == "UPPER_LEFT"
+        if not is_causal:
+            _require_lower_right(attn_mask, query.shape[-2], key.shape[-2])
+        attn_mask = None
 
     window = None
     if is_causal:
@@ -57,6 +62,19 @@ def scaled_dot_product_attention(
         query, key, value, causal=causal, mask=attn_mask, scale=scale, window=window
     )
     return out if shape is None else out.reshape(shape)
+
+
+def _require_lower_right(bias: Any, queries: int, keys: int) -> None:
+    """The bias's own sizes place its diagonal, so it means our `causal` only if they match."""
+    if bias.variant.name != "LOWER_RIGHT":
+        raise UnsupportedError(
+            f"attn_mask is a causal bias of an unknown kind, {bias.variant.name}"
+        )
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        raise ValueError(
+            f"attn_mask is a causal bias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "
+            f"but there are {queries} and {keys}"
+        )
 
 
 def _require_matching_keys(key: Tensor, value: Tensor, mask: Tensor | None) -> None:

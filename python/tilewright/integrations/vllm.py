@@ -10,23 +10,27 @@ import tilewright as tw
 from tilewright._outputs import FLOAT8
 from tilewright.integrations import _flash
 from tilewright.integrations._arguments import (
+    FLOATS,
     UnsupportedError,
     descales,
     flash_options,
     refuse,
+    require_layout,
     require_one_per_request,
+    require_output,
 )
 from tilewright.integrations._fused_experts import fused_experts
+from tilewright.integrations._indices import require_indices
 
 __all__ = ["fused_experts", "merge_attn_states", "reshape_and_cache_flash", "unified_attention"]
 
-_PLAIN_CACHES = ("auto", "float16", "bfloat16")
+_PLAIN_CACHES = {"auto": FLOATS, "float16": (torch.float16,), "bfloat16": (torch.bfloat16,)}
 _FLOAT8_CACHES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
 }
-_QUANTISATION_MODES = (0, 1)  # KVQuantMode.NONE and KVQuantMode.FP8_PER_TENSOR.
+_NOT_QUANTISED, _FLOAT8_PER_TENSOR = 0, 1  # Of vLLM's KVQuantMode.
 
 
 def unified_attention(
@@ -74,11 +78,18 @@ def unified_attention(
         mm_prefix_range=mm_prefix_range is not None,
         rswa_prefix_lens=rswa_prefix_lens is not None,
         use_alibi_sqrt=use_alibi_sqrt,
-        kv_quant_mode=kv_quant_mode not in _QUANTISATION_MODES,
+        kv_quant_mode=kv_quant_mode not in (_NOT_QUANTISED, _FLOAT8_PER_TENSOR),
         k_scale_cache=k_scale_cache is not None,
         v_scale_cache=v_scale_cache is not None,
         chunk_lookback=chunk_lookback > 0 or (chunk_lookback == 0 and (by_request or not causal)),
     )
+    if alibi_slopes is not None and (sinks is not None or by_request or not causal):
+        # vLLM adds slope * (j - keys before the first query), and we add -slope * abs(p - j). Up
+        # to the diagonal they differ by a constant in each row, which only a sink would notice.
+        raise UnsupportedError("alibi_slopes needs causal=True and no sinks")
+    if kv_quant_mode == _FLOAT8_PER_TENSOR and k.dtype not in FLOAT8:
+        raise ValueError(f"k is {k.dtype}, but must be fp8, as kv_quant_mode is FP8_PER_TENSOR")
+    require_indices(seqused_k=seqused_k)
     # vLLM reads only the left side, and applies it to both. With no lookback, it sizes the chunks.
     reach = window_size[0]
     chunk = reach + 1 if chunk_lookback == 0 and reach >= 0 else 0
@@ -89,7 +100,7 @@ def unified_attention(
         options = flash_options(softmax_scale, ordered, (reach, reach), softcap) | scales
         options.update(alibi_slopes=alibi_slopes, sinks=sinks, out_scale=output_scale, out=into)
         data = (q, k, v, cu_seqlens_q, lengths, table)
-        return _flash.paged(*data, options, chunk=chunk, most_queries=max_seqlen_q)[0]
+        return _flash.paged(*data, options, chunk=chunk)[0]
 
     # Our kernels answer fp8 queries in bf16, whereas vLLM does so in the model's type.
     dtype = torch.bfloat16 if q.dtype in FLOAT8 and out.dtype == torch.float16 else out.dtype
@@ -117,20 +128,21 @@ def reshape_and_cache_flash(
     v_scale: Tensor,
 ) -> None:
     """Stores one token for each slot. Further rows of `key` and `value` are a graph's padding."""
-    scales: dict[str, Any] = {}
-    if kv_cache_dtype in _FLOAT8_CACHES:
-        dtype = _FLOAT8_CACHES[kv_cache_dtype]
-        for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
-            if cache.dtype not in (torch.uint8, dtype):
-                raise ValueError(
-                    f"{name} is {cache.dtype}, but must be {dtype} or torch.uint8, as "
-                    f"kv_cache_dtype is {kv_cache_dtype!r}"
-                )
-        key_cache, value_cache = key_cache.view(dtype), value_cache.view(dtype)
-        scales = {"k_scale": k_scale, "v_scale": v_scale}
-    elif kv_cache_dtype not in _PLAIN_CACHES:
+    float8 = _FLOAT8_CACHES.get(kv_cache_dtype)
+    if float8 is None and kv_cache_dtype not in _PLAIN_CACHES:
         known = ", ".join((*_PLAIN_CACHES, *_FLOAT8_CACHES))
         raise UnsupportedError(f"kv_cache_dtype is {kv_cache_dtype!r}, but must be one of {known}")
+    stored = _PLAIN_CACHES[kv_cache_dtype] if float8 is None else (float8, torch.uint8)
+    for name, cache in (("key_cache", key_cache), ("value_cache", value_cache)):
+        if cache.dtype not in stored:
+            raise ValueError(
+                f"{name} is {cache.dtype}, but must be {' or '.join(map(str, stored))}, as "
+                f"kv_cache_dtype is {kv_cache_dtype!r}"
+            )
+    scales: dict[str, Any] = {}
+    if float8 is not None:
+        key_cache, value_cache = key_cache.view(float8), value_cache.view(float8)
+        scales = {"k_scale": k_scale, "v_scale": v_scale}
     tokens = len(slot_mapping)
     tw.write_kv_cache(key[:tokens], value[:tokens], key_cache, value_cache, slot_mapping, **scales)
 
@@ -146,18 +158,21 @@ def merge_attn_states(
     output_scale: Tensor | None = None,
 ) -> None:
     """Joins two results into `output`. Tokens past those with context take the suffix's alone."""
-    for name, given, model in (
-        ("output", output, suffix_output),
-        ("output_lse", output_lse, suffix_lse),
-    ):
-        if given is not None and given.shape != model.shape:
-            raise ValueError(
-                f"{name} has shape {list(given.shape)}, but must have {list(model.shape)}"
-            )
+    require_layout("[tokens,H,D]", prefix_output=prefix_output, suffix_output=suffix_output)
+    require_layout("[H,tokens]", prefix_lse=prefix_lse, suffix_lse=suffix_lse)
+    require_output("output", output, suffix_output.shape, FLOATS + FLOAT8)
+    if output_lse is not None:
+        require_output("output_lse", output_lse, suffix_lse.shape)
     if (output.dtype in FLOAT8) != (output_scale is not None):
         raise ValueError(f"output is {output.dtype}, but output_scale is for fp8, which needs it")
-
+    if output_scale is not None and output_scale.numel() != 1:
+        raise ValueError(
+            f"output_scale has shape {list(output_scale.shape)}, but must be one value"
+        )
     count = prefill_tokens_with_context
+    if count is not None and count < 0:
+        raise ValueError(f"prefill_tokens_with_context is {count}, but must not be negative")
+
     out, lse = tw.merge_attention(
         *_leading_tokens(prefix_output, prefix_lse, count),
         *_leading_tokens(suffix_output, suffix_lse, count),
@@ -166,8 +181,9 @@ def merge_attn_states(
         out = torch.cat((out, suffix_output[count:]))
         lse = torch.cat((lse, suffix_lse[:, count:]), dim=1)
     if output_scale is not None:
-        limit = torch.finfo(output.dtype).max
-        out = (out.float() / output_scale).clamp(-limit, limit)
+        # Only finite values saturate.
+        limit, finite = torch.finfo(output.dtype).max, out.isfinite() & (output_scale != 0)
+        out = (out.float() / output_scale).clamp(-limit, limit).where(finite, torch.nan)
     output.copy_(out)
     if output_lse is not None:
         output_lse.copy_(lse)
