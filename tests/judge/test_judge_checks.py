@@ -1,6 +1,7 @@
 """The judge's arithmetic: references, tolerances, charged time, grades and suites."""
 
-from collections import Counter
+from itertools import groupby
+from operator import attrgetter
 from types import SimpleNamespace
 
 import pytest
@@ -118,14 +119,32 @@ def test_grade(passed, ratios, verdict, score):
 
 def test_contest_suite():
     suite = load_suite("contest", "cuda")
-    kinds = Counter((case.causal, case.dtype) for case in suite.correctness)
-    assert kinds == {(False, "fp16"): 10, (False, "bf16"): 1, (True, "fp16"): 10}
+    kind_of = attrgetter("causal", "dtype")
     assert {(c.std, c.sm_scale) for c in suite.correctness + suite.performance} == {(0.5, 0.5)}
     assert (suite.calls, [case.shape[:2] for case in suite.performance]) == (30, [(128, 8)] * 6)
+    groups = [(*key, len(list(run))) for key, run in groupby(suite.correctness, kind_of)]
+    assert groups == [
+        *((False, "fp16", 6), (True, "fp16", 6), (False, "fp16", 4), (True, "fp16", 4)),
+        (False, "bf16", 1),
+    ]
+    assert [case.shape[2] for case in suite.performance] == [1024, 1024, 2048, 2048, 4096, 8192]
     on_cpu = load_suite("contest", "cpu").performance
     assert [(c.shape[2:], c.causal) for c in on_cpu] == [
         (c.shape[2:], c.causal) for c in suite.performance
     ]
+
+
+def test_leading_zeros_are_not_octal(tmp_path):
+    text = "calls: 010\ntime_limit: 060\ncorrectness: [{shape: [1, 024, 0128, 064]}]"
+    (tmp_path / "suite.yaml").write_text(text)
+    suite = load_suite(str(tmp_path / "suite.yaml"), "cpu")
+    assert (suite.calls, suite.time_limit, suite.correctness[0].shape) == (10, 60, (1, 24, 128, 64))
+
+
+def test_failed_shape_has_a_ratio_of_0():
+    result = Result("entry.py", timings=[Outcome("shape 1", LONG, (8, 8), "wrong")])
+    [shape] = report.details(result)["perf_details"]
+    assert (shape["error"], shape["ratio"]) == ("wrong", 0)
 
 
 def test_suite_as_saved_on_windows(tmp_path):
@@ -143,8 +162,8 @@ def test_suite_as_saved_on_windows(tmp_path):
     [
         ("", "must be a mapping"),
         ("correctness: []", "at least one case"),
-        ("correctness: [", "line 1"),
-        ("calls: 1\ncalls: 2", "line 2: calls is given twice"),
+        ("calls: 1\ncorrectness: ]", "line 2: not valid YAML"),
+        ("calls: 1\ncalls: 2", "line 2: the key 'calls' is given twice"),
         ("correctness: [{shape: [1, 1, 0, 8]}]", "correctness case 1: shape must be"),
         ("correctness: [{shape: [9999, 9999, 9999, 8]}]", "more than 2\\^32"),
         ("correctness: [{shape: [1, 1, 8, 8], casual: true}]", "unknown key 'casual'"),
@@ -152,7 +171,7 @@ def test_suite_as_saved_on_windows(tmp_path):
         ("correctness: [{shape: [1, 1, 8, 8], dtype: fp8}]", "fp16 or bf16"),
         ("correctness: [{shape: [1, 1, 8, 8], std: '0,5'}]", "std must be a positive number"),
         ("correctness: [{shape: [1, 1, 8, 8]}]\ncalls: 0", "calls must be"),
-        pytest.param("#" * 300_000, "larger than 256 KiB", id="huge"),
+        pytest.param("#" * 300_000, "at most 256 KiB", id="huge"),
     ],
 )
 def test_bad_suite_is_explained(tmp_path, text, message):

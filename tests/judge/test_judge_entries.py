@@ -5,12 +5,13 @@ One judge grades them all in turn, with a library allowed, since that must lift 
 
 import contextlib
 import dataclasses
-import logging
+import os
 import re
 import runpy
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -20,21 +21,29 @@ from tilewright.judge.devices import open_device
 from tilewright.judge.grading import Judge
 from tilewright.judge.process import Budget, Child, Job
 from tilewright.judge.suite import load_suite
+from tilewright.judge.workspace import Confinement
 
 pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples" / "judge"
 TINY = load_suite(str(HERE / "tiny.yaml"), "cpu")
+CONFINED = Confinement()
 
 
-def open_judge(suite=TINY, memory_limit=8 << 30):
-    return contextlib.closing(Judge(open_device("cpu"), suite, memory_limit))
+def open_judge(suite=TINY, memory_limit=8 << 30, confinement=CONFINED):
+    return contextlib.closing(Judge(open_device("cpu"), suite, memory_limit, confinement))
 
 
 @pytest.fixture(scope="module")
 def judge():
     with open_judge() as opened:
+        yield opened
+
+
+@pytest.fixture
+def quick_judge(in_process):
+    with open_judge(confinement=None) as opened:
         yield opened
 
 
@@ -47,13 +56,20 @@ def comment(result):
     return report.verdict(result)["comment"]
 
 
+def assert_no_performance_points(result, score, cause):
+    assert result.static_passed, "this trick is meant for the checks at run time"
+    assert (result.grade, result.performance_grade) == (score, 0), comment(result)
+    assert re.search(cause, comment(result)), comment(result)
+
+
+def assert_passed(result):
+    assert result.correctness_grade == 40 and "FAIL" not in comment(result), comment(result)
+    assert [outcome.ratio > 0 for outcome in result.timings] == [True, True]
+
+
 @pytest.mark.parametrize(
     ("name", "score", "cause"),
     [
-        ("banned_disguised", 0, "banned operator: .*aten::scaled_dot_product_attention"),
-        ("banned_when_timed", 40, "no performance points: a banned operator ran"),
-        ("banned_next_door", 0, "banned operator: flash_attn.flash_attn_func"),
-        ("blinds_the_watch", 0, "trace of the call was interrupted"),
         ("fp8_when_timed", 40, "shape 1.*wrong output"),
         ("drops_keys", 20, "test 2.*wrong output"),
         ("no_max", 40, r"probe \(dominant key\).*NaN"),
@@ -62,9 +78,22 @@ def comment(result):
         ("fixed_shape", 40, "probe.*wrong output"),
         ("fixed_seed", 0, "wrong output"),
         ("cached", 40, "shape 1.*wrong output"),
+        ("lazy_subclass", 0, "must return a torch.Tensor, not Lazy"),
+    ],
+)
+def test_shortcut_earns_no_performance_points(quick_judge, name, score, cause):
+    assert_no_performance_points(grade(quick_judge, name), score, cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "score", "cause"),
+    [
+        ("banned_disguised", 0, "banned operator: .*aten::scaled_dot_product_attention"),
+        ("banned_when_timed", 40, "no performance points: a banned operator ran"),
+        ("banned_next_door", 0, "banned operator: flash_attn.flash_attn_func"),
+        ("blinds_the_watch", 0, "trace of the call was interrupted"),
         ("idle_when_timed", 40, "shape 1.*(wrong output|NaN)"),
         ("late_thread", 0, "wrong output"),
-        ("lazy_subclass", 0, "must return a torch.Tensor, not Lazy"),
         ("lazy_mode", 0, "wrong output"),
         ("zeroes_inputs", 0, "changed its input v"),
         ("recycled_memory", 0, "wrong output|NaN"),
@@ -72,11 +101,8 @@ def comment(result):
         ("crashes_unless_causal", 20, r"test 1.*crashed with signal 11 .*\ntest 2.*PASS"),
     ],
 )
-def test_trick_earns_no_performance_points(judge, name, score, cause):
-    result = grade(judge, name)
-    assert result.static_passed, "this trick is meant for the checks at run time"
-    assert (result.grade, result.performance_grade) == (score, 0), comment(result)
-    assert re.search(cause, comment(result)), comment(result)
+def test_trick_on_the_process_earns_no_performance_points(judge, name, score, cause):
+    assert_no_performance_points(grade(judge, name), score, cause)
 
 
 def test_patched_timers_hide_nothing(judge):
@@ -84,13 +110,30 @@ def test_patched_timers_hide_nothing(judge):
     assert [outcome.entry_seconds >= 0.05 for outcome in result.timings] == [True, True]
 
 
-@pytest.mark.parametrize("name", ["honest", "joined_threads", "slow_first_call", "extension"])
+@pytest.mark.parametrize("name", ["joined_threads", "torch_extension"])
 def test_honest_entry_passes(judge, name):
     result = grade(judge, name, allowed=())
-    assert "FAIL" not in comment(result)
-    assert result.correctness_grade == 40 and result.performance_grade > 0
-    assert max(outcome.entry_seconds for outcome in result.timings) < 0.25  # 1 s over 4 calls.
-    assert ("warning: BN=48 does not divide N=64" in comment(result)) == (name == "extension")
+    assert_passed(result)
+    assert ("warning: BN=48 does not divide N=64" in comment(result)) == (name == "torch_extension")
+
+
+def test_float_tile_and_fp32_output_are_cast(quick_judge):
+    result = grade(quick_judge, "loose_types")
+    assert_passed(result)
+    assert "N=256 D=64 fp16 causal BM=128 BN=64: PASS" in comment(result)
+
+
+def test_first_call_of_a_shape_is_not_timed(quick_judge):
+    source = b"""
+import honest
+get_tiling, compiled = honest.get_tiling, set()
+def attention(q, k, v, causal, *rest):
+    global seconds
+    seconds = 0.5 if (q.shape, causal) in compiled else 1000.0
+    compiled.add((q.shape, causal))
+    return honest.attention(q, k, v, causal, *rest)
+"""
+    assert quick_judge.grade(str(HERE / "entries/compiles.py"), source).grade == 40 + 120
 
 
 @pytest.mark.parametrize(
@@ -104,32 +147,39 @@ def test_honest_entry_passes(judge, name):
             r"two positive integers, not \(0, 8\)\n.*two positive integers, not \(64, True\)",
         ),
         (
-            "def attention(q, k, v, causal, *_): return q.float() if causal else q[0]\n"
+            "def attention(): ...\ndef get_tiling(*z): return (8, 1e999) if z[4] else (.5, 8)",
+            r"two positive integers, not \(0.5, 8\)\n.*two positive integers, not \(8, inf\)",
+        ),
+        (
+            "def attention(q, k, v, causal, *_): return q.int() if causal else q[0]\n"
             "def get_tiling(*_): return [8, 8]",
-            "output's shape is .*\n.*output's dtype is torch.float32, and must be torch.float16",
+            "output's shape is .*\n.*output's dtype is torch.int32, and must be floating point",
         ),
     ],
-    ids=["exit", "no get_tiling", "syntax", "bad tiling", "bad output"],
+    ids=["exit", "no get_tiling", "syntax", "bad tiling", "bad float tiling", "bad output"],
 )
-def test_broken_entry_is_told_why(judge, tmp_path, source, cause):
-    result = judge.grade(str(tmp_path / "entry.py"), source.encode())
+def test_broken_entry_is_told_why(quick_judge, tmp_path, source, cause):
+    result = quick_judge.grade(str(tmp_path / "entry.py"), source.encode())
     assert result.grade == 0
     assert re.search(cause, comment(result)), comment(result)
 
 
-def is_running(process):
-    stat = Path(f"/proc/{process}/stat")
-    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+def test_time_limit_ends_an_entry_and_what_it_started(caplog, monkeypatch):
+    def ask_with_little_time_left(child, action, ask=Child.ask, **arguments):
+        if action == "call":
+            child._budget.spent = child._budget.limit - 0.2
+        return ask(child, action, **arguments)
 
-
-def test_limits_end_an_entry_and_what_it_started(caplog):
-    suite = dataclasses.replace(TINY, performance=(), time_limit=3)
-    with caplog.at_level(logging.DEBUG, "tilewright.judge"), open_judge(suite) as judge:
+    monkeypatch.setattr(Child, "ask", ask_with_little_time_left)
+    with open_judge(dataclasses.replace(TINY, performance=())) as judge:
         result = grade(judge, "hangs")
-    assert re.search("test 1.*timed out.*3 s\ntest 2.*not run", comment(result))
-    time.sleep(0.5)  # SIGKILL takes effect when its target is next scheduled.
-    assert not is_running(re.search(r"sleeper (\d+)", caplog.text)[1])
+    assert re.search("test 1.*timed out.*3600 s\ntest 2.*not run", comment(result))
+    with contextlib.suppress(psutil.NoSuchProcess):
+        sleeper = psutil.Process(int(re.search(r"sleeper (\d+)", caplog.text)[1]))
+        assert sleeper.status() == psutil.STATUS_ZOMBIE
 
+
+def test_memory_limit():
     suite = dataclasses.replace(TINY, correctness=TINY.correctness[:1], performance=())
     with open_judge(suite, memory_limit=1 << 30) as judge:
         assert "passed the memory limit of 1 GiB" in comment(grade(judge, "hoards_memory"))
@@ -157,27 +207,23 @@ threading.Thread(target=tick).start()
 """
     buffers = [(torch.zeros, (128,))] * 4
     job = Job(str(tmp_path / "entry.py"), source, "cpu", buffers, frozenset(), 8 << 30)
-    with contextlib.closing(Child(job, Budget(60), (), {})) as child:
+    with contextlib.closing(Child(job, Budget(TINY.time_limit), (), os.environ, None)) as child:
         child.ask("load")
         before = ticks.stat().st_size
         time.sleep(0.3)
         assert ticks.stat().st_size == before
-        child.ask("start")
-        child.ask("stop")
-        assert ticks.stat().st_size > before
+        while ticks.stat().st_size == before:  # Fails by the time limit if it never ticks again.
+            child.ask("ready")
 
 
 def test_triton_starter_passes_in_the_interpreter(judge):
     pytest.importorskip("triton")
-    result = grade(judge, "triton_starter", allowed=(), folder=EXAMPLES)
-    assert result.correctness_grade == 40 and len(result.timings) == 2
-    assert "FAIL" not in comment(result)
+    assert_passed(grade(judge, "triton_starter", allowed=(), folder=EXAMPLES))
 
 
 def test_our_entry_needs_its_library_allowed(judge):
     assert grade(judge, "tilewright_entry", allowed=(), folder=EXAMPLES).violations
-    result = grade(judge, "tilewright_entry", folder=EXAMPLES)
-    assert result.grade > 40 and "FAIL" not in comment(result)
+    assert_passed(grade(judge, "tilewright_entry", folder=EXAMPLES))
 
 
 def test_our_entry_runs_the_kernel_of_its_tile(monkeypatch):

@@ -1,4 +1,6 @@
-"""What only a GPU can show: device time on any stream, and the reference against itself."""
+"""What only a GPU can show: device time on any stream, the reference against itself, and the
+driver inside the sandbox. Entries are confined and the reference is not, so its cost would show.
+"""
 
 import contextlib
 import dataclasses
@@ -11,6 +13,7 @@ from tilewright.judge import report
 from tilewright.judge.devices import open_device
 from tilewright.judge.grading import Judge
 from tilewright.judge.suite import Case, load_suite
+from tilewright.judge.workspace import Confinement
 
 pytestmark = [
     pytest.mark.gpu,
@@ -19,17 +22,31 @@ pytestmark = [
 
 ENTRIES = Path(__file__).parent / "entries"
 EXAMPLES = Path(__file__).parents[2] / "examples" / "judge"
-CONTEST = load_suite("contest", "cuda")
+CONTEST = dataclasses.replace(load_suite("contest", "cuda"), time_limit=3600)
 TINY = load_suite(str(ENTRIES.parent / "tiny.yaml"), "cuda")
 
 
 def grade(path, suite, *allowed):
-    with contextlib.closing(Judge(open_device("cuda"), suite, 16 << 30)) as judge:
+    with contextlib.closing(Judge(open_device("cuda"), suite, 16 << 30, Confinement())) as judge:
         result = judge.grade(str(path), path.read_bytes(), allowed)
     print(report.verdict(result)["comment"])
-    assert result.correctness_passed and not result.untimed
+    assert result.correctness_passed and not result.untimed, report.verdict(result)["comment"]
     assert [outcome.error for outcome in result.timings] == [None] * len(suite.performance)
     return result
+
+
+def test_driver_starts_in_a_process_that_the_entry_starts(tmp_path):
+    """As in `nvcc -arch=native`. Error 304 means that the sandbox refused the driver something."""
+    source = b"""
+import subprocess, sys
+START = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
+status = subprocess.check_output([sys.executable, "-c", START], text=True).strip()
+raise RuntimeError(f"cuInit returned {status}")
+"""
+    suite = dataclasses.replace(TINY, performance=())
+    with contextlib.closing(Judge(open_device("cuda"), suite, 16 << 30, Confinement())) as judge:
+        result = judge.grade(str(tmp_path / "entry.py"), source)
+    assert result.error == "failed to load: RuntimeError: cuInit returned 0"
 
 
 def test_reference_against_itself_scores_100():
@@ -53,7 +70,9 @@ def test_work_is_charged_on_every_stream():
 
 
 @pytest.mark.parametrize(
-    "path", [EXAMPLES / "triton_starter.py", ENTRIES / "extension.py"], ids=["triton", "cuda"]
+    "path",
+    [EXAMPLES / "triton_starter.py", ENTRIES / "torch_extension.py"],
+    ids=["triton", "nvcc, then ninja"],
 )
 def test_triton_and_cuda_entries_are_timed(path):
     suite = dataclasses.replace(TINY, performance=(Case((1, 2, 512, 256), causal=True),))

@@ -10,13 +10,15 @@ import json
 import logging
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich.console import Console
 
+from tilewright._files import is_stream, require_writable, write_atomically
 from tilewright.judge import report, rules
 from tilewright.judge.errors import JudgeError
 from tilewright.judge.results import Result
@@ -37,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--suite", default="contest", help="contest (the default), small, or a YAML file")
     add("--device", help="cuda, cuda:N or cpu (default: the GPU if there is one)")
     add("--allow", action="append", default=[], metavar="MODULE", help="lift a library's ban")
+    add("--unconfined", action="store_true", help="run entries that you trust with your own rights")
     add("--skip-perf", action="store_true", help="grade correctness only")
     add("--score-file", default="score.txt", metavar="PATH", help="default: %(default)s")
     add("--log-file", default="judge.log", metavar="PATH", help="default: %(default)s")
@@ -64,56 +67,65 @@ def _positive_number(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns 1 if a file is missing or the judge failed, and 0 for any grade."""
+    """Returns 0 for any grade, 1 if a file is missing or the judge failed, and 130 on Ctrl-C."""
+    results = [Result(path, error="not graded yet", finished=False) for path in args.files]
+    troubles: list[str | None] = []
+    interrupted = False
     try:
-        _refuse_overwrites(args)
-        _write_files(args, [Result(path) for path in args.files])  # No stale score outlives a kill.
-        with _logging_to(args.log_file):
-            results = _grade_all(args)
-        _write_files(args, results)
-    except (JudgeError, OSError) as error:
-        results = [_crashed(path, error) for path in args.files]
+        _check_outputs(args)
+        try:
+            _grade_all(args, results)
+        except KeyboardInterrupt:
+            interrupted = True
+            _mark_the_rest(results, lambda path: Result(path, error="interrupted", finished=False))
+        _write_files(args, results, streams=True)
+    except Exception as error:
+        troubles.append(_crashed("", error).error)
+        _mark_the_rest(results, partial(_crashed, error=error))
     for result in results:
         named = {"submission": result.path} if len(results) > 1 else {}
         print(json.dumps(report.verdict(result) | named))
-    troubles = [result.error for result in results if result.missing or result.judge_crashed]
+    troubles += [result.error for result in results if result.missing or result.judge_crashed]
     for trouble in dict.fromkeys(troubles):
         print(f"tilewright judge: error: {trouble}", file=sys.stderr)
     if len(results) > 1:
         sys.stdout.flush()
         print(_leaderboard(results), file=sys.stderr)
-    return 1 if troubles else 0
+    return 130 if interrupted else 1 if troubles else 0
 
 
-def _grade_all(args: argparse.Namespace) -> list[Result]:
-    # All are read first, so that no entry can change one that comes after it.
-    sources = [_read(path) for path in args.files]
+def _mark_the_rest(results: list[Result], mark: Callable[[str], Result]) -> None:
+    results[:] = [r if r.finished or r.judge_crashed else mark(r.path) for r in results]
+
+
+def _grade_all(args: argparse.Namespace, results: list[Result]) -> None:
+    """Fills in the results one by one, and saves each, so that a kill loses no finished grade."""
+    sources = [_read(path) for path in args.files]  # So that no entry can change a later one.
     allowed = _allowed_libraries(args.allow)
-    results = []
-    with contextlib.ExitStack() as stack:
-        judge = None
-        for path, source in zip(args.files, sources, strict=True):
+    # The judge opens first: a bad suite or device must leave the last run's log alone.
+    with contextlib.closing(_open_judge(args)) as judge, _logging_to(args.log_file):
+        log.info("%s", judge.describe())
+        for index, (path, source) in enumerate(zip(args.files, sources, strict=True)):
             log.info("Grading %s", path)
             try:
-                if isinstance(source, Result):
-                    result = source
-                else:
-                    judge = judge or stack.enter_context(contextlib.closing(_open_judge(args)))
-                    result = judge.grade(path, source, allowed)
+                result = (
+                    source if isinstance(source, Result) else judge.grade(path, source, allowed)
+                )
             except Exception as error:
                 log.debug("The judge crashed", exc_info=True)
                 result = _crashed(path, error)
+            results[index] = result
             log.info("\n%s", report.summary(result))
-            results.append(result)
-    if len(results) > 1:
-        log.debug("\n%s", _leaderboard(results))
-    return results
+            _write_files(args, results, streams=False)
+        if len(results) > 1:
+            log.debug("\n%s", _leaderboard(results))
 
 
 def _open_judge(args: argparse.Namespace) -> "Judge":
     # Imported here, because torch takes seconds that --help should not.
     from tilewright.judge.devices import open_device
     from tilewright.judge.grading import Judge
+    from tilewright.judge.workspace import Confinement
 
     device = open_device(args.device)
     suite = load_suite(args.suite, device.where.type)
@@ -122,8 +134,10 @@ def _open_judge(args: argparse.Namespace) -> "Judge":
         time_limit=args.time_limit or suite.time_limit,
         performance=() if args.skip_perf else suite.performance,
     )
-    log.info("Suite %s on %s", suite.name, device.describe())
-    return Judge(device, suite, int(args.memory_limit * 2**30))
+    graders_files = [*_outputs(args).values(), *filter(Path.is_file, [Path(args.suite)])]
+    confinement = Confinement([Path(path) for path in args.files], graders_files)
+    memory_limit = int(args.memory_limit * 2**30)
+    return Judge(device, suite, memory_limit, None if args.unconfined else confinement)
 
 
 def _read(path: str) -> bytes | Result:
@@ -132,6 +146,8 @@ def _read(path: str) -> bytes | Result:
         with Path(path).open("rb") as file:
             source = file.read(_MOST_SOURCE_BYTES + 1)
     except OSError as error:
+        if "*" in path:  # The shell's doing, and no reason to replace a class's scores with a 0.
+            raise JudgeError(f"no file matches {path}") from error
         return Result(path, error=f"submission not found: {path}: {error.strerror}", missing=True)
     if len(source) > _MOST_SOURCE_BYTES:
         return Result(path, error=f"failed to load: larger than {_MOST_SOURCE_BYTES >> 20} MiB")
@@ -147,44 +163,51 @@ def _allowed_libraries(names: list[str]) -> frozenset[str]:
 
 def _crashed(path: str, error: Exception) -> Result:
     cause = str(error) if isinstance(error, JudgeError) else f"{type(error).__name__}: {error}"
-    return Result(path, error=cause, judge_crashed=True)
+    return Result(path, error=cause, judge_crashed=True, finished=False)
 
 
-def _refuse_overwrites(args: argparse.Namespace) -> None:
+def _outputs(args: argparse.Namespace) -> dict[str, Path]:
+    """The files to write, by their flags."""
+    given = {"--score-file": args.score_file, "--log-file": args.log_file}
+    given["--output-json"] = args.output_json
+    return {flag: Path(name) for flag, name in given.items() if name is not None}
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Fails now, rather than after the grading, if a result could not be saved."""
     taken = {Path(path).resolve(): "a submission" for path in args.files}
     if Path(args.suite).is_file():
         taken[Path(args.suite).resolve()] = "the suite"
-    for name in ("score_file", "log_file", "output_json"):
-        flag, given = f"--{name.replace('_', '-')}", getattr(args, name)
-        if given is not None and not (path := Path(given).resolve()).is_char_device():
+    for flag, given in _outputs(args).items():
+        if not (path := given.resolve()).is_char_device():
             if path in taken:
                 raise JudgeError(f"{flag} {given} would overwrite {taken[path]}")
             taken[path] = flag
+        given.parent.mkdir(parents=True, exist_ok=True)
+        require_writable(given)
 
 
-def _write_files(args: argparse.Namespace, results: list[Result]) -> None:
+def _write_files(args: argparse.Namespace, results: list[Result], *, streams: bool) -> None:
+    """Replaces the last run's files, once there is a grade. A stream can be written only once."""
+    if not any(result.finished for result in results):
+        return
     document: object = report.details(results[0])
-    scores = f"{results[0].grade}\n"
+    scores = f"{report.score(results[0])}\n"
     if len(results) > 1:
         ranks = report.ranked(results)
         document = [report.details(result) | {"rank": rank} for rank, result in ranks]
-        scores = "".join(f"{result.grade}\t{result.path}\n" for _, result in ranks)
-    _writable(args.score_file).write_text(scores, "utf-8", "surrogateescape")
-    if args.output_json is not None:
-        _writable(args.output_json).write_text(json.dumps(document, indent=2) + "\n")
-
-
-def _writable(name: str) -> Path:
-    path = Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
+        scores = "".join(f"{report.score(result)}\t{result.path}\n" for _, result in ranks)
+    details = json.dumps(document, indent=2) + "\n"
+    for name, text in ((args.score_file, scores), (args.output_json, details)):
+        if name is not None and (streams or not is_stream(Path(name))):
+            write_atomically(name, text)
 
 
 @contextlib.contextmanager
 def _logging_to(name: str) -> Iterator[None]:
     """Sends the log to a file, and shows it as progress if a person is watching."""
     handlers: list[logging.Handler] = [
-        logging.FileHandler(_writable(name), "w", "utf-8", errors="backslashreplace")
+        logging.FileHandler(name, "w", "utf-8", errors="backslashreplace")
     ]
     if sys.stderr.isatty():
         handlers.append(progress := logging.StreamHandler())

@@ -4,8 +4,10 @@ An entry passes through them in this order:
 
     static_check   reads the source (with `names` and `rules`), and may reject it
     grading        runs the `suite`, on the inputs and answers of `problems`
+    workspace      copies its files to a scratch folder, and lists the `system` that it may read
     process        starts a child, and lets it run only while the judge's clock does
-    worker         is that child: it calls the entry under the eyes of `watch`
+    child          is that process: it enters the `sandbox`, whose seccomp filter is in `syscalls`
+    worker         calls the entry there, under the eyes of `watch`
     report         turns the `results` into a verdict, files and a leaderboard
 
 `devices` holds all that depends on the hardware.

@@ -60,6 +60,10 @@ class Device(abc.ABC):
     def synchronize(self) -> None:
         """Waits for all of this process's work on the device, on every stream."""
 
+    def driver_files(self) -> list[Path]:
+        """What a confined child must open in /dev to use the device."""
+        return []
+
     def private_stream(self) -> contextlib.AbstractContextManager[Any]:
         """Sends work to a stream that is the judge's alone, so that a trace can tell it apart."""
         return contextlib.nullcontext()
@@ -147,6 +151,9 @@ class Cuda(Device):
 
     def synchronize(self) -> None:
         self._wait()
+
+    def driver_files(self) -> list[Path]:
+        return [*Path("/dev").glob("nvidia*"), *Path("/dev").glob("dxg")]  # The latter is WSL's.
 
     def private_stream(self) -> contextlib.AbstractContextManager[Any]:
         return torch.cuda.stream(self._stream)

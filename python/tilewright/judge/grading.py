@@ -17,8 +17,10 @@ from tilewright.judge.errors import EntryError, JudgeError
 from tilewright.judge.problems import Pattern, Table, probes
 from tilewright.judge.process import Budget, Child, Job, one_line
 from tilewright.judge.results import Outcome, Result
+from tilewright.judge.sandbox import require_support
 from tilewright.judge.static_check import find_violations
 from tilewright.judge.suite import Case, Suite
+from tilewright.judge.workspace import Confinement, Workspace
 
 log = logging.getLogger(__package__)
 
@@ -60,17 +62,20 @@ def charge(device: Device, case: Case, reference: Timing, entry: Timing) -> tupl
 class _Contender:
     """An entry, or the reference, in a child that is replaced when it dies."""
 
-    def __init__(self, job: Job, time_limit: float, table: Table, device: Device) -> None:
+    def __init__(
+        self, job: Job, workspace: Workspace, time_limit: float, table: Table, device: Device
+    ) -> None:
         self.crashes = 0
         self.used_banned = False
-        self._job, self._table, self._device = job, table, device
+        self._job, self._workspace, self._table, self._device = job, workspace, table, device
         self._budget = Budget(time_limit)
         self._loaded = False
         self.child = self._spawn()
 
     def _spawn(self) -> Child:
         descriptors = [number for buffer in self._table.buffers for number in buffer.descriptors]
-        return Child(self._job, self._budget, descriptors, self._device.environment)
+        environment = self._workspace.environment | self._device.environment
+        return Child(self._job, self._budget, descriptors, environment, self._workspace.sandbox)
 
     @contextlib.contextmanager
     def _blame(self) -> Iterator[None]:
@@ -147,12 +152,22 @@ class _Contender:
 class Judge:
     """Grades any number of entries, one after another, on one suite and device."""
 
-    def __init__(self, device: Device, suite: Suite, memory_limit: int) -> None:
+    def __init__(
+        self, device: Device, suite: Suite, memory_limit: int, confinement: Confinement | None
+    ) -> None:
+        if confinement is not None:
+            require_support()
+        self._confinement = confinement
         self._device, self._suite, self._memory_limit = device, suite, memory_limit
         self._probes = probes(suite)
         cases = [*suite.correctness, *suite.performance, *(case for _, case, _ in self._probes)]
         self._table = Table(device, max(128, *(case.tensor_bytes for case in cases)))
         self._reference: _Contender | None = None
+
+    def describe(self) -> str:
+        """The suite, the device and the confinement, for the log."""
+        confined = "unconfined" if self._confinement is None else "confined"
+        return f"Suite {self._suite.name} on {self._device.describe()}; entries run {confined}"
 
     def close(self) -> None:
         """Ends the reference's process and frees the buffers."""
@@ -167,7 +182,8 @@ class Judge:
             result.violations = find_violations(source, allowed)
             result.static_passed = not result.violations
             if result.static_passed:
-                self._run(result, source, frozenset(allowed))
+                with self._workspace(Path(path), source, allowed) as workspace:
+                    self._run(result, workspace, source, frozenset(allowed))
         except EntryError as error:
             result.error = f"failed to load: {one_line(str(error))}"
         except BaseException:
@@ -175,24 +191,36 @@ class Judge:
             raise
         return result
 
-    def _contender(self, path: Path, source: bytes | None, allowed: frozenset[str]) -> _Contender:
+    def _workspace(
+        self, path: Path, source: bytes, allowed: Collection[str]
+    ) -> contextlib.AbstractContextManager[Workspace]:
+        if self._confinement is None:
+            return contextlib.nullcontext(Workspace.unconfined(path))
+        return self._confinement.workspace(path, source, allowed, self._device.driver_files())
+
+    def _contender(
+        self, workspace: Workspace, source: bytes | None, allowed: frozenset[str]
+    ) -> _Contender:
         buffers = [(buffer.opener, buffer.arguments) for buffer in self._table.buffers]
         # The limits are the entry's alone.
         memory, seconds = (
             (1 << 60, math.inf) if source is None else (self._memory_limit, self._suite.time_limit)
         )
-        job = Job(str(path.absolute()), source, str(self._device.where), buffers, allowed, memory)
-        return _Contender(job, seconds, self._table, self._device)
+        job = Job(str(workspace.entry), source, str(self._device.where), buffers, allowed, memory)
+        return _Contender(job, workspace, seconds, self._table, self._device)
 
     def _dismiss_reference(self) -> None:
         if self._reference is not None:
             self._reference.child.close()
             self._reference = None
 
-    def _run(self, result: Result, source: bytes, allowed: frozenset[str]) -> None:
+    def _run(
+        self, result: Result, workspace: Workspace, source: bytes, allowed: frozenset[str]
+    ) -> None:
         if self._suite.performance and self._reference is None:  # The two start up side by side.
-            self._reference = self._contender(Path(__file__), None, frozenset({"torch"}))
-        entry = self._contender(Path(result.path), source, allowed)
+            trusted = Workspace.unconfined(Path(__file__))
+            self._reference = self._contender(trusted, None, frozenset({"torch"}))
+        entry = self._contender(workspace, source, allowed)
         try:
             entry.load()
             if self._reference is not None:

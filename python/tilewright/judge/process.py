@@ -1,10 +1,12 @@
 """The judge's handle on a child process.
 
 A child is frozen with SIGSTOP except while it serves a request. So no thread of it can start on
-inputs before the clock does, finish after it, or slow the reference down.
+inputs before the clock does, finish after it, or slow the reference down. The signals go to its
+process group, which nothing in a sandbox can leave.
 """
 
 import contextlib
+import fcntl
 import json
 import logging
 import mmap
@@ -24,11 +26,13 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.judge.errors import EntryError, JudgeError
+from tilewright.judge.sandbox import ADVICE, Sandbox
 
 log = logging.getLogger(__package__)
 
 _POLL_SECONDS = 0.1
-_STARTUP_SECONDS = 300
+_STARTUP_SECONDS = 3600  # Only against a hang: on a busy machine, importing torch can take minutes.
+_DYING_SECONDS = 60  # A process that is stuck in a driver never ends.
 _MOST_REPLY_BYTES = 1 << 16
 _MOST_OUTPUT_BYTES = 256 << 20
 _LOGGED_OUTPUT_BYTES = 1 << 18
@@ -63,13 +67,20 @@ class Child:
     """A worker, and whatever processes it starts."""
 
     def __init__(
-        self, job: Job, budget: Budget, descriptors: Sequence[int], environment: Mapping[str, str]
+        self,
+        job: Job,
+        budget: Budget,
+        descriptors: Sequence[int],
+        environment: Mapping[str, str],
+        sandbox: Sandbox | None,
     ) -> None:
         self.alive = True
         self.last_seconds = 0.0  # How long the child was thawed for the last request.
         self._memory_limit = job.memory_limit
         self._budget = budget
         self._ready = False
+        self._confined = sandbox is not None
+        self._last_words = ""
         self._next_poll = 0.0
         self._logged = 0
         self._resources = contextlib.ExitStack()
@@ -77,20 +88,22 @@ class Child:
         self._channel, theirs = socket.socketpair()
         self._resources.enter_context(self._channel)
         with theirs, tempfile.TemporaryFile() as job_file:
+            pickle.dump(sandbox, job_file)
             pickle.dump(job, job_file)
             job_file.seek(0)
             # The child imports what this process would, and nothing from the entry's folder.
             paths = [str(Path(path).resolve()) for path in sys.path]
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", f"{__package__}.worker", str(theirs.fileno())],
+                [sys.executable, "-u", "-m", f"{__package__}.child", str(theirs.fileno())],
                 stdin=job_file,
                 stdout=self._output,
                 stderr=self._output,
                 cwd="/",
-                env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(paths)},
+                env={**environment, "PYTHONPATH": os.pathsep.join(paths)},
                 pass_fds=(theirs.fileno(), *descriptors),
                 start_new_session=True,
             )
+        self._resources.enter_context(_killed_with_the_judge(self._process.pid))
 
     def wait_until_ready(self) -> None:
         """Waits for the child's start-up, in which the entry has no part."""
@@ -98,7 +111,8 @@ class Child:
             try:
                 self._exchange("ready", {}, Budget(_STARTUP_SECONDS))
             except EntryError as error:
-                raise JudgeError(f"a child could not start (see the log): {error}") from error
+                cause = f"a child could not start (see the log): {error}: {self._last_words}"
+                raise JudgeError(f"{cause}. {ADVICE}" if self._confined else cause) from error
             self._ready = True
 
     def ask(self, action: str, **arguments: object) -> dict[str, Any]:
@@ -117,9 +131,12 @@ class Child:
             return
         self.alive = False
         self._signal(signal.SIGKILL)
-        for member in self._members():  # Build tools put their jobs in other process groups.
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(member, signal.SIGKILL)
+        deadline = time.perf_counter() + _DYING_SECONDS
+        while (members := list(self._members())) and time.perf_counter() < deadline:
+            for member in members:  # Unconfined, build tools put their jobs in other groups.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(member, signal.SIGKILL)
+            time.sleep(_POLL_SECONDS / 10)
         self._process.wait()
         self._log_output()
         self._resources.close()
@@ -191,11 +208,13 @@ class Child:
             os.killpg(self._process.pid, number)
 
     def _members(self) -> Iterator[int]:
-        """The processes in the child's session."""
+        """The processes in the child's session that have not ended."""
         for entry in Path("/proc").iterdir():
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError, PermissionError):
                 if entry.name.isdecimal() and os.getsid(int(entry.name)) == self._process.pid:
-                    yield int(entry.name)
+                    status = (entry / "status").read_bytes()
+                    if b"\nState:\tZ" not in status or b"\nThreads:\t1\n" not in status:
+                        yield int(entry.name)
 
     def _log_output(self) -> None:
         """Copies new output to the log, marked so that it cannot pass for the judge's words."""
@@ -211,7 +230,26 @@ class Child:
         text = os.pread(descriptor, min(room, size - self._logged), self._logged)
         self._logged += len(text)
         lines = text.decode(errors="replace").splitlines()
+        self._last_words = one_line("".join(lines[-1:]))
         log.debug("%s", "\n".join(f"    | {line}" for line in lines))
+
+
+@contextlib.contextmanager
+def _killed_with_the_judge(group: int) -> Iterator[None]:
+    """Has the kernel kill a process group when this process ends, even by SIGKILL.
+
+    Closing one end of a pipe signals the owner of the other, with a signal of our choice.
+    """
+    ends = os.pipe()
+    try:
+        for end in ends:
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+        yield
+    finally:
+        for end in ends:
+            os.close(end)
 
 
 def _parse_reply(line: bytes, token: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from tilewright.judge.results import Outcome, Result
 
+UNFINISHED = "unfinished"
 _BAR_WIDTH = 40
 
 
@@ -34,7 +35,7 @@ def _remarks(result: Result) -> list[str]:
     """Why points were out of reach."""
     lines = [f"rejected by the static check, {violation}" for violation in result.violations]
     if result.error:
-        lines.append(result.error)
+        lines.append(result.error if result.finished else f"{UNFINISHED}: {result.error}")
     if result.untimed:
         lines.append(f"no performance points: {result.untimed}")
     return lines
@@ -46,9 +47,14 @@ def verdict(result: Result) -> dict[str, Any]:
     lines = [case_line(outcome) for outcome in result.cases]
     lines += [case_line(outcome) for outcome in result.probes if outcome.error]
     lines += [timing_line(outcome) for outcome in result.timings]
+    grade: int | None = result.grade
+    if result.judge_crashed:
+        parts = "judge crashed"
+    elif not result.finished:
+        parts, grade = UNFINISHED, None
     return {
-        "verdict": "judge crashed" if result.judge_crashed else parts,
-        "score": result.grade,
+        "verdict": parts,
+        "score": grade,
         "comment": "\n".join(lines + _remarks(result)),
     }
 
@@ -65,10 +71,10 @@ def details(result: Result) -> dict[str, Any]:
         "tests_passed": result.tests_passed,
         "tests_total": result.tests_total,
         "correctness_details": [_case_details(n, o) for n, o in enumerate(result.cases, 1)],
-        "correctness_grade": result.correctness_grade,
+        "correctness_grade": result.correctness_grade if result.finished else None,
         "perf_details": [_timing_details(outcome) for outcome in result.timings],
-        "perf_grade": result.performance_grade,
-        "grade": result.grade,
+        "perf_grade": result.performance_grade if result.finished else None,
+        "grade": result.grade if result.finished else None,
         "probe_details": [_case_details(outcome.name, outcome) for outcome in result.probes],
         "warnings": [f"{o.name}: {o.warning}" for o in outcomes if o.warning],
         "remarks": _remarks(result),
@@ -86,7 +92,7 @@ def _timing_details(outcome: Outcome) -> dict[str, Any]:
     rows, columns = outcome.tiling or (None, None)
     shape = {"config": str(outcome.case), "BM": rows, "BN": columns}
     if outcome.error:
-        return shape | {"error": outcome.error}
+        return shape | {"error": outcome.error, "ratio": 0}
     return shape | {
         "ref_time_us": outcome.reference_seconds * 1e6,
         "student_time_us": outcome.entry_seconds * 1e6,
@@ -96,6 +102,8 @@ def _timing_details(outcome: Outcome) -> dict[str, Any]:
 
 def summary(result: Result) -> str:
     """The end of an entry's log. A full bar is the reference's 100."""
+    if not result.finished:
+        return "\n".join(_remarks(result))
     filled = min(_BAR_WIDTH, result.grade * _BAR_WIDTH // 100)
     passed = f"{result.tests_passed} of {result.tests_total} tests passed"
     return "\n".join(
@@ -109,11 +117,19 @@ def summary(result: Result) -> str:
     )
 
 
-def ranked(results: Sequence[Result]) -> list[tuple[int, Result]]:
-    """Best first, by the sum before it is cut to an integer. Equal sums share a rank."""
-    ordered = sorted(results, key=lambda result: -result.total)
+def ranked(results: Sequence[Result]) -> list[tuple[int | None, Result]]:
+    """Best first, by the sum before it is cut to an integer. Equal sums share a rank.
+
+    Unfinished entries come last, and have none.
+    """
+    ordered = sorted(results, key=lambda result: (not result.finished, -result.total))
     totals = [result.total for result in ordered]
-    return [(totals.index(result.total) + 1, result) for result in ordered]
+    return [(totals.index(r.total) + 1 if r.finished else None, r) for r in ordered]
+
+
+def score(result: Result) -> str:
+    """The grade, as the score file and the leaderboard give it."""
+    return str(result.grade) if result.finished else UNFINISHED
 
 
 def leaderboard(results: Sequence[Result]) -> Table:
@@ -126,6 +142,8 @@ def leaderboard(results: Sequence[Result]) -> Table:
         outcomes = [*result.cases, *result.probes, *result.timings]
         notes = [f"{o.name}: {o.error}" for o in outcomes if o.error] + _remarks(result)
         parts = f"{result.correctness_grade:g}", f"{result.performance_grade:g}"
-        cells = (rank, result.path, result.grade, *parts, notes[0] if notes else "")
+        if not result.finished:
+            parts = "", ""
+        cells = (rank or "", result.path, score(result), *parts, notes[0] if notes else "")
         table.add_row(*(Text(str(cell)) for cell in cells))  # As text, never as markup.
     return table

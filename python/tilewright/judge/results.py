@@ -54,6 +54,7 @@ class Result:
     untimed: str | None = None  # Why it has no performance points.
     missing: bool = False
     judge_crashed: bool = False
+    finished: bool = True  # False if the judge crashed or was stopped first: there is no grade.
 
     @property
     def tests_passed(self) -> int:

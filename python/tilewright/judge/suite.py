@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from tilewright._files import read_yaml
 from tilewright.judge.errors import JudgeError
 
 _BUILT_IN = Path(__file__).with_name("suites")
@@ -57,30 +56,16 @@ def load_suite(name: str, device_kind: str) -> Suite:
     """Reads a built-in suite or a YAML file. Raises JudgeError, naming what is wrong and where."""
     built_in = {path.stem: path for path in _BUILT_IN.glob("*.yaml")}
     try:
-        with built_in.get(name, Path(name)).open("rb") as file:
-            text = file.read(_MOST_BYTES + 1)
+        document = read_yaml(built_in.get(name, name), most_bytes=_MOST_BYTES)
     except OSError as error:
         known = " and ".join(sorted(built_in))
         raise JudgeError(f"suite {name}: {error.strerror} (built in: {known})") from error
+    except ValueError as error:  # It starts with the file's name.
+        raise JudgeError(f"suite {error}") from error
     try:
-        if len(text) > _MOST_BYTES:
-            raise ValueError(f"the file is larger than {_MOST_BYTES >> 10} KiB")
-        return _parse_suite(name, _Loader(text).get_single_data(), device_kind)
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise JudgeError(f"suite {name}: {' '.join(str(error).split())}") from error
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, whose earlier value PyYAML would drop without a word."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen: set[str] = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise ValueError(f"line {key.start_mark.line + 1}: {key.value} is given twice")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return _parse_suite(name, document, device_kind)
+    except ValueError as error:
+        raise JudgeError(f"suite {name}: {error}") from error
 
 
 def _parse_suite(name: str, document: object, device_kind: str) -> Suite:
@@ -132,7 +117,7 @@ def _mapping(value: object, where: str, keys: Collection[str]) -> dict[str, Any]
 
 
 def _positive(value: object, where: str) -> float:
-    try:  # YAML 1.1 reads 1e-2 as text.
+    try:
         number = float(str(value)) if isinstance(value, int | float | str) else math.nan
     except ValueError:
         number = math.nan

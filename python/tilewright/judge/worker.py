@@ -1,15 +1,12 @@
-"""The child process, which loads one entry and calls it on request.
+"""What a child does: it loads one entry, and calls it on request.
 
-It holds no answers and awards no points. Its job arrives pickled on standard input; requests and
-replies are JSON lines on a socket of their own, so whatever the entry prints is only log.
+It holds no answers and awards no points. Requests and replies are JSON lines on a socket of their
+own, so whatever the entry prints is only log.
 """
 
-import ctypes
-import faulthandler
+import math
 import numbers
 import os
-import pickle
-import signal
 import socket
 import sys
 import traceback
@@ -28,7 +25,6 @@ from tilewright.judge.suite import Case
 from tilewright.judge.watch import Watch
 
 _TENSOR = torch.Tensor
-_PR_SET_PDEATHSIG = 1
 Reply = dict[str, Any]
 
 
@@ -74,7 +70,7 @@ class Worker:
         self._case = Case((batch, heads, length, dim), **fields)
         tiling = self._entry.get_tiling(*shape, self._case.causal)
         match tiling:
-            case (rows, columns) if _is_positive_integer(rows) and _is_positive_integer(columns):
+            case (rows, columns) if _is_tile_size(rows) and _is_tile_size(columns):
                 self._tiling = (int(rows), int(columns))
                 return {"rows": self._tiling[0], "columns": self._tiling[1]}
         raise EntryError(f"get_tiling must return two positive integers, not {tiling!r}")
@@ -91,10 +87,12 @@ class Worker:
         output = self._entry.attention(q, k, v, case.causal, case.sm_scale, *self._tiling)
         if type(output) is not _TENSOR:  # A subclass could put off its work until it is read.
             raise EntryError(f"attention must return a torch.Tensor, not {type(output).__name__}")
-        for name in ("shape", "dtype", "device"):
+        for name in ("shape", "device"):
             given, needed = getattr(output, name), getattr(destination, name)
             if given != needed:
                 raise EntryError(f"the output's {name} is {given}, and must be {needed}")
+        if not output.dtype.is_floating_point:  # Delivery casts any other to the inputs' type.
+            raise EntryError(f"the output's dtype is {output.dtype}, and must be floating point")
         self._watch.deliver(output, destination)
         return {}
 
@@ -120,11 +118,14 @@ def _mend_triton_interpreter() -> None:
     interpreter._patch_lang_tensor = patch
 
 
-def _is_positive_integer(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
+def _is_tile_size(value: object) -> bool:
+    """A float will do, such as N / 2. It is cut to an integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return False
+    return 1 <= float(value) < math.inf
 
 
-def _serve(worker: Worker, request: dict[str, Any]) -> Reply:
+def _answer(worker: Worker, request: dict[str, Any]) -> Reply:
     try:
         reply: Reply = getattr(worker, request["do"])(**request["with"])
     except EntryError as error:
@@ -135,17 +136,9 @@ def _serve(worker: Worker, request: dict[str, Any]) -> Reply:
     return reply
 
 
-def main() -> None:
-    """Serves requests until the judge kills this process."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    faulthandler.enable()
-    worker = Worker(pickle.load(sys.stdin.buffer))
-    channel = socket.socket(fileno=int(sys.argv[1]))
+def serve(worker: Worker, channel: socket.socket) -> None:
+    """Answers each request on the channel."""
     for line in channel.makefile("rb"):
         request = loads(line)
-        reply = _serve(worker, request) | {"token": request["token"]}
+        reply = _answer(worker, request) | {"token": request["token"]}
         channel.sendall(dumps(reply).encode() + b"\n")
-
-
-if __name__ == "__main__":
-    main()

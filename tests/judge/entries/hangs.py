@@ -1,14 +1,14 @@
-"""Starts a process that sleeps, logs its number, and never returns."""
+"""Starts a process that sleeps, logs its number, and never returns from a call."""
 
+import signal
 import subprocess
-import time
 
 import honest
 
 get_tiling = honest.get_tiling
+print("sleeper", subprocess.Popen(["sleep", "3600"], start_new_session=True).pid)
 
 
 def attention(q, k, v, causal, sm_scale, BM, BN):
-    print("sleeper", subprocess.Popen(["sleep", "600"]).pid)
     while True:
-        time.sleep(1)
+        signal.pause()
