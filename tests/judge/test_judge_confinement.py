@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tilewright.judge import system, workspace
+from tilewright.judge import own_files, system
 from tilewright.judge.errors import EntryError
 from tilewright.judge.workspace import Confinement
 
@@ -139,7 +139,9 @@ def test_unconfined_entry_reaches_all_of_it(grade_class):
 
 @pytest.mark.slow
 def test_nothing_outlives_a_killed_judge(tmp_path):
-    command = [*JUDGE, ENTRIES / "hangs.py", "--suite", ENTRIES.parent / "tiny.yaml"]
+    for name in ("hangs.py", "honest.py"):  # In the current folder, which `-m` puts on sys.path.
+        shutil.copy(ENTRIES / name, tmp_path)
+    command = [*JUDGE, "hangs.py", "--suite", ENTRIES.parent / "tiny.yaml"]
     log = tmp_path / "judge.log"
     log.touch()
     environment = os.environ | {"TMPDIR": str(tmp_path)}
@@ -243,7 +245,7 @@ def test_entry_has_all_of_its_own_folder_but_only_named_sources_of_a_shared_one(
     assert files_given_to(alice, bob) == {*sources, *others}
     assert files_given_to(alice, tmp_path / "alice/tiles.py") == {"entry.py"}
     with monkeypatch.context() as patch:
-        patch.setattr(workspace, "_MOST_BYTES", 1)
+        patch.setattr(own_files, "_MOST_BYTES", 1)
         with pytest.raises(EntryError, match="the files beside it hold more than"):
             files_given_to(alice)
     monkeypatch.chdir(tmp_path / "alice")

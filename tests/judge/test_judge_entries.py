@@ -5,7 +5,6 @@ One judge grades them all in turn, with a library allowed, since that must lift 
 
 import contextlib
 import dataclasses
-import os
 import re
 import runpy
 import time
@@ -21,7 +20,7 @@ from tilewright.judge.devices import open_device
 from tilewright.judge.grading import Judge
 from tilewright.judge.process import Budget, Child, Job
 from tilewright.judge.suite import load_suite
-from tilewright.judge.workspace import Confinement
+from tilewright.judge.workspace import Confinement, Workspace
 
 pytestmark = pytest.mark.slow
 
@@ -207,7 +206,8 @@ threading.Thread(target=tick).start()
 """
     buffers = [(torch.zeros, (128,))] * 4
     job = Job(str(tmp_path / "entry.py"), source, "cpu", buffers, frozenset(), 8 << 30)
-    with contextlib.closing(Child(job, Budget(TINY.time_limit), (), os.environ, None)) as child:
+    environment = Workspace.unconfined(tmp_path).environment
+    with contextlib.closing(Child(job, Budget(TINY.time_limit), (), environment, None)) as child:
         child.ask("load")
         before = ticks.stat().st_size
         time.sleep(0.3)

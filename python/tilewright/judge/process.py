@@ -91,15 +91,13 @@ class Child:
             pickle.dump(sandbox, job_file)
             pickle.dump(job, job_file)
             job_file.seek(0)
-            # The child imports what this process would, and nothing from the entry's folder.
-            paths = [str(Path(path).resolve()) for path in sys.path]
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-m", f"{__package__}.child", str(theirs.fileno())],
                 stdin=job_file,
                 stdout=self._output,
                 stderr=self._output,
                 cwd="/",
-                env={**environment, "PYTHONPATH": os.pathsep.join(paths)},
+                env=environment,
                 pass_fds=(theirs.fileno(), *descriptors),
                 start_new_session=True,
             )

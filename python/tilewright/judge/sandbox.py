@@ -91,7 +91,7 @@ class Sandbox:
 def _restrict(rules: list[Rule], scope: Scope) -> None:
     with Ruleset(handled_net=AccessNet.NONE, scoped=scope) as ruleset:
         for path, rights in rules:
-            with contextlib.suppress(FileNotFoundError, PermissionError):  # Out of reach anyway.
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 ruleset.allow_path(path, rights if path.is_dir() else rights & _RIGHTS_OF_A_FILE)
         ruleset.restrict()
 

@@ -68,11 +68,11 @@ def readable(private: Collection[Path], packages: Iterable[str]) -> list[Path]:
     return sorted({part for root in resolved for part in _without(root, private)})
 
 
-def listable(private: Collection[Path]) -> list[Path]:
-    """The folders in which Python must see names to import, even if it may not read them all."""
+def import_path(private: Collection[Path]) -> list[Path]:
+    """This process's `sys.path`, less private folders such as the one that `python -m` adds."""
     ours = {folder.resolve().parent for folder in _package_folders(["tilewright"])}
-    folders = [Path(name).resolve() for name in sys.path if Path(name).is_dir()]
-    return [folder for folder in folders if folder in ours or folder not in private]
+    paths = [Path(name).resolve() for name in sys.path]
+    return [path for path in paths if path in ours or path not in private]
 
 
 def _without(root: Path, private: Collection[Path]) -> Iterator[Path]:
