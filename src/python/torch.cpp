@@ -64,7 +64,7 @@ const DLPackExchangeAPI* find_exchange() {
 PyTypeObject* as_type(const Object& type) { return reinterpret_cast<PyTypeObject*>(type.get()); }
 
 // Each call asks torch a dozen questions, and the interpreter's way to the C function behind each
-// costs as much as the answer. So the three classes below look that function up once.
+// costs as much as the answer. So the two classes below look that function up once.
 
 /// A built-in function that takes no arguments.
 class Query {
@@ -102,41 +102,46 @@ class Property {
   const PyGetSetDef* entry_;
 };
 
-/// A method of tensors that takes no arguments.
-class Method {
- public:
-  explicit Method(std::string_view name)
-      : entry_(static_cast<PyMethodDef*>(
-            PyType_GetSlot(as_type(find("_C.TensorBase")), Py_tp_methods))) {
-    while (entry_->ml_name != nullptr && entry_->ml_name != name) ++entry_;
-    if (entry_->ml_flags != METH_NOARGS)
-      throw std::runtime_error("tensors lack " + std::string(name));
-  }
+/// Where a Python tensor holds its at::Tensor, in words from the start of the object. An at::Tensor
+/// is one pointer, which Python knows as `_cdata`.
+std::size_t find_handle() {
+  const Object sample = call(find("Tensor"));
+  const void* wanted = PyLong_AsVoidPtr(Property("_cdata")(sample.get()).get());
+  const std::span words(reinterpret_cast<void**>(sample.get()),
+                        PyLong_AsSize_t(find("_C.TensorBase.__basicsize__").get()) / sizeof(void*));
+  const auto found = std::ranges::find(words, wanted);
+  if (found == words.end()) throw std::runtime_error("this torch hides its tensors' handles");
+  return found - words.begin();
+}
 
-  Object operator()(PyObject* tensor) const { return own(entry_->ml_meth(tensor, nullptr)); }
-
- private:
-  const PyMethodDef* entry_;
-};
+/// A function that libtorch exports, or null.
+template <class Function>
+Function* find_symbol(const char* name) {
+  return reinterpret_cast<Function*>(
+      dlsym(dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD), name));
+}
 
 /// A function of torch's stable C API that gives a number about a tensor.
-using TensorNumber = std::int32_t (*)(void** tensor, std::int64_t* number);
+using TensorNumber = std::int32_t(void* handle, std::int64_t* number);
 
-TensorNumber find_stable(const char* name) {
-  void* function = dlsym(dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD), name);
+TensorNumber* find_stable(const char* name) {
+  auto* function = find_symbol<TensorNumber>(name);
   if (function == nullptr) throw std::runtime_error(std::string("this torch lacks ") + name);
-  return reinterpret_cast<TensorNumber>(function);
+  return function;
 }
 
 struct Handles {
   const DLPackExchangeAPI* exchange = find_exchange();
   Object tensor = find("Tensor");
   Object parameter = find("nn.Parameter");
-  Method is_neg{"is_neg"};
+  Object is_neg = find("Tensor.is_neg");
+  /// at::native::is_neg. Unlike the method, it does not drop the GIL and take it again.
+  bool (*native_is_neg)(void* handle) =
+      find_symbol<bool(void*)>("_ZN2at6native6is_negERKNS_6TensorE");
   Property requires_grad{"requires_grad"};
-  Property implementation{"_cdata"};
-  TensorNumber storage_bytes = find_stable("aoti_torch_get_storage_size");
-  TensorNumber storage_offset = find_stable("aoti_torch_get_storage_offset");
+  std::size_t handle = find_handle();
+  TensorNumber* storage_bytes = find_stable("aoti_torch_get_storage_size");
+  TensorNumber* storage_offset = find_stable("aoti_torch_get_storage_offset");
   Object new_empty_strided = find("Tensor.new_empty_strided");
   Query is_grad_enabled{find("is_grad_enabled")};
   Query get_num_threads{find("get_num_threads")};
@@ -181,14 +186,20 @@ std::byte* address_of(const DLTensor& tensor) {
   return static_cast<std::byte*>(tensor.data) + tensor.byte_offset;
 }
 
+void* handle_of(PyObject* tensor) { return reinterpret_cast<void**>(tensor) + handles->handle; }
+
+bool is_neg(PyObject* tensor) {
+  return handles->native_is_neg != nullptr ? handles->native_is_neg(handle_of(tensor))
+                                           : is_true(call(handles->is_neg, tensor));
+}
+
 /// Not once the storage has been freed or shrunk, nor in torch.func.functionalize's wrappers.
 bool is_in_storage(PyObject* tensor, const TensorView& view) {
   if (is_empty(view)) return true;
-  void* implementation = PyLong_AsVoidPtr(handles->implementation(tensor).get());
   std::int64_t bytes = 0;
   std::int64_t first = 0;
-  if (handles->storage_bytes(&implementation, &bytes) != 0 ||
-      handles->storage_offset(&implementation, &first) != 0) {
+  if (handles->storage_bytes(handle_of(tensor), &bytes) != 0 ||
+      handles->storage_offset(handle_of(tensor), &first) != 0) {
     return false;
   }
   std::int64_t last = first;
@@ -254,7 +265,7 @@ bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, as_type(han
 bool is_plain_tensor(PyObject* object) {
   const PyTypeObject* type = Py_TYPE(object);
   return (type == as_type(handles->tensor) || type == as_type(handles->parameter)) &&
-         !is_true(handles->is_neg(object));
+         !is_neg(object);
 }
 
 bool requires_grad(PyObject* tensor) { return is_true(handles->requires_grad(tensor)); }
