@@ -47,14 +47,18 @@ class Projection(NamedTuple):
     # How the input of fp8 weights is rounded: by `quantize`'s block, or with one given scale.
     rounding: tuple[int, int] | Tensor = BLOCKS
 
-    def apply(self, rows: Tensor, offsets: Tensor) -> Tensor:
+    def apply(self, rows: Tensor, offsets: Tensor, routed: Tensor, out: torch.dtype) -> Tensor:
+        """`routed` [rows,1] marks the rows that belong to an expert."""
         if self.scale is None:
-            return tw.grouped_gemm(rows, self.weight.mT, offsets, bias=self.bias)
+            return tw.grouped_gemm(rows, self.weight.mT, offsets, bias=self.bias, out_dtype=out)
         dtype = self.weight.dtype
         if isinstance(self.rounding, Tensor):
             scale, largest = self.rounding, torch.finfo(dtype).max
-            values = (rows.float() / scale).clamp(-largest, largest).to(dtype)
+            saturated = (rows.float() / scale).clamp(-largest, largest)
+            values = saturated.where(rows.isfinite(), torch.nan).to(dtype)
         else:
+            if self.rounding[0] != 1:  # Rows share a scale, which unrouted ones must not set.
+                rows = rows.where(routed, 0)
             values, scale = tw.quantize(rows, self.rounding, dtype=dtype)
         return tw.grouped_gemm(
             values,
@@ -63,7 +67,7 @@ class Projection(NamedTuple):
             bias=self.bias,
             a_scale=scale,
             b_scale=self.scale.mT,
-            out_dtype=rows.dtype,
+            out_dtype=out,
         )
 
 
@@ -74,10 +78,15 @@ def run_experts(
     down: Projection,
     ids: Tensor,
     weights: Tensor,
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """`activate` maps rows of the first product to rows of the second's input."""
-    if not isinstance(activate, Gate) or isinstance(up.rounding, Tensor) or up.rounding != BLOCKS:
-        return _in_steps(x, up, activate, down, ids, weights)
+    """`activate` maps rows of the first product to rows of the second's input.
+
+    `finish` maps rows of the second product, and their experts' ids, to the rows to be weighted.
+    """
+    by_block = not isinstance(up.rounding, Tensor) and up.rounding == BLOCKS
+    if not isinstance(activate, Gate) or not by_block or finish is not None:
+        return _in_steps(x, up, activate, down, ids, weights, finish)
     return tw.moe(
         x,
         up.weight,
@@ -103,6 +112,7 @@ def _in_steps(
     down: Projection,
     ids: Tensor,
     weights: Tensor,
+    finish: Callable[[Tensor, Tensor], Tensor] | None,
 ) -> Tensor:
     experts = len(up.weight)
     known = (ids >= 0) & (ids < experts)
@@ -110,7 +120,14 @@ def _in_steps(
     by_expert, order = ids.where(known, experts).flatten().sort(stable=True)
     every_expert = torch.arange(experts, dtype=ids.dtype, device=ids.device)
     offsets = torch.searchsorted(by_expert, every_expert, right=True)
-    rows = down.apply(activate(up.apply(x[order // ids.shape[1]], offsets)), offsets)
+    routed = (by_expert < experts)[:, None]
+
+    hidden = activate(up.apply(x[order // ids.shape[1]], offsets, routed, x.dtype)).to(x.dtype)
+    if finish is None:  # An expert's output may fit in fp16 only once it is weighted.
+        rows = down.apply(hidden, offsets, routed, torch.float32)
+    else:
+        rows = down.apply(hidden, offsets, routed, x.dtype)
+        rows = finish(rows, by_expert.clamp(max=experts - 1)).where(routed, 0)
     by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
     total: Tensor = (by_token * weights.where(known, 0).float()[..., None]).sum(dim=1)
     return total.to(x.dtype)
