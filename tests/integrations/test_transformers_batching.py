@@ -1,5 +1,6 @@
 """Continuous batching gives each prompt the tokens that `eager` gives it alone."""
 
+from importlib.util import find_spec
 from itertools import chain
 from types import SimpleNamespace
 
@@ -10,17 +11,14 @@ from tiny_models import VOCABULARY, build
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionInterface, ContinuousBatchingConfig, GenerationConfig
-from transformers.generation.continuous_batching.cache import PagedAttentionCache
-from transformers.generation.continuous_batching.cache_manager import (
-    SlidingAttentionCacheAllocator,
-)
 
 from tilewright.integrations.transformers import register
 
 NEW_TOKENS = 8
+CACHES_LATENTS = find_spec("transformers.generation.continuous_batching.cache_allocators")
 
 
-def check_batching(device, family, **settings):
+def check_batching(device, family, name="tilewright", **settings):
     if device.type == "cpu":
         pytest.importorskip("psutil", reason="transformers sizes a CPU cache with it")
     prompts = [torch.randint(2, VOCABULARY, (length,)).tolist() for length in (3, 21, 9, 1, 14)]
@@ -30,7 +28,7 @@ def check_batching(device, family, **settings):
     batching = ContinuousBatchingConfig(
         block_size=8, num_blocks=64, max_batch_tokens=16, **settings
     )
-    results = build(family, "paged|tilewright", device).generate_batch(prompts, greedy, batching)
+    results = build(family, name, device).generate_batch(prompts, greedy, batching)
     found = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
     eager = build(family, "eager", device)
     for prompt in prompts:
@@ -42,12 +40,27 @@ def check_batching(device, family, **settings):
 @pytest.mark.parametrize(
     "family", ["llama", "mistral", "qwen3_moe", "gemma2", "gemma3_text", "gpt_oss"]
 )
-def test_generate_batch(device, calls, monkeypatch, family):
-    monkeypatch.delattr(PagedAttentionCache, "update")  # It gathers the context.
+def test_generate_batch(device, calls, family):
     check_batching(device, family)
     caches = [arguments[1] for name, arguments, _ in calls if name == "paged_attention"]
     assert caches
     assert all(cache.shape[0] * cache.shape[1] >= 64 * 8 for cache in caches)
+    # Only a batch's new tokens lie outside the cache.
+    assert all(
+        len(arguments[1]) <= 16 for name, arguments, _ in calls if name == "varlen_attention"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The `paged.` prefix")
+def test_generate_batch_under_the_paged_name(device, calls):
+    check_batching(device, "llama", "paged|tilewright")
+    assert "paged_attention" in {name for name, _, _ in calls}
+
+
+@pytest.mark.skipif(not CACHES_LATENTS, reason="this release's cache cannot hold DeepSeek")
+def test_generate_batch_from_a_cache_of_latents(device, calls):
+    check_batching(device, "deepseek_v3")
+    assert calls
 
 
 @pytest.mark.gpu
@@ -71,15 +84,24 @@ class LargestData(TorchDispatchMode):
 
 
 def step_a_ring(device, window, steps, padding=0, dtype=torch.float32, **shaping):
-    """Feeds one sliding layer, on transformers' own ring. A step gives each request's new tokens.
+    """Feeds one sliding layer's ring. A step gives each request's new tokens.
 
     Returns the largest tensor that the last step made, in floats.
     """
     register()
     totals = [sum(lengths) for lengths in zip(*steps, strict=True)]
     slots = len(totals) * window
-    ring = SlidingAttentionCacheAllocator(0, 1, window, slots + 1, slots + 2)
-    ring.block_table = dict(enumerate(torch.randperm(slots).view(-1, window).tolist()))
+    rings = torch.randperm(slots).view(-1, window).tolist()
+
+    def read_slots(request, past, new):
+        kept = range(max(past - window + 1, 0), past)
+        return [rings[request][at % window] for at in kept] + [slots + 1] * new
+
+    def write_slots(request, past, new):
+        """Tokens that leave the window in the same step go to a spare slot."""
+        kept = range(max(past, past + new - window), past + new)
+        return [slots + 2] * (new - len(kept)) + [rings[request][at % window] for at in kept]
+
     memory = torch.full((2, slots + 3, KV_HEADS, DIM), torch.nan, dtype=dtype, device=device)
     cache = SimpleNamespace(
         key_cache=[memory[0]],
@@ -93,8 +115,8 @@ def step_a_ring(device, window, steps, padding=0, dtype=torch.float32, **shaping
     done = [0] * len(totals)
     for lengths in steps:
         live = [(request, done[request], new) for request, new in enumerate(lengths) if new]
-        reads = [ring.get_read_indices(*each) for each in live]
-        writes = [slot for each in live for slot in ring.get_write_indices(*each)]
+        reads = [read_slots(*each) for each in live]
+        writes = [slot for each in live for slot in write_slots(*each)]
         tokens = [[x[past : past + new] for x in data[request]] for request, past, new in live]
         tokens.append([normal(device, padding, count, DIM, dtype=dtype) for count in heads])
         inputs = [torch.cat(x).transpose(0, 1)[None] for x in zip(*tokens, strict=True)]
@@ -140,5 +162,6 @@ def test_a_ring_is_never_copied(device, last):
 
 
 def test_an_ordinary_forward_names_the_right_implementation():
+    register()
     with pytest.raises(ValueError, match='attn_implementation="tilewright"'):
-        build("llama", "paged|tilewright", torch.device("cpu"))(torch.tensor([[3, 4]]))
+        AttentionInterface()["paged|tilewright"](None, *torch.ones(3, 1, 1, 2, 8), None)

@@ -1,6 +1,8 @@
 """Models give the logits of transformers' `eager` attention, in fp32."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -43,7 +45,8 @@ def test_generation_from_left_padded_prompts(device, calls, family, cache):
         for model in pair(family, device)
     )
     assert_same(found, wanted)
-    assert family in NEED_A_MASK or mask_rows(calls) <= (cache == "static")
+    # Some releases give Gemma 4's last layers only the last row of the mask.
+    assert family in NEED_A_MASK or mask_rows(calls) <= (cache == "static" or "gemma4" in family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -53,6 +56,9 @@ def test_packed_sequences(device, calls, family):
     found, wanted = (
         model(ids, position_ids=positions, use_cache=False).logits for model in pair(family, device)
     )
+    if family == "gpt_oss":  # Its `eager` attention lets the texts see each other.
+        eager, texts = build(family, "eager", device), ids.view(1, -1).split([9, 1, 6, 2, 14], 1)
+        wanted = torch.cat([eager(text).logits for text in texts], dim=1).view_as(found)
     assert_same(found, wanted)
     assert family in NEED_A_MASK or mask_rows(calls) == 0
 
@@ -142,6 +148,18 @@ def test_other_kinds_of_model(device, family, sizes, padded):
     assert_same(*states)
 
 
+def test_switching_a_loaded_t5_reaches_both_stacks(calls):
+    register()
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_decoder_layers": 2}
+    config = AutoConfig.for_model("t5", vocab_size=VOCABULARY, **sizes)
+    model = AutoModel.from_config(config, attn_implementation="eager").eval()
+    ids = torch.tensor([[3, 4, 5]])
+    for name in ("tilewright", "eager"):
+        model.set_attn_implementation(name)
+        model(ids, decoder_input_ids=ids)
+        assert len(calls) == 2 * 3  # Encoder, decoder and cross attention, and none under eager.
+
+
 def test_padded_decoding_reads_the_cache_in_place(device, calls):
     model, (ids, mask) = (
         build("llama", "tilewright", device),
@@ -192,3 +210,11 @@ def test_dropout_is_refused():
     model.model.layers[0].self_attn.attention_dropout = 0.1
     with pytest.raises(NotImplementedError, match="training mode"):
         model(torch.tensor([[3, 4]]))
+
+
+def test_the_guides_examples_run():
+    torch.manual_seed(0)
+    page = Path(__file__).parents[2] / "docs" / "transformers.md"
+    examples = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+    assert examples
+    exec(compile("\n".join(examples), page.name, "exec"), {})

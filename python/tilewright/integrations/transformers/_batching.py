@@ -4,15 +4,79 @@ transformers keeps its block table for flash-attn. Other implementations get `re
 of every key of every request, and the table is recovered from that.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 import tilewright as tw
-from tilewright.integrations._arguments import refuse
-from tilewright.integrations.transformers._attention import refuse_extras
+from tilewright.integrations._arguments import UnsupportedError
+from tilewright.integrations.transformers._keywords import check_keywords
+
+
+class Layer(NamedTuple):
+    """One layer of a paged cache, and the batch's place in it."""
+
+    k_cache: Tensor  # [pages,page_size,Hkv,D]
+    v_cache: Tensor
+    window: int  # 1 or less for none. A window's keys form a ring.
+    sentinel: int  # In a ring's `reads`, it stands for the slot of a new token.
+    reads: Tensor
+    writes: Tensor
+    k_starts: Tensor
+    most_keys: int
+    most_queries: int
+    store: Callable[[Tensor, Tensor], object]
+    new: tuple[Tensor, Tensor] | None = None  # The keys and values that the model gave the cache.
+
+
+def layer_of_allocator(
+    allocator: Any, index: int, new: tuple[Tensor, Tensor], batch: dict[str, Any]
+) -> Layer:
+    """For releases whose models call the cache's `update` before attention."""
+    reads, writes = (batch[name][allocator.index] for name in ("read_index", "write_index"))
+    k_cache, v_cache = allocator._kv_page_views[index]
+    slides = allocator.layer_type == "sliding_attention"
+    return Layer(
+        k_cache,
+        v_cache,
+        allocator.sliding_window if slides else 0,
+        allocator.sentinel_index if slides else -1,
+        reads,
+        writes,
+        batch["cu_seq_lens_k"][allocator.layer_type],
+        batch["max_length_k"][allocator.layer_type],
+        batch["max_length_q"],
+        lambda k, v: allocator.update(k, v, index, reads[:0], writes),
+        new,
+    )
+
+
+def _layer_of_cache(cache: Any, index: int, k_starts: Any, dim: int, batch: Any) -> Layer:
+    """For releases that hand the cache to attention."""
+    window, most_keys = cache.sliding_windows[index], batch["max_seqlen_k"]
+    if isinstance(k_starts, dict):
+        kind = "sliding_attention" if window > 1 else "full_attention"
+        k_starts, most_keys = k_starts[kind], most_keys[kind]
+    group, place = cache.layer_index_to_group_indices[index]
+    writes = batch["write_index"][group]
+    pages = (-1, 1 if window > 1 else cache.block_size)
+    k_cache = cache.key_cache[place].unflatten(0, pages)
+    v_cache = cache.value_cache[place].unflatten(0, pages)[..., :dim]
+    return Layer(
+        k_cache,
+        v_cache,
+        window,
+        cache.sentinel_index,
+        batch["read_index"][group],
+        writes,
+        k_starts,
+        most_keys,
+        batch["max_seqlen_q"],
+        lambda k, v: tw.write_kv_cache(k, v, k_cache, v_cache, writes),
+    )
 
 
 def paged_attention_forward(
@@ -23,39 +87,60 @@ def paged_attention_forward(
     attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    *,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    cu_seq_lens_q: Any = None,
+    cu_seq_lens_k: Any = None,
+    paged_layer: Layer | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Takes the batch's new tokens as [1,heads,T,D], stores them, and returns [1,T,H,Dv]."""
-    cache = extras.get("cache")
-    if cache is None:
+    if "read_index" not in extras:
         raise ValueError(
             '"paged|tilewright" is only for generate_batch: use attn_implementation="tilewright"'
         )
-    refuse(**{name: extras.get(name) is not None for name in ("indices", "position_bias")})
-    refuse_extras(dropout, extras)
-    window = cache.sliding_windows[module.layer_idx]
-    slides = window > 1
-    logits: dict[str, Any] = {"scale": scaling, "softcap": extras.get("softcap") or None}
-    band = (window - 1, 0) if slides else None
-    options = {**logits, "causal": True, "window": band, "sinks": extras.get("s_aux")}
-
-    q_starts, k_starts, most_keys = (
-        extras[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_seqlen_k")
-    )
-    if isinstance(k_starts, dict):
-        kind = "sliding_attention" if slides else "full_attention"
-        k_starts, most_keys = k_starts[kind], most_keys[kind]
-    group, layer = cache.layer_index_to_group_indices[module.layer_idx]
-    reads, writes = extras["read_index"][group], extras["write_index"][group]
+    check_keywords(module, dropout, {**extras, "attention_mask": attention_mask}, batching=True)
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    page_size = 1 if slides else cache.block_size
-    k_cache = cache.key_cache[layer].unflatten(0, (-1, page_size))
-    v_cache = cache.value_cache[layer].unflatten(0, (-1, page_size))[..., : v.shape[-1]]
+    logits: dict[str, Any] = {"scale": scaling, "softcap": softcap or None}
+    options = {**logits, "causal": True, "sinks": s_aux}
+
+    layer = paged_layer
+    if "cache" in extras:
+        layer = _layer_of_cache(
+            extras["cache"], module.layer_idx, cu_seq_lens_k, v.shape[-1], extras
+        )
+    elif layer is None and isinstance(cu_seq_lens_k, Tensor):
+        # The cache holds latents, from which the model has made every request's keys and values.
+        return tw.varlen_attention(q, k, v, cu_seq_lens_q, cu_seq_lens_k, **options)[None], None
+    elif layer is None or layer.new is None or key is not layer.new[0] or value is not layer.new[1]:
+        raise UnsupportedError(
+            f"{type(module).__name__} attends to other keys or values than it caches, so "
+            "tilewright cannot run it in generate_batch: use generate"
+        )
+    return _attend(q, k, v, cu_seq_lens_q, layer, logits, options)[None], None
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    layer: Layer,
+    logits: dict[str, Any],
+    options: dict[str, Any],
+) -> Tensor:
+    k_cache, v_cache, window, sentinel, reads, writes, k_starts, most_keys = layer[:8]
+    slides = window > 1
+    if slides:  # A ring's oldest key may lie anywhere in a page, so each slot is a page.
+        k_cache, v_cache = (x.flatten(0, 1)[:, None] for x in (k_cache, v_cache))
+        options = {**options, "window": (window - 1, 0)}
+    page_size = k_cache.shape[1]
 
     if len(reads) == 0:  # No request has a past.
         out = tw.varlen_attention(q, k, v, q_starts, q_starts, **options)
-        tw.write_kv_cache(k, v, k_cache, v_cache, writes)
-    elif slides and extras["max_seqlen_q"] > 1:
+        layer.store(k, v)
+    elif slides and layer.most_queries > 1:
         # The window is a ring, in which a run of new tokens overwrites keys that it still needs.
         result = tw.varlen_attention(q, k, v, q_starts, q_starts, return_lse=True, **options)
         for part in _parts_of_the_past(q_starts, k_starts, reads, window - 1, most_keys, len(q)):
@@ -64,16 +149,16 @@ def paged_attention_forward(
             )
             result = tw.merge_attention(*result, *past)
         out = result[0]
-        tw.write_kv_cache(k, v, k_cache, v_cache, writes)
+        layer.store(k, v)
     else:
-        tw.write_kv_cache(k, v, k_cache, v_cache, writes)
+        layer.store(k, v)
         slots = _slots(reads, k_starts[:-1], most_keys, page_size)
-        if slides:  # A marker stands for the slot of each request's one new token.
-            table = slots.where(slots != cache.sentinel_index, _slots(writes, q_starts[:-1], 1))
+        if slides:
+            table = slots.where(slots != sentinel, _slots(writes, q_starts[:-1], 1))
         else:
             table = slots // page_size
         out = tw.paged_attention(q, k_cache, v_cache, q_starts, k_starts.diff(), table, **options)
-    return out[None], None
+    return cast(Tensor, out)
 
 
 def _slots(index: Tensor, firsts: Tensor, count: int, step: int = 1) -> Tensor:

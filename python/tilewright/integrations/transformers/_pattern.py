@@ -7,6 +7,7 @@ transformers can cost time but not correctness.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ _WINDOW = stock.sliding_window_overlay(_UNUSED).__code__
 _TWO_SIDED_WINDOW = stock.sliding_window_bidirectional_overlay(_UNUSED).__code__
 _CHUNKS = stock.chunked_overlay(_UNUSED, _UNUSED).__code__
 _PACKED = stock.packed_sequence_mask_function(_UNUSED).__code__
+# Releases that have it apply a packed batch's other terms to position_ids, and not to indices.
+_BY_POSITION = (
+    stock.remap_positions_for_packed_sequence(_UNUSED, _UNUSED).__code__
+    if hasattr(stock, "remap_positions_for_packed_sequence")
+    else object()
+)
 
 
 @dataclass
@@ -108,9 +115,19 @@ def _absorb(
         groupings.append(lambda at: (at - chunks["left_padding"][:, None]) // chunks["chunk_size"])
     elif code is _PACKED:
         groupings.append(lambda at: _captured(term)["packed_sequence_mask"][:, at])
+    elif code is _BY_POSITION:
+        # Positions rise by one within a text, so a band is the same band. Only groups move.
+        inner: list[Callable[[Tensor], Tensor]] = []
+        known = _absorb(_captured(term)["mask_function"], pattern, inner)
+        groupings.extend(partial(_at, _captured(term)["position_ids"], each) for each in inner)
+        return known
     else:
         return term is stock.bidirectional_mask_function
     return True
+
+
+def _at(position_ids: Tensor, grouping: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    return grouping(position_ids[:, at])
 
 
 def _find_runs(groups: list[Tensor], padding: Tensor | None, batch: int, queries: int) -> Spans:
