@@ -124,12 +124,84 @@ def test_fp8(device, products, activation, block, settings):
     assert (products[0][0] == "moe") == (activation == "silu" and "block_shape" in settings)
 
 
+def in_fp8(w1, w2, block, **settings):
+    (q1, s1), (q2, s2) = tw.quantize(w1, block), tw.quantize(w2, block)
+    return q1, q2, SimpleNamespace(use_fp8_w8a8=True, w1_scale=s1, w2_scale=s2, **settings)
+
+
+@pytest.mark.parametrize("garbage", [3e6, torch.inf, torch.nan])
+@pytest.mark.parametrize("on_input", [False, True])
+@pytest.mark.parametrize("mark", [-1, EXPERTS, "another rank's"])
+def test_unrouted_rows_do_not_set_a_shared_scale(device, mark, on_input, garbage):
+    x, w1, w2, weights, ids = layer(device, torch.bfloat16)
+    w1, w2, config = in_fp8(w1, w2, (-1, -1))
+    given = {"quant_config": config, "apply_router_weight_on_input": on_input}
+    if isinstance(mark, str):
+        mark, given["expert_map"] = EXPERTS, torch.tensor([*range(EXPERTS), -1], device=device)
+    ids[:2], x[:2] = mark, garbage
+    ids[2, 0], weights[2, 0] = mark, garbage
+    found = fused_experts(x, w1, w2, weights, ids, **given)
+    weights[2, 0] = 0
+    wanted = fused_experts(x[2:], w1, w2, weights[2:], ids[2:], **given)
+    assert not found[:2].any()
+    assert error(found[2:].float(), wanted.float()) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("block", "settings"),
+    [
+        ((128, 128), {"block_shape": [128, 128]}),
+        ((1, -1), {"per_act_token_quant": True}),
+        ((-1, -1), {}),
+        ((-1, -1), {"a1_scale": 0.01, "a2_scale": 0.8}),
+    ],
+)
+def test_fp8_does_not_hide_an_infinite_input(device, block, settings):
+    x, w1, w2, weights, ids = layer(device, torch.bfloat16)
+    scales = {
+        name: torch.tensor(settings[name], device=device) for name in settings if "_scale" in name
+    }
+    q1, q2, config = in_fp8(w1, w2, block, **settings | scales)
+    wanted = exact(x, w1, w2, weights, ids)
+    x[0, 3] = torch.inf
+    found = fused_experts(x, q1, q2, weights, ids, quant_config=config)
+    assert not found[0].isfinite().any()
+    assert error(found[1:], wanted[1:]) < 0.1
+
+
+@pytest.mark.parametrize("activation", ["silu", "swiglustep"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e8m0fnu])
+def test_block_scales_of_other_types(device, dtype, activation):
+    x, w1, w2, weights, ids = layer(device, torch.bfloat16)
+    w1, w2, config = in_fp8(w1, w2, (128, 128), block_shape=[128, 128])
+    stored = [scale.to(dtype) for scale in (config.w1_scale, config.w2_scale)]
+    results = []
+    for config.w1_scale, config.w2_scale in (stored, [scale.float() for scale in stored]):
+        results.append(fused_experts(x, w1, w2, weights, ids, activation, quant_config=config))
+    assert torch.equal(*results)
+
+
+def test_scales_of_an_unknown_shape_are_not_reinterpreted():
+    x, w1, w2, weights, ids = layer("cpu", torch.bfloat16)
+    w1, w2, config = in_fp8(w1, w2, (1, -1))
+    config.w1_scale = config.w1_scale[..., 0].T
+    with pytest.raises(ValueError, match="w1_scale has shape"):
+        fused_experts(x, w1, w2, weights, ids, quant_config=config)
+    with pytest.raises(TypeError, match="as attributes"):
+        fused_experts(*layer("cpu"), quant_config={"w1_bias": torch.ones(4, 256)})
+
+
 @pytest.mark.parametrize(
     ("message", "keywords", "settings"),
     [
         ("activation is 'situ'", {"activation": "situ"}, {}),
         ("needs quant_config.gemm1_clamp_limit", {"activation": "swigluoai_uninterleave"}, {}),
         ("gemm1_alpha must be None", {"activation": "gelu"}, {"gemm1_alpha": 2.0}),
+        ("gemm1_beta must be None", {}, {"gemm1_beta": 1.0}),
+        ("gemm1_alpha must be None", {"activation": "swigluoai"}, {"gemm1_alpha": 2.0}),
+        ("quant_config.w3_scale is a tensor", {}, {"w3_scale": torch.ones(4)}),
+        ("ocp_mx_scheme", {}, {"ocp_mx_scheme": "w_mxfp4"}),
+        ("the one quantisation", {}, {"weight_quant_dtype": "int4"}),
         ("global_num_experts is 8", {"global_num_experts": 8}, {}),
         ("no w1_bias", {"apply_router_weight_on_input": True}, {"w1_bias": torch.ones(4, 256)}),
         ("w1_zp", {}, {"w1_zp": torch.ones(1)}),
