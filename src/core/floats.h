@@ -3,8 +3,11 @@
 // several instruction sets, and the linker must have no copy to share among those.
 #pragma once
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 
 #include "tilewright/tensor.h"
@@ -27,10 +30,11 @@ inline constexpr std::int32_t kFloatMagnitude = 0x7FFFFFFF;
 struct Format {
   int bits, mantissa, bias;
   std::int32_t largest;   ///< The last finite code.
-  std::int32_t overflow;  ///< What larger values become: infinity, or `largest` to saturate.
+  std::int32_t overflow;  ///< What larger finite values become: infinity, or `largest`.
 };
 
-/// A float with fewer exponent bits than fp32. Conversion to it rounds to nearest even.
+/// A float with fewer exponent bits than fp32. Conversion to it rounds to nearest even. In a format
+/// that saturates, an infinity becomes NaN, so that it cannot pass for a number.
 template <Format kFormat>
 struct Minifloat {
   using Bits = std::conditional_t<kFormat.bits == 8, std::uint8_t, std::uint16_t>;
@@ -55,7 +59,8 @@ struct Minifloat {
     const std::int32_t normal = (magnitude - kRebias + half) >> kShift;
     std::int32_t code = choose(magnitude < kSmallestNormal, subnormal, normal);
     code = choose(code > kFormat.largest, kFormat.overflow, code);
-    code = choose(magnitude > kFloatInfinity, kNan, code);
+    constexpr bool kSaturates = kFormat.overflow == kFormat.largest;
+    code = choose(magnitude > kFloatInfinity - (kSaturates ? 1 : 0), kNan, code);
     bits = static_cast<Bits>(code | choose(word < 0, kNan + 1, 0));
   }
 
@@ -132,7 +137,9 @@ void store(const Tensor& tensor, std::int64_t offset, double value) {
     if constexpr (std::is_floating_point_v<T>) {
       data[offset] = static_cast<T>(value);
     } else {
-      data[offset] = T(static_cast<float>(value));
+      constexpr double kLargest = std::numeric_limits<float>::max();
+      data[offset] = T(static_cast<float>(
+          std::isfinite(value) ? std::clamp(value, -kLargest, kLargest) : value));
     }
   });
 }

@@ -6,7 +6,7 @@
 namespace tilewright {
 
 /// In fp32: scale = max|x| / the type's largest value, over the block's finite values, but at least
-/// the smallest normal float; out = x / scale, rounded to nearest and saturated. NaN stays NaN.
+/// the smallest normal float; out = x / scale, rounded to nearest. Infinities become NaN.
 struct QuantizeProblem {
   int batch = 1, rows = 0, columns = 0;
   int block_rows = 1, block_columns = 1;  ///< 1, 128, or the whole extent.

@@ -18,7 +18,7 @@ void write_token(const CacheWriteProblem& problem, const Kernels& kernels, int t
     for (int head = 0; head < problem.kv_heads; ++head) {
       kernels.read(row_of(source, source.offset(0, head, token), dim), line.data());
       if (const float divisor = scale.at(0, head); divisor != 1) {
-        for (int d = 0; d < dim; ++d) line[d] /= divisor;
+        for (int d = 0; d < dim; ++d) line[d] = problem.scaled(line[d], divisor);
       }
       const std::int64_t offset =
           cache.offset(slot / problem.page_size, head, slot % problem.page_size);

@@ -51,7 +51,9 @@ TEST(Floats, OnlyEightBitTypesSaturate) {
   EXPECT_EQ(static_cast<float>(Float16(65520.0F)), kInf);
   EXPECT_EQ(static_cast<float>(BFloat16(std::numeric_limits<float>::lowest())), -kInf);
   EXPECT_EQ(static_cast<float>(Float8E4M3(480.0F)), 448);
-  EXPECT_EQ(static_cast<float>(Float8E4M3(-kInf)), -448);
+  EXPECT_EQ(static_cast<float>(Float8E4M3(std::numeric_limits<float>::lowest())), -448);
+  EXPECT_TRUE(std::isnan(static_cast<float>(Float8E4M3(-kInf))));
+  EXPECT_TRUE(std::isnan(static_cast<float>(Float8E5M2(kInf))));
   EXPECT_EQ(static_cast<float>(Float8E5M2(1e9F)), 57344);
   EXPECT_EQ(decode<Float8E5M2>(0x7C), kInf);
 }

@@ -49,7 +49,7 @@ def quantized(
     # Given a Python number, a GPU would multiply by its reciprocal, which rounds differently.
     scale = peaks / peaks.new_full((), torch.finfo(dtype).max)
     scale = scale.clamp(min=torch.finfo(torch.float32).tiny)
-    return rounded(x.float() / _spread(scale, x.shape), dtype), scale
+    return rounded(x.float().where(x.isfinite(), torch.nan) / _spread(scale, x.shape), dtype), scale
 
 
 def _spread(scale: Tensor, shape: Sequence[int]) -> Tensor:
@@ -63,7 +63,9 @@ def _spread(scale: Tensor, shape: Sequence[int]) -> Tensor:
 def _true_values(stored: Tensor, scale: Any, dtype: torch.dtype) -> Tensor:
     values = stored.to(torch.promote_types(dtype, torch.float32))
     if scale is not None:
-        values = values * (_spread(scale, stored.shape) if torch.is_tensor(scale) else scale)
+        values = values * (
+            _spread(scale.float(), stored.shape) if torch.is_tensor(scale) else scale
+        )
     return rounded(values, dtype)
 
 

@@ -26,7 +26,9 @@ struct Shares {
 
   TW_DEVICE Shares(float lse_a, float lse_b)
       : has_a(lse_a != -INFINITY), has_b(lse_b != -INFINITY) {
-    const float lesser = has_a || has_b ? expf(-fabsf(lse_a - lse_b)) : 0.0F;
+    const bool overflowed = lse_a == INFINITY || lse_b == INFINITY;
+    const float gap = overflowed ? NAN : fabsf(lse_a - lse_b);
+    const float lesser = has_a || has_b ? expf(-gap) : 0.0F;
     const float greater_share = 1.0F / (1.0F + lesser);
     of_a = lse_a >= lse_b ? greater_share : lesser * greater_share;
     of_b = lse_a >= lse_b ? lesser * greater_share : greater_share;

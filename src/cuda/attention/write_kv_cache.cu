@@ -16,15 +16,6 @@ struct CacheWriteParams {
   RowWalk walk;
 };
 
-/// Stores the first `count` values, over the scale, in the cache's type.
-TW_DEVICE void store_scaled(float (&values)[kChunkSize], float scale, const Strided& cache,
-                            std::int64_t offset, int count) {
-  if (scale != 1.0F) {
-    TW_UNROLL for (float& value : values) value /= scale;
-  }
-  store_floats(values, cache, offset, count);
-}
-
 /// A row is one head of one token, in both K and V.
 template <class Element>
 __global__ void __launch_bounds__(RowWalk::kThreads)
@@ -45,7 +36,10 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
                              const Strided& cache, int width) {
         float values[kChunkSize];
         chunk.to(values);
-        store_scaled(values, scale.at(0, head), cache,
+        if (const float divisor = scale.at(0, head); divisor != 1.0F) {
+          TW_UNROLL for (float& value : values) value = problem.scaled(value, divisor);
+        }
+        store_floats(values, cache,
                      cache.offset(slot / problem.page_size, head, slot % problem.page_size, column),
                      static_cast<int>(width - column));
       };

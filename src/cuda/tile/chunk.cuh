@@ -10,6 +10,7 @@
 
 #include "core/host_device.h"
 #include "cuda/tile/element.cuh"
+#include "cuda/tile/float8.cuh"
 #include "tilewright/tensor.h"
 
 namespace tilewright::cuda {
@@ -50,7 +51,7 @@ struct alignas(sizeof(Element) == 1 ? 8 : 16) Chunk {
     }
   }
 
-  /// Rounds to nearest even. fp8 saturates.
+  /// Rounds to nearest even, and to fp8 as pack_float8() does.
   static TW_DEVICE Chunk from(const float (&values)[kChunkSize]) {
     Chunk chunk{};
     TW_UNROLL for (int i = 0; i < kChunkSize; i += 2) {
@@ -60,8 +61,7 @@ struct alignas(sizeof(Element) == 1 ? 8 : 16) Chunk {
       } else if constexpr (sizeof(Element) == 2) {
         chunk.words[i / 2] = pack<Element>(values[i], values[i + 1]);
       } else {
-        const std::uint32_t pair =
-            __nv_cvt_float2_to_fp8x2({values[i], values[i + 1]}, __NV_SATFINITE, kFloat8Format);
+        const std::uint32_t pair = pack_float8(values[i], values[i + 1], kFloat8Format);
         chunk.words[i / 4] |= pair << shift(i);
       }
     }

@@ -17,7 +17,8 @@ TW_DEVICE std::uint32_t widen_pair(std::uint32_t word, bool high) {
 #if __CUDA_ARCH__ >= 890
     const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(high ? word >> 16 : word, __NV_E4M3);
 #else
-    // With no instruction for it, as for bf16 below. Only NaN carries into the exponent's top bit.
+    // With no instruction for it, the bits are moved into place, and a product corrects the
+    // exponent's bias, for subnormals too. Only NaN carries into the exponent's top bit.
     const std::uint32_t placed = (ptx::sign_extend_bytes(word, high) << 7) & 0xBF80BF80U;
     const std::uint32_t marked = placed | ((placed + 0x00800080U) & 0x40004000U);
     const __half2 pair = __hmul2(reinterpret_cast<const __half2&>(marked), __float2half2_rn(256));
@@ -26,16 +27,10 @@ TW_DEVICE std::uint32_t widen_pair(std::uint32_t word, bool high) {
   } else if constexpr (kIsHalf<Element>) {
     return __byte_perm(word, 0, high ? 0x3424 : 0x1404);  // e5m2 is the top byte of an fp16.
   } else {
-    // No instruction converts to bf16. Moving the bits into place gives the value under bf16's
-    // larger exponent bias, subnormals too, and one product corrects that. NaN comes out finite.
-    constexpr int kShift = IsE4M3 ? 4 : 5;
-    constexpr std::uint32_t kKept = (0x8000U | (0x7FU << kShift)) * 0x10001U;
-    constexpr std::uint32_t kCorrection = (IsE4M3 ? 0x7B80U : 0x7780U) * 0x10001U;  // 2^120, 2^112
-    const std::uint32_t placed = (ptx::sign_extend_bytes(word, high) << kShift) & kKept;
-    const std::uint32_t correction = kCorrection;
-    const __nv_bfloat162 pair = __hmul2(reinterpret_cast<const __nv_bfloat162&>(placed),
-                                        reinterpret_cast<const __nv_bfloat162&>(correction));
-    return reinterpret_cast<const std::uint32_t&>(pair);
+    // No instruction converts to bf16. Moving the bits into place would make NaN a number.
+    const std::uint32_t halves = widen_pair<Half, IsE4M3>(word, high);
+    const float2 pair = __half22float2(reinterpret_cast<const __half2&>(halves));
+    return pack<Element>(pair.x, pair.y);
   }
 }
 
@@ -46,11 +41,15 @@ TW_DEVICE uint4 widen(std::uint32_t low, std::uint32_t high) {
           widen_pair<Element, IsE4M3>(high, false), widen_pair<Element, IsE4M3>(high, true)};
 }
 
-/// Saturates at the type's largest finite value.
+/// Finite values saturate. The instruction would saturate an infinity too, so 0 x inf makes it NaN.
+TW_DEVICE std::uint16_t pack_float8(float low, float high, __nv_fp8_interpretation_t format) {
+  return __nv_cvt_float2_to_fp8x2({fmaf(low, 0.0F, low), fmaf(high, 0.0F, high)}, __NV_SATFINITE,
+                                  format);
+}
+
 TW_DEVICE std::uint16_t pack_float8(float low, float high, DType dtype) {
-  return dtype == DType::kFloat8E4M3
-             ? __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3)
-             : __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E5M2);
+  return dtype == DType::kFloat8E4M3 ? pack_float8(low, high, __NV_E4M3)
+                                     : pack_float8(low, high, __NV_E5M2);
 }
 
 }  // namespace tilewright::cuda

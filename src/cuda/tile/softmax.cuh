@@ -29,12 +29,13 @@ struct RowTotal {
 
   static TW_DEVICE RowTotal of(Denominator denominator) {
     const auto [peak, sum] = denominator;
-    return {.factor = sum > 0.0F ? ptx::reciprocal(sum) : 0.0F,
+    return {.factor = sum == 0.0F ? 0.0F : ptx::reciprocal(sum),
             .lse = peak + (ptx::log2(sum) * ptx::kLn2)};
   }
 
   /// One more logit in the denominator.
   TW_DEVICE void add_sink(float sink) {
+    if (sink == INFINITY) sink = NAN;  // As in any softmax, it would meet inf - inf.
     const float lesser = lse == sink ? 1.0F : ptx::exp2(-fabsf(lse - sink) * ptx::kLog2E);
     factor *= (lse >= sink ? 1.0F : lesser) * ptx::reciprocal(1.0F + lesser);
     lse = fmaxf(lse, sink) + (ptx::log2(1.0F + lesser) * ptx::kLn2);
