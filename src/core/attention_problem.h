@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/boundaries.h"
 #include "core/host_device.h"
 #include "core/indices.h"
 #include "tilewright/tensor.h"
@@ -99,6 +100,43 @@ struct AttentionProblem {
       result.kv_len = cu_seqlens_k.clamped(index + 1, result.kv_start, kv_rows) - result.kv_start;
     }
     return result;
+  }
+
+  /// Whether request() has had nothing to clamp.
+  [[nodiscard]] TW_HOST_DEVICE bool is_as_stored(int index, const Request& request) const {
+    const auto spans = [index](const Indices& starts, int start, int length) {
+      return starts.at(index) == start && starts.at(index + 1) == start + length;
+    };
+    if (layout == KvLayout::kDense) return true;
+    return spans(cu_seqlens_q, request.q_start, request.q_len) &&
+           (layout == KvLayout::kPaged ? kv_lens.at(index) == request.kv_len
+                                       : spans(cu_seqlens_k, request.kv_start, request.kv_len));
+  }
+
+  // Packed rows fall into batch + 2 segments: padding, the requests, and padding again.
+
+  [[nodiscard]] TW_HOST_DEVICE Boundaries query_boundaries() const {
+    return {cu_seqlens_q, layout == KvLayout::kDense ? 0 : batch + 1, q_rows};
+  }
+  [[nodiscard]] TW_HOST_DEVICE Boundaries key_boundaries() const {
+    return {cu_seqlens_k, layout == KvLayout::kPacked ? batch + 1 : 0, kv_rows};
+  }
+  [[nodiscard]] TW_HOST_DEVICE Damage inspect(int first, int step) const {
+    return query_boundaries().inspect(first, step) | key_boundaries().inspect(first, step);
+  }
+  [[nodiscard]] TW_HOST_DEVICE Damage spread(Damage damage) const {
+    return query_boundaries().spread(damage) | key_boundaries().spread(damage);
+  }
+  [[nodiscard]] TW_HOST_DEVICE bool is_padding(int segment) const {
+    return segment == 0 || segment > batch;
+  }
+
+  /// Whether a segment's rows must be NaN, as its boundaries or its `kv_lens` cannot be right.
+  [[nodiscard]] TW_HOST_DEVICE bool is_poisoned(int segment, Damage damage) const {
+    if (damage.touches(segment)) return true;
+    if (layout != KvLayout::kPaged || is_padding(segment)) return false;
+    const std::int64_t length = kv_lens.at(segment - 1);
+    return length < 0 || length > kv_rows;
   }
 
   /// The packed rows that belong to requests. The others are padding: zeros, with an LSE of -inf.

@@ -3,6 +3,7 @@
 #include "cuda/attention/merge_shares.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
+#include "cuda/tile/flag.cuh"
 #include "cuda/tile/float8.cuh"
 #include "cuda/tile/softmax.cuh"
 
@@ -142,7 +143,10 @@ TW_DEVICE void merge_rows(const Job& job) {
 __global__ void __launch_bounds__(32 * kWarps, kBlocksPerProcessor)
     merge_shares_kernel(const __grid_constant__ Job job) {
   ptx::admit_successor();
-  ptx::forget_cached_values();  // The plan was written before this kernel was let in.
+  // The main kernel raises this flag once the plan is complete, so that rows can be looked up
+  // while it still runs. Acquiring the flag is what makes the plan visible.
+  const Flag planned(job.plan->claims.open, job.token);
+  if (!planned.is_raised()) ptx::wait_for_predecessor();
   // With warps to spare, narrow pieces let each read four shares at once. That changes the sums'
   // order with the batch.
   const int narrow_tasks =
@@ -153,7 +157,10 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerProcessor)
     merge_rows<kWidePiece>(job);
   }
   // The next kernel waits only for this one, so this one must not end before the main kernel.
-  if (blockIdx.x == 0) ptx::wait_for_predecessor();
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    ptx::wait_for_predecessor();
+    planned.lower();
+  }
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ TW_DEVICE void load_queries(const Params& params, Storage<C>& storage) {
 template <Config C, class Loader>
 TW_DEVICE void load_keys(const Params& params, Storage<C>& storage) {
   auto keys = storage.arriving_keys();
-  for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
+  for_each_tile(storage.ring, [&](Tile& tile, unsigned) {
     const int near_end = tile.first_key + ((min(tile.blocks, TileRing::kNotice) - 1) * C.keys);
     Loader::template load_blocks<Side::kKeys>(params, tile, keys, [&](int key) {
       storage.ring.wanted.arrive(key == near_end && lane_index() == 0);
@@ -44,7 +44,7 @@ TW_DEVICE void load_keys(const Params& params, Storage<C>& storage) {
 template <Config C, class Loader>
 TW_DEVICE void load_values(const Params& params, Storage<C>& storage) {
   auto values = storage.arriving_values();
-  for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
+  for_each_tile(storage.ring, [&](Tile& tile, unsigned) {
     Loader::template load_blocks<Side::kValues>(params, tile, values, [](int) {});
   });
 }

@@ -35,6 +35,7 @@ struct Job {
   int workers = 0;  ///< Clusters in the main kernel.
   Plan* plan = nullptr;
   Partials partials;
+  std::uint64_t token = 0;  ///< For the flag of the plan's claims.
 };
 
 struct Params : Job {
@@ -47,8 +48,7 @@ struct Params : Job {
   /// Tiles come from the plan or, if all requests are alike and none is split, from `order`.
   bool planned = false;
   TileOrder order;
-  bool claims = false;      ///< Workers take items from the plan's counter, or are dealt them.
-  std::uint64_t token = 0;  ///< For the counter's flag.
+  bool claims = false;  ///< Workers take items from the plan's counter, or are dealt them.
 
   bool boxed_queries = false;  ///< A strip is a box of Q: whole queries, or part of one.
   bool boxed_output = false;   ///< So are a warp's 16 rows of the output.

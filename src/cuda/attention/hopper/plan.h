@@ -24,7 +24,7 @@ struct Counts {
   int split_rows = 0;    ///< (query, head) pairs whose keys are split.
   int partial_rows = 0;  ///< The same, once for each share.
 
-  /// Corrupt lengths let requests overlap without bound, so sums stop here.
+  /// In a plan from unchecked lengths, requests may overlap without bound, so sums stop here.
   static constexpr int kFull = 1 << 29;
 
   friend TW_HOST_DEVICE Counts operator+(Counts a, const Counts& b) {
@@ -65,9 +65,16 @@ struct alignas(16) PlannedRequest {
   }
 };
 
+/// What is wrong with the lengths. Requests that this poisons get no items.
+struct Faults {
+  bool exist = false;
+  Damage damage;
+};
+
 struct alignas(16) Plan {
   Counts counts;
-  ClaimWords claims;  ///< Once they are open, block 0 has written the counts and the requests.
+  Faults faults;
+  ClaimWords claims;  ///< Once they are open, block 0 has written the rest, and the requests.
 
   /// The requests follow in memory.
   TW_HOST_DEVICE PlannedRequest* requests() { return reinterpret_cast<PlannedRequest*>(this + 1); }

@@ -10,6 +10,7 @@
 #include "cuda/attention/hopper/params.h"
 #include "cuda/attention/hopper/splitting.h"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/tile/damage.cuh"
 #include "cuda/tile/fragment.cuh"
 
 namespace tilewright::cuda::hopper {
@@ -33,6 +34,17 @@ class Planner {
 
   TW_DEVICE Planner(const Job& job, Scratch& scratch) : job_(job), scratch_(scratch) {}
 
+  /// Makes run() leave out the requests whose lengths cannot be right.
+  TW_DEVICE void find_faults() {
+    const AttentionProblem& problem = job_.problem;
+    bool found = false;
+    TW_NO_UNROLL for (auto i = static_cast<int>(threadIdx.x); i < problem.batch; i += kThreads) {
+      found |= !problem.is_as_stored(i, problem.request(i));
+    }
+    faults_.exist = ptx::named_sync_any(kBarrier, kThreads, found);
+    if (faults_.exist) faults_.damage = warp_find_damage(problem);
+  }
+
   /// For the first kThreads threads of a block. It writes to the workspace only if there are more
   /// requests than that.
   TW_DEVICE Result run() {
@@ -43,7 +55,7 @@ class Planner {
 
     Load own = demand.load;
     TW_NO_UNROLL for (int i = result.request_index + kThreads; i < batch; i += kThreads) {
-      own = own + Demand(job_.tiling, job_.problem.request(i)).load;
+      own = own + Demand(job_.tiling, read(i)).load;
     }
     Load load;
     scan(own, scratch_.loads, load);
@@ -61,20 +73,19 @@ class Planner {
       sync();
     }
 
-    // Only corrupt lengths ask for more than the host has allowed for. They get no work done.
+    // Only unchecked lengths ask for more than the host has allowed for.
     if (result.counts.total() >= Counts::kFull || result.counts.partial_rows > job_.partials.rows) {
       result.counts = {};
     }
     return result;
   }
 
-  /// Whether any thread's request now reads otherwise than it did.
+  /// Whether any thread's request now reads otherwise than it did, or needs find_faults().
   [[nodiscard]] TW_DEVICE bool is_outdated(const Result& result) const {
-    const Request now = read(result.request_index);
-    const Request& then = result.planned.request;
-    return ptx::named_sync_any(kBarrier, kThreads,
-                               now.q_start != then.q_start || now.q_len != then.q_len ||
-                                   now.kv_start != then.kv_start || now.kv_len != then.kv_len);
+    const int index = result.request_index;
+    const bool holds =
+        index >= job_.problem.batch || job_.problem.is_as_stored(index, result.planned.request);
+    return ptx::named_sync_any(kBarrier, kThreads, !holds);
   }
 
   /// Completes the plan in the workspace.
@@ -82,7 +93,10 @@ class Planner {
     if (result.request_index < job_.problem.batch) {
       job_.plan->requests()[result.request_index] = result.planned;
     }
-    if (threadIdx.x == 0) job_.plan->counts = result.counts;
+    if (threadIdx.x == 0) {
+      job_.plan->counts = result.counts;
+      job_.plan->faults = faults_;
+    }
     sync();
   }
 
@@ -92,7 +106,10 @@ class Planner {
   static constexpr int kBarrier = 15;
 
   [[nodiscard]] TW_DEVICE Request read(int index) const {
-    return index < job_.problem.batch ? job_.problem.request(index) : Request{};
+    const AttentionProblem& problem = job_.problem;
+    if (index >= problem.batch) return {};
+    if (faults_.exist && problem.is_poisoned(index + 1, faults_.damage)) return {};
+    return problem.request(index);
   }
 
   /// Adds all threads' terms to `total`, and returns what it was before this thread's.
@@ -116,6 +133,7 @@ class Planner {
 
   const Job& job_;
   Scratch& scratch_;
+  Faults faults_;
 };
 
 }  // namespace tilewright::cuda::hopper

@@ -58,7 +58,7 @@ class Rows {
   /// Loads a tile's K or V. Each lane looks up one box, so one read of the table serves several
   /// blocks, and it comes before the wait for a free buffer, which hides its latency.
   template <Side S, class Buffer, class Notify>
-  static TW_DEVICE void load_blocks(const Params& params, const Tile& tile,
+  static TW_DEVICE void load_blocks(const Params& params, Tile& tile,
                                     Pipeline<Buffer, C.stages>& pipeline, Notify notify) {
     constexpr bool kKeys = S == Side::kKeys;
     const AttentionProblem& problem = params.problem;
@@ -75,12 +75,11 @@ class Rows {
           locate(params, tile, looked_up + (lane_index() * params.box_keys),
                  {.begin = lowest, .end = tile.request.kv_len}, box);
         }
-        load_boxes(params, tile, kKeys ? params.k : params.v, box[0],
-                   looked_up + (lane_index() * params.box_keys) - key, pipeline);
+        load_boxes<S>(params, tile, box[0], looked_up + (lane_index() * params.box_keys) - key,
+                      pipeline);
       } else {
         const int columns = kKeys ? problem.dim : problem.value_dim;
-        gather(params, tile, kKeys ? problem.k : problem.v, C.widens() ? columns / 2 : columns, key,
-               pipeline);
+        gather<S>(params, tile, C.widens() ? columns / 2 : columns, key, pipeline);
       }
       pipeline.advance();
     }
@@ -97,13 +96,26 @@ class Rows {
   static constexpr int kRowLanes = 8;     ///< Each moves 16 bytes of a panel's row.
   static constexpr int kRowsAtOnce = 32 / kRowLanes;
 
+  // Negative pages read as zeros, under TMA too.
+  static constexpr int kNoPage = -1;
+  static constexpr int kBadPage = -2;  ///< The table names none of the pool's.
+
   /// A key's place in K or V. A dense request counts as one page.
   struct Slot {
-    int page = -1, row = 0;
+    int page = kNoPage, row = 0;
   };
 
-  /// Finds every 32nd key from `first`. Those that are not `wanted` get page -1, which TMA too
-  /// reads as zeros. There is no branch between the reads of the table, so they overlap.
+  /// Makes the tile's results NaN. Consumers see that, as the keys reach them after it.
+  static TW_DEVICE void poison(Tile& tile, bool condition) {
+    if (__any_sync(kAllLanes, condition)) [[unlikely]] {
+      if (lane_index() == 0) tile.output_scale = NAN;
+      __threadfence_block();
+      __syncwarp();
+    }
+  }
+
+  /// Finds every 32nd key from `first`, if it is `wanted`. There is no branch between the reads of
+  /// the table, so they overlap.
   template <int Count>
   static TW_DEVICE void locate(const Params& params, const Tile& tile, int first, Range wanted,
                                Slot (&slots)[Count]) {
@@ -113,14 +125,14 @@ class Rows {
         const int key = first + (32 * i);
         const bool is_wanted = key >= wanted.begin && key < wanted.end;
         slots[i] = slot_of(is_wanted ? key : 0);
-        if (!is_wanted) slots[i].page = -1;
+        if (!is_wanted) slots[i].page = kNoPage;
       }
     };
     const auto from_table = [&](const auto* table) {
       table += tile.request_index * problem.block_table.row;
       fill([&](int key) {
         const auto page = table[key / params.page_size * problem.block_table.column];
-        return Slot{page >= 0 && page < problem.pages ? static_cast<int>(page) : -1,
+        return Slot{page >= 0 && page < problem.pages ? static_cast<int>(page) : kBadPage,
                     key % params.page_size};
       });
     };
@@ -135,15 +147,17 @@ class Rows {
   }
 
   /// The lanes whose box starts at a `row` inside the block load it.
-  template <class Buffer>
-  static TW_DEVICE void load_boxes(const Params& params, const Tile& tile, const CUtensorMap& map,
-                                   Slot box, int row, Pipeline<Buffer, C.stages>& pipeline) {
+  template <Side S, class Buffer>
+  static TW_DEVICE void load_boxes(const Params& params, Tile& tile, Slot box, int row,
+                                   Pipeline<Buffer, C.stages>& pipeline) {
+    const CUtensorMap& map = S == Side::kKeys ? params.k : params.v;
     const int head = tile.kv_head;
     const bool read_once = params.tiling.rows_of(tile.request) <= C.rows();
     // In a short tile, a second load in flight only delays the first.
     if (C.stages == 2 && !C.widens() && read_once && tile.blocks <= 8)
       pipeline.wait_for_last_load();
     const std::uint32_t to = pipeline.wait_until_free().address() + (row * kPanelRowBytes);
+    if constexpr (S == Side::kKeys) poison(tile, box.page == kBadPage);
     if (lane_index() == 0) {
       pipeline.full().arrive_times(kOtherLanes);
       pipeline.full().arrive_expecting(Buffer::kBytes);
@@ -158,19 +172,23 @@ class Rows {
     __syncwarp();
   }
 
-  template <class Buffer>
-  static TW_DEVICE void gather(const Params& params, const Tile& tile, const Strided& tensor,
-                               int columns, int first_key, Pipeline<Buffer, C.stages>& pipeline) {
+  template <Side S, class Buffer>
+  static TW_DEVICE void gather(const Params& params, Tile& tile, int columns, int first_key,
+                               Pipeline<Buffer, C.stages>& pipeline) {
+    const Strided& tensor = S == Side::kKeys ? params.problem.k : params.problem.v;
     Slot slots[C.keys / 32];
     locate(params, tile, first_key + lane_index(), tile.keys, slots);
     const void* sources[C.keys / 32];
+    bool has_bad_page = false;
     TW_UNROLL for (int i = 0; i < C.keys / 32; ++i) {
       const auto [page, row] = slots[i];
       const void* source =
           address_of(tensor, tensor.offset(page, tile.kv_head, row), C.widens() ? 1 : 2);
       sources[i] = page >= 0 ? source : nullptr;
+      has_bad_page |= page == kBadPage;
     }
     copy_rows(pipeline.wait_until_free(), sources, columns);
+    if constexpr (S == Side::kKeys) poison(tile, has_bad_page);
     pipeline.full().arrive_after_copies();
   }
 

@@ -29,6 +29,7 @@ class Scheduler {
     // Lengths are seldom written by the kernel just before. So plan while it runs, and then check.
     Planner planner(params_, storage_.planning);
     TW_NO_UNROLL for (bool guesses = starts_at_once();; guesses = false) {
+      if (!guesses) planner.find_faults();
       const Planner::Result plan = planner.run();
       const bool drafted = draft_first_tile(plan);
       const Tile& tile = storage_.ring.tiles[0];
@@ -51,15 +52,15 @@ class Scheduler {
     if (params_.claims && blockIdx.x == 0) {
       ptx::wait_for_predecessor();
       claims().open();
-      __threadfence();  // The merge of shares reads the plan as soon as it starts.
     }
     // A successor that came at once would take the SMs' second places, and crowd onto a few.
     if constexpr (C.residents == 1) ptx::admit_successor();
     if (block_rank<C>() != 0) return;
     planned() ? follow_plan() : follow_order();
     if constexpr (C.residents > 1) ptx::admit_successor();
-    if (params_.claims) claims().leave();
-    if (params_.problem.layout != KvLayout::kDense) clear_padding();
+    // If the merge of shares follows, it closes the claims, once it has seen the plan through them.
+    if (params_.claims && params_.partials.rows == 0) claims().leave();
+    if (params_.problem.layout != KvLayout::kDense) fill_unplanned_rows();
   }
 
  private:
@@ -155,22 +156,35 @@ class Scheduler {
     if (lane_index() == 0) storage_.ring.template publish<C.cluster>(n, Tile{});
   }
 
-  /// Rows that belong to no request. The scheduler has time for them while its last tile runs.
-  TW_DEVICE void clear_padding() {
+  /// Padding gets zeros, and poisoned requests NaN. The scheduler has time for them while its last
+  /// tile runs.
+  TW_DEVICE void fill_unplanned_rows() {
     const AttentionProblem& problem = params_.problem;
-    const Range used = problem.used_rows();
+    const Faults faults = params_.plan->faults;
+    const int step = faults.exist ? 1 : problem.batch + 1;
+    TW_NO_UNROLL for (int segment = 0; segment <= problem.batch + 1; segment += step) {
+      const bool poisoned = problem.is_poisoned(segment, faults.damage);
+      if (poisoned || problem.is_padding(segment)) {
+        fill(problem.query_boundaries().rows_of(segment, faults.damage), poisoned);
+      }
+    }
+  }
+
+  TW_DEVICE void fill(Range queries, bool poisoned) {
+    const AttentionProblem& problem = params_.problem;
     const int element_bytes = size_of(problem.out.dtype);
-    for (int i = worker(); i < problem.q_rows - used.size(); i += params_.workers) {
-      const int query = i < used.begin ? i : i + used.size();
+    const std::uint32_t bits = poisoned ? nan_bits(element_bytes) : 0;
+    for (int query = queries.begin + worker(); query < queries.end; query += params_.workers) {
       TW_NO_UNROLL for (int head = 0; head < problem.heads; ++head) {
         auto* row = static_cast<uint2*>(problem.out.data) +
                     (problem.out.offset(0, head, query) * element_bytes / 8);
         TW_NO_UNROLL for (int j = lane_index(); j < problem.value_dim * element_bytes / 8;
                           j += 32) {
-          row[j] = {};
+          row[j] = {bits, bits};
         }
         if (problem.lse.data != nullptr && lane_index() == 0) {
-          static_cast<float*>(problem.lse.data)[problem.lse.offset(0, head, query)] = -INFINITY;
+          static_cast<float*>(problem.lse.data)[problem.lse.offset(0, head, query)] =
+              poisoned ? NAN : -INFINITY;
         }
       }
     }

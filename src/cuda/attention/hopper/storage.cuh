@@ -43,7 +43,7 @@ struct TileRing {
   }
 
   /// The cluster's n-th tile.
-  TW_DEVICE const Tile& wait(unsigned n) {
+  TW_DEVICE Tile& wait(unsigned n) {
     ready[n % kSlots].wait(n / kSlots % 2);
     return tiles[n % kSlots];
   }
@@ -130,7 +130,7 @@ struct Storage {
 template <class Body>
 TW_DEVICE void for_each_tile(TileRing& ring, Body body) {
   for (unsigned n = 0;; ++n) {
-    const Tile& tile = ring.wait(n);
+    Tile& tile = ring.wait(n);
     if (tile.blocks == 0) return;
     body(tile, n);
   }

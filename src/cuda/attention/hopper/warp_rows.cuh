@@ -60,8 +60,10 @@ struct WarpRows {
   template <class Element>
   [[nodiscard]] TW_DEVICE Rescaling close(const Softmax<Element>& softmax) const {
     const AttentionProblem& problem = params.problem;
-    const Denominator denominators[2] = {softmax.denominator(0, exponent_scale),
-                                         softmax.denominator(1, exponent_scale)};
+    const float stored_scale = C.transport == Transport::kBoxes ? 1.0F : tile.output_scale;
+    Denominator denominators[2] = {softmax.denominator(0, exponent_scale),
+                                   softmax.denominator(1, exponent_scale)};
+    if (isnan(stored_scale)) denominators[0].sum = denominators[1].sum = NAN;
     RowTotal totals[2] = {RowTotal::of(denominators[0]), RowTotal::of(denominators[1])};
     const bool writes = lane_index() % 4 == 0;
 
@@ -82,7 +84,6 @@ struct WarpRows {
       }
     }
 
-    const float stored_scale = C.transport == Transport::kBoxes ? 1.0F : tile.output_scale;
     return {.factor = {totals[0].factor * stored_scale, totals[1].factor * stored_scale}};
   }
 };

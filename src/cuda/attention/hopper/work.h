@@ -26,7 +26,7 @@ struct alignas(16) Tile {
   /// If other tiles share these rows' keys: where row 0 of the group goes in the partial results.
   int partial_row = -1;
   float scale = 1.0F;         ///< Turns a score into a logit.
-  float output_scale = 1.0F;  ///< v_scale / out_scale
+  float output_scale = 1.0F;  ///< v_scale / out_scale. The K loader makes it NaN at a bad page.
   int shaped = 0;             ///< Logits are more than a positive multiple of scores.
 };
 

@@ -247,12 +247,12 @@ class FmaAttention {
     const float keys = across_row(sum_[i], [](float a, float b) { return a + b; });
     const float sum = fmaf(keys, factor, weight(sink, maximum));
     if (row_lane() == 0) plan_.store_lse(tile_, own_row(i), maximum + logf(sum));
-    return sum == 0.0F ? 0.0F : factor / sum * plan_.output_scale(tile_);
+    return (sum == 0.0F ? 0.0F : factor / sum) * plan_.output_scale(tile_);
   }
 
   const Plan& plan_;
   const AttentionProblem& problem_;
-  const Tile& tile_;
+  Tile& tile_;
   Shared& shared_;
   float logit_scale_ = plan_.logit_scale(tile_);
   float maximum_[kPatch] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};

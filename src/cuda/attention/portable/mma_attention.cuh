@@ -100,7 +100,7 @@ class MmaAttention {
   /// Results pass through shared memory, which turns a fragment's pairs into whole chunks.
   TW_DEVICE void store() {
     __syncthreads();
-    const float output_scale = kConfig.general ? plan_.output_scale(tile_) : 1.0F;
+    const float output_scale = plan_.output_scale(tile_);
     for_each_row([&](int f, int half, int row) {
       const float factor = finish_row(softmax_[f].total(half, softmax_scale_), row) * output_scale;
       TW_UNROLL for (int i = 0; i < kValueDim / 4; i += 2) {
@@ -250,7 +250,7 @@ class MmaAttention {
 
   const Plan& plan_;
   const AttentionProblem& problem_;
-  const Tile& tile_;
+  Tile& tile_;
   Shared& shared_;
   float logit_scale_, softmax_scale_;
   bool shapes_logits_;

@@ -12,6 +12,7 @@
 #include "cuda/attention/portable/mma_attention.cuh"
 #include "cuda/attention/portable/plan.h"
 #include "cuda/runtime.h"
+#include "cuda/tile/damage.cuh"
 
 namespace tilewright::cuda {
 namespace portable {
@@ -21,7 +22,8 @@ __global__ void __launch_bounds__(Attention::kThreads, Attention::kBlocksPerProc
     attention_kernel(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(128) std::byte shared[];
   auto& memory = reinterpret_cast<Attention::Shared&>(shared);
-  if (threadIdx.x == 0) memory.tile = plan.tile(plan.first_block + blockIdx.x);
+  const Damage damage = cta_find_damage(plan.problem);
+  if (threadIdx.x == 0) memory.tile = plan.tile(plan.first_block + blockIdx.x, damage);
   __syncthreads();
   if (memory.tile.rows == 0) return;
   Attention attention(plan, memory);

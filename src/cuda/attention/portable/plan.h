@@ -2,6 +2,7 @@
 // grid is an upper bound and every block finds its own work. All of this also runs on the host.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/attention_problem.h"
@@ -13,13 +14,14 @@ namespace tilewright::cuda::portable {
 /// One block's work. Its rows run through the query heads of one KV head, and then on to the next
 /// query, so that a decode step reads each key once for all of those heads.
 struct Tile {
-  int request = 0;  ///< -1 for rows that pad a packed batch.
+  int request = 0;  ///< -1 for rows that pad a packed batch, or whose lengths are wrong.
   Request span;
   int kv_head = 0;
   int first_query = 0;
-  int first_member = 0;  ///< The first row's head, counted within its group.
-  int rows = 0;          ///< That exist. A block with none has nothing to do.
-  int first_column = 0;  ///< Of V and the output.
+  int first_member = 0;   ///< The first row's head, counted within its group.
+  int rows = 0;           ///< That exist. A block with none has nothing to do.
+  int first_column = 0;   ///< Of V and the output.
+  bool poisoned = false;  ///< An index is wrong, so the results are NaN.
 
   [[nodiscard]] TW_HOST_DEVICE bool is_padding() const { return request < 0; }
 };
@@ -63,7 +65,7 @@ struct Plan {
   [[nodiscard]] std::int64_t blocks() const { return strands * strand_tiles; }
 
   /// Within a section the last tiles go first, as they are the longest under a causal mask.
-  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t block) const {
+  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t block, Damage damage) const {
     const std::int64_t first_strand = block / (section_strands * strand_tiles) * section_strands;
     const std::int64_t within = block - (first_strand * strand_tiles);
     const std::int64_t width = min(section_strands, strands - first_strand);
@@ -77,11 +79,17 @@ struct Plan {
       result.request = static_cast<int>(strand / slices / problem.kv_heads);
       result.span = problem.request(result.request);
     } else {
-      const int segment = segment_of(index);
-      const bool pads = segment == 0 || segment > problem.batch;
-      result.request = pads ? -1 : segment - 1;
-      result.span = pads ? padding(segment) : problem.request(result.request);
-      index -= first_tile_of(segment);
+      const int segment = segment_of(index, damage);
+      result.poisoned = problem.is_poisoned(segment, damage);
+      if (result.poisoned || problem.is_padding(segment)) {
+        const Range rows = problem.query_boundaries().rows_of(segment, damage);
+        result.request = -1;
+        result.span = {.q_start = rows.begin, .q_len = rows.size()};
+      } else {
+        result.request = segment - 1;
+        result.span = problem.request(result.request);
+      }
+      index -= first_tile_of(segment, damage);
     }
 
     const int group = group_size.value();
@@ -118,13 +126,16 @@ struct Plan {
             .exists = index < tile.rows};
   }
 
-  /// A key outside `needed` is not even looked up, as its column may lie outside the table.
-  [[nodiscard]] TW_HOST_DEVICE KeyPlace key_place(const Tile& tile, Range needed, int key) const {
+  /// A key outside `needed` is not even looked up, as its column may lie outside the table. A
+  /// needed one that has no page poisons the tile.
+  [[nodiscard]] TW_HOST_DEVICE KeyPlace key_place(Tile& tile, Range needed, int key) const {
     if (key < needed.begin || key >= needed.end) return {.batch = -1};
     if (problem.layout != KvLayout::kPaged) {
       return {.batch = tile.request, .row = tile.span.kv_start + key};
     }
-    return {.batch = problem.page(tile.request, key / page_size), .row = key % page_size};
+    const int page = problem.page(tile.request, key / page_size);
+    if (page < 0) tile.poisoned = true;
+    return {.batch = page, .row = key % page_size};
   }
 
   /// What turns a product of stored Q and K into a logit.
@@ -136,6 +147,7 @@ struct Plan {
 
   /// What turns a mean of stored V into a stored output.
   [[nodiscard]] TW_HOST_DEVICE float output_scale(const Tile& tile) const {
+    if (tile.poisoned) return NAN;
     if (tile.is_padding()) return 1.0F;
     return problem.v_scale.at(tile.request, tile.kv_head) /
            problem.out_scale.at(tile.request, tile.kv_head);
@@ -144,32 +156,23 @@ struct Plan {
   /// Every slice finds the same LSE, and the first writes it.
   TW_HOST_DEVICE void store_lse(const Tile& tile, int index, float lse) const {
     if (problem.lse.data == nullptr || tile.first_column != 0 || index >= tile.rows) return;
-    static_cast<float*>(problem.lse.data)[query_start(problem.lse, tile, index).offset] = lse;
+    static_cast<float*>(problem.lse.data)[query_start(problem.lse, tile, index).offset] =
+        tile.poisoned ? NAN : lse;
   }
 
  private:
-  // Packed rows fall into batch + 2 segments: padding, the requests, and padding again.
-
-  [[nodiscard]] TW_HOST_DEVICE Request padding(int segment) const {
-    const Range used = problem.used_rows();
-    if (segment == 0) return {.q_len = used.begin};
-    return {.q_start = used.end, .q_len = problem.q_rows - used.end};
-  }
-
   /// One spare tile for each earlier segment leaves room for all, with no prefix sum.
-  [[nodiscard]] TW_HOST_DEVICE std::int64_t first_tile_of(int segment) const {
-    if (segment == 0) return 0;
-    const std::int64_t start = problem.cu_seqlens_q.clamped(segment - 1, 0, problem.q_rows);
+  [[nodiscard]] TW_HOST_DEVICE std::int64_t first_tile_of(int segment, Damage damage) const {
+    const std::int64_t start = problem.query_boundaries().end_of(segment - 1, damage);
     return (start * group_size.value() / tile_rows) + segment;
   }
 
-  /// Even if the starts are out of order, the segment found begins at or before the tile.
-  [[nodiscard]] TW_HOST_DEVICE int segment_of(std::int64_t index) const {
+  [[nodiscard]] TW_HOST_DEVICE int segment_of(std::int64_t index, Damage damage) const {
     int low = 0;
     int high = problem.batch + 1;
     while (low < high) {
       const int middle = high - ((high - low) / 2);
-      if (first_tile_of(middle) <= index) {
+      if (first_tile_of(middle, damage) <= index) {
         low = middle;
       } else {
         high = middle - 1;
