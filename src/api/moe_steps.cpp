@@ -1,6 +1,7 @@
 #include "api/moe_steps.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/argument.h"
 #include "core/product_scales.h"
@@ -34,8 +35,7 @@ Buffer scales_for(const Buffer& values) {
 }
 
 OperandScale by_row(const Matrix& scales) {
-  return {
-      .data = static_cast<const float*>(scales.data), .line = scales.row, .depth = scales.column};
+  return {.data = scales.data, .line = scales.row, .depth = scales.column};
 }
 
 }  // namespace
@@ -63,6 +63,12 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(
   up.a = gather.rows = tokens.at(ends);
   down.a = up.out = hidden.at(take(hidden.bytes()));
   combine.rows = down.out = results.at(ends);
+
+  // An expert's result may overflow fp16 although its share does not, so it is weighted first.
+  if (results.dtype == DType::kFloat16) {
+    gather.weights = std::exchange(combine.weights, {});
+    down.row_weights = gather.row_weights = static_cast<float*>(take(rows * sizeof(float)));
+  }
   if (!fp8) return;
 
   const Buffer rounded{.rows = rows, .columns = down.depth, .dtype = DType::kFloat8E4M3};

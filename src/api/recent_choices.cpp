@@ -71,7 +71,7 @@ const Operator<GemmProblem>*& recent_choice(const GemmProblem& problem, const Ta
       .problem = problem, .target = target, .shares_memory = problem.c.data == problem.out.data};
   GemmProblem& p = question.problem;
   keep_alignment(p.a.data, p.b.data, p.out.data, p.bias.data, p.c.data, p.a_scale.data,
-                 p.b_scale.data, p.offsets.data);
+                 p.b_scale.data, p.offsets.data, p.row_weights);
   return look_up<16>(question);  // One layer of a model may pose ten different products.
 }
 

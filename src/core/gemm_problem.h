@@ -2,9 +2,12 @@
 // It is plain data, so kernels take it by value.
 #pragma once
 
+#include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 
+#include "core/boundaries.h"
 #include "core/host_device.h"
 #include "core/indices.h"
 #include "tilewright/gemm.h"
@@ -28,20 +31,37 @@ struct Matrix {
   }
 };
 
+/// A scale from its stored bits. bf16 is an fp32's upper half, and e8m0 its exponent.
+TW_HOST_DEVICE float decode_scale(std::uint32_t bits, int bytes) {
+  if (bytes == 2) bits <<= 16;
+  if (bytes == 1) {
+    const bool is_special = bits == 0 || bits == 255;  // They stand for 2^-127 and NaN.
+    bits = (bits << 23) | (is_special ? 1U << 22 : 0U);
+  }
+  return std::bit_cast<float>(bits);
+}
+
 /// An operand's scales. A `line` is a row of a or a column of b.
 struct OperandScale {
-  const float* data = nullptr;  ///< Null if there are none, or if a number went into alpha.
+  const void* data = nullptr;  ///< Null if there are none, or if a number went into alpha.
   std::int64_t batch = 0, line = 0, depth = 0;  ///< Strides; 0 where the scale does not vary.
   int line_shift = 0;                           ///< 7 if 128 lines share a scale.
+  int bytes = 4;                                ///< Of each value: fp32, bf16 or e8m0.
 
   /// Then it applies to each block's sum, and not to the whole product.
   [[nodiscard]] TW_HOST_DEVICE bool varies_with_depth() const { return depth != 0; }
 
-  [[nodiscard]] TW_HOST_DEVICE const float* address(int b, int l, int block) const {
-    return data + ((b * batch) + ((l >> line_shift) * line) + (block * depth));
+  [[nodiscard]] TW_HOST_DEVICE const std::byte* address(int b, int l, int block) const {
+    const std::int64_t offset = (b * batch) + ((l >> line_shift) * line) + (block * depth);
+    return static_cast<const std::byte*>(data) + (offset * bytes);
   }
   [[nodiscard]] TW_HOST_DEVICE float at(int b, int l, int block = 0) const {
-    return data == nullptr ? 1.0F : *address(b, l, block);
+    if (data == nullptr) return 1.0F;
+    const void* stored = address(b, l, block);
+    if (bytes == 4) return *static_cast<const float*>(stored);
+    return decode_scale(bytes == 2 ? *static_cast<const std::uint16_t*>(stored)
+                                   : *static_cast<const std::uint8_t*>(stored),
+                        bytes);
   }
 };
 
@@ -77,6 +97,9 @@ struct GemmProblem {
 
   bool grouped = false;
   Indices offsets;
+  bool trusts_offsets = false;  ///< The library made them itself.
+  /// If not null, a factor for each row, bias included. Only in grouped products with no gate.
+  const float* row_weights = nullptr;
 
   float alpha = 1.0F, beta = 0.0F;
   Activation activation = Activation::kNone;
@@ -93,11 +116,10 @@ struct GemmProblem {
     return gate.layout == Gate::Layout::kHalves ? column + (columns / 2) : (2 * column) + 1;
   }
 
-  /// A group starts where the one before it ends. Whatever the offsets hold, groups lie inside the
-  /// tensors and do not overlap.
-  [[nodiscard]] TW_HOST_DEVICE int group_end(int group, int begin) const {
-    return offsets.clamped(group, begin, rows);
-  }
+  [[nodiscard]] TW_HOST_DEVICE bool checks_offsets() const { return grouped && !trusts_offsets; }
+
+  /// Group g is segment g. The rows past the last offset are one more.
+  [[nodiscard]] TW_HOST_DEVICE Boundaries groups() const { return {offsets, batch, rows}; }
 };
 
 }  // namespace tilewright

@@ -1,6 +1,5 @@
 #include "core/product_scales.h"
 
-#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -38,17 +37,18 @@ OperandScale scales_of_a(const GemmProblem& p, const Argument& scale) {
            !p.grouped && p.batch != 1 ? ", with or without a leading L" : "");
   }
   const Matrix m = scale.matrix();
-  return {.data = static_cast<const float*>(m.data),
+  return {.data = m.data,
           .batch = m.batch,
           .line = m.row,
-          .depth = m.column};
+          .depth = m.column,
+          .bytes = size_of(m.dtype)};
 }
 
 OperandScale scales_of_b(const GemmProblem& p, const Argument& scale) {
   const Matrix m = scale.matrix();
-  const auto* data = static_cast<const float*>(m.data);
+  const int bytes = size_of(m.dtype);
   if (p.grouped && scale.rank() == 1 && scale.size(0) == p.batch) {
-    return {.data = data, .batch = m.column};
+    return {.data = m.data, .batch = m.column, .bytes = bytes};
   }
   const Shape shape(scale);
   const int deep = scale_blocks(p.depth);
@@ -58,7 +58,7 @@ OperandScale scales_of_b(const GemmProblem& p, const Argument& scale) {
                                   : scale.rank() >= 2 && shape.spans(p.batch);
   // Where two forms have the same shape, they also have the same meaning.
   if (scale.rank() <= 3 && (one_value || (has_axes && shape.is(1, p.columns)))) {
-    return {.data = data, .batch = m.batch, .line = m.column};
+    return {.data = m.data, .batch = m.batch, .line = m.column, .bytes = bytes};
   }
   if (scale.rank() <= 3 && has_axes && shape.is(deep, wide)) return block_scales(m);
   if (p.grouped) {
@@ -88,7 +88,7 @@ void add_scales(GemmProblem& problem, const Call& call, const Scale& a_scale, co
       return {};
     }
     const Argument tensor = call.input(name, std::get<TensorView>(scale));
-    tensor.require_type(std::array{DType::kFloat32});
+    tensor.require_type(kScaleTypes);
     const bool no_terms =
         problem.batch == 0 || problem.rows == 0 || problem.columns == 0 || problem.depth == 0;
     if (no_terms && is_empty(tensor.view())) return {};
@@ -107,11 +107,12 @@ void add_scales(GemmProblem& problem, const Call& call, const Scale& a_scale, co
 }
 
 OperandScale block_scales(const Matrix& scales) {
-  return {.data = static_cast<const float*>(scales.data),
+  return {.data = scales.data,
           .batch = scales.batch,
           .line = scales.column,
           .depth = scales.row,
-          .line_shift = std::countr_zero(unsigned{kScaleBlock})};
+          .line_shift = std::countr_zero(unsigned{kScaleBlock}),
+          .bytes = size_of(scales.dtype)};
 }
 
 float finite_float(const char* name, double value) {

@@ -1,10 +1,14 @@
 // The shapes that a product's scales may have.
 #pragma once
 
+#include <array>
+
 #include "core/argument.h"
 #include "core/gemm_problem.h"
 
 namespace tilewright {
+
+inline constexpr std::array kScaleTypes{DType::kFloat32, DType::kBFloat16, DType::kFloat8E8M0};
 
 constexpr int scale_blocks(int extent) { return ceil_div(extent, kScaleBlock); }
 

@@ -18,6 +18,9 @@ struct GatherProblem {
   std::int32_t* row_of_choice = nullptr;  ///< Receives -1 where the id names no expert.
   Matrix rows;  ///< x's type, or e4m3. Each row is contiguous and starts at a multiple of 16 bytes.
   Matrix scales;  ///< For e4m3 rows: as a QuantizeProblem's, for blocks of 1 x 128.
+
+  Matrix weights;                ///< Any float type, by (token, k).
+  float* row_weights = nullptr;  ///< If not null, it receives the weights in the rows' order.
 };
 
 /// out[token] = the sum of weight * rows[row_of_choice], in fp32 and in the order of k. A choice
@@ -25,7 +28,7 @@ struct GatherProblem {
 struct CombineProblem {
   int tokens = 0, top_k = 0, hidden = 0;
   const std::int32_t* row_of_choice = nullptr;
-  Matrix weights;  ///< Any float type, by (token, k).
+  Matrix weights;  ///< Any float type, by (token, k). Null if the rows are weighted already.
   Matrix rows;     ///< out's type. Each row is contiguous and starts at a multiple of 16 bytes.
   Matrix out;      ///< fp16, bf16 or fp32, by (token, column).
 };

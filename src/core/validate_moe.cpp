@@ -36,7 +36,8 @@ GemmProblem describe_product(const Call& call, const Argument& weights, const Ex
                       .columns = weights.size(1),
                       .depth = weights.size(2),
                       .b = transposed(weights.matrix()),
-                      .grouped = true};
+                      .grouped = true,
+                      .trusts_offsets = true};
   if (extras.bias) {
     const Argument bias = call.input(extras.bias_name, *extras.bias);
     bias.require_shape({product.batch, product.columns}, extras.bias_layout);
@@ -54,7 +55,7 @@ GemmProblem describe_product(const Call& call, const Argument& weights, const Ex
     const Argument scale = call.input(extras.scale_name, *extras.scale);
     scale.require_shape({product.batch, scale_blocks(product.columns), scale_blocks(product.depth)},
                         extras.scale_layout);
-    scale.require_type(std::array{kFloat32});
+    scale.require_type(kScaleTypes);
     if (product.depth > 0) product.b_scale = block_scales(transposed(scale.matrix()));
   }
   return product;

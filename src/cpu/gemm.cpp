@@ -63,7 +63,7 @@ void work(const GemmProblem& problem, const Kernels& kernels, const Tiling& tili
   std::int64_t first = 0;
   Range rows{.begin = 0, .end = problem.grouped ? 0 : problem.rows};
   for (int batch = 0; batch < problem.batch; ++batch) {
-    if (problem.grouped) rows = {.begin = rows.end, .end = problem.group_end(batch, rows.end)};
+    if (problem.grouped) rows = problem.groups().rows_of(batch);
     const std::int64_t bands = ceil_div(rows.size(), tiling.rows);
     const std::int64_t end = first + (bands * ceil_div(columns, tile_columns));
     for (; ticket < end; ticket = tickets++) {
@@ -81,8 +81,7 @@ void work(const GemmProblem& problem, const Kernels& kernels, const Tiling& tili
 }
 
 void clear_rows_past_groups(const GemmProblem& problem) {
-  int used = 0;
-  for (int group = 0; group < problem.batch; ++group) used = problem.group_end(group, used);
+  const int used = problem.groups().end_of(problem.batch - 1);
   const Matrix& out = problem.out;
   const int size = size_of(out.dtype);
   const int run = out.column == 1 ? problem.out_columns() : 1;

@@ -33,7 +33,7 @@ float final_scale(const OperandScale& scale, int batch, int line) {
   return scale.varies_with_depth() ? 1.0F : scale.at(batch, line);
 }
 
-/// alpha * scales * sums + bias + beta * c
+/// (alpha * scales * sums + bias + beta * c) * row weight
 void apply_linear_terms(const GemmProblem& problem, const Kernels& kernels, const ProductTile& tile,
                         const Part& part, const TileSums& sums) {
   const int count = part.columns.size();
@@ -60,6 +60,7 @@ void apply_linear_terms(const GemmProblem& problem, const Kernels& kernels, cons
     };
     add(1.0F, problem.bias);
     add(problem.beta, problem.c);
+    if (problem.row_weights != nullptr) scale_by(problem.row_weights[row], values, count);
   }
 }
 

@@ -37,9 +37,18 @@ Matrix one_row(Matrix matrix, std::int64_t row) {
   return matrix;
 }
 
+float weight_of(const Matrix& weights, std::int64_t token, std::int64_t k) {
+  if (weights.data == nullptr) return 1;
+  return static_cast<float>(host::load(weights, weights.offset(0, token, k)));
+}
+
 void gather_row(const GatherProblem& problem, const Kernels& kernels, std::int64_t choice) {
   const int row = problem.row_of_choice[choice];
   if (row < 0) return;
+  if (problem.row_weights != nullptr) {
+    problem.row_weights[row] =
+        weight_of(problem.weights, choice / problem.top_k, choice % problem.top_k);
+  }
   const Matrix from = one_row(problem.x, choice / problem.top_k);
   const Matrix to = one_row(problem.rows, row);
   if (to.dtype != from.dtype) {
@@ -68,9 +77,8 @@ void combine_token(const CombineProblem& problem, const Kernels& kernels, std::i
     for (int k = 0; k < problem.top_k; ++k) {
       const int row = problem.row_of_choice[(token * problem.top_k) + k];
       if (row < 0) continue;
-      const double weight = host::load(problem.weights, problem.weights.offset(0, token, k));
       kernels.read(row_of(problem.rows, problem.rows.offset(0, row, column), count), terms.data());
-      add_multiple(static_cast<float>(weight), terms.data(), sums.data(), count);
+      add_multiple(weight_of(problem.weights, token, k), terms.data(), sums.data(), count);
     }
     kernels.write(sums.data(), row_of(problem.out, problem.out.offset(0, token, column), count));
   }

@@ -68,7 +68,8 @@ double rounded(const Gate& gate, double value) {
 }
 
 double element(const GemmProblem& p, int batch, int row, int column) {
-  if (!p.gated()) return activate(p, linear(p, batch, row, column));
+  const double weight = p.row_weights != nullptr ? p.row_weights[row] : 1;
+  if (!p.gated()) return activate(p, weight * linear(p, batch, row, column));
   const auto input = [&](int place) { return rounded(p.gate, linear(p, batch, row, place)); };
   const double limit = p.gate.limit;
   const double gate = std::min(input(p.gate_column(column)), limit);
@@ -128,7 +129,7 @@ void run(const GemmProblem& problem) {
   };
   Range rows{.end = problem.grouped ? 0 : problem.rows};
   for (int batch = 0; batch < problem.batch; ++batch) {
-    if (problem.grouped) rows = {.begin = rows.end, .end = problem.group_end(batch, rows.end)};
+    if (problem.grouped) rows = problem.groups().rows_of(batch);
     fill(batch, rows, [&](int row, int column) { return element(problem, batch, row, column); });
   }
   fill(0, {.begin = rows.end, .end = problem.rows},
@@ -158,6 +159,10 @@ void run(const GatherProblem& problem) {
   for (int expert = 0; expert < problem.experts; ++expert) {
     for (const int choice : choices_of[expert]) {
       copy_token(problem, choice / problem.top_k, row);
+      if (problem.row_weights != nullptr) {
+        problem.row_weights[row] = static_cast<float>(
+            load(problem.weights, 0, choice / problem.top_k, choice % problem.top_k));
+      }
       problem.row_of_choice[choice] = row++;
     }
     problem.offsets[expert] = row;
@@ -170,8 +175,9 @@ void run(const CombineProblem& problem) {
       double sum = 0;
       for (int k = 0; k < problem.top_k; ++k) {
         const int row = problem.row_of_choice[(token * problem.top_k) + k];
-        if (row >= 0)
-          sum += load(problem.weights, 0, token, k) * load(problem.rows, 0, row, column);
+        const double weight =
+            problem.weights.data != nullptr ? load(problem.weights, 0, token, k) : 1;
+        if (row >= 0) sum += weight * load(problem.rows, 0, row, column);
       }
       store(problem.out, 0, token, column, sum);
     }

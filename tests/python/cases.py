@@ -8,7 +8,7 @@ from tilewright.testing.oracle import by_head
 from tilewright.testing.problem import type_name
 
 FP16, BF16, FP32, FP64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 TUNED_DIMS = [(64, 64), (128, 128), (256, 256), (192, 128)]
 WIDE_DIMS = [(512, 512), (576, 512)]
 

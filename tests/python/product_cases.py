@@ -1,5 +1,7 @@
 """What the tests of `gemm`, `grouped_gemm` and `moe` share: types, layouts and the check."""
 
+from itertools import cycle
+
 import torch
 from cases import BF16, E4M3, E5M2, FP16, FP32, normal
 from harness import REFERENCE_WORK, each_operator
@@ -46,6 +48,13 @@ def term(problem, shape, dtype=FP32, layout="contiguous", seed=1):
 def fill(tensor, values):
     """Works in fp8 too. The values are a number, or a tensor that broadcasts."""
     bits(tensor).copy_(bits(torch.as_tensor(values).to(tensor.device).to(tensor.dtype)))
+
+
+def with_scales_in(problem, *dtypes):
+    """The scales, rounded to one type or each to its own."""
+    names = [name for name in problem.options if name.endswith("_scale")]
+    pairs = zip(names, cycle(dtypes))
+    return problem.with_options(**{k: guarded(problem.options[k].to(dtype)) for k, dtype in pairs})
 
 
 def destination(problem, layout="pitched"):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import BF16, FP32, label, sized
+from cases import BF16, E8M0, FP32, label, sized
 from harness import each_operator
 from product_cases import (
     MAIN_TYPES,
@@ -12,9 +12,10 @@ from product_cases import (
     operators_of,
     term,
     verify,
+    with_scales_in,
 )
 
-from tilewright.testing import Product, ProductExpectation, gemm_problem
+from tilewright.testing import Product, ProductExpectation, gemm_problem, grouped_problem
 from tilewright.testing.memory import AWKWARD_LAYOUTS
 from tilewright.testing.trials import exact_fault
 
@@ -126,3 +127,24 @@ def test_the_parts_of_a_split_sum_keep_32_bits(device, types):
 def test_no_operator_hangs(device, types):
     problem = ones(device, (128, 256, 512), types, out_dtype=FP32, beta=1.0)
     verify(problem.with_options(c=torch.ones(128, 256, device=device)), known=513)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(BF16, BF16), (E8M0, E8M0), (FP32, BF16), (E8M0, FP32)], ids=label
+)
+@pytest.mark.parametrize(
+    ("scales", "k"), [("block", 1200), ("block", 128), ("line", 256), ("tensor", 256)]
+)
+def test_scales_as_checkpoints_store_them(device, scales, k, dtypes):
+    spec = operands(device, "e4m3", scales=(scales, scales))
+    rows = sized(device, cpu=5, gpu=200)
+    verify(with_scales_in(gemm_problem(rows, 264, k, spec), *dtypes))
+    verify(with_scales_in(grouped_problem([rows, 0, 3], 136, k, spec), *dtypes))
+
+
+def test_the_ends_of_e8m0(device):
+    problem = ones(device, (3, 16, 256), "e4m3-blocks", out_dtype=FP32)
+    problem = with_scales_in(problem, E8M0)
+    fill(problem.options["a_scale"], 2.0**-127)
+    fill(problem.options["b_scale"], 2.0**127)
+    verify(problem, known=256)

@@ -159,23 +159,27 @@ def test_weights_of_more_than_2_to_the_31_values(device):
 
 
 @pytest.mark.parametrize(
-    "offsets",
+    ("offsets", "lost"),
     [
-        [-5, 100, 200, 300],
-        [200, 100, 250, 300],
-        [100, 200, 250, 301],
-        [LARGEST, -LARGEST, LARGEST, 0],
-        [300, 0, 300, 0],
-        [100, 2**32 + 150, 200, 2**40],
+        ([-5, 200, 250, 300], range(200)),
+        ([100, 50, 250, 300], range(250)),
+        ([100, 200, 150, 300], range(100, 300)),
+        ([100, 200, 250, 311], range(250, 310)),
+        ([LARGEST, -LARGEST, LARGEST, 0], range(310)),
+        ([300, 0, 300, 0], range(310)),
+        ([100, 2**32 + 200, 250, 300], range(100, 250)),
+        ([100, *[200] * 40, -1, *[250] * 40, 300], range(200, 250)),
     ],
-    ids=str,
+    ids=lambda value: str(value[:4]),
 )
-@pytest.mark.parametrize("types", MAIN_TYPES)
-def test_wrong_offsets(device, types, offsets):
-    """They raise on the CPU. On a GPU they do no harm outside the output."""
+@pytest.mark.parametrize("types", [*MAIN_TYPES, "int8"])
+def test_wrong_offsets(device, types, offsets, lost):
+    """They raise on the CPU. On a GPU, the rows around them are NaN, or the largest int32."""
     index_dtype = torch.int64 if max(offsets) > LARGEST else torch.int32
     spec = operands(device, types, index_dtype=index_dtype)
-    problem = grouped_problem([100, 100, 50, 50], 72, 136, spec)
+    empty = [0] * ((len(offsets) - 3) // 2) if len(offsets) > 4 else []
+    sizes = [100, 100, *empty[1:], 50, *empty, 50]
+    problem = grouped_problem(sizes, 72, 136, spec, padding=10)
     corrupt = replace(problem, offsets=problem.offsets.new_tensor(offsets))
     expectation = ProductExpectation(problem)
 
@@ -184,12 +188,14 @@ def test_wrong_offsets(device, types, offsets):
         if device.type == "cpu":
             with pytest.raises(ValueError, match="offsets"):
                 corrupt.run(backend=name, out=out)
-            if not (bits(out) == -1).all():
-                return "a refused call wrote to out"
-        else:
-            corrupt.run(backend=name, out=out)
+            return None if (bits(out) == -1).all() else "a refused call wrote to out"
+        corrupt.run(backend=name, out=out.fill_(7))
         if not guards_intact(out):
             return "wrote outside of out"
-        return expectation.fault(problem.run(backend=name))
+        marked = out.isnan() if out.is_floating_point() else out == LARGEST
+        if not marked[lost.start : lost.stop].all():
+            return f"not all of the rows in {lost} are marked"
+        out[lost.start : lost.stop] = problem.run(backend=name)[lost.start : lost.stop]
+        return expectation.fault(out)
 
     each_operator(problem.operators(), corrupt, check)

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cases import BF16, E4M3, E5M2, FP16, FP32, FP64, label, sized
-from product_cases import operands, term, verify
+from cases import BF16, E4M3, E5M2, E8M0, FP16, FP32, FP64, label, sized
+from harness import each_operator
+from product_cases import operands, operators_of, term, verify, with_scales_in
 
 import tilewright as tw
 from tilewright.testing import expert_layer
 from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded
+from tilewright.testing.trials import exact_fault
 
 BLOCKS = {"b_dtype": E4M3, "scales": (None, "block")}
 FORMS = {
@@ -59,6 +61,46 @@ def test_sizes(device, size, form):
 )
 def test_sizes_that_fill_a_gpu(size, form):
     verify(layer("cuda", size, form))
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("dtype", [FP16, BF16], ids=label)
+def test_an_expert_is_weighted_before_it_can_overflow(device, dtype, fp8, tokens):
+    """Each expert gives 131072 + 16384, which fp16 cannot hold."""
+    problem = layer(device, (tokens, 2, 2, 64, 64), "fp8" if fp8 else "bf16")
+    x = torch.ones(tokens, 64, dtype=dtype, device=device)
+    weights = [
+        torch.full(shape, value, device=device).to(E4M3 if fp8 else dtype)
+        for shape, value in (((2, 128, 64), 0.5), ((2, 64, 64), 2.0))
+    ]
+    for scale in problem.options.values():
+        scale.fill_(1)
+    problem = replace(problem, x=x, w_gate_up=weights[0], w_down=weights[1]).with_options(
+        down_bias=torch.full((2, 64), 16384.0, device=device)
+    )
+    problem.expert_weights.fill_(1 / 16)
+    out = torch.empty_like(x, dtype=FP16)
+    each_operator(
+        operators_of(problem, out=out),
+        problem,
+        lambda name: exact_fault(problem.run(backend=name, out=out.zero_()), 18432),
+    )
+
+
+@pytest.mark.parametrize("form", ["fp16", "fp8-fp16"])
+@pytest.mark.parametrize("size", SORTS, ids=label)
+def test_fp16_results_with_biases_and_unused_choices(device, size, form):
+    problem = with_biases(layer(device, size, form))
+    problem.expert_ids[::3, 0] = -1
+    verify(problem)
+
+
+@pytest.mark.parametrize("dtype", [BF16, E8M0], ids=label)
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_narrow_block_scales(device, interleaved, dtype):
+    problem = layer(device, (40, 3, 2, 384, 256), "fp8", interleaved=interleaved)
+    verify(with_scales_in(problem, dtype))
 
 
 @pytest.mark.parametrize("form", [*MAIN_FORMS, "fp32"])

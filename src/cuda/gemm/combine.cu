@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "cuda/gemm/operators.h"
+#include "cuda/gemm/routing_weight.cuh"
 #include "cuda/gemm/step.cuh"
 #include "cuda/tile/row_walk.cuh"
 
@@ -16,17 +17,6 @@ struct CombineParams {
   CombineProblem problem;
   RowWalk walk;
 };
-
-TW_DEVICE float weight_of(const Matrix& weights, std::int64_t token, int k) {
-  const std::int64_t offset = weights.offset(0, token, k);
-  if (weights.dtype == DType::kFloat8E4M3) {
-    return static_cast<float>(static_cast<const Float8E4M3*>(weights.data)[offset]);
-  }
-  if (weights.dtype == DType::kFloat8E5M2) {
-    return static_cast<float>(static_cast<const Float8E5M2*>(weights.data)[offset]);
-  }
-  return load_float(weights, offset);
-}
 
 template <class Element>
 __global__ void __launch_bounds__(RowWalk::kThreads)

@@ -7,6 +7,7 @@
 #include "core/divisor.h"
 #include "cuda/gemm/operators.h"
 #include "cuda/gemm/rounding.cuh"
+#include "cuda/gemm/routing_weight.cuh"
 #include "cuda/gemm/step.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/row_walk.cuh"
@@ -30,6 +31,13 @@ struct GatherParams {
     const std::int64_t id = problem.expert_ids.at(existing / top_k, existing % top_k);
     return choice < choices && id >= 0 && id < problem.experts ? static_cast<int>(id)
                                                                : problem.experts;
+  }
+
+  /// Records the row of a choice that names an expert.
+  TW_DEVICE void place(int choice, int row) const {
+    problem.row_of_choice[choice] = row;
+    if (problem.row_weights == nullptr) return;
+    problem.row_weights[row] = weight_of(problem.weights, choice / top_k, choice % top_k);
   }
 
   /// Choices that name no expert have the last rows, which no product needs. But rows that end
@@ -96,7 +104,8 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
     if (thread == 0) problem.offsets[expert] = row;
     return;
   }
-  if (thread == 0) problem.row_of_choice[choice] = expert < problem.experts ? row : -1;
+  if (thread == 0 && expert < problem.experts) params.place(choice, row);
+  if (thread == 0 && expert == problem.experts) problem.row_of_choice[choice] = -1;
   if (expert == problem.experts && !params.fills_unused_rows()) return;
   TW_NO_UNROLL for (int column = thread * kChunkSize; column < params.width();
                     column += RowWalk::kThreads * kChunkSize) {
@@ -153,7 +162,7 @@ __global__ void __launch_bounds__(32 * kSortWarps)
   if (own == 0) return;
   for_each_choice([&](int choice, int chosen) {
     const unsigned takers = __ballot_sync(kAllLanes, chosen == expert);
-    if (chosen == expert) problem.row_of_choice[choice] = row + __popc(takers & ((1U << lane) - 1));
+    if (chosen == expert) params.place(choice, row + __popc(takers & ((1U << lane) - 1)));
     row += __popc(takers);
   });
 }

@@ -70,6 +70,9 @@ class BlockScales {
   /// To the blocks that start here. With a tile's last ones, it fetches the next tile's first.
   template <int Runs>
   TW_DEVICE Products<Runs> move_to(int first) {
+    if (params_.has_narrow_scales) [[unlikely]] {
+      decode();
+    }
     Products<Runs> products;
     TW_UNROLL for (int four = 0; four < kFours; ++four) {
       TW_UNROLL for (int run = 0; run < Runs; ++run) {
@@ -98,12 +101,29 @@ class BlockScales {
     float a[kSlabs][2][kFours], b;
   };
 
-  /// The host has made sure that offsets within a tile fit 32 bits.
-  [[nodiscard]] TW_DEVICE float load(const OperandScale& scale, const float* start, int line,
+  /// A scale that is the same for all blocks is left to the epilogue, and reads as 1.
+  static TW_DEVICE int bytes_of(const OperandScale& scale) {
+    return static_cast<int>(scale.depth) != 0 ? scale.bytes : 0;
+  }
+
+  /// The bits as they are stored. The host has made sure that offsets within a tile fit 32 bits.
+  [[nodiscard]] TW_DEVICE float load(const OperandScale& scale, const std::byte* start, int line,
                                      int block) const {
-    const auto depth = static_cast<int>(scale.depth);
-    const int offset = (line * static_cast<int>(scale.line)) + (min(block, last_block_) * depth);
-    return ptx::load_or(start + offset, depth != 0, 1.0F);
+    const int offset = (line * static_cast<int>(scale.line)) +
+                       (min(block, last_block_) * static_cast<int>(scale.depth));
+    return __uint_as_float(ptx::load_or(start + (std::int64_t{offset} * scale.bytes),
+                                        bytes_of(scale), __float_as_uint(1.0F)));
+  }
+
+  /// Apart from the loads, so that nothing waits for them until their values are needed.
+  TW_DEVICE void decode() {
+    const auto widen = [](float& value, const OperandScale& scale) {
+      value = decode_scale(__float_as_uint(value), bytes_of(scale));
+    };
+    widen(next_.b, params_.problem.b_scale);
+    TW_UNROLL for (int i = 0; i < kSlabs * 2 * kFours; ++i) {
+      widen(next_.a[i / kFours / 2][i / kFours % 2][i % kFours], params_.problem.a_scale);
+    }
   }
 
   TW_DEVICE void fetch(int first) {
@@ -125,7 +145,7 @@ class BlockScales {
   Seat<C> seat_;
   unsigned tiles_ = 0;
   int last_row_, last_block_;
-  const float *a_, *even_, *odd_;
+  const std::byte *a_, *even_, *odd_;
   Values next_;
 };
 

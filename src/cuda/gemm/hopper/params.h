@@ -68,11 +68,12 @@ struct Plan {
   Reading of_a, of_b;
   bool spreads = false;  ///< Over the GPCs.
   bool out_is_aligned = false;
-  bool plain = false;           ///< It ends in the plain epilogue.
-  bool has_factor = false;      ///< alpha or scales, which are the same for a whole product.
-  bool has_line_terms = false;  ///< Scales by row or by column, or a bias. They include the factor.
+  bool plain = false;            ///< It ends in the plain epilogue.
+  bool has_factor = false;       ///< alpha or scales, which are the same for a whole product.
+  bool has_line_terms = false;   ///< Scales, weights or a bias, by row or column. With the factor.
   bool has_value_terms = false;  ///< c, or an activation.
-  int part_vectors = 0;          ///< The 16-byte vectors that a thread hands over in a split tile.
+  bool has_narrow_scales = false;  ///< In bf16 or e8m0.
+  int part_vectors = 0;  ///< The 16-byte vectors that a thread hands over in a split tile.
 
   /// Each warp of each part but the last has a flag, and room for its sums.
   [[nodiscard]] TW_HOST_DEVICE int handovers() const {

@@ -24,8 +24,9 @@ void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   const auto by_line = [](const OperandScale& scale) {
     return is_left_over(scale) && scale.line != 0;
   };
-  plan.has_line_terms =
-      by_line(problem.a_scale) || by_line(problem.b_scale) || problem.bias.data != nullptr;
+  plan.has_line_terms = by_line(problem.a_scale) || by_line(problem.b_scale) ||
+                        problem.bias.data != nullptr || problem.row_weights != nullptr;
+  plan.has_narrow_scales = problem.a_scale.bytes < 4 || problem.b_scale.bytes < 4;
   plan.has_factor = !plan.has_line_terms && (problem.alpha != 1 || is_left_over(problem.a_scale) ||
                                              is_left_over(problem.b_scale));
   plan.has_value_terms =

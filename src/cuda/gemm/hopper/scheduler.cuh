@@ -5,6 +5,7 @@
 #include "cuda/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/tile/claims.cuh"
+#include "cuda/tile/damage.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -20,10 +21,11 @@ TW_DEVICE void schedule_dense(const Params& params) {
 }
 
 /// Finds tiles by their rising numbers. Each lane holds one of 32 consecutive groups, and the rows
-/// past the last offset count as one more.
+/// past the last offset count as one more. Groups that the damage touches have no tiles.
 class GroupWalk {
  public:
-  explicit TW_DEVICE GroupWalk(const Params& params) : params_(params), ahead_(offset(0)) {}
+  explicit TW_DEVICE GroupWalk(const Params& params, Damage damage = {})
+      : params_(params), damage_(damage), ahead_(offset(0)) {}
 
   /// The tile has no rows if the number is past the last.
   TW_DEVICE Tile find(int number) {
@@ -49,22 +51,18 @@ class GroupWalk {
   }
 
   [[nodiscard]] TW_DEVICE int offset(int first_group) const {
-    const GemmProblem& problem = params_.problem;
-    const int group = first_group + lane_index();
-    return group < problem.batch ? problem.group_end(group, 0) : problem.rows;
+    return params_.problem.groups().end_of(first_group + lane_index(), damage_);
   }
 
   TW_DEVICE void step() {
     const int first_row = last(end_row_);
     const int first_tile = last(end_tile_);
     first_group_ += 32;
-    end_row_ = max(ahead_, first_row);
+    end_row_ = ahead_;
     ahead_ = offset(first_group_ + 32);
-    TW_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      end_row_ = max(end_row_, from_below(end_row_, distance));
-    }
     const int previous_end = from_below(end_row_, 1);
-    rows_ = end_row_ - (lane_index() == 0 ? first_row : previous_end);
+    rows_ = max(end_row_ - (lane_index() == 0 ? first_row : previous_end), 0);
+    if (damage_.touches(first_group_ + lane_index())) rows_ = 0;
     end_tile_ = params_.tiling.count(rows_);
     TW_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
       const int below = from_below(end_tile_, distance);
@@ -74,6 +72,7 @@ class GroupWalk {
   }
 
   const Params& params_;
+  Damage damage_;
   int ahead_;  ///< This lane's offset after the next step.
   int first_group_ = -32;
   int rows_ = 0, end_row_ = 0, end_tile_ = 0;
@@ -85,6 +84,20 @@ TW_DEVICE Tile guess_first_tile(const Params& params) {
                                 : barriers().wait_for_tile(0);
 }
 
+/// For the schedulers' warps, which share the rows out.
+TW_DEVICE void poison_rows(const Params& params, Range rows) {
+  const Matrix& out = params.problem.out;
+  const int bytes = size_of(out.dtype);
+  TW_NO_UNROLL for (int row = rows.begin + worker_index(params); row < rows.end;
+                    row += params.workers) {
+    TW_NO_UNROLL for (int column = lane_index(); column < params.problem.out_columns();
+                      column += 32) {
+      auto* value = static_cast<std::uint8_t*>(out.data) + (out.offset(0, row, column) * bytes);
+      TW_NO_UNROLL for (int i = 0; i < bytes; ++i) value[i] = nan_bits(bytes) >> (8 * i);
+    }
+  }
+}
+
 /// Tiles differ in height, so a worker claims its next one only when it is about to need it. That
 /// also keeps neighbouring tiles close in time, and their operands in L2.
 TW_DEVICE void schedule_groups(const Params& params) {
@@ -93,7 +106,9 @@ TW_DEVICE void schedule_groups(const Params& params) {
   ptx::wait_for_predecessor();
   ptx::forget_cached_values();  // The loaders have looked at the offsets.
 
-  GroupWalk walk(params);
+  const Boundaries groups = params.problem.groups();
+  const Damage damage = params.problem.checks_offsets() ? warp_find_damage(groups) : Damage{};
+  GroupWalk walk(params, damage);
   int n = 0;
   for (int number = worker_index(params);; number = claims.next()) {
     const Tile tile = walk.find(number);
@@ -106,6 +121,9 @@ TW_DEVICE void schedule_groups(const Params& params) {
     barriers().wanted.wait(n++ % 2);
   }
   claims.leave();
+  if (damage.exists()) [[unlikely]] {
+    poison_rows(params, groups.rows_of(damage.first, damage));
+  }
   barriers().wait_for_readers(n);
 }
 

@@ -21,7 +21,7 @@ class Terms {
   TW_DEVICE void prefetch(const Tile& tile) const {
     if (params_.has_factor) {
       const OperandScale& scale = seat_.warp % 2 == 0 ? problem_.a_scale : problem_.b_scale;
-      if (is_left_over(scale)) ptx::prefetch(scale.data + (tile.batch * scale.batch));
+      if (is_left_over(scale)) ptx::prefetch(scale.address(tile.batch, 0, 0));
     }
     const Matrix& c = problem_.c;
     if (c.data == nullptr) return;
@@ -38,7 +38,9 @@ class Terms {
   /// alpha and the scales, if the whole product shares them.
   TW_DEVICE void apply_factor(const Tile& tile, Sums<C>& sums) const {
     const auto of = [&](const OperandScale& scale) {
-      return ptx::load_or(scale.data + (tile.batch * scale.batch), is_left_over(scale), 1.0F);
+      const int bytes = is_left_over(scale) ? scale.bytes : 0;
+      return decode_scale(
+          ptx::load_or(scale.address(tile.batch, 0, 0), bytes, __float_as_uint(1.0F)), bytes);
     };
     const float factor = problem_.alpha * of(problem_.b_scale) * of(problem_.a_scale);
     sums.for_each([&](float& value, int, int) { value *= factor; });
@@ -63,6 +65,7 @@ class Terms {
                    bias_across ? 0.0F : bias.of[piece][half]);
     });
     if (bias_across) hand_round(bias, sums, [](float& x, float term) { x += term; });
+    if (problem_.row_weights != nullptr) apply_row_weights(tile, sums);
   }
 
   /// c and the activation. A loop cannot index registers, so the pieces go round, and each has a
@@ -120,7 +123,26 @@ class Terms {
   template <bool Across>
   [[nodiscard]] TW_DEVICE Lines scales(const Tile& tile, const OperandScale& scale) const {
     if (!is_left_over(scale)) return gather<Across>(tile, [](int) { return 1.0F; });
-    return gather<Across>(tile, [&](int line) { return *scale.address(tile.batch, line, 0); });
+    Lines lines = gather<Across>(tile, [&](int line) {
+      return __uint_as_float(ptx::load_or(scale.address(tile.batch, line, 0), scale.bytes, 0));
+    });
+    if (params_.has_narrow_scales) [[unlikely]] {
+      TW_UNROLL for (int i = 0; i < 2 * C.pieces; ++i) {
+        float& value = lines.of[i / 2][i % 2];
+        value = decode_scale(__float_as_uint(value), scale.bytes);
+      }
+    }
+    return lines;
+  }
+
+  TW_DEVICE void apply_row_weights(const Tile& tile, Sums<C>& sums) const {
+    const Lines weights =
+        gather</*Across=*/C.transposes()>(tile, [&](int row) { return problem_.row_weights[row]; });
+    if constexpr (C.transposes()) {
+      hand_round(weights, sums, [](float& x, float weight) { x *= weight; });
+    } else {
+      sums.for_each([&](float& x, int half, int i) { x *= weights.of[i / Piece::kPerRow][half]; });
+    }
   }
 
   template <bool Across>

@@ -37,14 +37,17 @@ class Epilogue {
     });
   }
 
-  /// For rows that belong to no group. Zero has no bit set in any type.
-  TW_DEVICE void clear() const {
+  /// For rows that belong to no group. Every 32 bits of them get these.
+  TW_DEVICE void fill(std::uint32_t bits) const {
     for_each_chunk([&](int r, int place) {
       const Matrix& out = problem_.out;
-      if (size_of(out.dtype) == 1)
-        Chunk<Float8E4M3>{}.store(out, offset(out, r, place), count(place));
-      if (size_of(out.dtype) == 2) Chunk<Half>{}.store(out, offset(out, r, place), count(place));
-      if (size_of(out.dtype) == 4) Chunk<float>{}.store(out, offset(out, r, place), count(place));
+      const auto store = [&](auto chunk) {
+        TW_UNROLL for (std::uint32_t& word : chunk.words) word = bits;
+        chunk.store(out, offset(out, r, place), count(place));
+      };
+      if (size_of(out.dtype) == 1) store(Chunk<Float8E4M3>{});
+      if (size_of(out.dtype) == 2) store(Chunk<Half>{});
+      if (size_of(out.dtype) == 4) store(Chunk<float>{});
     });
   }
 
@@ -104,6 +107,9 @@ class Epilogue {
       Values c;
       load_floats(c, problem_.c, offset(problem_.c, r, place), count(place));
       TW_UNROLL for (int i = 0; i < kChunkSize; ++i) values[i] += problem_.beta * c[i];
+    }
+    if (problem_.row_weights != nullptr) {
+      TW_UNROLL for (float& value : values) value *= problem_.row_weights[row];
     }
     if (problem_.gated()) {
       Values ups;

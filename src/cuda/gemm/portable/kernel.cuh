@@ -7,6 +7,7 @@
 #include "cuda/gemm/portable/stage.cuh"
 #include "cuda/gemm/portable/warp_product.cuh"
 #include "cuda/gemm/step.cuh"
+#include "cuda/tile/damage.cuh"
 
 namespace tilewright::cuda::portable_gemm {
 
@@ -51,10 +52,13 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const __grid_constant
   auto& shared = reinterpret_cast<Shared<C>&>(memory);
   begin_step();
 
-  const Tile tile = plan.tile(plan.first_block + blockIdx.x);
+  const GemmProblem& problem = plan.problem;
+  const Damage damage = problem.checks_offsets() ? cta_find_damage(problem.groups()) : Damage{};
+  const Tile tile = plan.tile(plan.first_block + blockIdx.x, damage);
   if (tile.rows == 0) return;
   const Epilogue epilogue(plan, tile, shared.results);
-  if (tile.batch == plan.problem.batch) return epilogue.clear();
+  if (damage.touches(tile.batch)) return epilogue.fill(nan_bits(size_of(problem.out.dtype)));
+  if (tile.batch == problem.batch) return epilogue.fill(0);
   if (plan.b_along_depth) {
     multiply_tile<C, true>(plan, tile, shared);
   } else {

@@ -40,13 +40,13 @@ struct Plan {
   [[nodiscard]] TW_HOST_DEVICE std::int64_t blocks() const { return slots() * tiles_across(); }
 
   /// A spare block gets no rows.
-  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t block) const {
+  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t block, Damage damage = {}) const {
     const int band_blocks = kBand * tiles_across();
     const std::int64_t first_slot = block / band_blocks * kBand;
     const auto index = static_cast<int>(block % band_blocks);
     const auto height = static_cast<int>(min<std::int64_t>(slots() - first_slot, kBand));
     const std::int64_t slot = first_slot + (index % height);
-    Tile tile = problem.grouped ? in_groups(slot) : in_batch(slot);
+    Tile tile = problem.grouped ? in_groups(slot, damage) : in_batch(slot);
     tile.column = index / height * out_tile_columns();
     return tile;
   }
@@ -78,13 +78,13 @@ struct Plan {
   }
 
   /// Each group has one spare slot. Its first slot then depends on its own start alone, and a
-  /// binary search finds it. Offsets that fall give wrong rows, but only rows that exist.
-  [[nodiscard]] TW_HOST_DEVICE Tile in_groups(std::int64_t slot) const {
+  /// binary search finds it.
+  [[nodiscard]] TW_HOST_DEVICE Tile in_groups(std::int64_t slot, Damage damage) const {
     int group = 0;
     Range rows{.begin = 0, .end = problem.rows};
     for (int last = problem.batch; group < last;) {
       const int middle = last - ((last - group) / 2);
-      const int start = problem.group_end(middle - 1, 0);
+      const int start = problem.groups().end_of(middle - 1, damage);
       if ((start / tile_rows) + middle <= slot) {
         group = middle;
         rows.begin = start;

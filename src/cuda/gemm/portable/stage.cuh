@@ -85,10 +85,13 @@ class Loader {
   TW_DEVICE void fetch_scale(float& to, const OperandScale& scale, Range lines, int block) const {
     if (!scale.varies_with_depth()) {
       to = 1.0F;
-      return;
+    } else if (scale.bytes < 4) {  // Too small for cp.async.
+      to = lines.size() > 0 ? scale.at(tile_.batch, lines.begin, block) : 0.0F;
+    } else {
+      ptx::copy_async<sizeof(float)>(ptx::shared_address(&to),
+                                     scale.address(tile_.batch, lines.begin, block),
+                                     lines.size() > 0);
     }
-    ptx::copy_async<sizeof(float)>(
-        ptx::shared_address(&to), scale.address(tile_.batch, lines.begin, block), lines.size() > 0);
   }
 
   const Plan& plan_;
