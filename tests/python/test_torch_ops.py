@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -116,6 +117,13 @@ class Recorder(TorchDispatchMode):
         if func.namespace == "tilewright":
             self.calls.append((func, args))
         return func(*args, **(kwargs or {}))
+
+
+def test_the_schemas_that_saved_programs_rely_on_stay():
+    assert tw.attention  # Looking a call up defines the operators.
+    for line in (Path(__file__).parent / "data" / "schemas.txt").read_text().splitlines():
+        name = line.removeprefix("tilewright::").partition("(")[0]
+        assert str(getattr(torch.ops.tilewright, name).default._schema) == line
 
 
 @each_device
