@@ -1,7 +1,8 @@
 # Everything that needs no CUDA. Each file of src/cpu/simd builds the same kernels for one
 # instruction set, and the library picks one at run time.
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/api/*.cpp src/reference/*.cpp src/cpu/*.cpp src/selftest/*.cpp src/tune/*.cpp)
+  src/core/*.cpp src/api/*.cpp src/reference/*.cpp src/cpu/*.cpp src/selftest/*.cpp src/tune/*.cpp
+  src/ops/*/op.cpp)
 
 set(simd src/cpu/simd)
 set(avx2_flags -mavx2 -mfma -mf16c)

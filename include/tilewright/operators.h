@@ -12,13 +12,16 @@
 #include <variant>
 #include <vector>
 
+// IWYU pragma: begin_exports
 #include "tilewright/attention.h"
 #include "tilewright/context.h"
 #include "tilewright/export.h"
 #include "tilewright/gemm.h"
+// IWYU pragma: end_exports
 
 namespace tilewright {
 
+/// The list of operations.
 using AnyArguments =
     std::variant<AttentionArguments, VarlenAttentionArguments, PagedAttentionArguments,
                  WriteKvCacheArguments, MergeAttentionArguments, GemmArguments,

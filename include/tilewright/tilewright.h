@@ -2,12 +2,10 @@
 #pragma once
 
 // IWYU pragma: begin_exports
-#include "tilewright/attention.h"
 #include "tilewright/context.h"
 #include "tilewright/error.h"
-#include "tilewright/gemm.h"
 #include "tilewright/info.h"
-#include "tilewright/operators.h"
+#include "tilewright/operators.h"  // And with it every operation.
 #include "tilewright/selftest.h"
 #include "tilewright/tensor.h"
 #include "tilewright/tuning.h"

@@ -4,6 +4,7 @@ The calls, and torch with them, load on first use, so that the command line star
 """
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
@@ -25,22 +26,21 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tilewright._attention import (
-        attention,
-        merge_attention,
-        paged_attention,
-        varlen_attention,
-        write_kv_cache,
-    )
     from tilewright._discovery import OperatorChoice, supported_operators, workspace_size
-    from tilewright._products import gemm, grouped_gemm, moe, quantize
+    from tilewright._ops.attention import attention, paged_attention, varlen_attention
+    from tilewright._ops.gemm import gemm, grouped_gemm
+    from tilewright._ops.kv_cache import write_kv_cache
+    from tilewright._ops.merge import merge_attention
+    from tilewright._ops.moe import moe
+    from tilewright._ops.quantize import quantize
     from tilewright.tune.loading import load_tuning
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        for home in ("_attention", "_products", "_discovery", "tune.loading"):
+        operations = pkgutil.iter_modules(importlib.import_module("tilewright._ops").__path__)
+        for home in (*(f"_ops.{each.name}" for each in operations), "_discovery", "tune.loading"):
             found = vars(importlib.import_module(f"tilewright.{home}"))
             globals().update({public: found[public] for public in __all__ if public in found})
         return globals()[name]

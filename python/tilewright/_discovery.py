@@ -1,28 +1,14 @@
 """Asks the library about a call's operators, without making the call."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from tilewright import _attention, _autocast, _calls, _layouts, _products
-from tilewright._calls import Call, Inputs
-from tilewright._parameters import REAL_DEVICES, Kind, check
-
-_CALLS: dict[Callable[..., Any], Call] = {
-    _attention.attention: _calls.ATTENTION,
-    _attention.varlen_attention: _calls.VARLEN_ATTENTION,
-    _attention.paged_attention: _calls.PAGED_ATTENTION,
-    _attention.write_kv_cache: _calls.WRITE_KV_CACHE,
-    _attention.merge_attention: _calls.MERGE_ATTENTION,
-    _products.gemm: _calls.GEMM,
-    _products.grouped_gemm: _calls.GROUPED_GEMM,
-    _products.moe: _calls.MOE,
-    _products.quantize: _calls.QUANTIZE,
-}
+from tilewright import _autocast, _layouts
+from tilewright._calls import OPERATIONS
+from tilewright._parameters import REAL_DEVICES
 
 
 @dataclass(frozen=True)
@@ -56,56 +42,26 @@ class Inquiry:
     """One call's arguments, as the library needs them for questions. It allocates no outputs."""
 
     def __init__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        if function not in _CALLS:
+        if function not in OPERATIONS:
             raise TypeError(
                 f"call must be an operation such as tilewright.attention, not {function!r}"
             )
-        self._call = _CALLS[function]
-        bound = inspect.signature(function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        given = bound.arguments
-        if given.get("beta", 0) is None:
-            given["beta"] = 0.0 if given["c"] is None else 1.0
-        inputs = tuple(given.get(name) for name in self._call.parameters)
-        out, self._backend = given.get("out"), given["backend"]
-        self._call.check(inputs, out, self._backend, (*REAL_DEVICES, "meta"))
-        check("return_lse", Kind.FLAG, given.get("return_lse", True))
-        if out is None:
-            inputs = _autocast.cast(self._call.autocast, inputs, torch.empty_like)
-
-        new_out, second = self._call.new_outputs(_without_memory(inputs))
-        outputs = (
-            new_out if out is None else out,
-            second if given.get("return_lse", True) else None,
-        )
-        *described, first_layout, second_layout = _layouts.describe((*inputs, *outputs))
-        gpu = described[0].gpu
-        if out is None and first_layout is not None:
-            first_layout = first_layout._replace(gpu=gpu)
-        self._arguments = (
-            tuple(described),
-            first_layout,
-            second_layout and second_layout._replace(gpu=gpu),
-        )
+        operation = OPERATIONS[function]
+        given = operation.bind(*args, **kwargs)
+        operation.check(given, (*REAL_DEVICES, "meta"))
+        if given["out"] is None:
+            given = _autocast.cast(operation.autocast, given, torch.empty_like)
+        self._native, self._values = operation.native, _layouts.describe(given.values())
 
     def operators(self, target: str | None = None) -> list[OperatorChoice]:
-        records = self._call.list_operators(*self._arguments, self._backend, target)
+        records = self._native.list_operators(target, *self._values)
         return [OperatorChoice(**record) for record in records]
 
     def explain(self, target: str | None = None) -> list[str]:
-        return list(self._call.explain(*self._arguments, self._backend, target))
+        return list(self._native.explain(target, *self._values))
 
     def workspace_size(self, target: str | None = None) -> int:
-        return int(self._call.workspace_size(*self._arguments, self._backend, target))
-
-
-def _without_memory(inputs: Inputs) -> Inputs:
-    return tuple(
-        torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
-        if isinstance(x, Tensor)
-        else x
-        for x in inputs
-    )
+        return int(self._native.workspace_size(target, *self._values))
 
 
 def supported_operators(

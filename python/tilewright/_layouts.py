@@ -25,28 +25,28 @@ def has_memory(tensor: Tensor) -> bool:
     return not tensor.is_meta and not is_fake(tensor) and not torch._is_functional_tensor(tensor)
 
 
-def _example(size: Any) -> int:
-    """A symbol counts as its value in the traced call. `int` would tie the graph to that value."""
-    return int(size.node.hint if isinstance(size, torch.SymInt) and size.node.has_hint() else size)
-
-
-def describe(values: Iterable[Any]) -> list[Any]:
+def describe(values: Iterable[Any], unknown: int | None = None) -> list[Any]:
     """The values, with a Layout in place of each tensor.
 
     Operators may ask how a tensor is aligned and whether it is a view of another. A tensor with
-    no memory answers as it would if its storage were allocated now.
+    no memory answers as it would if its storage were allocated now. A symbol counts as its value in
+    the traced call, or as `unknown` if it depends on data.
     """
     starts: dict[int, int] = {}
 
-    def layout(tensor: Tensor) -> Layout:
-        if has_memory(tensor):
-            address = tensor.data_ptr()
+    def plain(value: Any) -> Any:
+        if isinstance(value, (tuple, list)):
+            return tuple(map(plain, value))
+        if isinstance(value, torch.SymInt):  # `int` would tie the graph to this value.
+            return value.node.hint if value.node.has_hint() else unknown or int(value)
+        if not isinstance(value, Tensor):
+            return value
+        if has_memory(value):
+            address = value.data_ptr()
         else:
-            storage = tensor.untyped_storage()._cdata
-            start = starts.setdefault(storage, (len(starts) + 1) * _SPACING)
-            address = start + _example(tensor.storage_offset()) * tensor.element_size()
-        gpu = (tensor.device.index or 0) if tensor.is_cuda else -1
-        shape, strides = (tuple(map(_example, x)) for x in (tensor.shape, tensor.stride()))
-        return Layout(address, tensor.dtype, gpu, shape, strides)
+            start = starts.setdefault(value.untyped_storage()._cdata, (len(starts) + 1) * _SPACING)
+            address = start + plain(value.storage_offset()) * value.element_size()
+        gpu = (value.device.index or 0) if value.is_cuda else -1
+        return Layout(address, value.dtype, gpu, plain(value.shape), plain(value.stride()))
 
-    return [layout(value) if isinstance(value, Tensor) else value for value in values]
+    return [plain(value) for value in values]

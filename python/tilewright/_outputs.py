@@ -1,69 +1,47 @@
-"""The tensors that calls make.
+"""The outputs of a call on fake tensors, whose sizes may be symbols.
 
-These functions serve fake tensors too, whose sizes may be symbols. Direct calls follow the same
-rules in src/python/outputs.cpp.
+The library says which input each size comes from. src/python/reader.cpp makes real outputs by the
+same rules.
 """
 
-from collections.abc import Sequence
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
-FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+from tilewright import _layouts
+from tilewright._declaration import Operation
+from tilewright._parameters import Given
 
 
-def _widened(dtype: torch.dtype) -> torch.dtype:
-    if dtype in FLOAT8:
-        return torch.bfloat16
-    return torch.int32 if dtype == torch.int8 else dtype
+def layouts(operation: Operation, given: Given) -> list[tuple[list[Any], list[int], torch.dtype]]:
+    """Each new output's shape, its axes from the outermost in memory, and its type."""
+    found = []
+    # A layout asks only whether a size is 1, and torch traces anew when that changes.
+    values = _layouts.describe((given[name] for name in operation.parameters), unknown=2)
+    for dtype, extents, like in operation.native.output_layouts(*values):
+        shape = [
+            count if name is None else _blocks(given[name].shape[axis], per)
+            for name, axis, per, count in extents
+        ]
+        found.append((shape, _order_of(given[like]) if like else list(range(len(shape))), dtype))
+    return found
 
 
-def new_output(q: Tensor, v: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Attention's output, with its dimensions in memory in the order of q's."""
-    dtype = dtype or _widened(q.dtype)
-    shape, value_dim = q.shape, v.shape[-1]
-    if shape[-1] == value_dim:
-        return torch.empty_like(q, dtype=dtype)
-    return q.new_empty_strided(*_output_layout(shape, q.stride(), value_dim), dtype=dtype)
+def _blocks(size: Any, per: int) -> Any:
+    return (size + per - 1) // per if per > 0 else torch.sym_min(size, 1)
 
 
-def _output_layout(
-    q_shape: tuple[int, ...], q_strides: tuple[int, ...], value_dim: int
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    shape = (*q_shape[:-1], value_dim)
+def _order_of(tensor: Tensor) -> list[int]:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false as known  # It loads SymPy.
+
     # A dimension that is broadcast, or has one element, says nothing about order: it stays put.
-    order = list(range(len(shape)))
-    movable = [axis for axis in order if q_shape[axis] > 1 and q_strides[axis] != 0]
-    for place, axis in zip(movable, sorted(movable, key=lambda a: -q_strides[a]), strict=True):
-        order[place] = axis
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= torch.sym_max(shape[axis], 1)
-    return shape, tuple(strides)
-
-
-def new_lse(q: Tensor) -> Tensor:
-    """[B,H,Sq] for dense queries, and [H,Tq] for packed ones."""
-    *rows, _ = q.shape
-    if len(rows) == 2:
-        rows.reverse()
-    return q.new_empty(rows, dtype=torch.float32)
-
-
-def new_product(a: Tensor, b: Tensor, dtype: torch.dtype | None, *, grouped: bool) -> Tensor:
-    """Row-major, whatever the operands are."""
-    shape: list[int] = []
-    if a.dim() >= 2 and b.dim() >= 2:  # If not, the library will word the error.
-        b_leads = not grouped and b.dim() == 3 and (a.dim() != 3 or a.shape[0] == 1)
-        shape = [*(b if b_leads else a).shape[:-2], a.shape[-2], b.shape[-1]]
-    return a.new_empty(shape, dtype=dtype or _widened(a.dtype))
-
-
-def new_scale(x: Tensor, block: Sequence[int]) -> Tensor:
-    """A value for each block of x."""
-    counts = [
-        (size + side - 1) // side if side > 0 else torch.sym_min(size, 1)
-        for size, side in zip(x.shape[-2:], block, strict=False)
-    ]
-    return x.new_empty([*x.shape[:-2], *counts], dtype=torch.float32)
+    order, sizes, strides = list(range(tensor.dim())), tensor.shape, tensor.stride()
+    places = [axis for axis in order if not (known(sizes[axis] <= 1) or known(strides[axis] == 0))]
+    for outer, inner in itertools.combinations(places, 2):
+        a, b = strides[order[outer]], strides[order[inner]]
+        # A stride that depends on data may not compare, but none is finer than 1.
+        if known(a < b) or (known(a == 1) and not known(b == 1)):
+            order[outer], order[inner] = order[inner], order[outer]
+    return order

@@ -5,6 +5,7 @@ A direct call declines what it cannot read, and these checks then word the error
 
 import enum
 from numbers import Integral, Real
+from types import NoneType
 from typing import Any
 
 import torch
@@ -12,57 +13,63 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
+Scale = float | Tensor
+Given = dict[str, Any]
+"""A call's arguments, by name. The first is a tensor."""
+
 REAL_DEVICES = ("cpu", "cuda")
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 _INTEGER = (int, Integral, torch.SymInt)
 _NUMBER = (float, *_INTEGER, Real, torch.SymFloat)
 _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu),
+    *(*FLOAT8, torch.float8_e8m0fnu),
     *(torch.bool, torch.int8, torch.int32, torch.int64),
 )
 
 
 class Kind(enum.Enum):
-    """A value is the kind's declaration in a schema. A schema has no unions, so a scale is two."""
+    """Its declaration in a schema, the types that it accepts, and those in words.
 
-    TENSOR = "Tensor {0}"
-    WRITTEN_TENSOR = "Tensor({0}!) {0}"
-    OPTIONAL_TENSOR = "Tensor? {0}"
-    SCALE = "Tensor? {0}, float? {0}_value"
-    NUMBER = "float? {0}"
-    REQUIRED_NUMBER = "float {0}"
-    FLAG = "bool {0}"
-    WINDOW = "SymInt[]? {0}"
-    BLOCK = "int[] {0}"
-    NAME = "str? {0}"
-    DTYPE = "ScalarType {0}"
-    OPTIONAL_DTYPE = "ScalarType? {0}"
+    A schema has no unions, so a scale is two parameters there.
+    """
 
+    TENSOR = "Tensor {0}", (Tensor,), "a torch.Tensor"
+    OPTIONAL_TENSOR = "Tensor? {0}", (Tensor, NoneType), "a torch.Tensor or None"
+    SCALE = (
+        "Tensor? {0}, float? {0}_value",
+        (Tensor, NoneType, *_NUMBER),
+        "a float, a torch.Tensor or None",
+    )
+    NUMBER = "float {0}", _NUMBER, "a float"
+    OPTIONAL_NUMBER = "float? {0}", (NoneType, *_NUMBER), "a float or None"
+    INTEGER = "int {0}", _INTEGER, "an int"
+    OPTIONAL_INTEGER = "int? {0}", (NoneType, *_INTEGER), "an int or None"
+    FLAG = "bool {0}", (bool, *_INTEGER), "a bool"
+    WINDOW = "SymInt[]? {0}", (tuple, list, NoneType), "a pair (left, right) of ints or None"
+    BLOCK = "int[] {0}", (tuple, list), "a pair (rows, columns) of ints"
+    NAME = "str? {0}", (str, NoneType), "a str or None"
+    DTYPE = "ScalarType {0}", (torch.dtype,), "a torch.dtype"
+    OPTIONAL_DTYPE = "ScalarType? {0}", (torch.dtype, NoneType), "a torch.dtype or None"
 
-_ACCEPTED: dict[Kind, tuple[tuple[type, ...], str]] = {
-    Kind.TENSOR: ((Tensor,), "a torch.Tensor"),
-    Kind.WRITTEN_TENSOR: ((Tensor,), "a torch.Tensor"),
-    Kind.OPTIONAL_TENSOR: ((Tensor, type(None)), "a torch.Tensor or None"),
-    Kind.SCALE: ((Tensor, type(None), *_NUMBER), "a float, a torch.Tensor or None"),
-    Kind.NUMBER: ((type(None), *_NUMBER), "a float or None"),
-    Kind.REQUIRED_NUMBER: (_NUMBER, "a float"),
-    Kind.FLAG: ((bool, *_INTEGER), "a bool"),
-    Kind.WINDOW: ((tuple, list, type(None)), "a pair (left, right) of ints or None"),
-    Kind.BLOCK: ((tuple, list), "a pair (rows, columns) of ints"),
-    Kind.NAME: ((str, type(None)), "a str or None"),
-    Kind.DTYPE: ((torch.dtype,), "a torch.dtype"),
-    Kind.OPTIONAL_DTYPE: ((torch.dtype, type(None)), "a torch.dtype or None"),
-}
+    def __init__(self, schema: str, types: tuple[type, ...], wanted: str) -> None:
+        self.schema, self.types, self.wanted = schema, types, wanted
 
 
-def check(name: str, kind: Kind, value: Any, devices: tuple[str, ...] = REAL_DEVICES) -> None:
+def check(
+    name: str,
+    kind: Kind,
+    value: Any,
+    devices: tuple[str, ...] = REAL_DEVICES,
+    *,
+    written: bool = False,
+) -> None:
     """Raises TypeError for a wrong kind of object, and ValueError for one that C++ cannot read."""
-    types, wanted = _ACCEPTED[kind]
-    if not isinstance(value, types):
-        raise TypeError(f"{name} must be {wanted}, not {_type_name(value)}") from None
+    if not isinstance(value, kind.types):
+        raise TypeError(f"{name} must be {kind.wanted}, not {_type_name(value)}") from None
     if isinstance(value, Tensor):
-        _check_tensor(name, kind, value, devices)
+        _check_tensor(name, value, devices, written)
     elif isinstance(value, torch.dtype):
         _check_dtype(f"{name} is", value)
     elif isinstance(value, (tuple, list)):
@@ -76,7 +83,7 @@ def _type_name(value: object) -> str:
     return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
 
 
-def _check_tensor(name: str, kind: Kind, tensor: Tensor, devices: tuple[str, ...]) -> None:
+def _check_tensor(name: str, tensor: Tensor, devices: tuple[str, ...], written: bool) -> None:
     if tensor.is_nested:
         raise ValueError(f"{name} is a nested tensor, but must be a plain one") from None
     if tensor.layout != torch.strided:
@@ -84,7 +91,7 @@ def _check_tensor(name: str, kind: Kind, tensor: Tensor, devices: tuple[str, ...
     if tensor.device.type not in devices:
         raise ValueError(f"{name} is on {tensor.device}, but must be on cpu or cuda") from None
     _check_dtype(f"{name} has dtype", tensor.dtype)
-    if kind is Kind.WRITTEN_TENSOR and not is_dynamo_compiling() and tensor.is_neg():
+    if written and not is_dynamo_compiling() and tensor.is_neg():
         raise ValueError(f"{name} is a lazily negated view, but must be plain memory") from None
 
 

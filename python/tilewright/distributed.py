@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 
 import tilewright as tw
 from tilewright._agreement import agree, checksum
-from tilewright._outputs import FLOAT8
+from tilewright._parameters import FLOAT8
 
 __all__ = ["merge_across_ranks", "ring_attention", "sharded_kv_attention"]
 

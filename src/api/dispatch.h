@@ -1,25 +1,57 @@
-// Chooses an operator for a problem and runs it. Every operation goes through here.
+// Chooses an operator for a problem and runs it. An operation's op.h declares, for its problem:
+//
+//   kBackends                   Where its operators come from.
+//   has_empty_output(problem)   Whether there is nothing to write.
+//
+// and, where it needs them:
+//
+//   check_index_values(problem, scope)   Throws for a wrong value in an index tensor.
+//   with_a_row(problem)   Stands in for a problem with no rows, so that an operator's answer holds
+//                         for any other number of them.
+//   priced_as(problem)    What operators are ranked by under `batch_invariant`.
+//   recent_choice(problem, target)   A cache of choices: see recent_choices.h.
 #pragma once
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <type_traits>
 #include <vector>
 
 #include "api/device_scope.h"
-#include "api/operator_lists.h"
-#include "api/problem_traits.h"
-#include "api/recent_choices.h"
-#include "core/operator.h"
+#include "core/declaration.h"
+#include "reference/operator.h"
 #include "tilewright/context.h"
 #include "tune/table.h"
 
 namespace tilewright {
 
 std::string_view name_of(Backend backend);
+
+/// Every operator in this build. A list is made on first use, and never changed.
+template <class Problem>
+const OperatorList<Problem>& operators_on(Device::Kind kind) {
+  const auto make = [kind] {
+    OperatorList<Problem> list;
+    if (kind == Device::Kind::kCpu) {
+      constexpr auto kAdd = kBackends<Problem>.cpu;  // A copy, so that nothing refers to CUDA.
+      kAdd(list);
+      list.push_back(std::make_unique<reference::Reference<Problem>>());
+    } else if constexpr (TILEWRIGHT_WITH_CUDA) {
+      if (kBackends<Problem>.hopper != nullptr) kBackends<Problem>.hopper(list);
+      kBackends<Problem>.portable(list);
+    }
+    return list;
+  };
+  if (kind == Device::Kind::kCuda) {
+    static const OperatorList<Problem> kCudaOperators = make();
+    return kCudaOperators;
+  }
+  static const OperatorList<Problem> kCpuOperators = make();
+  return kCpuOperators;
+}
 
 /// Whether `Context::backend` lets an operator run. The reference runs only when it is named.
 inline bool is_allowed(const OperatorInfo& info, std::string_view backend) {
@@ -59,7 +91,7 @@ class Candidates {
  public:
   Candidates(const Problem& problem, const Setting& setting)
       : problem_(&problem), setting_(&setting), empty_(has_empty_output(problem)) {
-    if constexpr (std::is_same_v<Problem, AttentionProblem>) {
+    if constexpr (requires { priced_as(problem); }) {
       if (problem.batch_invariant) stand_in_ = priced_as(problem);
     }
   }
@@ -140,8 +172,11 @@ class Candidates {
       return "needs a Hopper GPU, which is the target \"90a\"";
     }
     if (!empty_) return candidate.refusal(*problem_, setting_->target);
-    const Problem filled = with_a_row(*problem_);
-    return has_empty_output(filled) ? "" : candidate.refusal(filled, setting_->target);
+    if constexpr (requires { with_a_row(*problem_); }) {
+      const Problem filled = with_a_row(*problem_);
+      if (!has_empty_output(filled)) return candidate.refusal(filled, setting_->target);
+    }
+    return {};
   }
   [[nodiscard]] bool supports(const Operator<Problem>& candidate) const {
     return allowed(candidate) && refusal(candidate).empty();
@@ -163,7 +198,8 @@ void dispatch(const Problem& problem, Device device, const Context& context) {
   const Setting setting = setting_for(device, context);
   const Operator<Problem>& chosen = Candidates(problem, setting).best();
   DeviceScope scope(device, context);
-  check_index_values(problem, scope);
+  if constexpr (requires { check_index_values(problem, scope); })
+    check_index_values(problem, scope);
   if (has_empty_output(problem)) return;
   void* workspace = scope.allocate(chosen.workspace_size(problem, setting.target));
   chosen.run(problem, {.target = setting.target, .stream = context.stream, .workspace = workspace});

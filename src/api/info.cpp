@@ -6,6 +6,7 @@
 
 #include "api/dispatch.h"
 #include "cpu/operators.h"
+#include "ops/attention/op.h"
 
 namespace tilewright {
 namespace {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "api/dispatch.h"
-#include "core/validate.h"
 #include "tilewright/gemm.h"
 
 namespace tilewright {

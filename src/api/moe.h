@@ -7,6 +7,7 @@
 #include "api/dispatch.h"
 #include "api/moe_steps.h"
 #include "core/operator.h"
+#include "ops/moe/op.h"
 
 namespace tilewright {
 

@@ -1,10 +1,10 @@
-#include "api/named_targets.h"
-
+// Targets by name, so that operators can be listed for a device that is not here.
 #include <algorithm>
 #include <array>
 #include <string>
 #include <vector>
 
+#include "api/discovery.h"
 #include "core/reject.h"
 #include "tilewright/error.h"
 #include "tilewright/operators.h"

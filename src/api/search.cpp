@@ -7,7 +7,8 @@
 
 #include "api/dispatch.h"
 #include "core/reject.h"
-#include "core/validate.h"
+#include "ops/attention/op.h"
+#include "ops/gemm/op.h"
 #include "tilewright/tuning.h"
 #include "tune/race.h"
 #include "tune/tiling.h"

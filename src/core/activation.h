@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 #include <string_view>
 
 #include "core/reject.h"
@@ -21,6 +22,8 @@ inline Activation known_activation(Activation activation) {
   }
   return activation;
 }
+
+inline std::span<const std::string_view> names_of(Activation /*any*/) { return kActivationNames; }
 
 inline std::string_view name_of(Activation activation) {
   return kActivationNames.at(static_cast<std::size_t>(activation));

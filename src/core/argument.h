@@ -8,8 +8,8 @@
 #include <span>
 
 #include "core/attention_problem.h"
+#include "core/declaration.h"
 #include "core/gemm_problem.h"
-#include "core/validate.h"
 #include "tilewright/attention.h"
 #include "tilewright/tensor.h"
 
@@ -99,7 +99,7 @@ class Call {
 
  private:
   Argument first_;
-  std::array<Argument, 2> outputs_{first_, first_};
+  std::array<Argument, 4> outputs_{first_, first_, first_, first_};
   int output_count_ = 0;
 };
 

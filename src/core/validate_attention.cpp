@@ -8,7 +8,7 @@
 
 #include "core/argument.h"
 #include "core/reject.h"
-#include "core/validate.h"
+#include "ops/attention/op.h"
 
 namespace tilewright {
 namespace {

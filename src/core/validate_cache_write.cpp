@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "core/argument.h"
-#include "core/validate.h"
+#include "ops/kv_cache/op.h"
 
 namespace tilewright {
 namespace {

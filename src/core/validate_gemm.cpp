@@ -9,7 +9,7 @@
 #include "core/argument.h"
 #include "core/product_scales.h"
 #include "core/reject.h"
-#include "core/validate.h"
+#include "ops/gemm/op.h"
 
 namespace tilewright {
 namespace {

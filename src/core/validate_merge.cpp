@@ -3,7 +3,7 @@
 
 #include "core/argument.h"
 #include "core/reject.h"
-#include "core/validate.h"
+#include "ops/merge/op.h"
 
 namespace tilewright {
 

@@ -10,7 +10,7 @@
 #include "core/argument.h"
 #include "core/product_scales.h"
 #include "core/reject.h"
-#include "core/validate.h"
+#include "ops/moe/op.h"
 
 namespace tilewright {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "core/argument.h"
 #include "core/reject.h"
-#include "core/validate.h"
+#include "ops/quantize/op.h"
 
 namespace tilewright {
 namespace {

@@ -42,8 +42,12 @@ Object apply(Object (*function)(Objects...), PyObject* const* arguments, Py_ssiz
   }(std::make_integer_sequence<int, sizeof...(Objects)>());
 }
 
-/// `kFunction` takes a PyObject* for each positional argument, and returns an Object. Errors speak
-/// of it as `name`.
+inline Object apply(Object (*function)(Values), PyObject* const* arguments, Py_ssize_t count) {
+  return function(Values(arguments, count));
+}
+
+/// `kFunction` takes Values, or a PyObject* for each positional argument, and returns an Object.
+/// Errors speak of it as `name`.
 template <auto kFunction>
 Object function(const char* name) {
   constexpr auto kEntry = +[](PyObject* self, PyObject* const* arguments, Py_ssize_t count) {

@@ -7,6 +7,7 @@
 #include <initializer_list>
 #include <iterator>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -21,6 +22,9 @@ struct DropReference {
 
 /// An owned reference. A plain PyObject* is a borrowed one.
 using Object = std::unique_ptr<PyObject, DropReference>;
+
+/// A function's positional arguments.
+using Values = std::span<PyObject* const>;
 
 /// Takes the result of a function that returns a new reference, or null for an error.
 inline Object own(PyObject* result) {

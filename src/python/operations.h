@@ -4,8 +4,7 @@
 
 namespace tilewright::python {
 
-/// For each operation's name, a dict of the functions that `Call` in python/tilewright/_calls.py
-/// describes.
+/// For each operation's name, a dict of what `Native` in python/tilewright/_declaration.py lists.
 Object operations();
 
 }  // namespace tilewright::python

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <cstddef>
+#include <string>
+#include <utility>
 
-#include "core/activation.h"
+#include "core/host_device.h"
 #include "core/reject.h"
 #include "python/torch.h"
 
@@ -18,53 +19,6 @@ bool is_number(PyObject* object, const char* kind) {
   return answer != 0;
 }
 
-std::optional<double> read_number(PyObject* object, std::string_view name) {
-  if (object == Py_None) return std::nullopt;
-  if (PyLong_Check(object)) return static_cast<double>(read_integer(object, name));
-  if (!PyFloat_Check(object) && !is_number(object, "Real")) throw Unreadable(name);
-  const double value = PyFloat_AsDouble(object);
-  if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError();
-  return value;
-}
-
-std::array<std::int64_t, 2> read_pair(PyObject* object, std::string_view name) {
-  if ((!PyTuple_Check(object) && !PyList_Check(object)) || PySequence_Size(object) != 2) {
-    throw Unreadable(name);
-  }
-  const auto side = [&](int index) {
-    return read_integer(own(PySequence_GetItem(object, index)).get(), name);
-  };
-  return {side(0), side(1)};
-}
-
-Window read_window(PyObject* object) {
-  if (object == Py_None) return {};
-  const auto [left, right] = read_pair(object, "window");
-  return {.left = left, .right = right};
-}
-
-Activation read_activation(PyObject* object) {
-  if (object == Py_None) return Activation::kNone;
-  const std::string_view name = read_text(object, "activation");
-  const auto* found = std::find(kActivationNames.begin() + 1, kActivationNames.end(), name);
-  if (found == kActivationNames.end()) {
-    reject("activation is \"", name,
-           R"(", but must be "relu", "gelu", "gelu_tanh", "silu" or None)");
-  }
-  return static_cast<Activation>(found - kActivationNames.begin());
-}
-
-DType read_dtype(PyObject* object, std::string_view name) {
-  const std::optional<DType> dtype = torch::dtype_of(object);
-  if (!dtype) throw Unreadable(name);
-  return *dtype;
-}
-
-std::optional<DType> read_out_dtype(PyObject* object) {
-  if (object == Py_None) return std::nullopt;
-  return read_dtype(object, "out_dtype");
-}
-
 /// The tuple is (address, dtype, the GPU's index or -1, shape, strides).
 TensorView read_layout(PyObject* object, std::string_view name) {
   if (!PyTuple_Check(object) || PyTuple_Size(object) != 5) throw Unreadable(name);
@@ -74,12 +28,41 @@ TensorView read_layout(PyObject* object, std::string_view name) {
                   .dtype = read_dtype(field(1), name),
                   .device = gpu < 0 ? Device::cpu() : Device::cuda(gpu),
                   .rank = static_cast<int>(PyTuple_Size(field(3)))};
-  // Validation refuses a rank that is too high.
-  for (int axis = 0; axis < std::min(view.rank, TensorView::kMaxRank); ++axis) {
+  if (view.rank > TensorView::kMaxRank) {
+    reject(name, " has ", view.rank, " dimensions, but must have from 0 to ", TensorView::kMaxRank);
+  }
+  for (int axis = 0; axis < view.rank; ++axis) {
     view.shape[axis] = read_integer(PyTuple_GetItem(field(3), axis), name);
     view.strides[axis] = read_integer(PyTuple_GetItem(field(4), axis), name);
   }
   return view;
+}
+
+std::int64_t length_of(const Extent& extent) {
+  if (extent.tensor == nullptr) return std::max<std::int64_t>(extent.count, 0);
+  const std::int64_t size = extent.tensor->shape[extent.axis];
+  if (extent.per == 1) return size;
+  return extent.per > 0 && extent.per <= size ? ceil_div(size, extent.per)
+                                              : std::min<std::int64_t>(size, 1);
+}
+
+/// Axes, from the outermost in memory to the innermost.
+using Order = std::array<int, TensorView::kMaxRank>;
+
+constexpr Order kRowMajor{0, 1, 2, 3};
+
+Order order_of(const TensorView& view) {
+  // A dimension that is broadcast, or has one element, says nothing about order: it stays put.
+  const auto moves = [&](int axis) { return view.shape[axis] > 1 && view.strides[axis] != 0; };
+  Order order = kRowMajor;
+  for (int outer = 0; outer < view.rank; ++outer) {
+    for (int inner = outer + 1; inner < view.rank; ++inner) {
+      if (moves(outer) && moves(inner) && view.strides[order[outer]] < view.strides[order[inner]]) {
+        std::swap(order[outer], order[inner]);
+      }
+    }
+  }
+  return order;
 }
 
 }  // namespace
@@ -91,6 +74,12 @@ std::int64_t read_integer(PyObject* object, std::string_view name) {
   if (overflow != 0) throw Unreadable(name);
   if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError();
   return value;
+}
+
+DType read_dtype(PyObject* object, std::string_view name) {
+  const std::optional<DType> dtype = torch::dtype_of(object);
+  if (!dtype) throw Unreadable(name);
+  return *dtype;
 }
 
 bool read_flag(PyObject* object, std::string_view name) {
@@ -106,165 +95,130 @@ std::string_view read_text(PyObject* object, std::string_view name) {
   return {text, static_cast<std::size_t>(size)};
 }
 
-void Reader::read(AttentionArguments& arguments) {
-  arguments.q = tensor("q");
-  arguments.k = tensor("k");
-  arguments.v = tensor("v");
-  arguments.mask = optional_tensor("mask");
-  arguments.options = attention_options();
+Reader::Reader(Values values, Tensors accepted) : values_(values), accepted_(accepted) {
+  if (values.size() < 2) throw InvalidArgument("wrong number of arguments");
 }
 
-void Reader::read(VarlenAttentionArguments& arguments) {
-  arguments.q = tensor("q");
-  arguments.k = tensor("k");
-  arguments.v = tensor("v");
-  arguments.cu_seqlens_q = tensor("cu_seqlens_q");
-  arguments.cu_seqlens_k = tensor("cu_seqlens_k");
-  arguments.options = attention_options();
+PyObject* Reader::next() {
+  if (position_ + 2 == values_.size()) throw InvalidArgument("wrong number of arguments");
+  return values_[position_++];
 }
 
-void Reader::read(PagedAttentionArguments& arguments) {
-  arguments.q = tensor("q");
-  arguments.k_cache = tensor("k_cache");
-  arguments.v_cache = tensor("v_cache");
-  arguments.cu_seqlens_q = tensor("cu_seqlens_q");
-  arguments.kv_lens = tensor("kv_lens");
-  arguments.block_table = tensor("block_table");
-  arguments.q_scale = scale("q_scale");
-  arguments.k_scale = scale("k_scale");
-  arguments.v_scale = scale("v_scale");
-  arguments.out_scale = scale("out_scale");
-  arguments.options = attention_options();
+void Reader::read(PyObject* object, std::string_view name, TensorView& view) {
+  if (accepted_ == Tensors::kDescribed) {
+    view = read_layout(object, name);
+    described_.emplace_back(&view, name);
+  } else {
+    const bool fits =
+        accepted_ == Tensors::kAny ? torch::is_tensor(object) : torch::is_plain_tensor(object);
+    if (!fits || (accepted_ == Tensors::kPlainWithoutGrad && torch::requires_grad(object))) {
+      throw Unreadable(name);
+    }
+    const std::optional<TensorView> found = torch::view_of(object, name);
+    if (!found) throw Unreadable(name);
+    view = *found;
+  }
+  if (object == values_.front()) {
+    device_ = view.device;
+    dtype_ = view.dtype;
+  }
 }
 
-void Reader::read(WriteKvCacheArguments& arguments) {
-  arguments.k = tensor("k");
-  arguments.v = tensor("v");
-  arguments.k_cache = tensor("k_cache");
-  arguments.v_cache = tensor("v_cache");
-  arguments.slots = tensor("slots");
-  arguments.k_scale = scale("k_scale");
-  arguments.v_scale = scale("v_scale");
+void Reader::read(PyObject* object, std::string_view name, Scale& scale) {
+  if (object == Py_None) return;
+  if (torch::is_tensor(object) || PyTuple_Check(object)) {
+    read(object, name, scale.emplace<TensorView>());
+  } else {
+    double number = 1;
+    read(object, name, number);
+    scale = static_cast<float>(number);
+  }
 }
 
-void Reader::read(MergeAttentionArguments& arguments) {
-  arguments.out_a = tensor("out_a");
-  arguments.lse_a = tensor("lse_a");
-  arguments.out_b = tensor("out_b");
-  arguments.lse_b = tensor("lse_b");
+void Reader::read(PyObject* object, std::string_view name, double& number) {
+  if (PyLong_Check(object)) {
+    number = static_cast<double>(read_integer(object, name));
+    return;
+  }
+  if (!PyFloat_Check(object) && !is_number(object, "Real")) throw Unreadable(name);
+  number = PyFloat_AsDouble(object);
+  if (number == -1 && PyErr_Occurred() != nullptr) throw PythonError();
 }
 
-void Reader::read(GemmArguments& arguments) {
-  arguments.a = tensor("a");
-  arguments.b = tensor("b");
-  arguments.bias = optional_tensor("bias");
-  arguments.c = optional_tensor("c");
-  arguments.alpha = number("alpha");
-  arguments.beta = read_number(next(), "beta");
-  arguments.activation = read_activation(next());
-  arguments.a_scale = scale("a_scale");
-  arguments.b_scale = scale("b_scale");
-  out_dtype_ = read_out_dtype(next());
-}
-
-void Reader::read(GroupedGemmArguments& arguments) {
-  arguments.a = tensor("a");
-  arguments.b = tensor("b");
-  arguments.offsets = tensor("offsets");
-  arguments.bias = optional_tensor("bias");
-  arguments.a_scale = scale("a_scale");
-  arguments.b_scale = scale("b_scale");
-  out_dtype_ = read_out_dtype(next());
-}
-
-void Reader::read(MoeArguments& arguments) {
-  arguments.x = tensor("x");
-  arguments.w_gate_up = tensor("w_gate_up");
-  arguments.w_down = tensor("w_down");
-  arguments.expert_ids = tensor("expert_ids");
-  arguments.expert_weights = tensor("expert_weights");
-  arguments.gate_up_bias = optional_tensor("gate_up_bias");
-  arguments.down_bias = optional_tensor("down_bias");
-  arguments.gate_up_scale = optional_tensor("gate_up_scale");
-  arguments.down_scale = optional_tensor("down_scale");
-  arguments.options = {.activation = read_activation(next()),
-                       .interleaved = read_flag(next(), "interleaved"),
-                       .limit = read_number(next(), "limit"),
-                       .silu_alpha = number("silu_alpha"),
-                       .up_offset = number("up_offset")};
-  out_dtype_ = read_out_dtype(next());
-}
-
-void Reader::read(QuantizeArguments& arguments) {
-  arguments.x = tensor("x");
-  const auto [rows, columns] = read_pair(next(), "block");
-  arguments.block_rows = rows;
-  arguments.block_columns = columns;
-  out_dtype_ = read_dtype(next(), "dtype");
-}
-
-PyObject* Reader::input(int index) const {
-  PyObject* object = PyTuple_GetItem(inputs_, index);
-  if (object == nullptr) throw PythonError();
-  return object;
-}
-
-TensorView Reader::view_of(PyObject* object, std::string_view name) const {
-  if (accepted_ == Tensors::kDescribed) return read_layout(object, name);
-  const bool fits =
-      accepted_ == Tensors::kAny ? torch::is_tensor(object) : torch::is_plain_tensor(object);
-  if (!fits || (accepted_ == Tensors::kPlainWithoutGrad && torch::requires_grad(object))) {
+void Reader::read(PyObject* object, std::string_view name, Block block) {
+  if ((!PyTuple_Check(object) && !PyList_Check(object)) || PySequence_Size(object) != 2) {
     throw Unreadable(name);
   }
-  const std::optional<TensorView> view = torch::view_of(object, name);
-  if (!view) throw Unreadable(name);
-  return *view;
+  const auto side = [&](int index) {
+    return read_integer(own(PySequence_GetItem(object, index)).get(), name);
+  };
+  block = std::pair(side(0), side(1));
 }
 
-TensorView Reader::output(PyObject* object) const {
-  const TensorView view = view_of(object, "out");
+std::size_t Reader::choose(PyObject* object, std::string_view name,
+                           std::span<const std::string_view> choices) {
+  const bool takes_none = choices.front() == "none";
+  if (object == Py_None && takes_none) return 0;
+  const std::string_view given = read_text(object, name);
+  const auto named = choices.subspan(takes_none ? 1 : 0);
+  if (const auto found = std::ranges::find(named, given); found != named.end()) {
+    return &*found - choices.data();
+  }
+  std::string list;
+  for (const std::string_view& choice : named) {
+    if (!list.empty()) list += &choice == &named.back() && !takes_none ? " or " : ", ";
+    list.append("\"").append(choice).append("\"");
+  }
+  reject(name, " is \"", given, "\", but must be ", list, takes_none ? " or None" : "");
+}
+
+bool Reader::take_out(TensorView& view) {
+  if (!outputs_.empty() || out() == Py_None) return false;
+  const bool may_be_a_type = accepted_ == Tensors::kAny || accepted_ == Tensors::kDescribed;
+  if (may_be_a_type && torch::dtype_of(out())) {
+    out_dtype_ = torch::dtype_of(out());
+    return false;
+  }
+  read(out(), "out", view);
   if (out_dtype_ && *out_dtype_ != view.dtype) {
     reject("out_dtype is ", *out_dtype_, ", but must be left out or be ", view.dtype,
            ", as out is");
   }
-  return view;
+  written_.push_back(out());
+  outputs_.push_back(share(out()));
+  return true;
 }
 
-TensorView Reader::tensor(std::string_view name) {
-  const TensorView view = view_of(next(), name);
-  if (position_ == 1) {
-    device_ = view.device;
-    dtype_ = view.dtype;
+// For symbolic sizes, python/tilewright/_outputs.py follows the same rules.
+void Reader::make(TensorView& view, const OutputLayout& layout) {
+  view = {.dtype = outputs_.empty() ? out_dtype_.value_or(layout.dtype) : layout.dtype,
+          .device = device_,
+          .rank = layout.rank};
+  const Order order = layout.order != nullptr ? order_of(*layout.order) : kRowMajor;
+  // Unsigned, since a broadcast shape may be vast. torch then refuses to allocate it.
+  std::uint64_t step = 1;
+  for (int place = view.rank - 1; place >= 0; --place) {
+    const int axis = order[place];
+    view.shape[axis] = length_of(layout.shape[axis]);
+    view.strides[axis] = static_cast<std::int64_t>(step);
+    step *= std::max<std::int64_t>(view.shape[axis], 1);
   }
-  return view;
+  outputs_.push_back(accepted_ == Tensors::kDescribed ? describe(layout, view.dtype)
+                                                      : torch::allocate(view, values_.front()));
 }
 
-std::optional<TensorView> Reader::optional_tensor(std::string_view name) {
-  PyObject* object = next();
-  if (object == Py_None) return std::nullopt;
-  return view_of(object, name);
-}
-
-Scale Reader::scale(std::string_view name) {
-  PyObject* object = next();
-  if (torch::is_tensor(object) || PyTuple_Check(object)) return view_of(object, name);
-  return static_cast<float>(read_number(object, name).value_or(1));
-}
-
-double Reader::number(std::string_view name) {
-  const std::optional<double> value = read_number(next(), name);
-  if (!value) throw Unreadable(name);
-  return *value;
-}
-
-AttentionOptions Reader::attention_options() {
-  return {.causal = read_flag(next(), "causal"),
-          .scale = read_number(next(), "scale"),
-          .window = read_window(next()),
-          .softcap = read_number(next(), "softcap"),
-          .sinks = optional_tensor("sinks"),
-          .alibi_slopes = optional_tensor("alibi_slopes"),
-          .batch_invariant = read_flag(next(), "batch_invariant")};
+/// (dtype, the extents, the input whose order it has), with each input as its name or None.
+Object Reader::describe(const OutputLayout& layout, DType dtype) const {
+  const auto named = [&](const TensorView* tensor) {
+    for (const auto& [view, name] : described_) {
+      if (view == tensor) return text(std::string(name));
+    }
+    return share(Py_None);
+  };
+  const Object extents = tuple_of(std::span(layout.shape).first(layout.rank), [&](const Extent& e) {
+    return build("OiLL", named(e.tensor).get(), e.axis, e.per, e.count);
+  });
+  return build("OOO", torch::dtype_object(dtype), extents.get(), named(layout.order).get());
 }
 
 }  // namespace tilewright::python

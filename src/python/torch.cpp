@@ -298,15 +298,17 @@ std::optional<TensorView> view_of(PyObject* tensor, std::string_view name) {
 
 std::optional<DType> dtype_of(PyObject* object) {
   for (const KnownType& known : kKnownTypes) {
-    if (handles->dtypes[static_cast<int>(known.dtype)].get() == object) return known.dtype;
+    if (dtype_object(known.dtype) == object) return known.dtype;
   }
   return std::nullopt;
 }
 
+PyObject* dtype_object(DType dtype) { return handles->dtypes[static_cast<int>(dtype)].get(); }
+
 Object allocate(TensorView& view, PyObject* neighbour) {
   const Object shape = to_tuple(view.shape, view.rank);
   const Object strides = to_tuple(view.strides, view.rank);
-  PyObject* dtype = handles->dtypes[static_cast<int>(view.dtype)].get();
+  PyObject* dtype = dtype_object(view.dtype);
   Object tensor = can_allocate_quickly(view.device)
                       ? call(handles->empty_on_current_gpu, shape.get(), strides.get(), dtype)
                       : own(PyObject_Call(handles->new_empty_strided.get(),
@@ -322,10 +324,17 @@ Object allocate(TensorView& view, PyObject* neighbour) {
 
 void mark_written(const Object& tensors) { call(handles->increment_version, tensors.get()); }
 
-void* current_stream(Device gpu) {
-  void* stream = nullptr;
-  if (handles->exchange->current_work_stream(kDLCUDA, gpu.index, &stream) != 0) throw PythonError();
-  return stream;
+Context context_for(Device device, std::string_view backend, Workspace& workspace) {
+  // Two words of captures fit inside a std::function, which then allocates nothing.
+  Context context{.allocate = [&workspace, device](
+                                  std::size_t bytes) { return workspace.allocate(bytes, device); },
+                  .backend = backend};
+  if (device.kind == Device::Kind::kCpu) {
+    context.threads = cpu_threads();
+  } else if (handles->exchange->current_work_stream(kDLCUDA, device.index, &context.stream) != 0) {
+    throw PythonError();
+  }
+  return context;
 }
 
 int cpu_threads() { return to_int(handles->get_num_threads()); }

@@ -10,6 +10,7 @@
 #include <string_view>
 
 #include "python/object.h"
+#include "tilewright/context.h"
 #include "tilewright/tensor.h"
 
 struct DLManagedTensorVersioned;
@@ -41,6 +42,7 @@ std::optional<TensorView> view_of(PyObject* tensor, std::string_view name);
 
 /// Nothing, unless the object is a torch.dtype that some call takes.
 std::optional<DType> dtype_of(PyObject* object);
+PyObject* dtype_object(DType dtype);
 
 /// A new tensor of the view's type, shape and strides, on its device, where `neighbour` is too.
 /// The view receives its address.
@@ -49,7 +51,6 @@ Object allocate(TensorView& view, PyObject* neighbour);
 /// Tells autograd that each tensor of a tuple has changed.
 void mark_written(const Object& tensors);
 
-void* current_stream(Device gpu);
 int cpu_threads();
 
 /// The class torch.OutOfMemoryError.
@@ -73,5 +74,8 @@ class Workspace {
   };
   std::unique_ptr<DLManagedTensorVersioned, GiveBack> tensor_;
 };
+
+/// With torch's current stream or its number of threads.
+Context context_for(Device device, std::string_view backend, Workspace& workspace);
 
 }  // namespace tilewright::python::torch

@@ -1,5 +1,4 @@
-// include/tilewright/tuning.h, for python/tilewright/tune. Structs arrive as objects that have an
-// attribute for each field, and leave as dicts.
+// Structs arrive as objects that have an attribute for each field, and leave as dicts.
 #include "python/tuning.h"
 
 #include <cstddef>
@@ -43,18 +42,6 @@ class Fields {
   Object object_;
 };
 
-/// `convert` is given the Fields of each item of a tuple.
-template <class Convert>
-auto read_each(PyObject* tuple, Convert convert) {
-  const Py_ssize_t count = PyTuple_Size(tuple);
-  if (count < 0) throw PythonError();
-  std::vector<decltype(convert(Fields(tuple)))> items;
-  items.reserve(count);
-  for (Py_ssize_t i = 0; i < count; ++i)
-    items.push_back(convert(Fields(PyTuple_GetItem(tuple, i))));
-  return items;
-}
-
 decltype(TuningEntry::shape) read_shape(const Fields& s) {
   if (s.words("operation").ends_with("gemm")) {
     return GemmShape{.m = s.size("m"),
@@ -97,7 +84,9 @@ TuningEntry read_entry(const Fields& entry) {
 
 /// Gives (index, reason) for each entry that was passed over.
 Object install(PyObject* entries) {
-  return tuple_of(install_tuning(read_each(entries, read_entry)), [](const PassedOver& each) {
+  std::vector<TuningEntry> read;
+  for (PyObject* entry : items_of(entries)) read.push_back(read_entry(Fields(entry)));
+  return tuple_of(install_tuning(read), [](const PassedOver& each) {
     return build("nO", static_cast<Py_ssize_t>(each.entry), text(each.reason).get());
   });
 }
@@ -133,21 +122,14 @@ Object describe(const Measurement& each) {
        {"wrong", share(each.wrong ? Py_True : Py_False)}});
 }
 
-/// Each copy has `inputs`, as a Reader takes them, and `out`. `peer` and `backend` may be None.
-template <class Arguments>
-Object run_search(PyObject* copies, PyObject* settings, PyObject* is_right, PyObject* peer,
-                  PyObject* backend) {
-  Device device;
-  const std::vector<Arguments> arguments = read_each(copies, [&](const Fields& copy) {
-    const Object inputs = copy.get("inputs");
-    Reader reader(inputs.get(), Tensors::kAny);
-    Arguments one;
-    reader.read(one);
-    one.out = reader.output(copy.get("out").get());
-    device = reader.device();
-    return one;
-  });
+}  // namespace
 
+Object tuning() {
+  return record({{"install", function<install>("install")},
+                 {"tuning_name", function<name_device>("tuning_name")}});
+}
+
+SearchOptions read_search_options(PyObject* settings, PyObject* is_right, PyObject* peer) {
   const Fields given(settings);
   SearchOptions options{.effort = static_cast<Effort>(given.count("effort")),
                         .most_launches = given.count("iters"),
@@ -164,38 +146,22 @@ Object run_search(PyObject* copies, PyObject* settings, PyObject* is_right, PyOb
       call(share(peer), build("i", copy).get());
     };
   }
+  return options;
+}
 
-  torch::Workspace workspace;
-  const bool on_gpu = device.kind == Device::Kind::kCuda;
-  const Context context{
-      .stream = on_gpu ? torch::current_stream(device) : nullptr,
-      .allocate = [&](std::size_t bytes) { return workspace.allocate(bytes, device); },
-      .backend = read_text(backend, "backend"),
-      .threads = torch::cpu_threads()};
-  const SearchResult result = [&] {
-    const WithoutGil unlocked;
-    return search(arguments, options, context);
-  }();
+Object describe_search(const SearchResult& result) {
   return record(
       {{"measurements", tuple_of(result.measurements, describe)},
        {"winner", result.winner ? own(PyLong_FromSize_t(*result.winner)) : share(Py_None)},
        {"peer_microseconds", build("d", result.peer_microseconds)}});
 }
 
-template <class Arguments>
-Field bind_search(const char* operation) {
-  return {operation, function<run_search<Arguments>>(operation)};
-}
-
-}  // namespace
-
-Object tuning() {
-  return record({{"install", function<install>("install")},
-                 {"tuning_name", function<name_device>("tuning_name")},
-                 {"search", record({bind_search<GemmArguments>("gemm"),
-                                    bind_search<GroupedGemmArguments>("grouped_gemm"),
-                                    bind_search<AttentionArguments>("attention"),
-                                    bind_search<PagedAttentionArguments>("paged_attention")})}});
+std::vector<PyObject*> items_of(PyObject* tuple) {
+  const Py_ssize_t count = PyTuple_Size(tuple);
+  if (count < 0) throw PythonError();
+  std::vector<PyObject*> items(count);
+  for (Py_ssize_t i = 0; i < count; ++i) items[i] = PyTuple_GetItem(tuple, i);
+  return items;
 }
 
 }  // namespace tilewright::python

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "assertions.h"
-#include "core/validate.h"
+#include "ops/all.h"
 
 namespace tilewright::testing {
 namespace {

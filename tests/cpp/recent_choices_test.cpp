@@ -6,7 +6,8 @@
 #include <cstdint>
 #include <thread>
 
-#include "api/operator_lists.h"
+#include "api/dispatch.h"
+#include "ops/all.h"
 
 namespace tilewright {
 namespace {

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "assertions.h"
-#include "core/validate.h"
+#include "ops/all.h"
 
 namespace tilewright::testing {
 namespace {

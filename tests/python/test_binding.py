@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import pickle
 import sys
 import threading
 import time
+import typing
 import weakref
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import tilewright as tw
+from tilewright._calls import operation
 
 
 @pytest.fixture
@@ -103,6 +106,22 @@ def test_a_tensor_that_reaches_past_its_storage_is_refused(attend, q, name, skip
     storage.resize_(kept(storage.nbytes()))
     with pytest.raises(ValueError, match=rf"^{name} spans \d+ bytes of its storage"):
         attend(**{name: view})
+
+
+def test_a_parameter_that_only_one_language_declares_is_an_error():
+    def merge_attention(out_a, lse_a, out_b, *, weight=1.0, backend=None): ...
+
+    with pytest.raises(TypeError, match=r"only one .* declares \['lse_b', 'weight'\]"):
+        operation()(merge_attention)
+
+
+def test_calls_are_ordinary_functions():
+    assert pickle.loads(pickle.dumps(tw.attention)) is tw.attention
+    assert typing.get_type_hints(tw.attention)["softcap"] == float | None
+    with pytest.raises(
+        TypeError, match=r"^attention\(\) got an unexpected keyword argument 'sink'"
+    ):
+        tw.attention(None, None, None, sink=None)
 
 
 def test_numbers_of_any_type_are_accepted(attend):

@@ -1,5 +1,6 @@
 """The calls under torch's compiler, tracers and autograd give what they give eagerly."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -124,6 +126,14 @@ def test_the_schemas_that_saved_programs_rely_on_stay():
     for line in (Path(__file__).parent / "data" / "schemas.txt").read_text().splitlines():
         name = line.removeprefix("tilewright::").partition("(")[0]
         assert str(getattr(torch.ops.tilewright, name).default._schema) == line
+
+
+def test_an_operator_takes_a_scale_in_one_form_only():
+    with Recorder() as recorder:
+        linear(*arguments(linear, 7))
+    ((operator, args),) = recorder.calls
+    with pytest.raises(ValueError, match="b_scale and b_scale_value are both given"):
+        operator(*args[:9], torch.ones(()), *args[10:])
 
 
 @each_device
@@ -262,6 +272,33 @@ def test_fake_tensors_get_the_real_shapes_and_strides(function):
     for fake, wanted in zip(fakes, function(*real), strict=True):
         assert (fake.shape, fake.stride()) == (wanted.shape, wanted.stride())
         assert fake.dtype == wanted.dtype
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+@pytest.mark.parametrize("batch", [1, 2])
+def test_symbolic_outputs_are_laid_out_as_real_ones(order, batch):
+    q = torch.empty_permuted((batch, 4, 10, 8), order).zero_()[:, :, ::2]
+    for each in (q, q[:1].expand(3, -1, -1, -1)):
+        with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+            fake = mode.from_tensor(each, static_shapes=False)
+            strides = tw.attention(fake, fake, fake[..., :3]).stride()
+        assert tuple(map(int, strides)) == tw.attention(each, each, each[..., :3]).stride()
+
+
+def test_sizes_may_depend_on_data():
+    def chosen_rows(x, keep):
+        rows = x[keep]
+        q = rows.view(1, -1, 2, 16).transpose(1, 2)
+        return tw.attention(q, q, q), tw.gemm(rows, x.T), *tw.quantize(rows.T, (128, -1))
+
+    x = arguments(linear, 7)[0]
+    graph = make_fx(chosen_rows, tracing_mode="symbolic")(x, x[:, 0] > 0)
+    (fakes,) = graph.graph.output_node().args
+    keep = torch.arange(7) > 1
+    for fake, got, wanted in zip(fakes, graph(x, keep), chosen_rows(x, keep), strict=True):
+        assert torch.equal(got.float(), wanted.float())
+        innermost = max(axis for axis in range(got.dim()) if got.stride(axis) == 1)
+        assert str(fake.meta["val"].stride(innermost)) == "1"
 
 
 @each_function

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tilewright._outputs import FLOAT8
+from tilewright._parameters import FLOAT8
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from tilewright._outputs import FLOAT8
+from tilewright._parameters import FLOAT8
 
 _WAIT_FOR_GPU = os.environ.get("TILEWRIGHT_CHECK") == "1"
 _FLOAT8_NAN = 0x7F  # In both e4m3 and e5m2.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._outputs import FLOAT8
+from tilewright._parameters import FLOAT8
 from tilewright.integrations import _flash
 from tilewright.integrations._arguments import require_layout, require_one_per_request
 from tilewright.integrations._indices import (

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._outputs import FLOAT8
+from tilewright._parameters import FLOAT8
 from tilewright.integrations import _flash, _kvcache
 from tilewright.integrations._arguments import (
     FLOATS,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._outputs import FLOAT8
+from tilewright._parameters import FLOAT8
 from tilewright.integrations import _flash
 from tilewright.integrations._arguments import (
     FLOATS,

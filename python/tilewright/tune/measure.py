@@ -1,6 +1,5 @@
 """Carries out one task on one device. The search and the timing are the library's."""
 
-import inspect
 import math
 import os
 import time
@@ -11,7 +10,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from tilewright import _calls
+from tilewright._calls import OPERATIONS
 from tilewright._native import library
 from tilewright.bench.device import default_device, free_bytes
 from tilewright.tune import workloads
@@ -21,10 +20,6 @@ from tilewright.tune.sizes import Gemm
 from tilewright.tune.tasks import Action, Effort, Measurement, Outcome, Seat, Task
 
 _MOST_COPIES = 1024
-_NATIVE_CALLS = {
-    call.name: call
-    for call in (_calls.GEMM, _calls.GROUPED_GEMM, _calls.ATTENTION, _calls.PAGED_ATTENTION)
-}
 
 
 def take_seat(seat: Seat) -> torch.device:
@@ -58,11 +53,9 @@ def carry_out(task: Task, device: torch.device) -> Outcome:
     return job.outcome
 
 
-def _as_native(operation: str, call: workloads.Call, out: Tensor) -> SimpleNamespace:
-    given = inspect.signature(call.call).bind(*call.arguments, **call.options)
-    given.apply_defaults()
-    inputs = tuple(given.arguments[name] for name in _NATIVE_CALLS[operation].parameters)
-    return SimpleNamespace(inputs=inputs, out=out)
+def _as_native(call: workloads.Call, out: Tensor, backend: str | None) -> tuple[object, ...]:
+    given = OPERATIONS[call.call].bind(*call.arguments, **call.options)
+    return tuple((given | {"out": out, "backend": backend}).values())
 
 
 class _Job:
@@ -158,16 +151,17 @@ class _Job:
             peer = self._peer(pairs)
 
         effort = Effort.EXHAUSTIVE if method.exhaustive else Effort.PRUNED
+        search = OPERATIONS[self._probe.call].native.search
+        assert search is not None
         with self._phase("searching"):
-            found = library.tuning()["search"][task.size.operation](
-                tuple(_as_native(task.size.operation, *pair) for pair in pairs),
+            found = search(
+                tuple(_as_native(*pair, backend) for pair in pairs),
                 SimpleNamespace(
                     **vars(method),
                     effort=effort if task.action is Action.TUNE else Effort.DEFAULT_ONLY,
                 ),
                 lambda operator: self._is_right(operator, backend=operator),
                 peer,
-                backend,
             )
         outcome.measurements = [
             Measurement(**each | {"tiling": Tiling(*each["tiling"])})

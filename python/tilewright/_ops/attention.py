@@ -1,17 +1,30 @@
-"""The public attention calls. docs/api.md states the rules that they share."""
+"""Dense, packed and paged attention."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor
+from typing_extensions import Unpack
 
-from tilewright import _dispatch
-from tilewright._calls import ATTENTION, MERGE_ATTENTION, PAGED_ATTENTION, VARLEN_ATTENTION
-from tilewright._dispatch import attend
-
-Window = tuple[int, int]
-Scale = float | Tensor
+from tilewright._autocast import follow, lower
+from tilewright._calls import operation
+from tilewright._parameters import Scale
 
 
+class Options(TypedDict, total=False):
+    """The keywords of all three calls, which `attention` explains."""
+
+    scale: float | None
+    window: tuple[int, int] | None
+    softcap: float | None
+    sinks: Tensor | None
+    alibi_slopes: Tensor | None
+    batch_invariant: bool
+    out: Tensor | None
+    return_lse: bool
+    backend: str | None
+
+
+@operation(lower("q", "k", "v"))
 def attention(
     q: Tensor,
     k: Tensor,
@@ -19,15 +32,7 @@ def attention(
     *,
     causal: bool = False,
     mask: Tensor | None = None,
-    scale: float | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    batch_invariant: bool = False,
-    out: Tensor | None = None,
-    return_lse: bool = False,
-    backend: str | None = None,
+    **options: Unpack[Options],
 ) -> Any:
     """Exact attention over requests of equal length.
 
@@ -52,10 +57,9 @@ def attention(
     Returns:
         The output [B, H, Sq, Dv]; with `return_lse`, it and the fp32 LSE [B, H, Sq].
     """
-    inputs = (q, k, v, mask, causal, scale, window, softcap, sinks, alibi_slopes, batch_invariant)
-    return attend(ATTENTION, inputs, out, return_lse, backend)
 
 
+@operation(lower("q", "k", "v"))
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -64,15 +68,7 @@ def varlen_attention(
     cu_seqlens_k: Tensor,
     *,
     causal: bool = False,
-    scale: float | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    batch_invariant: bool = False,
-    out: Tensor | None = None,
-    return_lse: bool = False,
-    backend: str | None = None,
+    **options: Unpack[Options],
 ) -> Any:
     """Exact attention over requests packed end to end, with the options of `attention`.
 
@@ -86,11 +82,9 @@ def varlen_attention(
     Returns:
         The output [Tq, H, Dv]; with `return_lse`, it and the fp32 LSE [H, Tq].
     """
-    data = (q, k, v, cu_seqlens_q, cu_seqlens_k)
-    inputs = data + (causal, scale, window, softcap, sinks, alibi_slopes, batch_invariant)
-    return attend(VARLEN_ATTENTION, inputs, out, return_lse, backend)
 
 
+@operation(follow("q", cache="k_cache"))
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -104,15 +98,7 @@ def paged_attention(
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
     out_scale: Scale | None = None,
-    scale: float | None = None,
-    window: Window | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    batch_invariant: bool = False,
-    out: Tensor | None = None,
-    return_lse: bool = False,
-    backend: str | None = None,
+    **options: Unpack[Options],
 ) -> Any:
     """Exact attention for any mix of prefill and decode, with the options of `attention`.
 
@@ -129,41 +115,3 @@ def paged_attention(
     Returns:
         The output [Tq, H, Dv]; with `return_lse`, it and the fp32 LSE [H, Tq].
     """
-    tensors = (q, k_cache, v_cache, cu_seqlens_q, kv_lens, block_table)
-    data = tensors + (q_scale, k_scale, v_scale, out_scale)
-    inputs = data + (causal, scale, window, softcap, sinks, alibi_slopes, batch_invariant)
-    return attend(PAGED_ATTENTION, inputs, out, return_lse, backend)
-
-
-def write_kv_cache(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
-    *,
-    k_scale: Scale | None = None,
-    v_scale: Scale | None = None,
-    backend: str | None = None,
-) -> None:
-    """Stores new keys and values, divided by their scales and rounded to the caches' type.
-
-    Args:
-        k: [T, Hkv, D].
-        v: [T, Hkv, Dv].
-        k_cache: [pages, page_size, Hkv, D].
-        v_cache: [pages, page_size, Hkv, Dv].
-        slots: [T]. Each token's page * page_size + offset. A negative slot is skipped.
-    """
-    _dispatch.write_kv_cache((k, v, k_cache, v_cache, slots, k_scale, v_scale), backend)
-
-
-def merge_attention(
-    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor, *, backend: str | None = None
-) -> tuple[Tensor, Tensor]:
-    """Joins two results for the same queries over disjoint keys, in the dense or packed layout.
-
-    Returns:
-        The output and LSE that one call over both sets of keys would have given.
-    """
-    return _dispatch.make_pair(MERGE_ATTENTION, (out_a, lse_a, out_b, lse_b), backend)

@@ -1,0 +1,72 @@
+"""Dense, batched and grouped GEMM."""
+
+import torch
+from torch import Tensor
+
+from tilewright._autocast import lower
+from tilewright._calls import operation
+from tilewright._parameters import Scale
+
+
+@operation(lower("a", "b"), defaults={"beta": lambda given: 0.0 if given["c"] is None else 1.0})
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float | None = None,
+    activation: str | None = None,
+    a_scale: Scale | None = None,
+    b_scale: Scale | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """activation(alpha * a @ b + bias + beta * c), summed in fp32, or in int32 for int8.
+
+    Args:
+        a: [M, K] or [L, M, K].
+        b: [K, N] or [L, K, N]. For a linear layer, pass `weight.T`: nothing is copied.
+        bias: [N] or [M, 1].
+        c: Broadcasts to the output, and may be `out`.
+        beta: By default 1, if `c` is given. With 0, `c` is not read.
+        activation: "relu", "gelu", "gelu_tanh" or "silu".
+        a_scale: Stored value x scale = true value. One value, [M, 1] or [M, ceil(K / 128)].
+        b_scale: One value, [1, N] or [ceil(K / 128), ceil(N / 128)].
+            Scales by block may be fp32, bf16 or e8m0, and the others are fp32.
+        out_dtype: By default a's type, but bfloat16 for fp8 and int32 for int8.
+        out: Receives the output, in place of a new tensor.
+        backend: Restricts the choice of kernel to one back end or one operator, by name.
+
+    Returns:
+        The output, [M, N] or [L, M, N].
+    """
+
+
+@operation(lower("a", "b"), batch_of_one=True)
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    a_scale: Scale | None = None,
+    b_scale: Scale | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Multiplies each run of a's rows by its own matrix, with the options of `gemm`.
+
+    Args:
+        a: [T, K].
+        b: [G, K, N].
+        offsets: [G], int32 or int64. Where each group's rows end. Later rows give zeros.
+        bias: [G, N].
+        b_scale: One value, [G], [G, 1, N] or [G, ceil(K / 128), ceil(N / 128)].
+
+    Returns:
+        The output [T, N].
+    """

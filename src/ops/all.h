@@ -1,0 +1,12 @@
+// The declaration of each operation in AnyArguments, which is the list that generic code walks.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "ops/attention/op.h"
+#include "ops/gemm/op.h"
+#include "ops/kv_cache/op.h"
+#include "ops/merge/op.h"
+#include "ops/moe/op.h"
+#include "ops/quantize/op.h"
+#include "tilewright/operators.h"
+// IWYU pragma: end_exports

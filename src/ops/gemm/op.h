@@ -1,0 +1,82 @@
+// Dense, batched and grouped GEMM: two calls, and one problem for the kernels.
+#pragma once
+
+#include "api/recent_choices.h"
+#include "core/activation.h"
+#include "core/declaration.h"
+#include "core/gemm_problem.h"
+#include "cpu/operators.h"
+#include "cuda/gemm/operators.h"
+#include "reference/reference.h"
+#include "tilewright/gemm.h"
+
+namespace tilewright {
+
+class DeviceScope;
+
+/// Row-major, whatever the operands are: [M,N], after the batch of `batched` if that has one.
+inline OutputLayout gemm_output(const TensorView& a, const TensorView& b,
+                                const TensorView& batched) {
+  const DType dtype = widened(a.dtype);
+  if (a.rank < 2 || b.rank < 2) return {dtype, a};
+  const Extent m{&a, a.rank - 2};
+  const Extent n{&b, b.rank - 1};
+  return batched.rank == 3 ? OutputLayout(dtype, {{&batched, 0}, m, n})
+                           : OutputLayout(dtype, {m, n});
+}
+
+template <>
+struct Op<GemmArguments> {
+  static constexpr const char* kName = "gemm";
+  static constexpr auto kCall = gemm;
+
+  static void fields(auto& a, auto&& visit) {
+    visit(kInput, "a", a.a);
+    visit(kInput, "b", a.b);
+    visit(kInput, "bias", a.bias);
+    visit(kInput, "c", a.c);
+    visit(kInput, "alpha", a.alpha);
+    visit(kInput, "beta", a.beta);
+    visit(kInput, "activation", a.activation);
+    visit(kInput, "a_scale", a.a_scale);
+    visit(kInput, "b_scale", a.b_scale);
+    visit(kInput, "out_dtype", OutputType{});
+    visit(kOutput, "out", a.out, [&] {
+      const bool b_leads = a.b.rank == 3 && (a.a.rank != 3 || a.a.shape[0] == 1);
+      return gemm_output(a.a, a.b, b_leads ? a.b : a.a);
+    });
+  }
+};
+
+template <>
+struct Op<GroupedGemmArguments> {
+  static constexpr const char* kName = "grouped_gemm";
+  static constexpr auto kCall = grouped_gemm;
+
+  static void fields(auto& a, auto&& visit) {
+    visit(kInput, "a", a.a);
+    visit(kInput, "b", a.b);
+    visit(kInput, "offsets", a.offsets);
+    visit(kInput, "bias", a.bias);
+    visit(kInput, "a_scale", a.a_scale);
+    visit(kInput, "b_scale", a.b_scale);
+    visit(kInput, "out_dtype", OutputType{});
+    visit(kOutput, "out", a.out, [&] { return gemm_output(a.a, a.b, a.a); });
+  }
+};
+
+GemmProblem validate(const GemmArguments& arguments, Purpose purpose = Purpose::kRun);
+GemmProblem validate(const GroupedGemmArguments& arguments, Purpose purpose = Purpose::kRun);
+
+void check_index_values(const GemmProblem& problem, DeviceScope& scope);
+GemmProblem with_a_row(GemmProblem problem);
+
+template <>
+inline constexpr Backends<GemmProblem> kBackends<GemmProblem>{
+    reference::run, cpu::add_operators, cuda::add_portable_operators, cuda::add_hopper_operators};
+
+inline bool has_empty_output(const GemmProblem& p) {
+  return p.batch == 0 || p.rows == 0 || p.columns == 0;
+}
+
+}  // namespace tilewright

@@ -1,0 +1,43 @@
+// Stores new keys and values in a paged cache.
+#pragma once
+
+#include "core/cache_write_problem.h"
+#include "core/declaration.h"
+#include "cpu/operators.h"
+#include "cuda/attention/operators.h"
+#include "reference/reference.h"
+#include "tilewright/attention.h"
+
+namespace tilewright {
+
+class DeviceScope;
+
+template <>
+struct Op<WriteKvCacheArguments> {
+  static constexpr const char* kName = "write_kv_cache";
+  static constexpr auto kCall = write_kv_cache;
+
+  static void fields(auto& a, auto&& visit) {
+    visit(kInput, "k", a.k);
+    visit(kInput, "v", a.v);
+    visit(kWritten, "k_cache", a.k_cache);
+    visit(kWritten, "v_cache", a.v_cache);
+    visit(kInput, "slots", a.slots);
+    visit(kInput, "k_scale", a.k_scale);
+    visit(kInput, "v_scale", a.v_scale);
+  }
+};
+
+CacheWriteProblem validate(const WriteKvCacheArguments& arguments, Purpose purpose = Purpose::kRun);
+
+void check_index_values(const CacheWriteProblem& problem, DeviceScope& scope);
+
+template <>
+inline constexpr Backends<CacheWriteProblem> kBackends<CacheWriteProblem>{
+    reference::run, cpu::add_operators, cuda::add_portable_operators};
+
+inline bool has_empty_output(const CacheWriteProblem& p) {
+  return p.tokens == 0 || p.kv_heads == 0 || p.pages == 0;
+}
+
+}  // namespace tilewright

@@ -1,0 +1,47 @@
+// Rounds to fp8, with a scale for each block.
+#pragma once
+
+#include <tuple>
+
+#include "core/declaration.h"
+#include "core/quantize_problem.h"
+#include "cpu/operators.h"
+#include "cuda/gemm/operators.h"
+#include "reference/reference.h"
+#include "tilewright/gemm.h"
+
+namespace tilewright {
+
+template <>
+struct Op<QuantizeArguments> {
+  static constexpr const char* kName = "quantize";
+  static constexpr auto kCall = quantize;
+
+  static void fields(auto& a, auto&& visit) {
+    visit(kInput, "x", a.x);
+    visit(kInput, "block", std::tie(a.block_rows, a.block_columns));
+    visit(kInput, "dtype", a.out.dtype);
+    visit(kOutput, "out", a.out, [&] { return OutputLayout(a.out.dtype, a.x); });
+    visit(kOutput, "scale", a.scale, [&] {
+      OutputLayout scale(DType::kFloat32, a.x);
+      scale.order = nullptr;
+      if (scale.rank >= 2) {
+        scale.shape[scale.rank - 2].per = a.block_rows;
+        scale.shape[scale.rank - 1].per = a.block_columns;
+      }
+      return scale;
+    });
+  }
+};
+
+QuantizeProblem validate(const QuantizeArguments& arguments, Purpose purpose = Purpose::kRun);
+
+template <>
+inline constexpr Backends<QuantizeProblem> kBackends<QuantizeProblem>{
+    reference::run, cpu::add_operators, cuda::add_portable_operators};
+
+inline bool has_empty_output(const QuantizeProblem& p) {
+  return p.batch == 0 || p.rows == 0 || p.columns == 0;
+}
+
+}  // namespace tilewright
