@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tilewright.tune.entries import TypeFlags
+from tilewright._tuning.entries import TypeFlags
+from tilewright._tuning.sizes import Gemm
 from tilewright.tune.model import model_entries
-from tilewright.tune.sizes import Gemm
 
 transformers = pytest.importorskip("transformers")
 

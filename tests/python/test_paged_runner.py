@@ -17,7 +17,7 @@ QUICK = ["-h=2", "-d=16", "-nb=64", "-warmup=0", "-repeat=1"]
 @pytest.fixture
 def runner(device, capsys, monkeypatch):
     """Runs the command, and gives its status, its text and the calls that it made."""
-    monkeypatch.setattr("tilewright.bench.device.default_device", lambda: device)
+    monkeypatch.setattr("tilewright._measuring.device.default_device", lambda: device)
     calls, real = [], Problem.run
 
     def spy(problem, **options):
@@ -108,7 +108,7 @@ def test_seeds(runner):
 def test_warmup_and_repeat(runner, monkeypatch):
     passes = []
     monkeypatch.setattr(
-        "tilewright.bench.timing.make_timer", lambda *_: lambda n: passes.append(n) or 1
+        "tilewright._measuring.timing.make_timer", lambda *_: lambda n: passes.append(n) or 1
     )
     runner(*QUICK, "-warmup=3", "-repeat=7")
     assert passes == [3, 7]

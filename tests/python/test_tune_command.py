@@ -17,10 +17,10 @@ from tuning import QUICK, entries_in, size_line
 
 import tilewright as tw
 from tilewright import cli
+from tilewright._tuning.entries import Entry, Tiling, Winner, line_of
+from tilewright._tuning.sizes import Attention, Gemm
 from tilewright.testing import Operands, Product, expert_layer
 from tilewright.tune import command, measure, workloads
-from tilewright.tune.entries import Entry, Tiling, Winner, line_of
-from tilewright.tune.sizes import Attention, Gemm
 
 CPU = torch.device("cpu")
 ONE = ["-m", 24, "-n", 40, "-k", 72]

@@ -10,9 +10,17 @@ from hypothesis import strategies as st
 from tuning import entries_in, size_line
 
 from tilewright._files import MOST_BYTES
-from tilewright.tune.entries import Entry, Remarks, Tiling, TypeFlags, Winner, line_of, read_entries
+from tilewright._tuning.entries import (
+    Entry,
+    Remarks,
+    Tiling,
+    TypeFlags,
+    Winner,
+    line_of,
+    read_entries,
+)
+from tilewright._tuning.sizes import Attention, Gemm
 from tilewright.tune.model import model_entries
-from tilewright.tune.sizes import Attention, Gemm
 
 CLEAN = "- {'M': 10, 'N': 20, 'K': 30, 'rowMajorA': 'T', 'rowMajorB': 'N'}\n"
 SIZE = Gemm(m=10, n=20, k=30, b_column_major=True)

@@ -15,8 +15,8 @@ from tuning import entries_in
 
 import tilewright as tw
 from tilewright._discovery import Inquiry
+from tilewright._tuning.entries import Remarks, Tiling, TypeFlags, Winner, line_of, read_entries
 from tilewright.tune import loading, measure, workloads
-from tilewright.tune.entries import Remarks, Tiling, TypeFlags, Winner, line_of, read_entries
 from tilewright.tune.outputs import ResultsFile
 
 FILE = Path(__file__).parent / "data" / "tuning_format_1.yaml"

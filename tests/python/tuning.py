@@ -2,7 +2,7 @@
 
 import sys
 
-from tilewright.tune.entries import Remarks, TypeFlags, read_entries
+from tilewright._tuning.entries import Remarks, TypeFlags, read_entries
 
 COMMAND = [sys.executable, "-m", "tilewright", "tune"]
 QUICK = ["--iters", "4", "--final_ms", "1", "--no_warmup"]

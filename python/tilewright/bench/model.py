@@ -13,7 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tilewright.bench.device import default_device, device_name
+from tilewright._measuring.device import default_device, device_name
 from tilewright.bench.outputs import JsonFile
 
 try:

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from tilewright._measuring.device import device_name
 from tilewright.bench import shapes, sweep
-from tilewright.bench.device import device_name
 from tilewright.bench.suite import Lineup, S, Shape, Suite
 
 _RECORDED_ON = "H100 80GB HBM3"

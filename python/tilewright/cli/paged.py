@@ -152,10 +152,10 @@ def run(args: argparse.Namespace) -> int:
 
     import torch
 
-    from tilewright.bench.device import default_device, device_name, free_bytes
+    from tilewright._measuring.device import default_device, device_name, free_bytes
+    from tilewright._measuring.timing import make_timer
     from tilewright.bench.paged import PagedShape
     from tilewright.bench.report import figure
-    from tilewright.bench.timing import make_timer
     from tilewright.testing import Expectation, Spec, paged_problem
     from tilewright.testing.memory import poisoned
 

@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from tilewright.bench.device import default_device, device_name
+    from tilewright._measuring.device import default_device, device_name
     from tilewright.stress import bare, concurrency, limits, random_checks
     from tilewright.stress.session import DeviceLostError, Session
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from tilewright._tuning.entries import whole_number
 from tilewright._type_names import type_named
 from tilewright.tune import command
-from tilewright.tune.entries import whole_number
 from tilewright.tune.tasks import Method
 
 _MOST_WORKERS = 64

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 import tilewright as tw
-from tilewright.bench.device import free_bytes
-from tilewright.bench.timing import make_timer
+from tilewright._measuring.device import free_bytes
+from tilewright._measuring.timing import make_timer
 from tilewright.stress.dice import BF16
 from tilewright.stress.session import Session
 from tilewright.testing import (

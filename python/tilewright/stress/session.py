@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tilewright.bench.device import is_lost
+from tilewright._measuring.device import is_lost
 from tilewright.stress.watchdog import watchdog
 
 _PATIENCE_SECONDS = 120

@@ -9,7 +9,8 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 
-from tilewright.tune.entries import Entry, Remarks, TypeFlags, Winner, read_entries
+from tilewright._tuning.entries import Entry, Remarks, TypeFlags, Winner, read_entries
+from tilewright._tuning.sizes import Gemm
 from tilewright.tune.model import model_entries
 from tilewright.tune.outputs import (
     BenchmarkTable,
@@ -18,7 +19,6 @@ from tilewright.tune.outputs import (
     default_results_path,
 )
 from tilewright.tune.report import Report, counted, note
-from tilewright.tune.sizes import Gemm
 from tilewright.tune.tasks import Action, Method, Outcome, Seat, Task
 from tilewright.tune.workers import Process, Worker, deal
 

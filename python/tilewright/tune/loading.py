@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tilewright.tune.entries import Entry
+    from tilewright._tuning.entries import Entry
 
 VARIABLE = "TILEWRIGHT_TUNING"
 _MOST_REASONS = 3
@@ -31,7 +31,7 @@ def load_tuning(path: str | os.PathLike[str] | None) -> int:
     Returns:
         The number of entries in use.
     """
-    from tilewright.tune.entries import Remarks, TypeFlags, read_entries
+    from tilewright._tuning.entries import Remarks, TypeFlags, read_entries
 
     if path is None:
         install(())

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from tilewright._calls import OPERATIONS
+from tilewright._measuring.device import default_device, free_bytes
 from tilewright._native import library
-from tilewright.bench.device import default_device, free_bytes
+from tilewright._tuning.entries import Entry, Tiling, Winner
+from tilewright._tuning.sizes import Gemm
 from tilewright.tune import workloads
-from tilewright.tune.entries import Entry, Tiling, Winner
 from tilewright.tune.loading import install
-from tilewright.tune.sizes import Gemm
 from tilewright.tune.tasks import Action, Effort, Measurement, Outcome, Seat, Task
 
 _MOST_COPIES = 1024

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from tilewright._files import read_limited
+from tilewright._tuning.entries import Entry, TypeFlags, whole_number
+from tilewright._tuning.sizes import Attention, Gemm, Size
 from tilewright._type_names import WIDE_FLOATS, short_name
-from tilewright.tune.entries import Entry, TypeFlags, whole_number
 from tilewright.tune.report import note
-from tilewright.tune.sizes import Attention, Gemm, Size
 
 _DECODE_CONTEXT = 4096
 _LARGEST_DECODE_BATCH = 256

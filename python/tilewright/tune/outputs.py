@@ -23,7 +23,7 @@ from tilewright._files import (
     write_atomically,
     yaml_comments,
 )
-from tilewright.tune.entries import (
+from tilewright._tuning.entries import (
     TILING_KEYS,
     Entry,
     Remarks,
@@ -33,7 +33,7 @@ from tilewright.tune.entries import (
     read_entries,
     teraflops,
 )
-from tilewright.tune.sizes import Gemm, Size
+from tilewright._tuning.sizes import Gemm, Size
 from tilewright.tune.tasks import Measurement, Outcome
 
 _OUR_COMMENT = re.compile(r"^# TFLOPS: \S+ time\(us\): [\d.]+\s*")

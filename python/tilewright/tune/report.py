@@ -5,9 +5,9 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from tilewright.tune.entries import Entry, Winner, teraflops
+from tilewright._tuning.entries import Entry, Winner, teraflops
+from tilewright._tuning.sizes import Size
 from tilewright.tune.outputs import status_of
-from tilewright.tune.sizes import Size
 from tilewright.tune.tasks import Outcome
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, fields
 from enum import Enum, IntEnum
 
-from tilewright.tune.entries import Tiling, Winner
-from tilewright.tune.sizes import Size
+from tilewright._tuning.entries import Tiling, Winner
+from tilewright._tuning.sizes import Size
 
 
 class Effort(IntEnum):

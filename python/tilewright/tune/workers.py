@@ -39,7 +39,7 @@ def _serve(pipe: Connection, seat: Seat) -> None:
 
     threading.Thread(target=leave_with_parent, daemon=True).start()
     try:
-        from tilewright.bench.device import is_lost
+        from tilewright._measuring.device import is_lost
         from tilewright.tune import measure
 
         device = measure.take_seat(seat)

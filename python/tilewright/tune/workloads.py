@@ -9,6 +9,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tilewright._tuning.sizes import Attention, Gemm, Size
 from tilewright.bench.grouped import group_sizes
 from tilewright.testing import Expectation, Problem, Product, Sample
 from tilewright.testing.accuracy import as_ranges
@@ -16,7 +17,6 @@ from tilewright.testing.memory import bits
 from tilewright.testing.problem import is_fp8
 from tilewright.testing.product_oracle import multiply
 from tilewright.testing.products import SCALE_BLOCK
-from tilewright.tune.sizes import Attention, Gemm, Size
 
 Call = Product | Problem
 Check = Callable[[Tensor], str | None]  # Says what is wrong with an output.

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
+from tilewright._measuring.timing import make_timer, race
 from tilewright._native import library
-from tilewright.bench.timing import make_timer, race
 
 
 @dataclass(frozen=True)

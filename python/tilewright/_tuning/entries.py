@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tilewright._files import YamlList, read_yaml
+from tilewright._tuning.sizes import Attention, Gemm, Size, usual_output
 from tilewright._type_names import AMD_TYPES, FLOAT8, short_name, type_named
-from tilewright.tune.sizes import Attention, Gemm, Size, usual_output
 
 FORMAT_VERSION = 1
 TILING_KEYS = (
