@@ -27,20 +27,20 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tilewright._discovery import OperatorChoice, supported_operators, workspace_size
+    from tilewright._native import load_tuning
     from tilewright._ops.attention import attention, paged_attention, varlen_attention
     from tilewright._ops.gemm import gemm, grouped_gemm
     from tilewright._ops.kv_cache import write_kv_cache
     from tilewright._ops.merge import merge_attention
     from tilewright._ops.moe import moe
     from tilewright._ops.quantize import quantize
-    from tilewright.tune.loading import load_tuning
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         operations = pkgutil.iter_modules(importlib.import_module("tilewright._ops").__path__)
-        for home in (*(f"_ops.{each.name}" for each in operations), "_discovery", "tune.loading"):
+        for home in (*(f"_ops.{each.name}" for each in operations), "_discovery", "_native"):
             found = vars(importlib.import_module(f"tilewright.{home}"))
             globals().update({public: found[public] for public in __all__ if public in found})
         return globals()[name]

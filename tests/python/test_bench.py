@@ -9,8 +9,8 @@ import torch
 
 import tilewright
 from tilewright._measuring import timing
-from tilewright._measuring.device import Ceilings
 from tilewright.bench import attention, command, gemm, grouped, moe, paged, shapes, sweep
+from tilewright.bench.ceilings import Ceilings
 from tilewright.cli import main
 
 SMALL = "heads=2,seq=40,dim=16"
@@ -170,7 +170,7 @@ def test_ceilings_follow_from_the_times(device, monkeypatch):
         assert all(timer(1) > 0 for timer in timers)
         return [[900.0, 1100.0]] * len(timers)
 
-    monkeypatch.setattr("tilewright._measuring.device.race", race)
+    monkeypatch.setattr("tilewright.bench.ceilings.race", race)
     ceilings = command.measure_ceilings(device, 1)
     side, read = (1024, 1 << 29) if device.type == "cpu" else (8192, 1 << 31)
     assert ceilings.matmul_tflops == pytest.approx(2 * side**3 / 1e9)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from full_disk import full_disk
 
-from tilewright._measuring.device import Ceilings
 from tilewright.bench import command
+from tilewright.bench.ceilings import Ceilings
 from tilewright.cli import main
 
 DATA = Path(__file__).parent / "data"

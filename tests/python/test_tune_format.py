@@ -15,8 +15,9 @@ from tuning import entries_in
 
 import tilewright as tw
 from tilewright._discovery import Inquiry
+from tilewright._native import install_tuning
 from tilewright._tuning.entries import Remarks, Tiling, TypeFlags, Winner, line_of, read_entries
-from tilewright.tune import loading, measure, workloads
+from tilewright.tune import measure, workloads
 from tilewright.tune.outputs import ResultsFile
 
 FILE = Path(__file__).parent / "data" / "tuning_format_1.yaml"
@@ -94,7 +95,7 @@ def test_released_cpu_winners_still_fit_their_operators():
         pytest.skip("needs AVX2")
     entries = [replace(e, winner=replace(e.winner, device=here)) for e in entries_in(RELEASED)[:5]]
     try:
-        assert loading.install(entries) == []
+        assert install_tuning(entries) == []
     finally:
         tw.load_tuning(None)
 
@@ -119,7 +120,7 @@ def test_plain_calls_run_the_winners(device):
         pytest.skip(f"the file has no entries for {name}")
     entries = entries_for(name)
     try:
-        assert loading.install(entries) == []
+        assert install_tuning(entries) == []
         for entry in entries:
             call = workloads.make_call(entry.size, "zeros", False, device)
             assert call.operators()[0] == entry.winner.operator

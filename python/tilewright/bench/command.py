@@ -8,8 +8,9 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from tilewright._measuring.device import default_device, device_name, is_lost, measure_ceilings
+from tilewright._measuring.device import default_device, device_name, is_lost
 from tilewright.bench import report, shapes
+from tilewright.bench.ceilings import measure_ceilings
 from tilewright.bench.outputs import JsonFile, check_writable
 from tilewright.bench.plan import Plan, from_flags
 from tilewright.bench.runner import (

@@ -1,10 +1,11 @@
 """The grouped product suite, beside torch's `_grouped_mm`."""
 
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 
+from tilewright._measuring.groups import group_sizes
 from tilewright.bench.product_common import ProductShape, by_row, case_of
 from tilewright.bench.suite import Case, Contender, Lineup, Suite
 from tilewright.testing import Product, grouped_problem
@@ -26,15 +27,6 @@ _DEEPGEMM_MICROSECONDS = {
     "deepseek-up-prefill": (1682.8, 963.5),
     "gptoss-up-mid": (409.7, 242.7),
 }
-
-
-@cache
-def group_sizes(groups: int, rows: int) -> list[int]:
-    """Rows drawn at random, into groups whose popularity is log-normal. Always the same ones."""
-    generator = torch.Generator().manual_seed(0)
-    popularity = (0.5 * torch.randn(groups, generator=generator)).exp()
-    drawn = torch.multinomial(popularity, rows, replacement=True, generator=generator)
-    return drawn.bincount(minlength=groups).tolist()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tilewright import __version__
-from tilewright._measuring.device import Ceilings
+from tilewright.bench.ceilings import Ceilings
 from tilewright.bench.runner import Entry, Results, Row
 from tilewright.bench.shapes import as_entry, as_flag
 from tilewright.bench.suite import Shape

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tilewright._measuring.device import Ceilings, free_bytes
+from tilewright._measuring.device import free_bytes
 from tilewright._measuring.timing import Timer, host_microseconds, input_sets, make_timer, race
+from tilewright.bench.ceilings import Ceilings
 from tilewright.bench.suite import Call, Contender, Lineup, S, Shape, Suite
 from tilewright.testing.memory import poisoned_allocations
 

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from tilewright._calls import OPERATIONS
 from tilewright._measuring.device import default_device, free_bytes
-from tilewright._native import library
+from tilewright._native import install_tuning, library
 from tilewright._tuning.entries import Entry, Tiling, Winner
 from tilewright._tuning.sizes import Gemm
 from tilewright.tune import workloads
-from tilewright.tune.loading import install
 from tilewright.tune.tasks import Action, Effort, Measurement, Outcome, Seat, Task
 
 _MOST_COPIES = 1024
@@ -114,8 +113,8 @@ class _Job:
             )
 
     def _if_usable(self, stored: Winner) -> Winner | None:
-        reasons = install([Entry(self._task.size, winner=stored)])
-        install(())
+        reasons = install_tuning([Entry(self._task.size, winner=stored)])
+        install_tuning(())
         if stored.device != tuning_name(self._device):
             reasons = [f"it is for another device, {stored.device}"]
         self.outcome.passed_over = "".join(reasons)
@@ -133,13 +132,13 @@ class _Job:
 
     def _compare(self, winner: Winner | None) -> None:
         """As a user's program would make the call."""
-        install([Entry(self._task.size, winner=winner)] if winner else ())
+        install_tuning([Entry(self._task.size, winner=winner)] if winner else ())
         try:
             operator = self._probe.operators()[0]
             if self._is_right(operator, backend=None):
                 self.outcome.compared = operator
         finally:
-            install(())
+            install_tuning(())
 
     def _search(self, copies: int, backend: str | None) -> Winner | None:
         task, method, outcome = self._task, self._task.method, self.outcome

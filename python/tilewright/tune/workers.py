@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
-from tilewright.tune.loading import VARIABLE
+from tilewright._tuning import VARIABLE
 from tilewright.tune.tasks import Outcome, Seat, Task
 
 

@@ -9,8 +9,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tilewright._measuring.groups import group_sizes
 from tilewright._tuning.sizes import Attention, Gemm, Size
-from tilewright.bench.grouped import group_sizes
 from tilewright.testing import Expectation, Problem, Product, Sample
 from tilewright.testing.accuracy import as_ranges
 from tilewright.testing.memory import bits
