@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "api/dispatch.h"
+#include "dispatch/dispatch.h"
 #include "cpu/operators.h"
 #include "ops/attention/op.h"
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <type_traits>
 
-#include "api/discovery.h"
+#include "dispatch/discovery.h"
 #include "ops/all.h"
 #include "tilewright/error.h"
 

@@ -1,4 +1,4 @@
-#include "api/recent_choices.h"
+#include "dispatch/recent_choices.h"
 
 #include <array>
 #include <cstddef>

@@ -7,9 +7,9 @@
 #include <initializer_list>
 #include <span>
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 #include "core/declaration.h"
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "tilewright/attention.h"
 #include "tilewright/tensor.h"
 

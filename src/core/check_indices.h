@@ -2,9 +2,9 @@
 // InvalidArgument with its place, its value and the range that it must lie in.
 #pragma once
 
-#include "core/attention_problem.h"
-#include "core/cache_write_problem.h"
-#include "core/gemm_problem.h"
+#include "ops/attention/problem.h"
+#include "ops/kv_cache/problem.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright {
 

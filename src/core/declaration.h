@@ -21,7 +21,7 @@ namespace tilewright {
 ///             where `layout()` gives the OutputLayout of a new one.
 ///
 /// Beside it go `validate`, which makes a problem of the arguments, and for that problem what
-/// api/dispatch.h lists.
+/// dispatch/dispatch.h lists.
 template <class Arguments>
 struct Op;
 

@@ -1,8 +1,8 @@
-// A validated expert layer. No back end sees it: src/api/moe.cpp runs it as a few smaller problems.
+// A validated expert layer. No back end sees it: src/ops/moe/plan.cpp runs it as a few smaller problems.
 #pragma once
 
-#include "core/gemm_problem.h"
-#include "core/routing_problem.h"
+#include "ops/gemm/problem.h"
+#include "ops/moe/problem.h"
 
 namespace tilewright {
 

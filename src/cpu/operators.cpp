@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "cpu/attention_tile.h"
+#include "ops/attention/cpu/tile.h"
 #include "cpu/run.h"
 #include "cpu/simd/kernels.h"
 

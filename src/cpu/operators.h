@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "core/operator.h"
 #include "cpu/simd/kernels.h"
 

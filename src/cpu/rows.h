@@ -6,7 +6,7 @@
 #include <memory>
 #include <utility>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {

@@ -1,4 +1,4 @@
-#include "api/device_scope.h"
+#include "dispatch/device_scope.h"
 
 #include <omp.h>
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 #include "core/operator.h"
 #include "tilewright/context.h"
 #include "tilewright/tensor.h"

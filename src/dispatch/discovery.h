@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "api/dispatch.h"
+#include "dispatch/dispatch.h"
 #include "tilewright/operators.h"
 
 namespace tilewright {

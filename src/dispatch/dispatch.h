@@ -20,11 +20,11 @@
 #include <string_view>
 #include <vector>
 
-#include "api/device_scope.h"
+#include "dispatch/device_scope.h"
 #include "core/declaration.h"
-#include "reference/operator.h"
+#include "dispatch/reference.h"
 #include "tilewright/context.h"
-#include "tune/table.h"
+#include "dispatch/tuned_choices.h"
 
 namespace tilewright {
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "api/discovery.h"
+#include "dispatch/discovery.h"
 #include "core/reject.h"
 #include "tilewright/error.h"
 #include "tilewright/operators.h"

@@ -2,8 +2,8 @@
 // same few problems over and over. So each thread remembers its last few choices.
 #pragma once
 
-#include "core/attention_problem.h"
-#include "core/gemm_problem.h"
+#include "ops/attention/problem.h"
+#include "ops/gemm/problem.h"
 #include "core/operator.h"
 
 namespace tilewright {

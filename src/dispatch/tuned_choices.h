@@ -6,8 +6,8 @@
 #include <map>
 #include <tuple>
 
-#include "core/attention_problem.h"
-#include "core/gemm_problem.h"
+#include "ops/attention/problem.h"
+#include "ops/gemm/problem.h"
 #include "core/operator.h"
 #include "tilewright/tensor.h"
 

@@ -2,12 +2,12 @@
 // to check by eye.
 #pragma once
 
-#include "core/attention_problem.h"
-#include "core/cache_write_problem.h"
-#include "core/gemm_problem.h"
-#include "core/merge_problem.h"
-#include "core/quantize_problem.h"
-#include "core/routing_problem.h"
+#include "ops/attention/problem.h"
+#include "ops/kv_cache/problem.h"
+#include "ops/gemm/problem.h"
+#include "ops/merge/problem.h"
+#include "ops/quantize/problem.h"
+#include "ops/moe/problem.h"
 
 namespace tilewright::reference {
 

@@ -1,6 +1,6 @@
 #include "tilewright/selftest.h"
 
-#include "api/device_scope.h"
+#include "dispatch/device_scope.h"
 #include "core/reject.h"
 #include "selftest/form.h"
 

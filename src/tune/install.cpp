@@ -10,14 +10,14 @@
 #include <variant>
 #include <vector>
 
-#include "api/dispatch.h"
-#include "core/product_scales.h"
+#include "dispatch/dispatch.h"
+#include "ops/gemm/scales.h"
 #include "core/reject.h"
 #include "ops/attention/op.h"
 #include "ops/gemm/op.h"
 #include "tilewright/info.h"
 #include "tilewright/tuning.h"
-#include "tune/table.h"
+#include "dispatch/tuned_choices.h"
 #include "tune/tiling.h"
 
 namespace tilewright {

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "api/dispatch.h"
+#include "dispatch/dispatch.h"
 #include "core/reject.h"
 #include "ops/attention/op.h"
 #include "ops/gemm/op.h"
@@ -14,7 +14,7 @@
 #include "tune/tiling.h"
 
 #if TILEWRIGHT_WITH_CUDA
-#include "cuda/tune/stopwatch.h"
+#include "tune/cuda/stopwatch.h"
 #endif
 
 namespace tilewright {

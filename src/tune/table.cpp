@@ -1,4 +1,4 @@
-#include "tune/table.h"
+#include "dispatch/tuned_choices.h"
 
 #include <cstdint>
 #include <initializer_list>

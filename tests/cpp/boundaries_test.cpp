@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/attention/portable/plan.h"
+#include "ops/attention/portable/plan.h"
 
 namespace tilewright {
 namespace {

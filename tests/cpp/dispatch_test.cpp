@@ -1,5 +1,5 @@
 // How an operator is chosen and given its workspace.
-#include "api/dispatch.h"
+#include "dispatch/dispatch.h"
 
 #include <gtest/gtest.h>
 

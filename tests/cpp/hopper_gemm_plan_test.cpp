@@ -7,9 +7,9 @@
 #include <vector>
 
 #if TILEWRIGHT_WITH_CUDA
-#include "cuda/gemm/hopper/factor.h"
-#include "cuda/gemm/hopper/plan.h"
-#include "cuda/gemm/hopper/shapes.h"
+#include "ops/gemm/hopper/operand.h"
+#include "ops/gemm/hopper/plan.h"
+#include "ops/gemm/hopper/shapes.h"
 
 namespace tilewright::cuda::hopper_gemm {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/divisor.h"
-#include "cuda/attention/hopper/schedule.h"
+#include "ops/attention/hopper/schedule.h"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/shared_tile.cuh"
 

@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/gemm/portable/layout.h"
-#include "cuda/gemm/portable/plan.h"
+#include "ops/gemm/portable/layout.h"
+#include "ops/gemm/portable/plan.h"
 
 namespace tilewright::cuda::portable_gemm {
 namespace {

@@ -1,12 +1,12 @@
 // A remembered choice is reused for the same problem elsewhere in memory, and for no other.
-#include "api/recent_choices.h"
+#include "dispatch/recent_choices.h"
 
 #include <gtest/gtest.h>
 
 #include <cstdint>
 #include <thread>
 
-#include "api/dispatch.h"
+#include "dispatch/dispatch.h"
 #include "ops/all.h"
 
 namespace tilewright {

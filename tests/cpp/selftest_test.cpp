@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "blackwell_model.h"
-#include "cuda/selftest/blackwell/layout.h"
+#include "selftest/cuda/blackwell/layout.h"
 #include "selftest/form.h"
 #include "tilewright/tilewright.h"
 

@@ -1,12 +1,12 @@
 // The kernels for the instruction set being compiled for. One source file for each set includes it.
 #pragma once
 
-#include "cpu/simd/activation.h"
-#include "cpu/simd/attention.h"
+#include "ops/gemm/cpu/simd_activation.h"
+#include "ops/attention/cpu/simd_mma.h"
 #include "cpu/simd/convert.h"
-#include "cpu/simd/gemm.h"
+#include "ops/gemm/cpu/simd_mma.h"
 #include "cpu/simd/kernels.h"
-#include "cpu/simd/softmax.h"
+#include "ops/attention/cpu/simd_softmax.h"
 #include "cpu/simd/vector.h"
 
 namespace tilewright::cpu {

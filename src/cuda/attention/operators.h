@@ -1,9 +1,9 @@
 // What the CUDA back ends add to the lists of operators for attention and its two helpers.
 #pragma once
 
-#include "core/attention_problem.h"
-#include "core/cache_write_problem.h"
-#include "core/merge_problem.h"
+#include "ops/attention/problem.h"
+#include "ops/kv_cache/problem.h"
+#include "ops/merge/problem.h"
 #include "core/operator.h"
 
 namespace tilewright::cuda {

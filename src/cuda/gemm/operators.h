@@ -1,10 +1,10 @@
 // The CUDA operators for products, and for the steps around them.
 #pragma once
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "core/operator.h"
-#include "core/quantize_problem.h"
-#include "core/routing_problem.h"
+#include "ops/quantize/problem.h"
+#include "ops/moe/problem.h"
 
 namespace tilewright::cuda {
 

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 #include "core/host_device.h"
 
 namespace tilewright::cuda {

@@ -2,7 +2,7 @@
 // A whole warp of each worker calls open(), join(), next() as often as it likes, and leave().
 #pragma once
 
-#include "cuda/tile/claims.h"
+#include "cuda/tile/tile_counter.h"
 #include "cuda/tile/flag.cuh"
 #include "cuda/tile/warpgroup.cuh"
 

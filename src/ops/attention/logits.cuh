@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/element.cuh"
 #include "cuda/tile/fragment.cuh"

@@ -1,6 +1,6 @@
 #include "ops/attention/op.h"
 
-#include "api/dispatch.h"
+#include "dispatch/dispatch.h"
 #include "core/check_indices.h"
 
 namespace tilewright {

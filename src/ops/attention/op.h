@@ -1,8 +1,8 @@
 // Dense, packed and paged attention: three calls, and one problem for the kernels.
 #pragma once
 
-#include "api/recent_choices.h"
-#include "core/attention_problem.h"
+#include "dispatch/recent_choices.h"
+#include "ops/attention/problem.h"
 #include "core/declaration.h"
 #include "core/reject.h"
 #include "cpu/operators.h"

@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/element.cuh"
 

@@ -1,10 +1,10 @@
 // Dense, batched and grouped GEMM: two calls, and one problem for the kernels.
 #pragma once
 
-#include "api/recent_choices.h"
-#include "core/activation.h"
+#include "dispatch/recent_choices.h"
+#include "ops/gemm/activation.h"
 #include "core/declaration.h"
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "cpu/operators.h"
 #include "cuda/gemm/operators.h"
 #include "reference/reference.h"

@@ -2,8 +2,8 @@
 // columns are contiguous, and turns squares of it in shared memory.
 #include <cstdint>
 
-#include "cuda/gemm/repack.h"
-#include "cuda/gemm/step.cuh"
+#include "ops/gemm/repack.h"
+#include "cuda/pdl.cuh"
 
 namespace tilewright::cuda {
 namespace {

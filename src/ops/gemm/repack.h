@@ -1,7 +1,7 @@
 // Copies an operand that a kernel cannot read where it lies.
 #pragma once
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "core/operator.h"
 
 namespace tilewright::cuda {

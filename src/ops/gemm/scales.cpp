@@ -1,4 +1,4 @@
-#include "core/product_scales.h"
+#include "ops/gemm/scales.h"
 
 #include <bit>
 #include <cmath>

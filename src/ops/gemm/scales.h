@@ -4,7 +4,7 @@
 #include <array>
 
 #include "core/argument.h"
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright {
 

@@ -5,9 +5,9 @@
 #include <span>
 #include <utility>
 
-#include "core/activation.h"
+#include "ops/gemm/activation.h"
 #include "core/argument.h"
-#include "core/product_scales.h"
+#include "ops/gemm/scales.h"
 #include "core/reject.h"
 #include "ops/gemm/op.h"
 

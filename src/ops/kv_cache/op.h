@@ -1,7 +1,7 @@
 // Stores new keys and values in a paged cache.
 #pragma once
 
-#include "core/cache_write_problem.h"
+#include "ops/kv_cache/problem.h"
 #include "core/declaration.h"
 #include "cpu/operators.h"
 #include "cuda/attention/operators.h"

@@ -2,7 +2,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/cache_write_problem.h"
+#include "ops/kv_cache/problem.h"
 #include "cuda/attention/operators.h"
 #include "cuda/runtime.h"
 #include "cuda/tile/chunk.cuh"

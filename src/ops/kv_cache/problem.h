@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 #include "core/host_device.h"
 
 namespace tilewright {

@@ -1,6 +1,6 @@
 #include "ops/merge/op.h"
 
-#include "api/dispatch.h"
+#include "dispatch/dispatch.h"
 
 namespace tilewright {
 

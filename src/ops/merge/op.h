@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/declaration.h"
-#include "core/merge_problem.h"
+#include "ops/merge/problem.h"
 #include "cpu/operators.h"
 #include "cuda/attention/operators.h"
 #include "reference/reference.h"

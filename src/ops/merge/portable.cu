@@ -5,7 +5,7 @@
 #include <memory>
 #include <utility>
 
-#include "core/merge_problem.h"
+#include "ops/merge/problem.h"
 #include "cuda/attention/operators.h"
 #include "cuda/runtime.h"
 #include "cuda/tile/chunk.cuh"

@@ -1,7 +1,7 @@
 // A validated merge of two partial attention results, as plain data for every back end.
 #pragma once
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 
 namespace tilewright {
 

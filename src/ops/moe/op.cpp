@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "api/discovery.h"
-#include "api/moe.h"
+#include "dispatch/discovery.h"
+#include "ops/moe/plan.h"
 
 namespace tilewright {
 

@@ -1,8 +1,8 @@
-#include "api/moe.h"
+#include "ops/moe/plan.h"
 
 #include <algorithm>
 
-#include "api/dispatch.h"
+#include "dispatch/dispatch.h"
 #include "tilewright/gemm.h"
 
 namespace tilewright {

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "api/dispatch.h"
-#include "api/moe_steps.h"
+#include "dispatch/dispatch.h"
+#include "ops/moe/steps.h"
 #include "core/operator.h"
 #include "ops/moe/op.h"
 

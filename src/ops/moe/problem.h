@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright {
 

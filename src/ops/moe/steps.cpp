@@ -1,10 +1,10 @@
-#include "api/moe_steps.h"
+#include "ops/moe/steps.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "core/argument.h"
-#include "core/product_scales.h"
+#include "ops/gemm/scales.h"
 
 namespace tilewright {
 namespace {

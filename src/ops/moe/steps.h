@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/moe_problem.h"
-#include "core/quantize_problem.h"
+#include "ops/quantize/problem.h"
 
 namespace tilewright {
 

@@ -6,9 +6,9 @@
 #include <optional>
 #include <utility>
 
-#include "core/activation.h"
+#include "ops/gemm/activation.h"
 #include "core/argument.h"
-#include "core/product_scales.h"
+#include "ops/gemm/scales.h"
 #include "core/reject.h"
 #include "ops/moe/op.h"
 

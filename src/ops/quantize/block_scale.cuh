@@ -5,7 +5,7 @@
 #include <cfloat>
 #include <cstdint>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "cuda/tile/chunk.cuh"
 
 namespace tilewright::cuda {

@@ -1,6 +1,6 @@
 #include "ops/quantize/op.h"
 
-#include "api/dispatch.h"
+#include "dispatch/dispatch.h"
 
 namespace tilewright {
 

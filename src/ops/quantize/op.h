@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "core/declaration.h"
-#include "core/quantize_problem.h"
+#include "ops/quantize/problem.h"
 #include "cpu/operators.h"
 #include "cuda/gemm/operators.h"
 #include "reference/reference.h"

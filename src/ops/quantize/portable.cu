@@ -6,8 +6,8 @@
 
 #include "core/divisor.h"
 #include "cuda/gemm/operators.h"
-#include "cuda/gemm/rounding.cuh"
-#include "cuda/gemm/step.cuh"
+#include "ops/quantize/block_scale.cuh"
+#include "cuda/pdl.cuh"
 #include "cuda/tile/row_walk.cuh"
 
 namespace tilewright::cuda {

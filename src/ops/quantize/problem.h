@@ -1,7 +1,7 @@
 // A validated rounding to fp8, as plain data for every back end.
 #pragma once
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright {
 

@@ -6,7 +6,7 @@
 #include "core/floats.h"
 #include "cuda/device.h"
 #include "cuda/runtime.h"
-#include "cuda/selftest/kernels.h"
+#include "selftest/cuda/kernels.h"
 #include "cuda/tensor_map.h"
 #include "selftest/form.h"
 #include "tilewright/error.h"

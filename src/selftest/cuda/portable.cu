@@ -2,11 +2,11 @@
 // cp.async into the attention kernels' own tiles, then by ldmatrix and mma.sync.
 #include <cstddef>
 
-#include "cuda/attention/portable/config.h"
-#include "cuda/attention/portable/tiles.cuh"
-#include "cuda/selftest/fragments.cuh"
-#include "cuda/selftest/kernels.h"
-#include "cuda/selftest/softmax.cuh"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/tiles.cuh"
+#include "selftest/cuda/fragments.cuh"
+#include "selftest/cuda/kernels.h"
+#include "selftest/cuda/softmax.cuh"
 
 namespace tilewright::cuda::selftest {
 

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "cuda/selftest/fragments.cuh"
-#include "cuda/selftest/kernels.h"
-#include "cuda/tile/softmax.cuh"
+#include "selftest/cuda/fragments.cuh"
+#include "selftest/cuda/kernels.h"
+#include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda::selftest {
 

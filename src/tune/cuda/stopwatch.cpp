@@ -1,6 +1,6 @@
 // Each lap becomes a graph, with its events inside, so that no time of the host's is counted. While
 // one graph runs, the next is being built, and the GPU stays busy.
-#include "cuda/tune/stopwatch.h"
+#include "tune/cuda/stopwatch.h"
 
 #include <cuda_runtime_api.h>
 

@@ -9,7 +9,7 @@
 
 #include "core/floats.h"
 #include "core/host_device.h"
-#include "cpu/attention_tile.h"
+#include "ops/attention/cpu/tile.h"
 #include "cpu/rows.h"
 #include "cpu/run.h"
 

@@ -1,4 +1,4 @@
-#include "cpu/attention_tile.h"
+#include "ops/attention/cpu/tile.h"
 
 #include <algorithm>
 #include <array>

@@ -1,11 +1,11 @@
 // One thread's unit of attention: some query rows of one request and KV head, against all the keys
-// that they see. docs/cpu.md explains the layout.
+// that they see. docs/kernels/cpu.md explains the layout.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 #include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {

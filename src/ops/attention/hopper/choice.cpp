@@ -3,8 +3,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "cuda/attention/hopper/operator.h"
-#include "cuda/attention/hopper/schedule.h"
+#include "ops/attention/hopper/operator.h"
+#include "ops/attention/hopper/schedule.h"
 #include "cuda/tensor_map.h"
 
 namespace tilewright::cuda::hopper {

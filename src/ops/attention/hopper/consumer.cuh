@@ -12,10 +12,10 @@
 //     then the last P V, in a turn of its own if no tile follows at once, and the output
 #pragma once
 
-#include "cuda/attention/hopper/output.cuh"
-#include "cuda/attention/hopper/storage.cuh"
-#include "cuda/attention/hopper/warp_rows.cuh"
-#include "cuda/tile/softmax.cuh"
+#include "ops/attention/hopper/output.cuh"
+#include "ops/attention/hopper/storage.cuh"
+#include "ops/attention/hopper/warp_rows.cuh"
+#include "ops/attention/softmax.cuh"
 #include "cuda/tile/warpgroup.cuh"
 
 namespace tilewright::cuda::hopper {

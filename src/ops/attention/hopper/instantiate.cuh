@@ -1,8 +1,8 @@
 // Turns a Config into an operator.
 #pragma once
 
-#include "cuda/attention/hopper/kernel.cuh"
-#include "cuda/attention/hopper/operator.h"
+#include "ops/attention/hopper/kernel.cuh"
+#include "ops/attention/hopper/operator.h"
 
 namespace tilewright::cuda::hopper {
 

@@ -3,17 +3,17 @@
 //
 //     scheduler --tiles--> Q, K and V loaders --shared memory--> consumers --> output
 //
-// docs/attention.md explains the design. The main loop is in consumer.cuh.
+// docs/kernels/attention.md explains the design. The main loop is in consumer.cuh.
 #pragma once
 
 #include <type_traits>
 
-#include "cuda/attention/hopper/boxes.cuh"
-#include "cuda/attention/hopper/consumer.cuh"
-#include "cuda/attention/hopper/rows.cuh"
-#include "cuda/attention/hopper/scheduler.cuh"
-#include "cuda/attention/hopper/wide_consumer.cuh"
-#include "cuda/attention/hopper/widener.cuh"
+#include "ops/attention/hopper/tma_loader.cuh"
+#include "ops/attention/hopper/consumer.cuh"
+#include "ops/attention/hopper/paged_loader.cuh"
+#include "ops/attention/hopper/scheduler.cuh"
+#include "ops/attention/hopper/wide_consumer.cuh"
+#include "ops/attention/hopper/widener.cuh"
 #include "cuda/ptx/grid.cuh"
 
 namespace tilewright::cuda::hopper {

@@ -1,5 +1,5 @@
 // The kernels for plain dense and packed attention. To add a head dim, add a line.
-#include "cuda/attention/hopper/instantiate.cuh"
+#include "ops/attention/hopper/instantiate.cuh"
 
 namespace tilewright::cuda::hopper {
 

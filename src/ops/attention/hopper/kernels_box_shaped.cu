@@ -1,5 +1,5 @@
 // The kernels for dense and packed attention with softcap, ALiBi or a mask.
-#include "cuda/attention/hopper/instantiate.cuh"
+#include "ops/attention/hopper/instantiate.cuh"
 
 namespace tilewright::cuda::hopper {
 

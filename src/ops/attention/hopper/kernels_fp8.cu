@@ -1,5 +1,5 @@
 // The kernels for fp8 caches. Only paged calls have those, and they have no mask.
-#include "cuda/attention/hopper/instantiate.cuh"
+#include "ops/attention/hopper/instantiate.cuh"
 
 namespace tilewright::cuda::hopper {
 

@@ -1,5 +1,5 @@
 // The kernels for paged attention over 16-bit caches, and for any call that gains from split keys.
-#include "cuda/attention/hopper/instantiate.cuh"
+#include "ops/attention/hopper/instantiate.cuh"
 
 namespace tilewright::cuda::hopper {
 

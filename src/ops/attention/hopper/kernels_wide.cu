@@ -1,5 +1,5 @@
 // The kernels for head dims over 256: with V apart from K, and with V as K's first columns (MLA).
-#include "cuda/attention/hopper/instantiate.cuh"
+#include "ops/attention/hopper/instantiate.cuh"
 
 namespace tilewright::cuda::hopper {
 

@@ -1,11 +1,11 @@
 // Launches a Hopper attention kernel, and then the merge of its shares.
-#include "cuda/attention/hopper/operator.h"
+#include "ops/attention/hopper/operator.h"
 
 #include <numbers>
 #include <string>
 
-#include "cuda/attention/hopper/schedule.h"
-#include "cuda/attention/merge_shares.h"
+#include "ops/attention/hopper/schedule.h"
+#include "ops/attention/schedule/combine.h"
 #include "cuda/attention/operators.h"
 #include "cuda/runtime.h"
 

@@ -2,9 +2,9 @@
 // registers. Split rows are finished by merge_shares.cu, which must do whatever is added here.
 #pragma once
 
-#include "cuda/attention/hopper/boxes.cuh"
-#include "cuda/attention/hopper/storage.cuh"
-#include "cuda/attention/hopper/warp_rows.cuh"
+#include "ops/attention/hopper/tma_loader.cuh"
+#include "ops/attention/hopper/storage.cuh"
+#include "ops/attention/hopper/warp_rows.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/float8.cuh"
 

@@ -4,9 +4,9 @@
 // and 0 x NaN would reach the output. NaN in K does no harm, as hiding a score overwrites it.
 #pragma once
 
-#include "cuda/attention/hopper/boxes.cuh"
-#include "cuda/attention/hopper/params.h"
-#include "cuda/attention/hopper/storage.cuh"
+#include "ops/attention/hopper/tma_loader.cuh"
+#include "ops/attention/hopper/params.h"
+#include "ops/attention/hopper/storage.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/float8.cuh"

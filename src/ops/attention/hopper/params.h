@@ -5,9 +5,9 @@
 
 #include <cstdint>
 
-#include "core/attention_problem.h"
-#include "cuda/attention/hopper/splitting.h"
-#include "cuda/attention/hopper/work.h"
+#include "ops/attention/problem.h"
+#include "ops/attention/schedule/split_kv.h"
+#include "ops/attention/schedule/tiling.h"
 
 namespace tilewright::cuda {
 struct Denominator;

@@ -2,8 +2,8 @@
 // stale there, so a wrong guess costs only time.
 #pragma once
 
-#include "cuda/attention/hopper/config.h"
-#include "cuda/attention/hopper/params.h"
+#include "ops/attention/hopper/config.h"
+#include "ops/attention/hopper/params.h"
 #include "cuda/ptx/grid.cuh"
 
 namespace tilewright::cuda::hopper {

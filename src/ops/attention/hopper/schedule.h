@@ -8,10 +8,10 @@
 #include <numeric>
 #include <string>
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 #include "core/operator.h"
-#include "cuda/attention/hopper/config.h"
-#include "cuda/attention/hopper/splitting.h"
+#include "ops/attention/hopper/config.h"
+#include "ops/attention/schedule/split_kv.h"
 #include "tilewright/error.h"
 
 namespace tilewright::cuda::hopper {

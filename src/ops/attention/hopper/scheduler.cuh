@@ -2,13 +2,13 @@
 // hides its own latency and yet leaves the last tiles to whichever worker is free first.
 #pragma once
 
-#include "cuda/attention/hopper/params.h"
-#include "cuda/attention/hopper/planner.cuh"
-#include "cuda/attention/hopper/prefetch.cuh"
-#include "cuda/attention/hopper/storage.cuh"
+#include "ops/attention/hopper/params.h"
+#include "ops/attention/schedule/planner.cuh"
+#include "ops/attention/hopper/prefetch.cuh"
+#include "ops/attention/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/math.cuh"
-#include "cuda/tile/claims.cuh"
+#include "cuda/tile/tile_counter.cuh"
 
 namespace tilewright::cuda::hopper {
 

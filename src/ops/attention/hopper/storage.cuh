@@ -3,12 +3,12 @@
 
 #include <type_traits>
 
-#include "cuda/attention/hopper/config.h"
-#include "cuda/attention/hopper/planner.cuh"
-#include "cuda/attention/hopper/work.h"
+#include "ops/attention/hopper/config.h"
+#include "ops/attention/schedule/planner.cuh"
+#include "ops/attention/schedule/tiling.h"
 #include "cuda/tile/pipeline.cuh"
 #include "cuda/tile/shared_tile.cuh"
-#include "cuda/tile/softmax.cuh"
+#include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda::hopper {
 

@@ -4,8 +4,8 @@
 // rows, which may be NaN, are out of bounds: never read, and never written.
 #pragma once
 
-#include "cuda/attention/hopper/params.h"
-#include "cuda/attention/hopper/storage.cuh"
+#include "ops/attention/hopper/params.h"
+#include "ops/attention/hopper/storage.cuh"
 #include "cuda/ptx/tma.cuh"
 
 namespace tilewright::cuda::hopper {

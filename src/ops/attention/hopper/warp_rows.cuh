@@ -1,11 +1,11 @@
 // What a consumer warp does to its 16 rows, apart from products and the softmax.
 #pragma once
 
-#include "cuda/attention/hopper/config.h"
-#include "cuda/attention/hopper/params.h"
+#include "ops/attention/hopper/config.h"
+#include "ops/attention/hopper/params.h"
 #include "cuda/ptx/matrix.cuh"
-#include "cuda/tile/logits.cuh"
-#include "cuda/tile/softmax.cuh"
+#include "ops/attention/logits.cuh"
+#include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda::hopper {
 

@@ -3,10 +3,10 @@
 // the follower. Then each multiplies them by its half of V.
 #pragma once
 
-#include "cuda/attention/hopper/output.cuh"
-#include "cuda/attention/hopper/storage.cuh"
-#include "cuda/attention/hopper/warp_rows.cuh"
-#include "cuda/tile/softmax.cuh"
+#include "ops/attention/hopper/output.cuh"
+#include "ops/attention/hopper/storage.cuh"
+#include "ops/attention/hopper/warp_rows.cuh"
+#include "ops/attention/softmax.cuh"
 #include "cuda/tile/warpgroup.cuh"
 
 namespace tilewright::cuda::hopper {

@@ -2,8 +2,8 @@
 // probabilities, where Hopper's fp8 products would lose a lone key among 128k.
 #pragma once
 
-#include "cuda/attention/hopper/params.h"
-#include "cuda/attention/hopper/storage.cuh"
+#include "ops/attention/hopper/params.h"
+#include "ops/attention/hopper/storage.cuh"
 #include "cuda/tile/float8.cuh"
 
 namespace tilewright::cuda::hopper {

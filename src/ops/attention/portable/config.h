@@ -1,7 +1,7 @@
 // The tile shapes of the portable attention kernels.
 #pragma once
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 #include "core/host_device.h"
 
 namespace tilewright::cuda::portable {

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "cuda/attention/portable/config.h"
-#include "cuda/attention/portable/plan.h"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/plan.h"
 #include "cuda/tile/chunk.cuh"
 #include "cuda/tile/element.cuh"
 #include "cuda/tile/fragment.cuh"

@@ -5,14 +5,14 @@
 
 #include <cstdint>
 
-#include "cuda/attention/portable/config.h"
-#include "cuda/attention/portable/plan.h"
-#include "cuda/attention/portable/tiles.cuh"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/plan.h"
+#include "ops/attention/portable/tiles.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/tile/chunk.cuh"
 #include "cuda/tile/fragment.cuh"
-#include "cuda/tile/logits.cuh"
-#include "cuda/tile/softmax.cuh"
+#include "ops/attention/logits.cuh"
+#include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda::portable {
 

@@ -7,10 +7,10 @@
 #include <string_view>
 
 #include "cuda/attention/operators.h"
-#include "cuda/attention/portable/config.h"
-#include "cuda/attention/portable/fma_attention.cuh"
-#include "cuda/attention/portable/mma_attention.cuh"
-#include "cuda/attention/portable/plan.h"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/fma_attention.cuh"
+#include "ops/attention/portable/mma_attention.cuh"
+#include "ops/attention/portable/plan.h"
 #include "cuda/runtime.h"
 #include "cuda/tile/damage.cuh"
 

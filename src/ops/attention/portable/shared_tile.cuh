@@ -7,8 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/attention/portable/config.h"
-#include "cuda/attention/portable/plan.h"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/plan.h"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/chunk.cuh"

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "cuda/attention/portable/config.h"
-#include "cuda/attention/portable/shared_tile.cuh"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/shared_tile.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "cuda/tile/fragment.cuh"
 

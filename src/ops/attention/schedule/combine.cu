@@ -1,11 +1,11 @@
 // Merges the partial results of rows whose keys were split among workers. A warp takes a piece of a
 // row, four columns to a lane. The order of the sums is fixed, and so are the bits.
-#include "cuda/attention/merge_shares.h"
+#include "ops/attention/schedule/combine.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
 #include "cuda/tile/flag.cuh"
 #include "cuda/tile/float8.cuh"
-#include "cuda/tile/softmax.cuh"
+#include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda {
 namespace {

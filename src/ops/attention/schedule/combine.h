@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/operator.h"
-#include "cuda/attention/hopper/params.h"
+#include "ops/attention/hopper/params.h"
 
 namespace tilewright::cuda {
 

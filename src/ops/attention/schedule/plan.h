@@ -8,8 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/attention/hopper/work.h"
-#include "cuda/tile/claims.h"
+#include "ops/attention/schedule/tiling.h"
+#include "cuda/tile/tile_counter.h"
 
 namespace tilewright::cuda::hopper {
 

@@ -7,8 +7,8 @@
 
 #include <cub/warp/warp_scan.cuh>
 
-#include "cuda/attention/hopper/params.h"
-#include "cuda/attention/hopper/splitting.h"
+#include "ops/attention/hopper/params.h"
+#include "ops/attention/schedule/split_kv.h"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/tile/damage.cuh"
 #include "cuda/tile/fragment.cuh"

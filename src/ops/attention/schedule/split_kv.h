@@ -2,7 +2,7 @@
 // delays a launch's first load, so the rules are closed forms with no integer division.
 #pragma once
 
-#include "cuda/attention/hopper/plan.h"
+#include "ops/attention/schedule/plan.h"
 
 namespace tilewright::cuda::hopper {
 

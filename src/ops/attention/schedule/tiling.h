@@ -5,7 +5,7 @@
 // can see. Packing shortens the diagonal that a tile straddles, and fills tiles during decode.
 #pragma once
 
-#include "core/attention_problem.h"
+#include "ops/attention/problem.h"
 #include "core/divisor.h"
 #include "core/host_device.h"
 

@@ -1,4 +1,4 @@
-#include "cpu/gemm_epilogue.h"
+#include "ops/gemm/cpu/epilogue.h"
 
 #include <array>
 #include <cstdint>

@@ -4,9 +4,9 @@
 #include <array>
 #include <cstdint>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "core/host_device.h"
-#include "cpu/gemm_tile.h"
+#include "ops/gemm/cpu/tile.h"
 #include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {

@@ -13,7 +13,7 @@
 #include <string_view>
 
 #include "core/host_device.h"
-#include "cpu/gemm_tile.h"
+#include "ops/gemm/cpu/tile.h"
 #include "cpu/operators.h"
 #include "cpu/rows.h"
 #include "cpu/run.h"

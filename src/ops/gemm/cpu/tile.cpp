@@ -1,4 +1,4 @@
-#include "cpu/gemm_tile.h"
+#include "ops/gemm/cpu/tile.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "core/host_device.h"
-#include "cpu/gemm_epilogue.h"
+#include "ops/gemm/cpu/epilogue.h"
 #include "cpu/rows.h"
 
 namespace tilewright::cpu {

@@ -1,11 +1,11 @@
-// One thread's unit of a product: a tile of the output, summed over the whole depth. docs/cpu.md
+// One thread's unit of a product: a tile of the output, summed over the whole depth. docs/kernels/cpu.md
 // explains the layout.
 #pragma once
 
 #include <cstddef>
 #include <cstdlib>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {

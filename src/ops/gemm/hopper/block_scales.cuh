@@ -2,8 +2,8 @@
 // lanes that need the same scales each fetch those of other blocks, and hand them round.
 #pragma once
 
-#include "cuda/gemm/hopper/seat.cuh"
-#include "cuda/gemm/hopper/storage.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
+#include "ops/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/load.cuh"
 

@@ -1,7 +1,7 @@
 // The cost model. Between its start and its tail, a product takes about as long as the worst of
 // four things: one SM's chain of tiles, L2, memory, and the energy that the power limit allows.
 // The constants are microseconds, fitted to every operator's time on some 170 problems on an H100.
-#include "cuda/gemm/hopper/cost.h"
+#include "ops/gemm/hopper/cost.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "core/operator.h"
-#include "cuda/gemm/hopper/params.h"
+#include "ops/gemm/hopper/params.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -3,9 +3,9 @@
 // tile.
 #pragma once
 
-#include "cuda/gemm/activation.cuh"
-#include "cuda/gemm/hopper/staging.cuh"
-#include "cuda/gemm/hopper/store_run.cuh"
+#include "ops/gemm/activation.cuh"
+#include "ops/gemm/hopper/staging.cuh"
+#include "ops/gemm/hopper/store_run.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -2,9 +2,9 @@
 // plan.cpp says which of the passes a product needs.
 #pragma once
 
-#include "cuda/gemm/activation.cuh"
-#include "cuda/gemm/hopper/seat.cuh"
-#include "cuda/gemm/hopper/storage.cuh"
+#include "ops/gemm/activation.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
+#include "ops/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/load.cuh"
 #include "cuda/tile/element.cuh"

@@ -3,19 +3,19 @@
 //
 //     scheduler --tiles--> two loaders --stages--> one or two consumers --> output
 //
-// docs/gemm.md explains the design. The main loops are in multiply.cuh and multiply_float8.cuh.
+// docs/kernels/gemm.md explains the design. The main loops are in multiply.cuh and multiply_float8.cuh.
 #pragma once
 
 #include <type_traits>
 
-#include "cuda/gemm/hopper/general_epilogue.cuh"
-#include "cuda/gemm/hopper/handover.cuh"
-#include "cuda/gemm/hopper/loader.cuh"
-#include "cuda/gemm/hopper/multiply.cuh"
-#include "cuda/gemm/hopper/multiply_float8.cuh"
-#include "cuda/gemm/hopper/plain_epilogue.cuh"
-#include "cuda/gemm/hopper/scheduler.cuh"
-#include "cuda/gemm/hopper/terms.cuh"
+#include "ops/gemm/hopper/direct_store.cuh"
+#include "ops/gemm/hopper/split_k.cuh"
+#include "ops/gemm/hopper/loader.cuh"
+#include "ops/gemm/hopper/mainloop.cuh"
+#include "ops/gemm/hopper/mainloop_fp8.cuh"
+#include "ops/gemm/hopper/tma_store.cuh"
+#include "ops/gemm/hopper/scheduler.cuh"
+#include "ops/gemm/hopper/epilogue.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -1,7 +1,7 @@
 // The compiled kernels. They are spread over several files so that they compile in parallel.
 #pragma once
 
-#include "cuda/gemm/hopper/params.h"
+#include "ops/gemm/hopper/params.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -1,5 +1,5 @@
-#include "cuda/gemm/hopper/kernel.cuh"
-#include "cuda/gemm/hopper/kernels.h"
+#include "ops/gemm/hopper/kernel.cuh"
+#include "ops/gemm/hopper/kernels.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

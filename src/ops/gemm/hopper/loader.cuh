@@ -3,8 +3,8 @@
 // once for a tile, and for the first tile while the previous kernel still runs.
 #pragma once
 
-#include "cuda/gemm/hopper/scheduler.cuh"
-#include "cuda/gemm/hopper/stages.cuh"
+#include "ops/gemm/hopper/scheduler.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/tma.cuh"
 

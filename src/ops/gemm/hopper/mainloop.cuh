@@ -2,8 +2,8 @@
 // transpose of all the tile's rows of a.
 #pragma once
 
-#include "cuda/gemm/hopper/seat.cuh"
-#include "cuda/gemm/hopper/stages.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 #include "cuda/tile/warpgroup.cuh"
 
 namespace tilewright::cuda::hopper_gemm {

@@ -5,9 +5,9 @@
 
 #include <type_traits>
 
-#include "cuda/gemm/hopper/block_scales.cuh"
-#include "cuda/gemm/hopper/seat.cuh"
-#include "cuda/gemm/hopper/stages.cuh"
+#include "ops/gemm/hopper/block_scales.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 #include "cuda/tile/warpgroup.cuh"
 
 namespace tilewright::cuda::hopper_gemm {

@@ -1,9 +1,9 @@
-#include "cuda/gemm/hopper/factor.h"
+#include "ops/gemm/hopper/operand.h"
 
 #include <array>
 #include <utility>
 
-#include "cuda/gemm/repack.h"
+#include "ops/gemm/repack.h"
 #include "cuda/tensor_map.h"
 
 namespace tilewright::cuda::hopper_gemm {

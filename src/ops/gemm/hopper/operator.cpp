@@ -3,11 +3,11 @@
 #include <memory>
 #include <string>
 
-#include "cuda/gemm/hopper/cost.h"
-#include "cuda/gemm/hopper/factor.h"
-#include "cuda/gemm/hopper/kernels.h"
-#include "cuda/gemm/hopper/plan.h"
-#include "cuda/gemm/hopper/shapes.h"
+#include "ops/gemm/hopper/cost.h"
+#include "ops/gemm/hopper/operand.h"
+#include "ops/gemm/hopper/kernels.h"
+#include "ops/gemm/hopper/plan.h"
+#include "ops/gemm/hopper/shapes.h"
 #include "cuda/gemm/operators.h"
 #include "cuda/runtime.h"
 #include "cuda/tensor_map.h"

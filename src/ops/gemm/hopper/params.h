@@ -6,11 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/gemm_problem.h"
-#include "cuda/gemm/hopper/boxes.h"
-#include "cuda/gemm/hopper/config.h"
-#include "cuda/gemm/hopper/tiling.h"
-#include "cuda/tile/claims.h"
+#include "ops/gemm/problem.h"
+#include "ops/gemm/hopper/boxes.h"
+#include "ops/gemm/hopper/config.h"
+#include "ops/gemm/schedule/tiling.h"
+#include "cuda/tile/tile_counter.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -1,13 +1,13 @@
-#include "cuda/gemm/hopper/plan.h"
+#include "ops/gemm/hopper/plan.h"
 
 #include <cmath>
 #include <cstdint>
 #include <limits>
 
 #include "core/argument.h"
-#include "cuda/gemm/hopper/cost.h"
-#include "cuda/gemm/hopper/factor.h"
-#include "cuda/gemm/hopper/shapes.h"
+#include "ops/gemm/hopper/cost.h"
+#include "ops/gemm/hopper/operand.h"
+#include "ops/gemm/hopper/shapes.h"
 
 namespace tilewright::cuda::hopper_gemm {
 namespace {

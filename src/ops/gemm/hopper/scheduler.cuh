@@ -2,9 +2,9 @@
 // It is one warp. Groups are scheduled by a cluster's first block, and dense tiles by each block.
 #pragma once
 
-#include "cuda/gemm/hopper/storage.cuh"
+#include "ops/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/tile/claims.cuh"
+#include "cuda/tile/tile_counter.cuh"
 #include "cuda/tile/damage.cuh"
 
 namespace tilewright::cuda::hopper_gemm {

@@ -1,4 +1,4 @@
-#include "cuda/gemm/hopper/shapes.h"
+#include "ops/gemm/hopper/shapes.h"
 
 #include <cstdint>
 #include <cstdlib>
@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/argument.h"
-#include "core/product_scales.h"
-#include "cuda/gemm/hopper/factor.h"
+#include "ops/gemm/scales.h"
+#include "ops/gemm/hopper/operand.h"
 #include "cuda/tensor_map.h"
 
 namespace tilewright::cuda::hopper_gemm {

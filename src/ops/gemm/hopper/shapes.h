@@ -4,9 +4,9 @@
 #include <string_view>
 #include <vector>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "core/operator.h"
-#include "cuda/gemm/hopper/config.h"
+#include "ops/gemm/hopper/config.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -2,8 +2,8 @@
 // with the same warp of the other parts, so the sums need no layout and the block no barrier.
 #pragma once
 
-#include "cuda/gemm/hopper/seat.cuh"
-#include "cuda/gemm/hopper/storage.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
+#include "ops/gemm/hopper/storage.cuh"
 #include "cuda/tile/flag.cuh"
 
 namespace tilewright::cuda::hopper_gemm {

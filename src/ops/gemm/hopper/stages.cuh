@@ -3,8 +3,8 @@
 
 #include <bit>
 
-#include "cuda/gemm/hopper/seat.cuh"
-#include "cuda/gemm/hopper/storage.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
+#include "ops/gemm/hopper/storage.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "cuda/gemm/hopper/params.h"
+#include "ops/gemm/hopper/params.h"
 #include "cuda/tile/pipeline.cuh"
 
 namespace tilewright::cuda::hopper_gemm {

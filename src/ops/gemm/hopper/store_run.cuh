@@ -2,7 +2,7 @@
 // many lie before the row's end.
 #pragma once
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "cuda/tile/element.cuh"
 #include "cuda/tile/float8.cuh"
 

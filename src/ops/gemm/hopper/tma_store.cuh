@@ -2,7 +2,7 @@
 // tile is multiplied. Each warp sends off one strip of each piece.
 #pragma once
 
-#include "cuda/gemm/hopper/staging.cuh"
+#include "ops/gemm/hopper/staging.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/element.cuh"
 

@@ -8,7 +8,7 @@
 //     |    ...     |    ...     |     | consumer 1, pieces 2, 3 |
 #pragma once
 
-#include "cuda/gemm/hopper/config.h"
+#include "ops/gemm/hopper/config.h"
 #include "cuda/tile/fragment.cuh"
 
 namespace tilewright::cuda::hopper_gemm {

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/gemm/activation.cuh"
-#include "cuda/gemm/portable/plan.h"
+#include "ops/gemm/activation.cuh"
+#include "ops/gemm/portable/plan.h"
 #include "cuda/tile/chunk.cuh"
 
 namespace tilewright::cuda::portable_gemm {

@@ -3,10 +3,10 @@
 
 #include <cstddef>
 
-#include "cuda/gemm/portable/epilogue.cuh"
-#include "cuda/gemm/portable/stage.cuh"
-#include "cuda/gemm/portable/warp_product.cuh"
-#include "cuda/gemm/step.cuh"
+#include "ops/gemm/portable/epilogue.cuh"
+#include "ops/gemm/portable/stage.cuh"
+#include "ops/gemm/portable/warp_mma.cuh"
+#include "cuda/pdl.cuh"
 #include "cuda/tile/damage.cuh"
 
 namespace tilewright::cuda::portable_gemm {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/host_device.h"
-#include "cuda/gemm/portable/config.h"
+#include "ops/gemm/portable/config.h"
 #include "cuda/tile/fragment.cuh"
 
 namespace tilewright::cuda::portable_gemm {

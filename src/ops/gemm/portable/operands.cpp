@@ -1,10 +1,10 @@
-#include "cuda/gemm/portable/operands.h"
+#include "ops/gemm/portable/operands.h"
 
 #include <cstdint>
 #include <utility>
 
-#include "cuda/gemm/portable/config.h"
-#include "cuda/gemm/repack.h"
+#include "ops/gemm/portable/config.h"
+#include "ops/gemm/repack.h"
 
 namespace tilewright::cuda::portable_gemm {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <cstddef>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "core/operator.h"
 
 namespace tilewright::cuda::portable_gemm {

@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "cuda/gemm/operators.h"
-#include "cuda/gemm/portable/kernel.cuh"
-#include "cuda/gemm/portable/operands.h"
+#include "ops/gemm/portable/kernel.cuh"
+#include "ops/gemm/portable/operands.h"
 
 namespace tilewright::cuda {
 namespace portable_gemm {

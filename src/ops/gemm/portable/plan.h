@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "core/host_device.h"
 #include "core/indices.h"
-#include "cuda/gemm/portable/config.h"
+#include "ops/gemm/portable/config.h"
 
 namespace tilewright::cuda::portable_gemm {
 

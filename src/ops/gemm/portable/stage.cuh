@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/gemm/portable/layout.h"
-#include "cuda/gemm/portable/plan.h"
+#include "ops/gemm/portable/layout.h"
+#include "ops/gemm/portable/plan.h"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/matrix.cuh"
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/gemm/portable/stage.cuh"
+#include "ops/gemm/portable/stage.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "cuda/tile/float8.cuh"
 

@@ -3,8 +3,8 @@
 #include <memory>
 
 #include "cuda/gemm/operators.h"
-#include "cuda/gemm/routing_weight.cuh"
-#include "cuda/gemm/step.cuh"
+#include "ops/moe/portable/routing_weight.cuh"
+#include "cuda/pdl.cuh"
 #include "cuda/tile/row_walk.cuh"
 
 namespace tilewright::cuda {

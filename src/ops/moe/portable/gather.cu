@@ -6,9 +6,9 @@
 
 #include "core/divisor.h"
 #include "cuda/gemm/operators.h"
-#include "cuda/gemm/rounding.cuh"
-#include "cuda/gemm/routing_weight.cuh"
-#include "cuda/gemm/step.cuh"
+#include "ops/quantize/block_scale.cuh"
+#include "ops/moe/portable/routing_weight.cuh"
+#include "cuda/pdl.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/row_walk.cuh"
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/gemm_problem.h"
+#include "ops/gemm/problem.h"
 #include "cuda/tile/chunk.cuh"
 
 namespace tilewright::cuda {

@@ -1,11 +1,11 @@
 // The self-test's Blackwell form: P V by tcgen05, from shared memory into tensor memory.
-// Compiled, never run. docs/blackwell.md says what has been checked in its place.
+// Compiled, never run. docs/kernels/blackwell.md says what has been checked in its place.
 #include <cstdint>
 #include <cuda/ptx>
 
-#include "cuda/selftest/blackwell/layout.h"
-#include "cuda/selftest/boxes.cuh"
-#include "cuda/selftest/kernels.h"
+#include "selftest/cuda/blackwell/layout.h"
+#include "selftest/cuda/boxes.cuh"
+#include "selftest/cuda/kernels.h"
 
 namespace tilewright::cuda::selftest {
 namespace blackwell {

@@ -2,9 +2,9 @@
 // has the tile shapes of an attention kernel for that dim.
 #include <cmath>
 
-#include "cuda/selftest/boxes.cuh"
-#include "cuda/selftest/fragments.cuh"
-#include "cuda/selftest/kernels.h"
+#include "selftest/cuda/boxes.cuh"
+#include "selftest/cuda/fragments.cuh"
+#include "selftest/cuda/kernels.h"
 #include "cuda/tile/warpgroup.cuh"
 
 namespace tilewright::cuda::selftest {
