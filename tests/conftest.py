@@ -13,6 +13,7 @@ import pytest
 import torch
 from harness import LEDGER, device_error
 
+import tilewright as tw
 from tilewright.stress.watchdog import watchdog
 
 # Seconds in one call after which a GPU test counts as hung. Raise it under compute-sanitizer.
@@ -23,6 +24,7 @@ CASUALTIES = "casualties.txt"
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    torch.manual_seed(0)
     return torch.device(request.param)
 
 
@@ -34,6 +36,32 @@ def kind(request):
 @pytest.fixture(params=["packed", pytest.param("paged", marks=pytest.mark.paged)])
 def ragged_kind(request):
     return request.param
+
+
+def record(monkeypatch, *names):
+    """The name, arguments and keywords of each call."""
+    seen = []
+
+    def watch(name, call):
+        def watched(*args, **kwargs):
+            seen.append((name, args, kwargs))
+            return call(*args, **kwargs)
+
+        return watched
+
+    for name in names:
+        monkeypatch.setattr(tw, name, watch(name, getattr(tw, name)))
+    return seen
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    return record(monkeypatch, "attention", "varlen_attention", "paged_attention")
+
+
+@pytest.fixture
+def products(monkeypatch):
+    return record(monkeypatch, "moe", "grouped_gemm")
 
 
 @pytest.fixture(autouse=True)

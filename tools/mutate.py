@@ -62,6 +62,11 @@ def read_faults(folder: Path) -> dict[int, Fault]:
     return dict(enumerate(yaml.safe_load((folder / "faults.yaml").read_text()), 1))
 
 
+def device_of(fault: Fault) -> str:
+    """An operation's CPU kernels are in its cpu.cpp or its cpu/."""
+    return "cpu" if "cpu" in Path(fault["file"]).with_suffix("").parts else "cuda"
+
+
 def broken_sources(faults: dict[int, Fault]) -> dict[str, str]:
     """The new text of each file that has a fault."""
     texts: dict[str, str] = {}
@@ -92,7 +97,7 @@ def build(folder: Path) -> int:
     subprocess.run(["cmake", "-S", tree, "-B", objects, *options], check=True)
     subprocess.run(["cmake", "--build", objects], check=True)
     built = shutil.ignore_patterns("__pycache__", "lib", "include")
-    for source, name in (("python/tilewright", "tilewright"), ("tests/python", "tests")):
+    for source, name in (("python/tilewright", "tilewright"), ("tests", "tests")):
         shutil.copytree(ROOT / source, kit / name, ignore=built, dirs_exist_ok=True)
     for source in ("pyproject.toml", "tools/faults.yaml"):
         shutil.copy(ROOT / source, kit)
@@ -141,7 +146,7 @@ def run(kit: Path, device: str) -> int:
     trials = [
         fork(target=try_fault, args=(number, fault, device), name=fault["name"], daemon=True)
         for number, fault in read_faults(kit).items()
-        if fault["file"].startswith(device)
+        if device_of(fault) == device
     ]
     deadline = time.monotonic() + PATIENCE_SECONDS
     for trial in trials:

@@ -61,7 +61,7 @@ def main() -> int:
     commands = {Path(each["file"]).resolve(): shlex.split(each["command"]) for each in entries}
     commands |= {source: [f"-I{ROOT / 'include'}"] for source in ROOT.glob("examples/cpp/*.cpp")}
     sources = [source.resolve() for source in args.sources] or sorted(
-        {*ROOT.glob("src/**/*.c*"), *ROOT.glob("tests/cpp/**/*.cpp"), *commands}
+        {*ROOT.glob("src/**/*.c*"), *ROOT.glob("tests/**/*.cpp"), *commands}
         - {*ROOT.glob("src/**/*.cuh")}
     )
     for source in sources:

@@ -53,7 +53,7 @@ def test_new_results_replace_released_ones_with_their_keys_and_mode(bench):
 @pytest.mark.parametrize(
     "content",
     [
-        (DATA / "tuned_0.1.0.yaml").read_bytes(),
+        (DATA.parents[1] / "tune" / "data" / "tuned_0.1.0.yaml").read_bytes(),
         b'[{"m": 1}]',
         b'{"suite": "small"}',
         b"\x89PNG\xff",

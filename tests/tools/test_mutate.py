@@ -14,7 +14,7 @@ def test_a_fault_has_its_one_place_and_its_tests(number):
     (text,) = mutate.broken_sources({number: FAULTS[number]}).values()
     assert text.count(f"BROKEN({number})") == 1
     file, first_word = re.match(r'(\S+) -k "?(\w+)', FAULTS[number]["tests"]).groups()
-    tests = re.findall(r"^def (test\w+)", (mutate.ROOT / "tests/python" / file).read_text(), re.M)
+    tests = re.findall(r"^def (test\w+)", (mutate.ROOT / "tests" / file).read_text(), re.M)
     assert any(first_word in name for name in tests)
 
 

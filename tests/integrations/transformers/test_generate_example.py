@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "generate.py"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

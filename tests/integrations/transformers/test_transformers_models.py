@@ -214,7 +214,7 @@ def test_dropout_is_refused():
 
 def test_the_guides_examples_run():
     torch.manual_seed(0)
-    page = Path(__file__).parents[2] / "docs" / "transformers.md"
+    page = Path(__file__).parents[3] / "docs" / "transformers.md"
     examples = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
     assert examples
     exec(compile("\n".join(examples), page.name, "exec"), {})
