@@ -48,6 +48,10 @@ function(tilewright_add_part name)
   endif()
 endfunction()
 
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cpp src/*.cu)
+list(FILTER sources EXCLUDE REGEX "^src/python/")
+set(needs_cuda "\\.cu$|/(cuda|portable|hopper|blackwell)/")
+
 include(cmake/Cpu.cmake)
 if(with_cuda)
   include(cmake/Cuda.cmake)

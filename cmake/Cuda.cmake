@@ -13,11 +13,12 @@ list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_LIST_DIR}/keep_log.
 target_compile_options(tilewright_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--compress-mode=size>")
 
-file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
+set(cuda_sources ${sources})
+list(FILTER cuda_sources INCLUDE REGEX "${needs_cuda}")
 set(hopper_sources ${cuda_sources})
-list(FILTER hopper_sources INCLUDE REGEX "/src/cuda/[^/]+/hopper/.*\\.cu$")
+list(FILTER hopper_sources INCLUDE REGEX "/hopper/.*\\.cu$")
 set(blackwell_sources ${cuda_sources})
-list(FILTER blackwell_sources INCLUDE REGEX "/src/cuda/[^/]+/blackwell/.*\\.cu$")
+list(FILTER blackwell_sources INCLUDE REGEX "/blackwell/.*\\.cu$")
 list(REMOVE_ITEM cuda_sources ${hopper_sources} ${blackwell_sources})
 
 tilewright_add_part(tilewright_cuda ${cuda_sources})

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "cpu/instruction_set.h"
 #include "dispatch/dispatch.h"
-#include "cpu/operators.h"
 #include "ops/attention/op.h"
 
 namespace tilewright {

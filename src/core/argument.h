@@ -7,10 +7,9 @@
 #include <initializer_list>
 #include <span>
 
-#include "ops/attention/problem.h"
 #include "core/declaration.h"
-#include "ops/gemm/problem.h"
-#include "tilewright/attention.h"
+#include "core/indices.h"
+#include "core/strided.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright {

@@ -48,6 +48,9 @@ struct Boundaries {
     return {.begin = end_of(segment - 1, damage), .end = end_of(segment, damage)};
   }
 
+  /// For values in host memory. Throws InvalidArgument at the first wrong one.
+  void check(const char* name, const char* tensor) const;
+
   /// Looks at every `step`-th boundary. One outside the rows is wrong. Of two that fall, either is.
   [[nodiscard]] TW_HOST_DEVICE Damage inspect(int first, int step) const {
     const auto is_inside = [&](std::int64_t value) { return value >= 0 && value <= rows; };

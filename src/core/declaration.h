@@ -52,8 +52,8 @@ struct OutputLayout {
   DType dtype;
   int rank = 0;
   std::array<Extent, TensorView::kMaxRank> shape{};
-  const TensorView* order =
-      nullptr;  ///< Dimensions lie in memory as this input's do, or row-major.
+  /// Dimensions lie in memory as this input's do, or row-major.
+  const TensorView* order = nullptr;
 
   OutputLayout(DType type, std::initializer_list<Extent> extents) : dtype(type) {
     for (const Extent& extent : extents) shape.at(rank++) = extent;
@@ -82,6 +82,10 @@ struct Backends {
 
 template <class Problem>
 constexpr auto kBackends = nullptr;
+
+/// What a call must share with a tuned problem: its device and sizes, and each operand's type,
+/// layout and alignment.
+using TuningKey = std::array<int, 17>;
 
 /// To list operators, tensors need no memory.
 enum class Purpose : std::uint8_t { kRun, kDiscovery };

@@ -6,7 +6,7 @@
 #include <memory>
 #include <utility>
 
-#include "ops/gemm/problem.h"
+#include "core/strided.h"
 #include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {

@@ -10,16 +10,16 @@
 
 namespace tilewright::cuda {
 
-/// A kernel that launch_step() starts must call this before it touches global memory.
-TW_DEVICE void begin_step() {
-  ptx::admit_successor();
-  ptx::wait_for_predecessor();
+/// A kernel that launch_with_pdl() starts must call this before it touches global memory.
+TW_DEVICE void pdl_prologue() {
+  ptx::pdl_launch_dependents();
+  ptx::pdl_wait();
 }
 
 template <class Params>
-void launch_step(void (*kernel)(Params), LaunchShape shape, const Launch& launch,
-                 const Params& params) {
-  shape.starts_early = true;
+void launch_with_pdl(void (*kernel)(Params), LaunchShape shape, const Launch& launch,
+                     const Params& params) {
+  shape.pdl = true;
   launch_kernel(kernel, shape, launch, params);
 }
 

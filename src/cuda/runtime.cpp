@@ -75,7 +75,7 @@ void launch_kernel(const void* kernel, const LaunchShape& shape, const Launch& l
     cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     cluster.value.clusterDim = {.x = static_cast<unsigned>(shape.cluster), .y = 1, .z = 1};
   }
-  if (shape.starts_early && launch.target.sm >= 90) {
+  if (shape.pdl && launch.target.sm >= 90) {
     CUlaunchAttribute& early = attributes[count++];
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     early.value.programmaticStreamSerializationAllowed = 1;

@@ -23,8 +23,8 @@ struct LaunchShape {
   /// fill one GPC after another.
   bool spreads = false;
   /// Lets the kernel start while its predecessor in the stream drains (sm_90 and later). It must
-  /// then write no global memory before ptx::wait_for_predecessor(), and trust none that it read.
-  bool starts_early = false;
+  /// then write no global memory before ptx::pdl_wait(), and trust none that it read.
+  bool pdl = false;
 };
 
 /// Launches a kernel that takes one struct by value, under a DeviceGuard. It goes straight to the

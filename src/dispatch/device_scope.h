@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "ops/attention/problem.h"
+#include "core/indices.h"
 #include "core/operator.h"
 #include "tilewright/context.h"
 #include "tilewright/tensor.h"

@@ -10,6 +10,7 @@
 //                         for any other number of them.
 //   priced_as(problem)    What operators are ranked by under `batch_invariant`.
 //   recent_choice(problem, target)   A cache of choices: see recent_choices.h.
+//   tuning_key(problem, device)      Lets it be tuned: see tuned_choices.h.
 #pragma once
 
 #include <algorithm>
@@ -20,11 +21,11 @@
 #include <string_view>
 #include <vector>
 
-#include "dispatch/device_scope.h"
 #include "core/declaration.h"
+#include "dispatch/device_scope.h"
 #include "dispatch/reference.h"
-#include "tilewright/context.h"
 #include "dispatch/tuned_choices.h"
+#include "tilewright/context.h"
 
 namespace tilewright {
 

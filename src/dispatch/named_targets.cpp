@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "dispatch/discovery.h"
 #include "core/reject.h"
+#include "dispatch/discovery.h"
 #include "tilewright/error.h"
 #include "tilewright/operators.h"
 

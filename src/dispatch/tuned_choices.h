@@ -1,49 +1,66 @@
 // The operators that tuning found fastest. Dispatch asks here before it asks the cost model.
 #pragma once
 
-#include <array>
 #include <atomic>
+#include <cstdint>
+#include <list>
 #include <map>
-#include <tuple>
+#include <mutex>
+#include <utility>
 
-#include "ops/attention/problem.h"
-#include "ops/gemm/problem.h"
-#include "core/operator.h"
+#include "core/declaration.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright::tune {
 
-/// What a call must share with a tuned problem: its device and sizes, and each operand's type,
-/// layout and alignment.
-using Key = std::array<int, 17>;
+// Parts of a TuningKey.
 
-Key key_of(const GemmProblem& problem, Device device);
-Key key_of(const AttentionProblem& problem, Device device);
+inline int number_of(Device device) {
+  return device.kind == Device::Kind::kCpu ? -1 : device.index;
+}
+
+/// An operand's type, which of its last two dimensions is dense, and whether its rows are aligned.
+template <class Tensor>
+int form_of(const Tensor& tensor) {
+  constexpr int kAlignment = 16;  // What vector loads and TMA ask of an address and a stride.
+  bool aligned = reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment == 0;
+  for (const std::int64_t stride : {tensor.batch, tensor.row, tensor.column}) {
+    aligned = aligned && (stride == 1 || stride * size_of(tensor.dtype) % kAlignment == 0);
+  }
+  return (static_cast<int>(tensor.dtype) << 3) | (int{tensor.row == 1} << 2) |
+         (int{tensor.column == 1} << 1) | int{aligned};
+}
 
 template <class Problem>
-using Winners = std::map<Key, const Operator<Problem>*>;
-
-using Table = std::tuple<Winners<GemmProblem>, Winners<AttentionProblem>>;
+using Winners = std::map<TuningKey, const Operator<Problem>*>;
 
 /// Null while no tuning is loaded. A table is never changed or freed, so readers take no lock.
-extern std::atomic<const Table*> current_table;
+template <class Problem>
+inline constinit std::atomic<const Winners<Problem>*> current_winners = nullptr;
 
-/// Replaces the current table.
-void publish(Table table);
+template <class Problem>
+void publish(Winners<Problem> winners) {
+  // Another thread may be reading an earlier table, even while the process exits.
+  static auto* const tables = new std::list<Winners<Problem>>();
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  current_winners<Problem>.store(
+      winners.empty() ? nullptr : &tables->emplace_back(std::move(winners)),
+      std::memory_order_release);
+}
 
 /// Null, unless the problem was tuned and its winner supports this very call.
 template <class Problem>
 const Operator<Problem>* tuned_choice(const Problem& problem, Device device, const Target& target) {
-  if constexpr (requires { key_of(problem, device); }) {
-    const Table* table = current_table.load(std::memory_order_acquire);
-    if (table == nullptr) return nullptr;
+  if constexpr (requires { tuning_key(problem, device); }) {
+    const Winners<Problem>* winners = current_winners<Problem>.load(std::memory_order_acquire);
+    if (winners == nullptr) return nullptr;
     // A winner belongs to one size of batch, and operators differ in their bits.
     if constexpr (requires { problem.batch_invariant; }) {
       if (problem.batch_invariant) return nullptr;
     }
-    const auto& winners = std::get<Winners<Problem>>(*table);
-    const auto found = winners.find(key_of(problem, device));
-    if (found != winners.end() && found->second->refusal(problem, target).empty()) {
+    const auto found = winners->find(tuning_key(problem, device));
+    if (found != winners->end() && found->second->refusal(problem, target).empty()) {
       return found->second;
     }
   }

@@ -5,14 +5,14 @@
 #include <vector>
 
 #include "core/host_device.h"
-#include "cpu/operators.h"
-#include "cpu/simd/kernels.h"
+#include "cpu/instruction_set.h"
+#include "ops/attention/cpu/loops.h"
 #include "selftest/form.h"
 
 namespace tilewright::stages {
 namespace {
 
-using cpu::Kernels;
+using Kernels = cpu::AttentionKernels;
 using cpu::Panel;
 
 /// The last rows go in a narrow panel, as a decode step's would.
@@ -128,8 +128,9 @@ std::vector<Form> cpu_forms() {
   std::vector<Form> forms;
   for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
     if (!set.available) continue;
-    const auto with_kernels = [kernels = set.kernels](auto* stage) -> Stage {
-      return [=](const Inputs& inputs, Matrix& result) { stage(*kernels, inputs, result); };
+    const auto with_kernels = [kernels =
+                                   set.kernels_with<cpu::AttentionLoops>()](auto* stage) -> Stage {
+      return [=](const Inputs& inputs, Matrix& result) { stage(kernels, inputs, result); };
     };
     forms.push_back({.name = "cpu." + std::string(set.name),
                      .qk = with_kernels(qk),

@@ -1,7 +1,7 @@
 #include "tilewright/selftest.h"
 
-#include "dispatch/device_scope.h"
 #include "core/reject.h"
+#include "dispatch/device_scope.h"
 #include "selftest/form.h"
 
 namespace tilewright {

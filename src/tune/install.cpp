@@ -6,18 +6,19 @@
 #include <initializer_list>
 #include <map>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <variant>
 #include <vector>
 
-#include "dispatch/dispatch.h"
-#include "ops/gemm/scales.h"
 #include "core/reject.h"
+#include "dispatch/dispatch.h"
+#include "dispatch/tuned_choices.h"
 #include "ops/attention/op.h"
 #include "ops/gemm/op.h"
+#include "ops/gemm/scales.h"
 #include "tilewright/info.h"
 #include "tilewright/tuning.h"
-#include "dispatch/tuned_choices.h"
 #include "tune/tiling.h"
 
 namespace tilewright {
@@ -93,9 +94,11 @@ AttentionProblem problem_of(const AttentionShape& s) {
       Purpose::kDiscovery);
 }
 
+using Table = std::tuple<tune::Winners<GemmProblem>, tune::Winners<AttentionProblem>>;
+
 /// Throws InvalidArgument, with the reason, if the entry cannot be used.
 template <class Problem>
-void add(tune::Table& table, const Problem& problem, const TuningEntry& entry, Device device) {
+void add(Table& table, const Problem& problem, const TuningEntry& entry, Device device) {
   const std::string& name = entry.operator_name;
   const OperatorList<Problem>& operators = operators_on<Problem>(device.kind);
   const auto found =
@@ -108,7 +111,7 @@ void add(tune::Table& table, const Problem& problem, const TuningEntry& entry, D
   }
   const Setting forced = setting_for(device, {.backend = name});
   if (Candidates(problem, forced).ranked().empty()) reject(name, " does not support this size");
-  std::get<tune::Winners<Problem>>(table)[tune::key_of(problem, device)] = found->get();
+  std::get<tune::Winners<Problem>>(table)[tuning_key(problem, device)] = found->get();
 }
 
 }  // namespace
@@ -130,7 +133,7 @@ std::vector<PassedOver> install_tuning(std::span<const TuningEntry> entries) {
     }
   }
 
-  tune::Table table;
+  Table table;
   std::vector<PassedOver> passed_over;
   for (std::size_t index = 0; index < entries.size(); ++index) {
     const TuningEntry& entry = entries[index];
@@ -145,7 +148,7 @@ std::vector<PassedOver> install_tuning(std::span<const TuningEntry> entries) {
       passed_over.push_back({.entry = index, .reason = error.what()});
     }
   }
-  tune::publish(std::move(table));
+  std::apply([](auto&... winners) { (tune::publish(std::move(winners)), ...); }, table);
   return passed_over;
 }
 

@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "dispatch/dispatch.h"
 #include "core/reject.h"
+#include "dispatch/dispatch.h"
 #include "ops/attention/op.h"
 #include "ops/gemm/op.h"
 #include "tilewright/tuning.h"
@@ -63,7 +63,7 @@ SearchResult search_among(const std::vector<Problem>& copies, Device device,
     const auto refuses = [&](const auto* each) {
       return !each->refusal(copy, setting.target).empty();
     };
-    if (tune::key_of(copy, device) != tune::key_of(problem, device) ||
+    if (tuning_key(copy, device) != tuning_key(problem, device) ||
         std::ranges::any_of(operators, refuses)) {
       reject("the copies differ in size, type, layout or alignment, but must be alike");
     }

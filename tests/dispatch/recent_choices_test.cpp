@@ -1,5 +1,6 @@
 // A remembered choice is reused for the same problem elsewhere in memory, and for no other.
-#include "dispatch/recent_choices.h"
+#include "ops/attention/op.h"
+#include "ops/gemm/op.h"
 
 #include <gtest/gtest.h>
 

@@ -9,7 +9,7 @@
 namespace tilewright::ptx {
 
 /// The address of the same place in the shared memory of another block of the cluster.
-TW_DEVICE std::uint32_t address_in_block(const void* pointer, int rank) {
+TW_DEVICE std::uint32_t address_in_cta(const void* pointer, int rank) {
   std::uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
       : "=r"(address)
@@ -82,16 +82,16 @@ class Mbarrier {
   }
 
   /// Arrives on this barrier's twin in another block.
-  TW_DEVICE void arrive_in_block(int rank, bool condition) {
-    arrive_at(address_in_block(this, rank), condition);
+  TW_DEVICE void arrive_in_cta(int rank, bool condition) {
+    arrive_at(address_in_cta(this, rank), condition);
   }
 
   /// Copies words to the same place in any block of the cluster, as one arrival on this barrier's
   /// twin there. Unlike plain stores, it needs no fence.
   template <int Count>
-  TW_DEVICE void send_to_block(int rank, void* place, const int4 (&words)[Count]) {
-    const std::uint32_t barrier = address_in_block(this, rank);
-    const std::uint32_t to = address_in_block(place, rank);
+  TW_DEVICE void send_to_cta(int rank, void* place, const int4 (&words)[Count]) {
+    const std::uint32_t barrier = address_in_cta(this, rank);
+    const std::uint32_t to = address_in_cta(place, rank);
     asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(barrier),
                  "n"(Count * 16)
                  : "memory");
@@ -126,7 +126,7 @@ TW_DEVICE void named_sync(int barrier, int threads) {
 }
 
 /// As __syncthreads(), but warps may come to it at different places in the code.
-TW_DEVICE void block_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
+TW_DEVICE void cta_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 /// Also tells all the threads whether the condition holds for any.
 TW_DEVICE bool named_sync_any(int barrier, int threads, bool condition) {

@@ -7,21 +7,21 @@
 namespace tilewright::ptx {
 
 /// Returns when all earlier kernels in the stream have ended and their writes are visible.
-TW_DEVICE void wait_for_predecessor() {
+TW_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 /// Empties L1, where a read ahead of the predecessor's end may have left values that are now stale.
-TW_DEVICE void forget_cached_values() {
+TW_DEVICE void invalidate_l1() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.acquire.gpu;" ::: "memory");
 #endif
 }
 
 /// Once every block has called this or ended, a successor that starts early may be scheduled.
-TW_DEVICE void admit_successor() {
+TW_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif

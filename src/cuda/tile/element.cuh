@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "ops/attention/problem.h"
 #include "core/host_device.h"
+#include "tilewright/tensor.h"
 
 namespace tilewright::cuda {
 

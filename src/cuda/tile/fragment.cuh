@@ -53,7 +53,7 @@ struct Accumulator {
 /// The left operand of a product, as pairs of 16-bit values. Each run of four pairs feeds one
 /// instruction, over 16 columns.
 template <int Columns>
-struct Operand {
+struct FragmentA {
   std::uint32_t pairs[Columns / 4];
 
   /// The pair that holds values i and i + 1 of a row.

@@ -26,12 +26,12 @@ struct RingCursor {
 template <int Stages>
 struct StageBarriers {
   ptx::Mbarrier full[Stages];
-  ptx::Mbarrier free[Stages];
+  ptx::Mbarrier empty[Stages];
 
   TW_DEVICE void init(int writers, int readers) {
     TW_UNROLL for (int stage = 0; stage < Stages; ++stage) {
       full[stage].init(writers);
-      free[stage].init(readers);
+      empty[stage].init(readers);
     }
   }
 };
@@ -44,8 +44,8 @@ class Pipeline {
       : buffers_(buffers), barriers_(barriers) {}
 
   /// The producer waits for a free buffer, starts loads that count on full(), and advances.
-  TW_DEVICE Buffer& wait_until_free() {
-    barriers_.free[cursor_.slot].wait(cursor_.parity ^ 1);
+  TW_DEVICE Buffer& wait_until_empty() {
+    barriers_.empty[cursor_.slot].wait(cursor_.parity ^ 1);
     return buffers_[cursor_.slot];
   }
   TW_DEVICE ptx::Mbarrier& full() { return barriers_.full[cursor_.slot]; }
@@ -68,9 +68,9 @@ class Pipeline {
   TW_DEVICE void release(int warp) {
     const bool speaks = lane_index() == 0 && warp < Cluster;
     if constexpr (Cluster == 1) {
-      barriers_.free[cursor_.slot].arrive(speaks);
+      barriers_.empty[cursor_.slot].arrive(speaks);
     } else {
-      barriers_.free[cursor_.slot].arrive_in_block(warp % Cluster, speaks);
+      barriers_.empty[cursor_.slot].arrive_in_cta(warp % Cluster, speaks);
     }
     advance();
   }
@@ -84,9 +84,9 @@ class Pipeline {
 /// Warpgroups use the tensor cores in a fixed rotation, so that one's products always run beside
 /// another's softmax. Left alone they fall into step. All must take equally many turns.
 template <int Groups>
-class Turns {
+class PingPong {
  public:
-  explicit TW_DEVICE Turns(int group) : group_(group) {
+  explicit TW_DEVICE PingPong(int group) : group_(group) {
     if (group == Groups - 1) pass();
   }
 

@@ -2,15 +2,15 @@
 // A whole warp of each worker calls open(), join(), next() as often as it likes, and leave().
 #pragma once
 
-#include "cuda/tile/tile_counter.h"
 #include "cuda/tile/flag.cuh"
+#include "cuda/tile/tile_counter.h"
 #include "cuda/tile/warpgroup.cuh"
 
 namespace tilewright::cuda {
 
-class Claims {
+class TileCounter {
  public:
-  TW_DEVICE Claims(ClaimWords& words, std::uint64_t token, int workers)
+  TW_DEVICE TileCounter(TileCounterWords& words, std::uint64_t token, int workers)
       : words_(words), open_(words.open, token), workers_(workers) {}
 
   /// Only after the previous kernel has ended. Whoever joins also sees block 0's earlier writes.
@@ -35,7 +35,7 @@ class Claims {
   }
 
  private:
-  ClaimWords& words_;
+  TileCounterWords& words_;
   Flag open_;
   int workers_;
 };

@@ -5,7 +5,7 @@
 
 namespace tilewright::cuda {
 
-struct ClaimWords {
+struct TileCounterWords {
   std::uint64_t open = 0;  ///< A flag: the two counts have been cleared.
   int claimed = 0;
   int finished = 0;  ///< Workers.

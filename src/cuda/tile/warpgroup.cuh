@@ -19,9 +19,9 @@ TW_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 /// A left operand in shared memory, with a copy of its first `Held` columns in registers. wgmma
 /// reads shared memory anew for every product, so holding what is used often saves power.
 template <int Columns, int Held>
-class HeldOperand {
+class HeldOperandA {
  public:
-  explicit TW_DEVICE HeldOperand(const SharedTile<kWarpgroupRows, Columns>& tile) : tile_(tile) {}
+  explicit TW_DEVICE HeldOperandA(const SharedTile<kWarpgroupRows, Columns>& tile) : tile_(tile) {}
 
   TW_DEVICE void load(int warp) {
     if constexpr (Held > 0) {
@@ -52,13 +52,13 @@ class HeldOperand {
 
  private:
   const SharedTile<kWarpgroupRows, Columns>& tile_;
-  Operand<max(Held, 16)> held_;
+  FragmentA<max(Held, 16)> held_;
 };
 
 /// Issues result = a x b, or result += a x b. If `halved`, only over the first half of K.
 template <class Element, int K, int N>
-TW_DEVICE void multiply(Operand<K>& a, const SharedTile<K, N>& b, Accumulator<N>& result, bool add,
-                        bool halved) {
+TW_DEVICE void multiply(FragmentA<K>& a, const SharedTile<K, N>& b, Accumulator<N>& result,
+                        bool add, bool halved) {
   const Descriptor right = b.descriptor();
   const auto issue = [&](int first, int end) {
     ptx::wgmma_fence();

@@ -6,10 +6,10 @@
 #include <cmath>
 #include <cstdint>
 
-#include "ops/attention/problem.h"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/element.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "ops/attention/problem.h"
 
 namespace tilewright::cuda {
 
@@ -74,7 +74,7 @@ TW_DEVICE void apply_mask(Accumulator<Keys>& logits, int half, const AttentionPr
 
 }  // namespace detail
 
-/// Turns one row's scores into logits. They stay in base e, where a mask's lowest finite value
+/// PingPong one row's scores into logits. They stay in base e, where a mask's lowest finite value
 /// is still finite, so the softmax's scale is log2(e). Call hide_outside() afterwards.
 template <bool MayHaveMask = true, int Keys>
 TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const AttentionProblem& problem,

@@ -1,7 +1,8 @@
 #include "ops/attention/op.h"
 
 #include "dispatch/dispatch.h"
-#include "core/check_indices.h"
+#include "dispatch/recent_choices.h"
+#include "dispatch/tuned_choices.h"
 
 namespace tilewright {
 
@@ -15,20 +16,6 @@ void varlen_attention(const VarlenAttentionArguments& arguments, const Context& 
 
 void paged_attention(const PagedAttentionArguments& arguments, const Context& context) {
   dispatch(validate(arguments), arguments.q.device, context);
-}
-
-void check_index_values(const AttentionProblem& problem, DeviceScope& scope) {
-  if (problem.layout == KvLayout::kDense || !scope.checks_indices()) return;
-  AttentionProblem host = problem;
-  host.cu_seqlens_q = scope.on_host(problem.cu_seqlens_q, problem.batch + 1);
-  if (problem.layout == KvLayout::kPacked) {
-    host.cu_seqlens_k = scope.on_host(problem.cu_seqlens_k, problem.batch + 1);
-  } else {
-    host.kv_lens = scope.on_host(problem.kv_lens, problem.batch);
-    host.block_table = scope.on_host(problem.block_table, problem.batch,
-                                     ceil_div(problem.kv_rows, problem.page_size));
-  }
-  check_indices(host);
 }
 
 AttentionProblem with_a_row(AttentionProblem problem) {
@@ -51,6 +38,38 @@ AttentionProblem priced_as(AttentionProblem problem) {
   if (problem.layout == KvLayout::kPaged)
     problem.pages = kBatch * ceil_div(kKeys, problem.page_size);
   return problem;
+}
+
+const Operator<AttentionProblem>*& recent_choice(const AttentionProblem& problem,
+                                                 const Target& target) {
+  recent::Question<AttentionProblem> question{
+      .problem = problem, .target = target, .shares_memory = problem.k.data == problem.v.data};
+  AttentionProblem& p = question.problem;
+  recent::keep_alignment(p.q.data, p.k.data, p.v.data, p.out.data, p.lse.data, p.mask.data,
+                         p.sinks.data, p.alibi_slopes.data, p.cu_seqlens_q.data,
+                         p.cu_seqlens_k.data, p.kv_lens.data, p.block_table.data, p.q_scale.data,
+                         p.k_scale.data, p.v_scale.data, p.out_scale.data);
+  return recent::look_up<4>(question);
+}
+
+TuningKey tuning_key(const AttentionProblem& problem, Device device) {
+  return {problem.q_rows,
+          problem.kv_rows,
+          problem.batch,
+          problem.heads,
+          problem.kv_heads,
+          problem.dim,
+          problem.value_dim,
+          problem.page_size,
+          problem.band.left,
+          problem.band.right,
+          tune::form_of(problem.q),
+          tune::form_of(problem.k),
+          tune::form_of(problem.v),
+          tune::form_of(problem.out),
+          tune::number_of(device),
+          static_cast<int>(problem.layout),
+          int{needs_shaping(problem)}};
 }
 
 }  // namespace tilewright

@@ -1,13 +1,9 @@
 // Dense, packed and paged attention: three calls, and one problem for the kernels.
 #pragma once
 
-#include "dispatch/recent_choices.h"
-#include "ops/attention/problem.h"
 #include "core/declaration.h"
 #include "core/reject.h"
-#include "cpu/operators.h"
-#include "cuda/attention/operators.h"
-#include "reference/reference.h"
+#include "ops/attention/problem.h"
 #include "tilewright/attention.h"
 
 namespace tilewright {
@@ -96,6 +92,21 @@ AttentionProblem validate(const PagedAttentionArguments& arguments,
 void check_index_values(const AttentionProblem& problem, DeviceScope& scope);
 AttentionProblem with_a_row(AttentionProblem problem);
 AttentionProblem priced_as(AttentionProblem problem);
+
+const Operator<AttentionProblem>*& recent_choice(const AttentionProblem& problem,
+                                                 const Target& target);
+TuningKey tuning_key(const AttentionProblem& problem, Device device);
+
+namespace reference {
+void run(const AttentionProblem& problem);
+}
+namespace cpu {
+void add_operators(OperatorList<AttentionProblem>& list);
+}
+namespace cuda {
+void add_portable_operators(OperatorList<AttentionProblem>& list);
+void add_hopper_operators(OperatorList<AttentionProblem>& list);
+}  // namespace cuda
 
 template <>
 inline constexpr Backends<AttentionProblem> kBackends<AttentionProblem>{

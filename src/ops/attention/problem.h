@@ -7,38 +7,13 @@
 #include "core/boundaries.h"
 #include "core/host_device.h"
 #include "core/indices.h"
+#include "core/strided.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright {
 
 inline constexpr int kMaxDim = 576;
 inline constexpr int kMaxValueDim = 512;
-
-/// A tensor as (batch, head, row, column), with strides in elements. The stride of a dimension
-/// that is absent or broadcast, or has one element, is 0; a lone column's is 1. In a paged cache,
-/// `batch` counts pages.
-struct Strided {
-  void* data = nullptr;  ///< Null if the tensor was not given.
-  std::int64_t batch = 0, head = 0, row = 0, column = 1;
-  DType dtype = DType::kFloat32;
-
-  [[nodiscard]] TW_HOST_DEVICE std::int64_t offset(std::int64_t b, std::int64_t h,
-                                                   std::int64_t r = 0, std::int64_t c = 0) const {
-    return (b * batch) + (h * head) + (r * row) + (c * column);
-  }
-};
-
-/// A quantisation scale: one number, or fp32 values by request and KV head.
-struct HeadScale {
-  const float* data = nullptr;
-  std::int64_t batch = 0, head = 0;
-  float value = 1.0F;
-
-  [[nodiscard]] TW_HOST_DEVICE float at(int request, int kv_head) const {
-    return data != nullptr ? data[(request * batch) + (kv_head * head)] : value;
-  }
-  [[nodiscard]] TW_HOST_DEVICE bool is_one() const { return data == nullptr && value == 1.0F; }
-};
 
 /// Where one request's rows lie. Both starts are 0 in a dense problem, `kv_start` in a paged one.
 struct Request {
@@ -137,12 +112,6 @@ struct AttentionProblem {
     if (layout != KvLayout::kPaged || is_padding(segment)) return false;
     const std::int64_t length = kv_lens.at(segment - 1);
     return length < 0 || length > kv_rows;
-  }
-
-  /// The packed rows that belong to requests. The others are padding: zeros, with an LSE of -inf.
-  [[nodiscard]] TW_HOST_DEVICE Range used_rows() const {
-    const int begin = cu_seqlens_q.clamped(0, 0, q_rows);
-    return {.begin = begin, .end = cu_seqlens_q.clamped(batch, begin, q_rows)};
   }
 
   /// The pool page in a column of a request's table, or -1 if the entry names none.

@@ -1,38 +1,18 @@
-// Attention, the merge of two results, and writes to a cache.
-#include <algorithm>
+// The definition of attention, one query at a time.
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
-#include <limits>
 #include <vector>
 
 #include "core/floats.h"
-#include "reference/reference.h"
+#include "ops/attention/op.h"
+#include "ops/attention/reference_softmax.h"
 
 namespace tilewright::reference {
 namespace {
 
 using host::load;
 using host::store;
-
-/// The logit of a key that a query does not see.
-constexpr double kHidden = -std::numeric_limits<double>::infinity();
-
-/// Softmax weights, and the log of the sum that they were divided by.
-struct Softmax {
-  explicit Softmax(const std::vector<double>& logits) : weights(logits.size()) {
-    if (std::ranges::all_of(logits, [](double logit) { return logit == kHidden; })) return;
-    const double largest = std::ranges::max(logits);
-    double sum = 0;
-    for (const double logit : logits) sum += std::exp(logit - largest);
-    std::ranges::transform(logits, weights.begin(),
-                           [&](double logit) { return std::exp(logit - largest) / sum; });
-    lse = largest + std::log(sum);
-  }
-
-  std::vector<double> weights;
-  double lse = kHidden;
-};
 
 /// One head of one query.
 struct Query {
@@ -105,27 +85,14 @@ void attend(const AttentionProblem& p, const Query& query) {
 }
 
 void clear_padding(const AttentionProblem& p) {
-  const Range used = p.used_rows();
+  const Boundaries segments = p.query_boundaries();
   for (int row = 0; row < p.q_rows; ++row) {
-    if (row >= used.begin && row < used.end) continue;
+    if (row >= segments.end_of(0) && row < segments.end_of(p.batch)) continue;
     for (int head = 0; head < p.heads; ++head) {
       for (int d = 0; d < p.value_dim; ++d) store(p.out, p.out.offset(0, head, row, d), 0);
       if (p.lse.data != nullptr) store(p.lse, p.lse.offset(0, head, row), kHidden);
     }
   }
-}
-
-void merge_row(const MergeProblem& p, int batch, int head, int row) {
-  const double lse_a = load(p.lse_a, p.lse_a.offset(batch, head, row));
-  const double lse_b = load(p.lse_b, p.lse_b.offset(batch, head, row));
-  const Softmax softmax({lse_a, lse_b});
-  for (int d = 0; d < p.dim; ++d) {
-    const double a = lse_a == kHidden ? 0 : load(p.out_a, p.out_a.offset(batch, head, row, d));
-    const double b = lse_b == kHidden ? 0 : load(p.out_b, p.out_b.offset(batch, head, row, d));
-    store(p.out, p.out.offset(batch, head, row, d),
-          (softmax.weights[0] * a) + (softmax.weights[1] * b));
-  }
-  store(p.lse, p.lse.offset(batch, head, row), softmax.lse);
 }
 
 }  // namespace
@@ -141,32 +108,6 @@ void run(const AttentionProblem& problem) {
             problem,
             {.batch = batch, .head = head, .kv_head = kv_head, .index = index, .request = request});
       }
-    }
-  }
-}
-
-void run(const CacheWriteProblem& problem) {
-  for (int token = 0; token < problem.tokens; ++token) {
-    const std::int64_t slot = problem.slot(token);
-    if (slot < 0) continue;
-    const auto write = [&](const Strided& source, const Strided& cache, const HeadScale& scale,
-                           int dim) {
-      for (int head = 0; head < problem.kv_heads; ++head) {
-        for (int d = 0; d < dim; ++d) {
-          store(cache, cache.offset(slot / problem.page_size, head, slot % problem.page_size, d),
-                load(source, source.offset(0, head, token, d)) / scale.at(0, head));
-        }
-      }
-    };
-    write(problem.k, problem.k_cache, problem.k_scale, problem.dim);
-    write(problem.v, problem.v_cache, problem.v_scale, problem.value_dim);
-  }
-}
-
-void run(const MergeProblem& problem) {
-  for (int batch = 0; batch < problem.batch; ++batch) {
-    for (int head = 0; head < problem.heads; ++head) {
-      for (int row = 0; row < problem.rows; ++row) merge_row(problem, batch, head, row);
     }
   }
 }

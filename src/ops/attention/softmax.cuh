@@ -59,14 +59,14 @@ class Softmax {
  public:
   /// Takes the rows' first block.
   template <int Keys, int Room>
-  TW_DEVICE void start(Accumulator<Keys>& scores, float scale, Operand<Room>& probabilities) {
+  TW_DEVICE void start(Accumulator<Keys>& scores, float scale, FragmentA<Room>& probabilities) {
     TW_UNROLL for (int half = 0; half < 2; ++half) reference_[half] = row_max(scores, half);
     exponentiate_with_care(scores, scale, probabilities, sum_);
   }
 
   /// Takes a further block. `output` holds the products of all earlier blocks.
   template <int Keys, int Dim>
-  TW_DEVICE Rescaling update(Accumulator<Keys>& scores, float scale, Operand<Keys>& probabilities,
+  TW_DEVICE Rescaling update(Accumulator<Keys>& scores, float scale, FragmentA<Keys>& probabilities,
                              Accumulator<Dim>& output) {
     Rescaling rescaling;
     float block_sum[2];
@@ -114,7 +114,7 @@ class Softmax {
   /// Leaves the scores as they are, for a second try.
   template <int Keys, int Room>
   static TW_DEVICE void exponentiate(const Accumulator<Keys>& scores, float scale,
-                                     const float (&offset)[2], Operand<Room>& probabilities,
+                                     const float (&offset)[2], FragmentA<Room>& probabilities,
                                      float (&sum)[2]) {
     TW_UNROLL for (int i = 0; i < Keys / 4; i += 2) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
@@ -131,7 +131,7 @@ class Softmax {
   /// makes the next block's first try fail, so that it comes here again.
   template <int Keys, int Room>
   TW_DEVICE void exponentiate_with_care(Accumulator<Keys>& scores, float scale,
-                                        Operand<Room>& probabilities, float (&sum)[2]) {
+                                        FragmentA<Room>& probabilities, float (&sum)[2]) {
     float offset[2];
     bool folds[2];
     TW_UNROLL for (int half = 0; half < 2; ++half) {

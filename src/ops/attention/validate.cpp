@@ -8,6 +8,7 @@
 
 #include "core/argument.h"
 #include "core/reject.h"
+#include "dispatch/device_scope.h"
 #include "ops/attention/op.h"
 
 namespace tilewright {
@@ -217,6 +218,25 @@ void add_options(AttentionProblem& problem, const Call& call, const AttentionOpt
   }
 }
 
+/// Only pages that some query sees need to exist: engines free those left of a window.
+void check_pages(const AttentionProblem& problem, int index) {
+  const std::int64_t length = problem.kv_lens.at(index);
+  if (length < 0 || length > problem.kv_rows) {
+    reject("kv_lens[", index, "] is ", length, ", but must be from 0 to the ", problem.kv_rows,
+           " keys that a row of block_table spans");
+  }
+  const Request request = problem.request(index);
+  if (request.q_len == 0 || request.kv_len == 0) return;
+  const int first_key = problem.band.keys(request.position(0), request.kv_len).begin;
+  const int last_column = (request.kv_len - 1) / problem.page_size;
+  for (int column = first_key / problem.page_size; column <= last_column; ++column) {
+    if (problem.page(index, column) < 0) {
+      reject("block_table[", index, ", ", column, "] is ", problem.block_table.at(index, column),
+             ", but must name one of the cache's ", problem.pages, " pages");
+    }
+  }
+}
+
 }  // namespace
 
 AttentionProblem validate(const AttentionArguments& arguments, Purpose purpose) {
@@ -288,6 +308,22 @@ AttentionProblem validate(const PagedAttentionArguments& arguments, Purpose purp
   problem.out_scale = validate_scale(call, "out_scale", arguments.out_scale, rule);
   add_options(problem, call, arguments.options);
   return problem;
+}
+
+void check_index_values(const AttentionProblem& problem, DeviceScope& scope) {
+  if (problem.layout == KvLayout::kDense || !scope.checks_indices()) return;
+  AttentionProblem host = problem;
+  host.cu_seqlens_q = scope.on_host(problem.cu_seqlens_q, problem.batch + 1);
+  host.query_boundaries().check("cu_seqlens_q", "q");
+  if (problem.layout == KvLayout::kPacked) {
+    host.cu_seqlens_k = scope.on_host(problem.cu_seqlens_k, problem.batch + 1);
+    host.key_boundaries().check("cu_seqlens_k", "k");
+    return;
+  }
+  host.kv_lens = scope.on_host(problem.kv_lens, problem.batch);
+  host.block_table = scope.on_host(problem.block_table, problem.batch,
+                                   ceil_div(problem.kv_rows, problem.page_size));
+  for (int index = 0; index < problem.batch; ++index) check_pages(host, index);
 }
 
 }  // namespace tilewright

@@ -3,9 +3,9 @@
 
 #include <numbers>
 
-#include "ops/gemm/problem.h"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/element.cuh"
+#include "ops/gemm/problem.h"
 
 namespace tilewright::cuda {
 

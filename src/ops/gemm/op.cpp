@@ -1,7 +1,8 @@
 #include "ops/gemm/op.h"
 
 #include "dispatch/dispatch.h"
-#include "core/check_indices.h"
+#include "dispatch/recent_choices.h"
+#include "dispatch/tuned_choices.h"
 
 namespace tilewright {
 
@@ -13,16 +14,32 @@ void grouped_gemm(const GroupedGemmArguments& arguments, const Context& context)
   dispatch(validate(arguments), arguments.a.device, context);
 }
 
-void check_index_values(const GemmProblem& problem, DeviceScope& scope) {
-  if (!problem.grouped || !scope.checks_indices()) return;
-  GemmProblem host = problem;
-  host.offsets = scope.on_host(problem.offsets, problem.batch);
-  check_indices(host);
-}
-
 GemmProblem with_a_row(GemmProblem problem) {
   problem.rows = max(problem.rows, 1);
   return problem;
+}
+
+const Operator<GemmProblem>*& recent_choice(const GemmProblem& problem, const Target& target) {
+  recent::Question<GemmProblem> question{
+      .problem = problem, .target = target, .shares_memory = problem.c.data == problem.out.data};
+  GemmProblem& p = question.problem;
+  recent::keep_alignment(p.a.data, p.b.data, p.out.data, p.bias.data, p.c.data, p.a_scale.data,
+                         p.b_scale.data, p.offsets.data, p.row_weights);
+  return recent::look_up<16>(question);  // One layer of a model may pose ten different products.
+}
+
+// The epilogue is left out, so that a size's winner also serves it under a bias or an activation.
+TuningKey tuning_key(const GemmProblem& problem, Device device) {
+  return {problem.rows,
+          problem.columns,
+          problem.depth,
+          problem.batch,
+          int{problem.grouped},
+          tune::form_of(problem.a),
+          tune::form_of(problem.b),
+          tune::form_of(problem.out),
+          int{problem.a_scale.varies_with_depth() || problem.b_scale.varies_with_depth()},
+          tune::number_of(device)};
 }
 
 }  // namespace tilewright

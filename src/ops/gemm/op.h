@@ -1,13 +1,9 @@
 // Dense, batched and grouped GEMM: two calls, and one problem for the kernels.
 #pragma once
 
-#include "dispatch/recent_choices.h"
-#include "ops/gemm/activation.h"
 #include "core/declaration.h"
+#include "ops/gemm/activation.h"
 #include "ops/gemm/problem.h"
-#include "cpu/operators.h"
-#include "cuda/gemm/operators.h"
-#include "reference/reference.h"
 #include "tilewright/gemm.h"
 
 namespace tilewright {
@@ -70,6 +66,20 @@ GemmProblem validate(const GroupedGemmArguments& arguments, Purpose purpose = Pu
 
 void check_index_values(const GemmProblem& problem, DeviceScope& scope);
 GemmProblem with_a_row(GemmProblem problem);
+
+const Operator<GemmProblem>*& recent_choice(const GemmProblem& problem, const Target& target);
+TuningKey tuning_key(const GemmProblem& problem, Device device);
+
+namespace reference {
+void run(const GemmProblem& problem);
+}
+namespace cpu {
+void add_operators(OperatorList<GemmProblem>& list);
+}
+namespace cuda {
+void add_portable_operators(OperatorList<GemmProblem>& list);
+void add_hopper_operators(OperatorList<GemmProblem>& list);
+}  // namespace cuda
 
 template <>
 inline constexpr Backends<GemmProblem> kBackends<GemmProblem>{

@@ -10,26 +10,11 @@
 #include "core/boundaries.h"
 #include "core/host_device.h"
 #include "core/indices.h"
+#include "core/strided.h"
 #include "tilewright/gemm.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright {
-
-/// The side of a block that shares one scale.
-inline constexpr int kScaleBlock = 128;
-
-/// A tensor as (batch, row, column), with strides in elements. The stride of a dimension that is
-/// absent or broadcast, or has one element, is 0.
-struct Matrix {
-  void* data = nullptr;  ///< Null if the tensor was not given.
-  std::int64_t batch = 0, row = 0, column = 0;
-  DType dtype = DType::kFloat32;
-
-  [[nodiscard]] TW_HOST_DEVICE std::int64_t offset(std::int64_t b, std::int64_t r,
-                                                   std::int64_t c) const {
-    return (b * batch) + (r * row) + (c * column);
-  }
-};
 
 /// A scale from its stored bits. bf16 is an fp32's upper half, and e8m0 its exponent.
 TW_HOST_DEVICE float decode_scale(std::uint32_t bits, int bytes) {

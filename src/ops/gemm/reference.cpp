@@ -1,36 +1,18 @@
-// Products, rounding to fp8, and the routing of an expert layer.
+// The definition of dense and grouped GEMM, one element at a time.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
-#include <limits>
 #include <numbers>
-#include <vector>
 
 #include "core/floats.h"
-#include "reference/reference.h"
+#include "core/matrix_elements.h"
+#include "ops/gemm/op.h"
 
 namespace tilewright::reference {
 namespace {
 
-double load(const Matrix& matrix, int batch, int row, int column) {
-  if (matrix.data == nullptr) return 0;
-  const std::int64_t offset = matrix.offset(batch, row, column);
-  if (matrix.dtype == DType::kInt8) return static_cast<const std::int8_t*>(matrix.data)[offset];
-  if (matrix.dtype == DType::kInt32) return static_cast<const std::int32_t*>(matrix.data)[offset];
-  return host::load(matrix, offset);
-}
-
 /// Sums of int8 products are exact in fp64, and wrap here.
 double wrapped(double value) { return static_cast<std::int32_t>(static_cast<std::int64_t>(value)); }
-
-void store(const Matrix& matrix, int batch, int row, int column, double value) {
-  const std::int64_t offset = matrix.offset(batch, row, column);
-  if (matrix.dtype == DType::kInt32) {
-    static_cast<std::int32_t*>(matrix.data)[offset] = static_cast<std::int32_t>(value);
-  } else {
-    host::store(matrix, offset, value);
-  }
-}
 
 double activate(const GemmProblem& p, double x) {
   switch (p.activation) {
@@ -77,46 +59,6 @@ double element(const GemmProblem& p, int batch, int row, int column) {
   return rounded(p.gate, activate(p, gate)) * (up + p.gate.up_offset);
 }
 
-/// The scales are part of the result, so this is defined in fp32 and every back end gets its bits.
-void quantize_block(const QuantizeProblem& p, int batch, Range rows, Range columns) {
-  const auto for_each_value = [&](auto visit) {
-    for (int row = rows.begin; row < rows.end; ++row) {
-      for (int column = columns.begin; column < columns.end; ++column) {
-        visit(row, column, static_cast<float>(load(p.x, batch, row, column)));
-      }
-    }
-  };
-  float largest = 0;
-  for_each_value([&](int /*row*/, int /*column*/, float x) {
-    if (std::isfinite(x)) largest = std::max(largest, std::abs(x));
-  });
-  const float range = p.out.dtype == DType::kFloat8E4M3 ? 448 : 57344;
-  const float scale = std::max(largest / range, std::numeric_limits<float>::min());
-  store(p.scale, batch, rows.begin / p.block_rows, columns.begin / p.block_columns, scale);
-  for_each_value(
-      [&](int row, int column, float x) { store(p.out, batch, row, column, x / scale); });
-}
-
-Matrix row_of(Matrix matrix, int row) {
-  matrix.data =
-      static_cast<char*>(matrix.data) + (matrix.offset(0, row, 0) * size_of(matrix.dtype));
-  return matrix;
-}
-
-void copy_token(const GatherProblem& p, int token, int row) {
-  if (p.scales.data != nullptr) {
-    run(QuantizeProblem{.rows = 1,
-                        .columns = p.hidden,
-                        .block_columns = kScaleBlock,
-                        .x = row_of(p.x, token),
-                        .out = row_of(p.rows, row),
-                        .scale = row_of(p.scales, row)});
-    return;
-  }
-  for (int column = 0; column < p.hidden; ++column)
-    store(p.rows, 0, row, column, load(p.x, 0, token, column));
-}
-
 }  // namespace
 
 void run(const GemmProblem& problem) {
@@ -134,54 +76,6 @@ void run(const GemmProblem& problem) {
   }
   fill(0, {.begin = rows.end, .end = problem.rows},
        [](int /*row*/, int /*column*/) { return 0.0; });
-}
-
-void run(const QuantizeProblem& problem) {
-  for (int batch = 0; batch < problem.batch; ++batch) {
-    for (int row = 0; row < problem.rows; row += problem.block_rows) {
-      for (int column = 0; column < problem.columns; column += problem.block_columns) {
-        quantize_block(
-            problem, batch, {.begin = row, .end = std::min(row + problem.block_rows, problem.rows)},
-            {.begin = column, .end = std::min(column + problem.block_columns, problem.columns)});
-      }
-    }
-  }
-}
-
-void run(const GatherProblem& problem) {
-  std::vector<std::vector<int>> choices_of(problem.experts);
-  for (int choice = 0; choice < problem.tokens * problem.top_k; ++choice) {
-    const std::int64_t id = problem.expert_ids.at(choice / problem.top_k, choice % problem.top_k);
-    if (id >= 0 && id < problem.experts) choices_of[id].push_back(choice);
-    problem.row_of_choice[choice] = -1;
-  }
-  int row = 0;
-  for (int expert = 0; expert < problem.experts; ++expert) {
-    for (const int choice : choices_of[expert]) {
-      copy_token(problem, choice / problem.top_k, row);
-      if (problem.row_weights != nullptr) {
-        problem.row_weights[row] = static_cast<float>(
-            load(problem.weights, 0, choice / problem.top_k, choice % problem.top_k));
-      }
-      problem.row_of_choice[choice] = row++;
-    }
-    problem.offsets[expert] = row;
-  }
-}
-
-void run(const CombineProblem& problem) {
-  for (int token = 0; token < problem.tokens; ++token) {
-    for (int column = 0; column < problem.hidden; ++column) {
-      double sum = 0;
-      for (int k = 0; k < problem.top_k; ++k) {
-        const int row = problem.row_of_choice[(token * problem.top_k) + k];
-        const double weight =
-            problem.weights.data != nullptr ? load(problem.weights, 0, token, k) : 1;
-        if (row >= 0) sum += weight * load(problem.rows, 0, row, column);
-      }
-      store(problem.out, 0, token, column, sum);
-    }
-  }
 }
 
 }  // namespace tilewright::reference

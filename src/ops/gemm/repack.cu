@@ -2,8 +2,8 @@
 // columns are contiguous, and turns squares of it in shared memory.
 #include <cstdint>
 
-#include "ops/gemm/repack.h"
 #include "cuda/pdl.cuh"
+#include "ops/gemm/repack.h"
 
 namespace tilewright::cuda {
 namespace {
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads)
   const int column = static_cast<int>(index % pieces) * kPiece<Bits>;
   const std::int64_t row = index / pieces % params.rows;
   const std::int64_t batch = index / pieces / params.rows;
-  begin_step();
+  pdl_prologue();
   if (batch >= params.batch) return;
   const Bits* line = address<Bits>(params.from, batch, row, 0);
   store_piece<Bits>(params.to, batch, row, column,
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads)
   const unsigned batch = blockIdx.x / down / across;
   const int piece = static_cast<int>(threadIdx.x % kSquarePieces);
   const int own_line = static_cast<int>(threadIdx.x / kSquarePieces);
-  begin_step();
+  pdl_prologue();
 
   TW_UNROLL for (int pass = 0; pass < kSide / kPassLines; ++pass) {
     const int c = own_line + (pass * kPassLines);
@@ -116,11 +116,11 @@ void repack_as(const RepackParams& params, const Launch& launch) {
   if (params.from.row == 1 && params.from.column > 1) {
     constexpr int kSide = kSquarePieces * kPiece<Bits>;
     const auto squares = batch * ceil_div(params.rows, kSide) * ceil_div(params.columns, kSide);
-    launch_step(transpose_kernel<Bits>, grid_of(squares, kThreads), launch, params);
+    launch_with_pdl(transpose_kernel<Bits>, grid_of(squares, kThreads), launch, params);
   } else {
     const auto pieces = batch * params.rows * ceil_div(params.columns, kPiece<Bits>);
-    launch_step(copy_kernel<Bits>, grid_of(ceil_div<std::int64_t>(pieces, kThreads), kThreads),
-                launch, params);
+    launch_with_pdl(copy_kernel<Bits>, grid_of(ceil_div<std::int64_t>(pieces, kThreads), kThreads),
+                    launch, params);
   }
 }
 

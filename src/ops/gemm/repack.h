@@ -1,8 +1,8 @@
 // Copies an operand that a kernel cannot read where it lies.
 #pragma once
 
-#include "ops/gemm/problem.h"
 #include "core/operator.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright::cuda {
 

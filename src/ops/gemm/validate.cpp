@@ -5,11 +5,12 @@
 #include <span>
 #include <utility>
 
-#include "ops/gemm/activation.h"
 #include "core/argument.h"
-#include "ops/gemm/scales.h"
 #include "core/reject.h"
+#include "dispatch/device_scope.h"
+#include "ops/gemm/activation.h"
 #include "ops/gemm/op.h"
+#include "ops/gemm/scales.h"
 
 namespace tilewright {
 namespace {
@@ -195,6 +196,13 @@ GemmProblem validate(const GroupedGemmArguments& arguments, Purpose purpose) {
           .a = problem.a,
           .b = problem.b,
           .out = problem.out};
+}
+
+void check_index_values(const GemmProblem& problem, DeviceScope& scope) {
+  if (!problem.grouped || !scope.checks_indices()) return;
+  Boundaries groups = problem.groups();
+  groups.values = scope.on_host(problem.offsets, problem.batch);
+  groups.check("offsets", "a");
 }
 
 }  // namespace tilewright

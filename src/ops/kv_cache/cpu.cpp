@@ -4,8 +4,10 @@
 #include <array>
 #include <cstdint>
 
+#include "cpu/operator.h"
 #include "cpu/rows.h"
-#include "cpu/run.h"
+#include "ops/attention/problem.h"
+#include "ops/kv_cache/op.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -37,12 +39,19 @@ void work(const CacheWriteProblem& problem, const Kernels& kernels, int thread, 
   }
 }
 
+double steps(const CacheWriteProblem& problem) {
+  return 1.0 * problem.tokens * problem.kv_heads * (problem.dim + problem.value_dim);
+}
+
+void compute(const CacheWriteProblem& problem, const Kernels& kernels, int threads) {
+#pragma omp parallel num_threads(threads) default(none) shared(problem, kernels)
+  work(problem, kernels, omp_get_thread_num(), omp_get_num_threads());
+}
+
 }  // namespace
 
-void run(const CacheWriteProblem& problem, const Kernels& kernels, const Launch& launch) {
-#pragma omp parallel num_threads(threads_for(problem, launch.target)) default(none) \
-    shared(problem, kernels)
-  work(problem, kernels, omp_get_thread_num(), omp_get_num_threads());
+void add_operators(OperatorList<CacheWriteProblem>& list) {
+  add_row_operators(list, steps, compute);
 }
 
 }  // namespace tilewright::cpu

@@ -1,11 +1,8 @@
 // Stores new keys and values in a paged cache.
 #pragma once
 
-#include "ops/kv_cache/problem.h"
 #include "core/declaration.h"
-#include "cpu/operators.h"
-#include "cuda/attention/operators.h"
-#include "reference/reference.h"
+#include "ops/kv_cache/problem.h"
 #include "tilewright/attention.h"
 
 namespace tilewright {
@@ -31,6 +28,16 @@ struct Op<WriteKvCacheArguments> {
 CacheWriteProblem validate(const WriteKvCacheArguments& arguments, Purpose purpose = Purpose::kRun);
 
 void check_index_values(const CacheWriteProblem& problem, DeviceScope& scope);
+
+namespace reference {
+void run(const CacheWriteProblem& problem);
+}
+namespace cpu {
+void add_operators(OperatorList<CacheWriteProblem>& list);
+}
+namespace cuda {
+void add_portable_operators(OperatorList<CacheWriteProblem>& list);
+}
 
 template <>
 inline constexpr Backends<CacheWriteProblem> kBackends<CacheWriteProblem>{

@@ -2,11 +2,11 @@
 #include <cstdint>
 #include <memory>
 
-#include "ops/kv_cache/problem.h"
-#include "cuda/attention/operators.h"
 #include "cuda/runtime.h"
 #include "cuda/tile/chunk.cuh"
 #include "cuda/tile/row_walk.cuh"
+#include "ops/kv_cache/op.h"
+#include "ops/kv_cache/problem.h"
 
 namespace tilewright::cuda {
 namespace {

@@ -5,8 +5,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "ops/attention/problem.h"
 #include "core/host_device.h"
+#include "core/indices.h"
+#include "core/strided.h"
 
 namespace tilewright {
 

@@ -1,9 +1,13 @@
 // The rules for the arguments of write_kv_cache.
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <variant>
 
 #include "core/argument.h"
+#include "core/reject.h"
+#include "dispatch/device_scope.h"
+#include "ops/attention/problem.h"
 #include "ops/kv_cache/op.h"
 
 namespace tilewright {
@@ -79,6 +83,18 @@ CacheWriteProblem validate(const WriteKvCacheArguments& arguments, Purpose purpo
   problem.k_scale = validate_scale(call, "k_scale", arguments.k_scale, rule);
   problem.v_scale = validate_scale(call, "v_scale", arguments.v_scale, rule);
   return problem;
+}
+
+void check_index_values(const CacheWriteProblem& problem, DeviceScope& scope) {
+  if (!scope.checks_indices()) return;
+  const Indices slots = scope.on_host(problem.slots, problem.tokens);
+  const std::int64_t capacity = std::int64_t{problem.pages} * problem.page_size;
+  for (int token = 0; token < problem.tokens; ++token) {
+    if (const std::int64_t slot = slots.at(token); slot >= capacity) {
+      reject("slots[", token, "] is ", slot, ", but must be less than the cache's ", capacity,
+             " slots");
+    }
+  }
 }
 
 }  // namespace tilewright

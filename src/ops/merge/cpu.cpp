@@ -7,8 +7,9 @@
 
 #include "core/floats.h"
 #include "core/host_device.h"
+#include "cpu/operator.h"
 #include "cpu/rows.h"
-#include "cpu/run.h"
+#include "ops/merge/op.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -47,13 +48,18 @@ void merge_row(const MergeProblem& problem, const Kernels& kernels, std::int64_t
   }
 }
 
-}  // namespace
+double steps(const MergeProblem& problem) {
+  return 2.0 * problem.batch * problem.heads * problem.rows * problem.dim;
+}
 
-void run(const MergeProblem& problem, const Kernels& kernels, const Launch& launch) {
+void compute(const MergeProblem& problem, const Kernels& kernels, int threads) {
   const std::int64_t rows = std::int64_t{problem.batch} * problem.heads * problem.rows;
-#pragma omp parallel for num_threads(threads_for(problem, launch.target)) default(none) \
-    shared(problem, kernels, rows)
+#pragma omp parallel for num_threads(threads) default(none) shared(problem, kernels, rows)
   for (std::int64_t index = 0; index < rows; ++index) merge_row(problem, kernels, index);
 }
+
+}  // namespace
+
+void add_operators(OperatorList<MergeProblem>& list) { add_row_operators(list, steps, compute); }
 
 }  // namespace tilewright::cpu

@@ -3,9 +3,6 @@
 
 #include "core/declaration.h"
 #include "ops/merge/problem.h"
-#include "cpu/operators.h"
-#include "cuda/attention/operators.h"
-#include "reference/reference.h"
 #include "tilewright/attention.h"
 
 namespace tilewright {
@@ -26,6 +23,16 @@ struct Op<MergeAttentionArguments> {
 };
 
 MergeProblem validate(const MergeAttentionArguments& arguments, Purpose purpose = Purpose::kRun);
+
+namespace reference {
+void run(const MergeProblem& problem);
+}
+namespace cpu {
+void add_operators(OperatorList<MergeProblem>& list);
+}
+namespace cuda {
+void add_portable_operators(OperatorList<MergeProblem>& list);
+}
 
 template <>
 inline constexpr Backends<MergeProblem> kBackends<MergeProblem>{reference::run, cpu::add_operators,

@@ -5,11 +5,11 @@
 #include <memory>
 #include <utility>
 
-#include "ops/merge/problem.h"
-#include "cuda/attention/operators.h"
 #include "cuda/runtime.h"
 #include "cuda/tile/chunk.cuh"
 #include "cuda/tile/row_walk.cuh"
+#include "ops/merge/op.h"
+#include "ops/merge/problem.h"
 
 namespace tilewright::cuda {
 namespace {

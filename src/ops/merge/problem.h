@@ -1,7 +1,7 @@
 // A validated merge of two partial attention results, as plain data for every back end.
 #pragma once
 
-#include "ops/attention/problem.h"
+#include "core/strided.h"
 
 namespace tilewright {
 

@@ -7,8 +7,10 @@
 
 #include "core/floats.h"
 #include "core/host_device.h"
+#include "cpu/operator.h"
 #include "cpu/rows.h"
-#include "cpu/run.h"
+#include "ops/moe/op.h"
+#include "ops/quantize/cpu.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -84,20 +86,30 @@ void combine_token(const CombineProblem& problem, const Kernels& kernels, std::i
   }
 }
 
-}  // namespace
+double steps(const GatherProblem& problem) {
+  return 1.0 * problem.tokens * problem.top_k * (problem.hidden + 1);
+}
 
-void run(const GatherProblem& problem, const Kernels& kernels, const Launch& launch) {
+void compute(const GatherProblem& problem, const Kernels& kernels, int threads) {
   sort_choices(problem);
   const std::int64_t choices = std::int64_t{problem.tokens} * problem.top_k;
-#pragma omp parallel for num_threads(threads_for(problem, launch.target)) default(none) \
-    shared(problem, kernels, choices)
+#pragma omp parallel for num_threads(threads) default(none) shared(problem, kernels, choices)
   for (std::int64_t choice = 0; choice < choices; ++choice) gather_row(problem, kernels, choice);
 }
 
-void run(const CombineProblem& problem, const Kernels& kernels, const Launch& launch) {
-#pragma omp parallel for num_threads(threads_for(problem, launch.target)) default(none) \
-    shared(problem, kernels)
+double steps(const CombineProblem& problem) {
+  return 1.0 * problem.tokens * (problem.top_k + 1) * problem.hidden;
+}
+
+void compute(const CombineProblem& problem, const Kernels& kernels, int threads) {
+#pragma omp parallel for num_threads(threads) default(none) shared(problem, kernels)
   for (int token = 0; token < problem.tokens; ++token) combine_token(problem, kernels, token);
 }
+
+}  // namespace
+
+void add_operators(OperatorList<GatherProblem>& list) { add_row_operators(list, steps, compute); }
+
+void add_operators(OperatorList<CombineProblem>& list) { add_row_operators(list, steps, compute); }
 
 }  // namespace tilewright::cpu

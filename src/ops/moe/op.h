@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "core/declaration.h"
-#include "core/moe_problem.h"
 #include "ops/gemm/op.h"
+#include "ops/moe/problem.h"
 #include "ops/quantize/op.h"
 #include "tilewright/gemm.h"
 #include "tilewright/operators.h"
@@ -41,11 +41,25 @@ struct Op<MoeArguments> {
 
 MoeProblem validate(const MoeArguments& arguments, Purpose purpose = Purpose::kRun);
 
-// The layer has no operators of its own, so it answers dispatch/discovery.h from those of its GEMMs.
+// The layer has no operators of its own, so it answers dispatch/discovery.h from those of its
+// GEMMs.
 struct Setting;
 std::vector<OperatorDescription> list_operators(const MoeProblem& problem, const Setting& setting);
 std::vector<std::string> list_refusals(const MoeProblem& problem, const Setting& setting);
 std::size_t workspace_bytes(const MoeProblem& problem, const Setting& setting);
+
+namespace reference {
+void run(const GatherProblem& problem);
+void run(const CombineProblem& problem);
+}  // namespace reference
+namespace cpu {
+void add_operators(OperatorList<GatherProblem>& list);
+void add_operators(OperatorList<CombineProblem>& list);
+}  // namespace cpu
+namespace cuda {
+void add_portable_operators(OperatorList<GatherProblem>& list);
+void add_portable_operators(OperatorList<CombineProblem>& list);
+}  // namespace cuda
 
 template <>
 inline constexpr Backends<GatherProblem> kBackends<GatherProblem>{

@@ -4,10 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "dispatch/dispatch.h"
-#include "ops/moe/steps.h"
 #include "core/operator.h"
+#include "dispatch/dispatch.h"
 #include "ops/moe/op.h"
+#include "ops/moe/steps.h"
 
 namespace tilewright {
 

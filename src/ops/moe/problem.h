@@ -1,4 +1,4 @@
-// The two steps of an expert layer that are not products, as plain data for every back end.
+// An expert layer, and its two steps that are not GEMMs, as plain data for every back end.
 // A `choice` is one of a token's top_k experts: token * top_k + k.
 #pragma once
 
@@ -31,6 +31,14 @@ struct CombineProblem {
   Matrix weights;  ///< Any float type, by (token, k). Null if the rows are weighted already.
   Matrix rows;     ///< out's type. Each row is contiguous and starts at a multiple of 16 bytes.
   Matrix out;      ///< fp16, bf16 or fp32, by (token, column).
+};
+
+/// A validated layer, with all that the caller gave. What passes between its steps has no memory
+/// yet.
+struct MoeProblem {
+  GatherProblem gather;
+  GemmProblem up, down;
+  CombineProblem combine;
 };
 
 }  // namespace tilewright

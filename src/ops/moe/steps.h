@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/moe_problem.h"
+#include "ops/moe/problem.h"
 #include "ops/quantize/problem.h"
 
 namespace tilewright {

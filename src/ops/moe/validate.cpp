@@ -6,10 +6,10 @@
 #include <optional>
 #include <utility>
 
-#include "ops/gemm/activation.h"
 #include "core/argument.h"
-#include "ops/gemm/scales.h"
 #include "core/reject.h"
+#include "ops/gemm/activation.h"
+#include "ops/gemm/scales.h"
 #include "ops/moe/op.h"
 
 namespace tilewright {

@@ -5,7 +5,7 @@
 #include <cfloat>
 #include <cstdint>
 
-#include "ops/gemm/problem.h"
+#include "core/strided.h"
 #include "cuda/tile/chunk.cuh"
 
 namespace tilewright::cuda {

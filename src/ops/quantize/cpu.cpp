@@ -6,8 +6,10 @@
 #include <limits>
 
 #include "core/host_device.h"
+#include "cpu/operator.h"
 #include "cpu/rows.h"
-#include "cpu/run.h"
+#include "ops/quantize/cpu.h"
+#include "ops/quantize/op.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -74,18 +76,14 @@ void round_row(const QuantizeProblem& problem, const Kernels& kernels, std::int6
   }
 }
 
-}  // namespace
-
-void quantize_row(const QuantizeProblem& problem, const Kernels& kernels) {
-  find_scales(problem, kernels, 0);
-  round_row(problem, kernels, 0);
+double steps(const QuantizeProblem& problem) {
+  return 4.0 * problem.batch * problem.rows * problem.columns;
 }
 
-void run(const QuantizeProblem& problem, const Kernels& kernels, const Launch& launch) {
+void compute(const QuantizeProblem& problem, const Kernels& kernels, int threads) {
   const std::int64_t bands = bands_of(problem);
   const std::int64_t rows = std::int64_t{problem.batch} * problem.rows;
-#pragma omp parallel num_threads(threads_for(problem, launch.target)) default(none) \
-    shared(problem, kernels, bands, rows)
+#pragma omp parallel num_threads(threads) default(none) shared(problem, kernels, bands, rows)
   {
 #pragma omp for
     for (std::int64_t band = 0; band < bands; ++band) find_scales(problem, kernels, band);
@@ -93,5 +91,14 @@ void run(const QuantizeProblem& problem, const Kernels& kernels, const Launch& l
     for (std::int64_t row = 0; row < rows; ++row) round_row(problem, kernels, row);
   }
 }
+
+}  // namespace
+
+void quantize_row(const QuantizeProblem& problem, const Kernels& kernels) {
+  find_scales(problem, kernels, 0);
+  round_row(problem, kernels, 0);
+}
+
+void add_operators(OperatorList<QuantizeProblem>& list) { add_row_operators(list, steps, compute); }
 
 }  // namespace tilewright::cpu

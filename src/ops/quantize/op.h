@@ -5,9 +5,6 @@
 
 #include "core/declaration.h"
 #include "ops/quantize/problem.h"
-#include "cpu/operators.h"
-#include "cuda/gemm/operators.h"
-#include "reference/reference.h"
 #include "tilewright/gemm.h"
 
 namespace tilewright {
@@ -35,6 +32,16 @@ struct Op<QuantizeArguments> {
 };
 
 QuantizeProblem validate(const QuantizeArguments& arguments, Purpose purpose = Purpose::kRun);
+
+namespace reference {
+void run(const QuantizeProblem& problem);
+}
+namespace cpu {
+void add_operators(OperatorList<QuantizeProblem>& list);
+}
+namespace cuda {
+void add_portable_operators(OperatorList<QuantizeProblem>& list);
+}
 
 template <>
 inline constexpr Backends<QuantizeProblem> kBackends<QuantizeProblem>{

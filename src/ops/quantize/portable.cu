@@ -5,10 +5,10 @@
 #include <memory>
 
 #include "core/divisor.h"
-#include "cuda/gemm/operators.h"
-#include "ops/quantize/block_scale.cuh"
 #include "cuda/pdl.cuh"
 #include "cuda/tile/row_walk.cuh"
+#include "ops/quantize/block_scale.cuh"
+#include "ops/quantize/op.h"
 
 namespace tilewright::cuda {
 namespace {
@@ -30,7 +30,7 @@ struct StripParams {
 __global__ void __launch_bounds__(RowWalk::kThreads)
     strips_kernel(const __grid_constant__ StripParams params) {
   const QuantizeProblem& problem = params.problem;
-  begin_step();
+  pdl_prologue();
   params.walk.for_each_row([&](std::int64_t index) {
     const std::int64_t batch = problem.batch == 1 ? 0 : index / problem.rows;
     const std::int64_t row = index - (batch * problem.rows);
@@ -154,7 +154,7 @@ template <Pass kPass>
 __global__ void __launch_bounds__(SquareParams::kThreads)
     squares_kernel(const __grid_constant__ SquareParams params) {
   const SquarePart part(params);
-  begin_step();
+  pdl_prologue();
   if constexpr (kPass == Pass::kReset) part.reset_scales();
   if constexpr (kPass == Pass::kRaise) part.raise_scales();
   if constexpr (kPass == Pass::kRound) part.round();
@@ -179,16 +179,16 @@ class QuantizeOperator final : public RowOperator<QuantizeProblem> {
     const std::int64_t batch = problem.batch;
     if (has_strips(problem)) {
       const RowWalk walk(batch * problem.rows, round_up(problem.columns, kScaleBlock));
-      launch_step(strips_kernel, walk.shape(), launch, {.problem = problem, .walk = walk});
+      launch_with_pdl(strips_kernel, walk.shape(), launch, {.problem = problem, .walk = walk});
       return;
     }
     const SquareParams params{.problem = problem,
                               .block_rows = Divisor(problem.block_rows),
                               .block_columns = Divisor(problem.block_columns)};
     const auto shape = grid_of(batch * params.down() * params.across(), SquareParams::kThreads);
-    launch_step(squares_kernel<Pass::kReset>, shape, launch, params);
-    launch_step(squares_kernel<Pass::kRaise>, shape, launch, params);
-    launch_step(squares_kernel<Pass::kRound>, shape, launch, params);
+    launch_with_pdl(squares_kernel<Pass::kReset>, shape, launch, params);
+    launch_with_pdl(squares_kernel<Pass::kRaise>, shape, launch, params);
+    launch_with_pdl(squares_kernel<Pass::kRound>, shape, launch, params);
   }
 };
 

@@ -1,7 +1,7 @@
 // A validated rounding to fp8, as plain data for every back end.
 #pragma once
 
-#include "ops/gemm/problem.h"
+#include "core/strided.h"
 
 namespace tilewright {
 

@@ -6,8 +6,8 @@
 #include "core/floats.h"
 #include "cuda/device.h"
 #include "cuda/runtime.h"
-#include "selftest/cuda/kernels.h"
 #include "cuda/tensor_map.h"
+#include "selftest/cuda/kernels.h"
 #include "selftest/form.h"
 #include "tilewright/error.h"
 

@@ -29,7 +29,7 @@ TW_DEVICE void load(Accumulator<Columns>& to, const float* corner, int stride) {
 }
 
 template <int Columns, class Element>
-TW_DEVICE void load(Operand<Columns>& to, const Element* corner, int stride) {
+TW_DEVICE void load(FragmentA<Columns>& to, const Element* corner, int stride) {
   for_each_pair<Columns>(corner, stride, [&](int half, int i, const Element* pair) {
     to.at(half, i) = *reinterpret_cast<const std::uint32_t*>(pair);
   });

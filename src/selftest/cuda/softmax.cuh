@@ -5,9 +5,9 @@
 #include <cmath>
 #include <cstdint>
 
+#include "ops/attention/softmax.cuh"
 #include "selftest/cuda/fragments.cuh"
 #include "selftest/cuda/kernels.h"
-#include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda::selftest {
 
@@ -24,7 +24,7 @@ __global__ void softmax_kernel(const __grid_constant__ Operands operands) {
   const int kept_key = static_cast<int>(blockIdx.y) * kSoftmaxBlock;
 
   Softmax<Element> softmax{};
-  Operand<kSoftmaxBlock> probabilities;
+  FragmentA<kSoftmaxBlock> probabilities;
   Accumulator<kSoftmaxBlock> scores;
   Accumulator<kSoftmaxBlock> output{};
   TW_NO_UNROLL for (int key = operands.starts_hidden ? -kSoftmaxBlock : 0, step = 0;

@@ -11,9 +11,9 @@
 #include <vector>
 
 #include "core/divisor.h"
-#include "ops/attention/hopper/schedule.h"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/shared_tile.cuh"
+#include "ops/attention/hopper/schedule.h"
 
 namespace tilewright::cuda::hopper {
 namespace {

@@ -6,15 +6,29 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <memory>
+#include <string>
+#include <string_view>
 
 #include "core/floats.h"
 #include "core/host_device.h"
-#include "ops/attention/cpu/tile.h"
+#include "cpu/operator.h"
 #include "cpu/rows.h"
-#include "cpu/run.h"
+#include "ops/attention/cpu/tile.h"
+#include "ops/attention/op.h"
 
 namespace tilewright::cpu {
 namespace {
+
+/// Query rows in all requests and heads.
+double total_rows(const AttentionProblem& problem) {
+  const double copies = problem.layout == KvLayout::kDense ? problem.batch : 1;
+  return copies * problem.heads * problem.q_rows;
+}
+
+double steps(const AttentionProblem& problem) {
+  return total_rows(problem) * (problem.kv_rows + 1) * (problem.dim + problem.value_dim);
+}
 
 /// Tall tiles convert K and V least often, but every thread needs a few tiles.
 int tile_rows_for(const AttentionProblem& problem, int threads) {
@@ -25,7 +39,7 @@ int tile_rows_for(const AttentionProblem& problem, int threads) {
 }
 
 /// Takes tiles until none is left. Tickets only rise, so each thread passes over the requests once.
-void work(const AttentionProblem& problem, const Kernels& kernels, std::int64_t tile_rows,
+void work(const AttentionProblem& problem, const AttentionKernels& kernels, std::int64_t tile_rows,
           std::atomic<std::int64_t>& tickets, float* scratch) {
   std::int64_t ticket = tickets++;
   std::int64_t first = 0;
@@ -50,7 +64,7 @@ void work(const AttentionProblem& problem, const Kernels& kernels, std::int64_t 
   }
 }
 
-void clear_rows(const AttentionProblem& problem, const Kernels& kernels, Range rows) {
+void clear_rows(const AttentionProblem& problem, const AttentionKernels& kernels, Range rows) {
   static constexpr std::array<float, kMaxValueDim> kZeros{};
   for (int row = rows.begin; row < rows.end; ++row) {
     for (int head = 0; head < problem.heads; ++head) {
@@ -64,26 +78,57 @@ void clear_rows(const AttentionProblem& problem, const Kernels& kernels, Range r
   }
 }
 
-}  // namespace
+class AttentionOperator final : public Operator<AttentionProblem> {
+ public:
+  explicit AttentionOperator(const InstructionSet& set)
+      : Operator({.name = "cpu." + std::string(set.name),
+                  .backend = Backend::kCpu,
+                  .tile_rows = kMaxTileRows,
+                  .tile_columns = kBlockKeys}),
+        set_(set),
+        kernels_(set.kernels_with<AttentionLoops>()) {}
 
-std::size_t attention_workspace_size(const AttentionProblem& problem, const Target& target) {
-  return (threads_for(problem, target) * scratch_floats(problem) * sizeof(float)) + kCacheLine;
-}
-
-void run(const AttentionProblem& problem, const Kernels& kernels, const Launch& launch) {
-  if (problem.layout != KvLayout::kDense) {
-    const Range used = problem.used_rows();
-    clear_rows(problem, kernels, {.begin = 0, .end = used.begin});
-    clear_rows(problem, kernels, {.begin = used.end, .end = problem.q_rows});
+  [[nodiscard]] std::string_view refusal(const AttentionProblem& /*problem*/,
+                                         const Target& /*target*/) const override {
+    return set_.refusal();
   }
 
-  const int threads = threads_for(problem, launch.target);
-  float* scratch = aligned_floats(launch.workspace, threads * scratch_floats(problem));
-  std::atomic<std::int64_t> tickets = 0;
-#pragma omp parallel num_threads(threads) default(none) \
-    shared(problem, kernels, threads, tickets, scratch)
-  work(problem, kernels, tile_rows_for(problem, threads), tickets,
-       scratch + (omp_get_thread_num() * scratch_floats(problem)));
+  [[nodiscard]] double cost(const AttentionProblem& problem, const Target& target) const override {
+    return microseconds_for(steps(problem), set_, target);
+  }
+
+  [[nodiscard]] std::size_t workspace_size(const AttentionProblem& problem,
+                                           const Target& target) const override {
+    return (threads_for(steps(problem), target) * scratch_floats(problem) * sizeof(float)) +
+           kCacheLine;
+  }
+
+  void run(const AttentionProblem& problem, const Launch& launch) const override {
+    if (problem.layout != KvLayout::kDense) {
+      const Boundaries segments = problem.query_boundaries();
+      clear_rows(problem, kernels_, segments.rows_of(0));
+      clear_rows(problem, kernels_, segments.rows_of(problem.batch + 1));
+    }
+
+    const int threads = threads_for(steps(problem), launch.target);
+    float* scratch = aligned_floats(launch.workspace, threads * scratch_floats(problem));
+    std::atomic<std::int64_t> tickets = 0;
+#pragma omp parallel num_threads(threads) default(none) shared(problem, threads, tickets, scratch)
+    work(problem, kernels_, tile_rows_for(problem, threads), tickets,
+         scratch + (omp_get_thread_num() * scratch_floats(problem)));
+  }
+
+ private:
+  InstructionSet set_;
+  AttentionKernels kernels_;
+};
+
+}  // namespace
+
+void add_operators(OperatorList<AttentionProblem>& list) {
+  for (const InstructionSet& set : instruction_sets()) {
+    list.push_back(std::make_unique<AttentionOperator>(set));
+  }
 }
 
 }  // namespace tilewright::cpu

@@ -5,9 +5,9 @@
 #include <cstddef>
 
 #include "core/host_device.h"
-#include "cpu/simd/kernels.h"
 #include "cpu/simd/register_tile.h"
 #include "cpu/simd/vector.h"
+#include "ops/attention/cpu/loops.h"
 
 namespace tilewright::cpu {
 

@@ -9,8 +9,8 @@
 #include <cstddef>
 
 #include "core/host_device.h"
-#include "cpu/simd/kernels.h"
 #include "cpu/simd/vector.h"
+#include "ops/attention/cpu/loops.h"
 
 namespace tilewright::cpu {
 

@@ -57,7 +57,7 @@ struct PanelRow {
 
 class TileRunner {
  public:
-  TileRunner(const AttentionProblem& problem, const Kernels& kernels, const Tile& tile,
+  TileRunner(const AttentionProblem& problem, const AttentionKernels& kernels, const Tile& tile,
              float* scratch)
       : p_(problem),
         kernels_(kernels),
@@ -230,7 +230,7 @@ class TileRunner {
   }
 
   const AttentionProblem& p_;
-  const Kernels& kernels_;
+  const AttentionKernels& kernels_;
   const Tile& tile_;
   float* scratch_;
   ScratchLayout layout_;
@@ -247,7 +247,7 @@ class TileRunner {
 
 std::size_t scratch_floats(const AttentionProblem& problem) { return ScratchLayout(problem).end; }
 
-void attend(const AttentionProblem& problem, const Kernels& kernels, const Tile& tile,
+void attend(const AttentionProblem& problem, const AttentionKernels& kernels, const Tile& tile,
             float* scratch) {
   TileRunner(problem, kernels, tile, scratch).run();
 }

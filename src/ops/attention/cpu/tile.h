@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "ops/attention/cpu/loops.h"
 #include "ops/attention/problem.h"
-#include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {
 
@@ -27,7 +27,7 @@ struct Tile {
 std::size_t scratch_floats(const AttentionProblem& problem);
 
 /// A row's result depends on its request alone, and not on how its rows are cut into tiles.
-void attend(const AttentionProblem& problem, const Kernels& kernels, const Tile& tile,
+void attend(const AttentionProblem& problem, const AttentionKernels& kernels, const Tile& tile,
             float* scratch);
 
 }  // namespace tilewright::cpu

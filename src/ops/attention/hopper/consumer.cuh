@@ -12,11 +12,11 @@
 //     then the last P V, in a turn of its own if no tile follows at once, and the output
 #pragma once
 
+#include "cuda/tile/warpgroup.cuh"
 #include "ops/attention/hopper/output.cuh"
 #include "ops/attention/hopper/storage.cuh"
 #include "ops/attention/hopper/warp_rows.cuh"
 #include "ops/attention/softmax.cuh"
-#include "cuda/tile/warpgroup.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -30,7 +30,7 @@ class Consumer {
         warp_(warp),
         keys_(storage.k, storage.k_barriers),
         values_(storage.v, storage.v_barriers),
-        turns_(index),
+        ping_pong_(index),
         queries_(storage.q[index]) {}
 
   TW_DEVICE void run() {
@@ -60,7 +60,7 @@ class Consumer {
       Output<C, Element>::store(done, output_, normaliser, storage_, index_, warp_);
       __syncwarp();  // Or ptxas takes the whole loop to be divergent, and shuns uniform registers.
     }
-    turns_.close();
+    ping_pong_.close();
     Output<C, Element>::finish();
   }
 
@@ -113,11 +113,11 @@ class Consumer {
     key_ -= C.keys;
     const auto& keys = keys_.wait_until_full();
     Loader::fence_loads(params_, top);
-    turns_.wait();
+    ping_pong_.wait();
     queries_.template times_transposed<Element>(keys, scores);
     if constexpr (WithValues)
       issue_values(/*ends_tile=*/top);  // A top block pays for the tile before.
-    turns_.pass();
+    ping_pong_.pass();
 
     finish<(WithValues ? 1 : 0)>(scores);
     keys_.template release<C.cluster>(warp_);
@@ -159,15 +159,15 @@ class Consumer {
       if (block > 0) give_up_turn();  // open_tile() gave up the first.
       keys_.wait_until_full();
       values_.wait_until_full();
-      turns_.sync_group();  // Or a slow warp could miss the phase, once the slots are refilled.
+      ping_pong_.sync_group();  // Or a slow warp could miss the phase, once the slots are refilled.
       keys_.template release<C.cluster>(warp_);
       values_.template release<C.cluster>(warp_);
     }
   }
 
   TW_DEVICE void give_up_turn() {
-    turns_.wait();
-    turns_.pass();
+    ping_pong_.wait();
+    ping_pong_.pass();
   }
 
   TW_DEVICE void pass_over_queries() {
@@ -176,7 +176,7 @@ class Consumer {
   }
 
   TW_DEVICE void release_queries(bool condition) {
-    storage_.q_barriers.free[index_].arrive(condition && lane_index() == 0);
+    storage_.q_barriers.empty[index_].arrive(condition && lane_index() == 0);
   }
 
   /// In decode most warps have none. They must join in the products, but can skip the rest.
@@ -185,7 +185,7 @@ class Consumer {
   }
 
   [[nodiscard]] TW_DEVICE int strip_number() const {
-    return strip_index(index_, block_rank<C>(), C.cluster);
+    return strip_index(index_, cta_rank<C>(), C.cluster);
   }
 
   [[nodiscard]] TW_DEVICE WarpRows<C> rows() const {
@@ -199,7 +199,7 @@ class Consumer {
   const int warp_;
   Pipeline<typename Storage<C>::KeyTile, C.stages> keys_;
   Pipeline<typename Storage<C>::ValueTile, C.stages> values_;
-  Turns<C.consumers> turns_;
+  PingPong<C.consumers> ping_pong_;
 
   unsigned tile_number_ = ~0U;
   bool ended_, narrow_, has_rows_;
@@ -209,9 +209,9 @@ class Consumer {
   int key_;          ///< The first of the latest block.
   Owed owed_;
 
-  HeldOperand<C.dim, C.held_columns> queries_;
+  HeldOperandA<C.dim, C.held_columns> queries_;
   Softmax<Value> softmax_{};
-  Operand<C.keys> probabilities_{};
+  FragmentA<C.keys> probabilities_{};
   Accumulator<C.value_dim> output_;
 };
 

@@ -1,4 +1,4 @@
-// Turns a Config into an operator.
+// PingPong a Config into an operator.
 #pragma once
 
 #include "ops/attention/hopper/kernel.cuh"

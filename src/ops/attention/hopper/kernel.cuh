@@ -8,13 +8,13 @@
 
 #include <type_traits>
 
-#include "ops/attention/hopper/tma_loader.cuh"
+#include "cuda/ptx/grid.cuh"
 #include "ops/attention/hopper/consumer.cuh"
 #include "ops/attention/hopper/paged_loader.cuh"
 #include "ops/attention/hopper/scheduler.cuh"
+#include "ops/attention/hopper/tma_loader.cuh"
 #include "ops/attention/hopper/wide_consumer.cuh"
 #include "ops/attention/hopper/widener.cuh"
-#include "cuda/ptx/grid.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -22,8 +22,8 @@ template <Config C, class Loader>
 TW_DEVICE void load_queries(const Params& params, Storage<C>& storage) {
   for_each_tile(storage.ring, [&](const Tile& tile, unsigned n) {
     TW_NO_UNROLL for (int consumer = 0; consumer < C.strips(); ++consumer) {
-      const int strip = strip_index(consumer, block_rank<C>(), C.cluster);
-      storage.q_barriers.free[consumer].wait(~n % 2);
+      const int strip = strip_index(consumer, cta_rank<C>(), C.cluster);
+      storage.q_barriers.empty[consumer].wait(~n % 2);
       Loader::load_queries(params, tile, tile.first_row + (strip * kStripRows), storage.q[consumer],
                            storage.q_barriers.full[consumer]);
     }
@@ -53,7 +53,7 @@ template <Config C, class Loader>
 TW_DEVICE void produce(const Params& params, Storage<C>& storage, int warp) {
   if (warp == 0) return Scheduler<C>(params, storage).run();
   if (lane_index() >= C.loading_lanes()) return;
-  ptx::wait_for_predecessor();
+  ptx::pdl_wait();
 
   if (warp == 1) {
     load_queries<C, Loader>(params, storage);
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig
     WideConsumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();
   } else {
     ptx::claim_registers<C.consumer_registers()>();
-    ptx::wait_for_predecessor();
+    ptx::pdl_wait();
     Consumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();
   }
 

@@ -4,10 +4,10 @@
 #include <numbers>
 #include <string>
 
-#include "ops/attention/hopper/schedule.h"
-#include "ops/attention/schedule/combine.h"
-#include "cuda/attention/operators.h"
 #include "cuda/runtime.h"
+#include "ops/attention/hopper/schedule.h"
+#include "ops/attention/op.h"
+#include "ops/attention/schedule/combine.h"
 
 namespace tilewright::cuda::hopper {
 namespace {
@@ -78,7 +78,7 @@ class HopperOperator final : public Operator<AttentionProblem> {
                    .threads = config.threads(),
                    .shared_bytes = kernel_.shared_bytes,
                    .cluster = config.cluster,
-                   .starts_early = true},
+                   .pdl = true},
                   launch, params);
     if (schedule.partials.rows > 0) merge_shares(params, launch);
   }

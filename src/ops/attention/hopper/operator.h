@@ -1,10 +1,10 @@
 // The host side of one Hopper attention kernel: what it supports, what it costs, and its launch.
 #pragma once
 
-#include "ops/attention/problem.h"
 #include "core/operator.h"
 #include "ops/attention/hopper/config.h"
 #include "ops/attention/hopper/params.h"
+#include "ops/attention/problem.h"
 
 namespace tilewright::cuda::hopper {
 

@@ -2,11 +2,11 @@
 // registers. Split rows are finished by merge_shares.cu, which must do whatever is added here.
 #pragma once
 
-#include "ops/attention/hopper/tma_loader.cuh"
-#include "ops/attention/hopper/storage.cuh"
-#include "ops/attention/hopper/warp_rows.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/float8.cuh"
+#include "ops/attention/hopper/storage.cuh"
+#include "ops/attention/hopper/tma_loader.cuh"
+#include "ops/attention/hopper/warp_rows.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -83,7 +83,7 @@ class Output {
       if (lane_index() == 0) ptx::tma_wait_for_sources();
       __syncwarp();
       TW_UNROLL for (int column = first; column < end; column += 16) {
-        Operand<16> rounded;
+        FragmentA<16> rounded;
         TW_UNROLL for (int pair = 0; pair < 4; ++pair) {
           const int half = pair % 2;
           const int i = (column / 4) + (pair / 2 * 2);

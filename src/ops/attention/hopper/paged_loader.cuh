@@ -4,12 +4,12 @@
 // and 0 x NaN would reach the output. NaN in K does no harm, as hiding a score overwrites it.
 #pragma once
 
-#include "ops/attention/hopper/tma_loader.cuh"
-#include "ops/attention/hopper/params.h"
-#include "ops/attention/hopper/storage.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/float8.cuh"
+#include "ops/attention/hopper/params.h"
+#include "ops/attention/hopper/storage.cuh"
+#include "ops/attention/hopper/tma_loader.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -156,7 +156,7 @@ class Rows {
     // In a short tile, a second load in flight only delays the first.
     if (C.stages == 2 && !C.widens() && read_once && tile.blocks <= 8)
       pipeline.wait_for_last_load();
-    const std::uint32_t to = pipeline.wait_until_free().address() + (row * kPanelRowBytes);
+    const std::uint32_t to = pipeline.wait_until_empty().address() + (row * kPanelRowBytes);
     if constexpr (S == Side::kKeys) poison(tile, box.page == kBadPage);
     if (lane_index() == 0) {
       pipeline.full().arrive_times(kOtherLanes);
@@ -187,7 +187,7 @@ class Rows {
       sources[i] = page >= 0 ? source : nullptr;
       has_bad_page |= page == kBadPage;
     }
-    copy_rows(pipeline.wait_until_free(), sources, columns);
+    copy_rows(pipeline.wait_until_empty(), sources, columns);
     if constexpr (S == Side::kKeys) poison(tile, has_bad_page);
     pipeline.full().arrive_after_copies();
   }

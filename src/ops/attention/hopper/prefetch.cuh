@@ -2,9 +2,9 @@
 // stale there, so a wrong guess costs only time.
 #pragma once
 
+#include "cuda/ptx/grid.cuh"
 #include "ops/attention/hopper/config.h"
 #include "ops/attention/hopper/params.h"
-#include "cuda/ptx/grid.cuh"
 
 namespace tilewright::cuda::hopper {
 

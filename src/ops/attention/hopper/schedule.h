@@ -8,9 +8,9 @@
 #include <numeric>
 #include <string>
 
-#include "ops/attention/problem.h"
 #include "core/operator.h"
 #include "ops/attention/hopper/config.h"
+#include "ops/attention/problem.h"
 #include "ops/attention/schedule/split_kv.h"
 #include "tilewright/error.h"
 

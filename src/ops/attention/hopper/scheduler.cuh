@@ -2,13 +2,13 @@
 // hides its own latency and yet leaves the last tiles to whichever worker is free first.
 #pragma once
 
-#include "ops/attention/hopper/params.h"
-#include "ops/attention/schedule/planner.cuh"
-#include "ops/attention/hopper/prefetch.cuh"
-#include "ops/attention/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/tile_counter.cuh"
+#include "ops/attention/hopper/params.h"
+#include "ops/attention/hopper/prefetch.cuh"
+#include "ops/attention/hopper/storage.cuh"
+#include "ops/attention/schedule/planner.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -21,8 +21,8 @@ class Scheduler {
   /// For all of a block's threads, before they part ways. If each request has a thread, the worker
   /// finds its first tile itself.
   TW_DEVICE void plan() {
-    if (!planned() || block_rank<C>() != 0 || threadIdx.x >= Planner::kThreads) return;
-    if (!starts_at_once()) ptx::wait_for_predecessor();
+    if (!planned() || cta_rank<C>() != 0 || threadIdx.x >= Planner::kThreads) return;
+    if (!starts_at_once()) ptx::pdl_wait();
     if (!starts_at_once() && blockIdx.x != 0) return;
     if constexpr (C.transport != Transport::kBoxes) prefetch_table(params_.problem);
 
@@ -36,8 +36,8 @@ class Scheduler {
       if (guesses) {
         if constexpr (C.transport != Transport::kBoxes)
           prefetch_keys<C>(params_, tile, plan.counts);
-        ptx::wait_for_predecessor();
-        ptx::forget_cached_values();
+        ptx::pdl_wait();
+        ptx::invalidate_l1();
         if (planner.is_outdated(plan)) continue;
       }
       if (starts_at_once() && drafted) publish(0, tile);
@@ -50,21 +50,21 @@ class Scheduler {
   /// For the scheduler's warp.
   TW_DEVICE void run() {
     if (params_.claims && blockIdx.x == 0) {
-      ptx::wait_for_predecessor();
+      ptx::pdl_wait();
       claims().open();
     }
     // A successor that came at once would take the SMs' second places, and crowd onto a few.
-    if constexpr (C.residents == 1) ptx::admit_successor();
-    if (block_rank<C>() != 0) return;
+    if constexpr (C.residents == 1) ptx::pdl_launch_dependents();
+    if (cta_rank<C>() != 0) return;
     planned() ? follow_plan() : follow_order();
-    if constexpr (C.residents > 1) ptx::admit_successor();
+    if constexpr (C.residents > 1) ptx::pdl_launch_dependents();
     // If the merge of shares follows, it closes the claims, once it has seen the plan through them.
     if (params_.claims && params_.partials.rows == 0) claims().leave();
     if (params_.problem.layout != KvLayout::kDense) fill_unplanned_rows();
   }
 
  private:
-  [[nodiscard]] TW_DEVICE Claims claims() const {
+  [[nodiscard]] TW_DEVICE TileCounter claims() const {
     return {params_.plan->claims, params_.token, params_.workers};
   }
   static TW_DEVICE int worker() { return static_cast<int>(blockIdx.x / C.cluster); }

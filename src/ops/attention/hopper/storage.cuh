@@ -3,11 +3,11 @@
 
 #include <type_traits>
 
+#include "cuda/tile/pipeline.cuh"
+#include "cuda/tile/shared_tile.cuh"
 #include "ops/attention/hopper/config.h"
 #include "ops/attention/schedule/planner.cuh"
 #include "ops/attention/schedule/tiling.h"
-#include "cuda/tile/pipeline.cuh"
-#include "cuda/tile/shared_tile.cuh"
 #include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda::hopper {
@@ -37,7 +37,7 @@ struct TileRing {
       int4 words[sizeof(Tile) / sizeof(int4)];
       memcpy(words, &tile, sizeof(Tile));
       TW_UNROLL for (int rank = 0; rank < Cluster; ++rank) {
-        ready[n % kSlots].send_to_block(rank, &tiles[n % kSlots], words);
+        ready[n % kSlots].send_to_cta(rank, &tiles[n % kSlots], words);
       }
     }
   }
@@ -138,7 +138,7 @@ TW_DEVICE void for_each_tile(TileRing& ring, Body body) {
 
 /// This block's place in its cluster.
 template <Config C>
-TW_DEVICE int block_rank() {
+TW_DEVICE int cta_rank() {
   return static_cast<int>(blockIdx.x % C.cluster);
 }
 

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "cuda/tensor_map.h"
 #include "ops/attention/hopper/operator.h"
 #include "ops/attention/hopper/schedule.h"
-#include "cuda/tensor_map.h"
 
 namespace tilewright::cuda::hopper {
 namespace {

@@ -4,9 +4,9 @@
 // rows, which may be NaN, are out of bounds: never read, and never written.
 #pragma once
 
+#include "cuda/ptx/tma.cuh"
 #include "ops/attention/hopper/params.h"
 #include "ops/attention/hopper/storage.cuh"
-#include "cuda/ptx/tma.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -54,13 +54,13 @@ struct Boxes {
                                     Pipeline<Buffer, C.stages>& pipeline, Notify notify) {
     const CUtensorMap& map = S == Side::kKeys ? params.k : params.v;
     const Origin origin = Origin::of_keys(params.problem, tile);
-    const int slice = block_rank<C>() * (C.keys / C.cluster);
+    const int slice = cta_rank<C>() * (C.keys / C.cluster);
     const int lowest = origin.row + tile.first_key + slice;
     const int head = tile.kv_head;
     TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest;
                       key -= C.keys) {
       notify(key - (lowest - tile.first_key));
-      const std::uint32_t to = pipeline.wait_until_free().address() + (slice * kPanelRowBytes);
+      const std::uint32_t to = pipeline.wait_until_empty().address() + (slice * kPanelRowBytes);
       pipeline.full().arrive_expecting(Buffer::kBytes);
       TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
         const ptx::Corner corner{panel * kPanelColumns, key, head, origin.request, origin.wrap};

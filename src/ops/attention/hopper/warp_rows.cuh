@@ -1,9 +1,9 @@
 // What a consumer warp does to its 16 rows, apart from products and the softmax.
 #pragma once
 
+#include "cuda/ptx/matrix.cuh"
 #include "ops/attention/hopper/config.h"
 #include "ops/attention/hopper/params.h"
-#include "cuda/ptx/matrix.cuh"
 #include "ops/attention/logits.cuh"
 #include "ops/attention/softmax.cuh"
 

@@ -3,11 +3,11 @@
 // the follower. Then each multiplies them by its half of V.
 #pragma once
 
+#include "cuda/tile/warpgroup.cuh"
 #include "ops/attention/hopper/output.cuh"
 #include "ops/attention/hopper/storage.cuh"
 #include "ops/attention/hopper/warp_rows.cuh"
 #include "ops/attention/softmax.cuh"
-#include "cuda/tile/warpgroup.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -48,8 +48,8 @@ class WideConsumer {
   }
 
   TW_DEVICE void lead() {
-    ptx::wait_for_predecessor();
-    HeldOperand<C.dim, C.held_columns> queries(storage_.q[0]);
+    ptx::pdl_wait();
+    HeldOperandA<C.dim, C.held_columns> queries(storage_.q[0]);
     Softmax<Element> softmax{};
     for_each_tile(storage_.ring, [&](const Tile& tile, unsigned n) {
       const WarpRows<C> rows = rows_of(tile);
@@ -66,7 +66,7 @@ class WideConsumer {
         queries.template times_transposed<Element>(keys, scores);
         finish<0>(scores);
         C.values_in_keys ? keys_.advance() : keys_.template release<1>(warp_);
-        storage_.q_barriers.free[0].arrive(block == 0 && lane_index() == 0);
+        storage_.q_barriers.empty[0].arrive(block == 0 && lane_index() == 0);
 
         Rescaling rescaling;
         if (has_rows) {
@@ -88,7 +88,7 @@ class WideConsumer {
   }
 
   TW_DEVICE void follow() {
-    ptx::wait_for_predecessor();
+    ptx::pdl_wait();
     ptx::named_arrive(kMailRead, kBoth);
     for_each_tile(storage_.ring, [&](const Tile& tile, unsigned) {
       const int blocks = uniform(tile.blocks);
@@ -145,7 +145,7 @@ class WideConsumer {
   const int warp_;
   Pipeline<typename Storage<C>::KeyTile, C.stages> keys_;
   Pipeline<SharedTile<C.keys, C.values_in_keys ? C.dim : C.value_dim>, C.stages> values_;
-  Operand<C.keys> probabilities_{};
+  FragmentA<C.keys> probabilities_{};
   Accumulator<kColumns> output_;
 };
 

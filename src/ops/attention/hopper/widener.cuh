@@ -1,10 +1,10 @@
-// Turns fp8 blocks into 16-bit ones, in shared memory. Products then keep fp32 sums and 16-bit
+// PingPong fp8 blocks into 16-bit ones, in shared memory. Products then keep fp32 sums and 16-bit
 // probabilities, where Hopper's fp8 products would lose a lone key among 128k.
 #pragma once
 
+#include "cuda/tile/float8.cuh"
 #include "ops/attention/hopper/params.h"
 #include "ops/attention/hopper/storage.cuh"
-#include "cuda/tile/float8.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -31,7 +31,7 @@ TW_DEVICE void widen_blocks(const Params& params, TileRing& ring, Pipeline<Narro
   for_each_tile(ring, [&](const Tile& tile, unsigned) {
     TW_NO_UNROLL for (int block = tile.blocks; block > 0; --block) {
       const Narrow& narrow = from.wait_until_full();
-      Wide& wide = to.wait_until_free();
+      Wide& wide = to.wait_until_empty();
       TW_NO_UNROLL for (int row = threadIdx.x % kThreads; row < C.keys; row += kThreads) {
         is_e4m3 ? widen_row<Element, true>(narrow, wide, row)
                 : widen_row<Element, false>(narrow, wide, row);

@@ -1,8 +1,8 @@
 // The tile shapes of the portable attention kernels.
 #pragma once
 
-#include "ops/attention/problem.h"
 #include "core/host_device.h"
+#include "ops/attention/problem.h"
 
 namespace tilewright::cuda::portable {
 

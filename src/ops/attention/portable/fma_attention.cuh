@@ -6,11 +6,11 @@
 #include <cmath>
 #include <cstdint>
 
-#include "ops/attention/portable/config.h"
-#include "ops/attention/portable/plan.h"
 #include "cuda/tile/chunk.cuh"
 #include "cuda/tile/element.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/plan.h"
 
 namespace tilewright::cuda::portable {
 
@@ -219,7 +219,7 @@ class FmaAttention {
     }
   }
 
-  /// Turns the thread's i-th row of logits into probabilities.
+  /// PingPong the thread's i-th row of logits into probabilities.
   TW_DEVICE void softmax_row(int i) {
     float maximum = maximum_[i];
     TW_UNROLL for (int j = 0; j < kPatch; ++j) maximum = fmaxf(maximum, own_score(i, j));

@@ -5,13 +5,13 @@
 
 #include <cstdint>
 
-#include "ops/attention/portable/config.h"
-#include "ops/attention/portable/plan.h"
-#include "ops/attention/portable/tiles.cuh"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/tile/chunk.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "ops/attention/logits.cuh"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/plan.h"
+#include "ops/attention/portable/tiles.cuh"
 #include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda::portable {
@@ -52,7 +52,7 @@ class MmaAttention {
 
     // Warps meet their first keys at different steps, so all start from a block that hides all.
     Accumulator<16> nothing;
-    Operand<16> zeros;
+    FragmentA<16> zeros;
     TW_UNROLL for (auto& softmax : softmax_) {
       nothing.for_each([](float& score, int, int) { score = -INFINITY; });
       softmax.start(nothing, softmax_scale_, zeros);

@@ -6,13 +6,13 @@
 #include <string>
 #include <string_view>
 
-#include "cuda/attention/operators.h"
+#include "cuda/runtime.h"
+#include "cuda/tile/damage.cuh"
+#include "ops/attention/op.h"
 #include "ops/attention/portable/config.h"
 #include "ops/attention/portable/fma_attention.cuh"
 #include "ops/attention/portable/mma_attention.cuh"
 #include "ops/attention/portable/plan.h"
-#include "cuda/runtime.h"
-#include "cuda/tile/damage.cuh"
 
 namespace tilewright::cuda {
 namespace portable {

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "ops/attention/problem.h"
 #include "core/divisor.h"
 #include "core/host_device.h"
+#include "ops/attention/problem.h"
 
 namespace tilewright::cuda::portable {
 

@@ -7,12 +7,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/attention/portable/config.h"
-#include "ops/attention/portable/plan.h"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/tile/chunk.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/plan.h"
 
 namespace tilewright::cuda::portable {
 

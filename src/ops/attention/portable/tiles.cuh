@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "ops/attention/portable/config.h"
-#include "ops/attention/portable/shared_tile.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "ops/attention/portable/config.h"
+#include "ops/attention/portable/shared_tile.cuh"
 
 namespace tilewright::cuda::portable {
 
@@ -18,7 +18,7 @@ class Tiles {
 
  public:
   using Scores = Accumulator<kKeys>[kFragments];
-  using Probabilities = Operand<kKeys>[kFragments];
+  using Probabilities = FragmentA<kKeys>[kFragments];
   using Output = Accumulator<kValueDim>[kFragments];
 
   /// Adds Q K to the scores, for the warp whose rows start at `first_row`.

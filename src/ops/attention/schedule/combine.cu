@@ -1,10 +1,10 @@
 // Merges the partial results of rows whose keys were split among workers. A warp takes a piece of a
 // row, four columns to a lane. The order of the sums is fixed, and so are the bits.
-#include "ops/attention/schedule/combine.h"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
 #include "cuda/tile/flag.cuh"
 #include "cuda/tile/float8.cuh"
+#include "ops/attention/schedule/combine.h"
 #include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda {
@@ -125,7 +125,7 @@ TW_DEVICE void merge_rows(const Job& job) {
     const int head = (row / group_rows * job.tiling.pack.value()) + (in_group % job.tiling.pack);
     const int query = planned.request.q_start + (in_group / job.tiling.pack);
 
-    ptx::wait_for_predecessor();
+    ptx::pdl_wait();
     const Share merged = sum_shares<kColumnLanes>(job, planned, row, column);
     RowTotal total = RowTotal::of(merged.denominator);
     if (problem.sinks.data != nullptr) {
@@ -142,11 +142,11 @@ TW_DEVICE void merge_rows(const Job& job) {
 
 __global__ void __launch_bounds__(32 * kWarps, kBlocksPerProcessor)
     merge_shares_kernel(const __grid_constant__ Job job) {
-  ptx::admit_successor();
+  ptx::pdl_launch_dependents();
   // The main kernel raises this flag once the plan is complete, so that rows can be looked up
   // while it still runs. Acquiring the flag is what makes the plan visible.
   const Flag planned(job.plan->claims.open, job.token);
-  if (!planned.is_raised()) ptx::wait_for_predecessor();
+  if (!planned.is_raised()) ptx::pdl_wait();
   // With warps to spare, narrow pieces let each read four shares at once. That changes the sums'
   // order with the batch.
   const int narrow_tasks =
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerProcessor)
   }
   // The next kernel waits only for this one, so this one must not end before the main kernel.
   if (blockIdx.x == 0 && threadIdx.x == 0) {
-    ptx::wait_for_predecessor();
+    ptx::pdl_wait();
     planned.lower();
   }
 }
@@ -178,8 +178,8 @@ void merge_shares(const Job& job, const Launch& launch) {
   const std::int64_t spread = has_many_shares ? min(tasks(kNarrowPiece), processors) : kLeastBlocks;
   const std::int64_t blocks = min(max(ceil_div<std::int64_t>(tasks(kWidePiece), kWarps), spread),
                                   kBlocksPerProcessor * processors);
-  launch_kernel(merge_shares_kernel,
-                {.grid = dim3(blocks), .threads = 32 * kWarps, .starts_early = true}, launch, job);
+  launch_kernel(merge_shares_kernel, {.grid = dim3(blocks), .threads = 32 * kWarps, .pdl = true},
+                launch, job);
 }
 
 }  // namespace tilewright::cuda

@@ -8,8 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/attention/schedule/tiling.h"
 #include "cuda/tile/tile_counter.h"
+#include "ops/attention/schedule/tiling.h"
 
 namespace tilewright::cuda::hopper {
 
@@ -74,7 +74,7 @@ struct Faults {
 struct alignas(16) Plan {
   Counts counts;
   Faults faults;
-  ClaimWords claims;  ///< Once they are open, block 0 has written the rest, and the requests.
+  TileCounterWords claims;  ///< Once they are open, block 0 has written the rest, and the requests.
 
   /// The requests follow in memory.
   TW_HOST_DEVICE PlannedRequest* requests() { return reinterpret_cast<PlannedRequest*>(this + 1); }

@@ -7,11 +7,11 @@
 
 #include <cub/warp/warp_scan.cuh>
 
-#include "ops/attention/hopper/params.h"
-#include "ops/attention/schedule/split_kv.h"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/tile/damage.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "ops/attention/hopper/params.h"
+#include "ops/attention/schedule/split_kv.h"
 
 namespace tilewright::cuda::hopper {
 

@@ -5,9 +5,9 @@
 // can see. Packing shortens the diagonal that a tile straddles, and fills tiles during decode.
 #pragma once
 
-#include "ops/attention/problem.h"
 #include "core/divisor.h"
 #include "core/host_device.h"
+#include "ops/attention/problem.h"
 
 namespace tilewright::cuda::hopper {
 
@@ -25,7 +25,7 @@ struct alignas(16) Tile {
   int blocks = 0;     ///< At least 1, even with no keys. 0 ends the work.
   /// If other tiles share these rows' keys: where row 0 of the group goes in the partial results.
   int partial_row = -1;
-  float scale = 1.0F;         ///< Turns a score into a logit.
+  float scale = 1.0F;         ///< PingPong a score into a logit.
   float output_scale = 1.0F;  ///< v_scale / out_scale. The K loader makes it NaN at a bad page.
   int shaped = 0;             ///< Logits are more than a positive multiple of scores.
 };

@@ -34,8 +34,8 @@ float final_scale(const OperandScale& scale, int batch, int line) {
 }
 
 /// (alpha * scales * sums + bias + beta * c) * row weight
-void apply_linear_terms(const GemmProblem& problem, const Kernels& kernels, const ProductTile& tile,
-                        const Part& part, const TileSums& sums) {
+void apply_linear_terms(const GemmProblem& problem, const GemmKernels& kernels,
+                        const ProductTile& tile, const Part& part, const TileSums& sums) {
   const int count = part.columns.size();
   const bool scaled = problem.b_scale.data != nullptr;
   Line scales;
@@ -64,7 +64,7 @@ void apply_linear_terms(const GemmProblem& problem, const Kernels& kernels, cons
   }
 }
 
-void round_step(const Gate& gate, const Kernels& kernels, float* values, int count) {
+void round_step(const Gate& gate, const GemmKernels& kernels, float* values, int count) {
   if (!gate.bfloat16_steps) return;
   std::array<std::uint16_t, kMaxTileColumns> narrow;
   const Row row{.data = narrow.data(), .dtype = DType::kBFloat16, .stride = 1, .count = count};
@@ -73,7 +73,7 @@ void round_step(const Gate& gate, const Kernels& kernels, float* values, int cou
 }
 
 /// Leaves the results at the start of `values`.
-void apply_gate(const GemmProblem& problem, const Kernels& kernels, float* values, int up_place,
+void apply_gate(const GemmProblem& problem, const GemmKernels& kernels, float* values, int up_place,
                 int count) {
   const Gate& gate = problem.gate;
   const bool interleaved = gate.layout == Gate::Layout::kInterleaved;
@@ -97,7 +97,7 @@ void apply_gate(const GemmProblem& problem, const Kernels& kernels, float* value
 
 }  // namespace
 
-void finish(const GemmProblem& problem, const Kernels& kernels, const ProductTile& tile,
+void finish(const GemmProblem& problem, const GemmKernels& kernels, const ProductTile& tile,
             const TileSums& sums) {
   const Matrix& out = problem.out;
   if (out.dtype == DType::kInt32) {

@@ -4,10 +4,10 @@
 #include <array>
 #include <cstdint>
 
-#include "ops/gemm/problem.h"
 #include "core/host_device.h"
+#include "ops/gemm/cpu/loops.h"
 #include "ops/gemm/cpu/tile.h"
-#include "cpu/simd/kernels.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright::cpu {
 
@@ -38,7 +38,7 @@ struct TileSums {
   std::int64_t stride;
 };
 
-void finish(const GemmProblem& problem, const Kernels& kernels, const ProductTile& tile,
+void finish(const GemmProblem& problem, const GemmKernels& kernels, const ProductTile& tile,
             const TileSums& sums);
 
 }  // namespace tilewright::cpu

@@ -13,10 +13,10 @@
 #include <string_view>
 
 #include "core/host_device.h"
-#include "ops/gemm/cpu/tile.h"
-#include "cpu/operators.h"
+#include "cpu/operator.h"
 #include "cpu/rows.h"
-#include "cpu/run.h"
+#include "ops/gemm/cpu/tile.h"
+#include "ops/gemm/op.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -35,6 +35,11 @@ static_assert(std::ranges::all_of(kTilings, [](const Tiling& tiling) {
          tiling.depth <= kMaxTileDepth && tiling.depth % kScaleBlock == 0 &&
          tiling.columns % (2 * kColumnUnit) == 0;
 }));
+
+double steps(const GemmProblem& problem) {
+  const double copies = problem.grouped ? 1 : problem.batch;
+  return copies * problem.rows * problem.columns * (problem.depth + 1);
+}
 
 /// Products or groups that have rows. The host does not read offsets to plan, so this is a bound.
 double busy_groups(const GemmProblem& problem) {
@@ -56,7 +61,7 @@ int tile_columns_for(const GemmProblem& problem, const Tiling& tiling, int threa
 }
 
 /// Takes tiles until none is left. Tickets only rise, so each thread passes over the groups once.
-void work(const GemmProblem& problem, const Kernels& kernels, const Tiling& tiling,
+void work(const GemmProblem& problem, const GemmKernels& kernels, const Tiling& tiling,
           int tile_columns, std::atomic<std::int64_t>& tickets, float* scratch) {
   const int columns = problem.out_columns();
   std::int64_t ticket = tickets++;
@@ -103,6 +108,7 @@ class GemmOperator final : public Operator<GemmProblem> {
                   .tile_columns = tiling.columns,
                   .tile_depth = tiling.depth}),
         set_(set),
+        kernels_(set.kernels_with<GemmLoops>()),
         tiling_(tiling) {}
 
   [[nodiscard]] std::string_view refusal(const GemmProblem& /*problem*/,
@@ -125,32 +131,34 @@ class GemmOperator final : public Operator<GemmProblem> {
     const double b = columns * depth * std::ceil(rows / tiling_.rows) *
                      (dots ? conversion(tiling_.depth) : 0.3 + conversion(tiling_.columns));
     const double reductions = dots ? 3 * rows * columns * std::ceil(depth / tiling_.depth) : 0;
-    const double arithmetic = rows * columns * (depth + 1) / (2.0 * set_.kernels->lanes);
+    const double arithmetic = rows * columns * (depth + 1) / (2.0 * kernels_.lanes);
     return busy_groups(problem) * (a + b + reductions + arithmetic) /
            (kCyclesPerMicrosecond * target.processors);
   }
 
   [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,
                                            const Target& target) const override {
-    return (threads_for(problem, target) * scratch_floats(problem, tiling_) * sizeof(float)) +
+    return (threads_for(steps(problem), target) * scratch_floats(problem, tiling_) *
+            sizeof(float)) +
            kCacheLine;
   }
 
   void run(const GemmProblem& problem, const Launch& launch) const override {
     if (problem.grouped) clear_rows_past_groups(problem);
-    const int threads = threads_for(problem, launch.target);
+    const int threads = threads_for(steps(problem), launch.target);
     const std::size_t floats = scratch_floats(problem, tiling_);
     float* scratch = aligned_floats(launch.workspace, threads * floats);
     const int tile_columns = tile_columns_for(problem, tiling_, threads);
     std::atomic<std::int64_t> tickets = 0;
 #pragma omp parallel num_threads(threads) default(none) \
     shared(problem, tile_columns, tickets, scratch, floats)
-    work(problem, *set_.kernels, tiling_, tile_columns, tickets,
+    work(problem, kernels_, tiling_, tile_columns, tickets,
          scratch + (omp_get_thread_num() * floats));
   }
 
  private:
   InstructionSet set_;
+  GemmKernels kernels_;
   Tiling tiling_;
 };
 

@@ -3,8 +3,8 @@
 
 #include <numbers>
 
-#include "cpu/simd/kernels.h"
 #include "cpu/simd/vector.h"
+#include "ops/gemm/cpu/loops.h"
 
 namespace tilewright::cpu {
 

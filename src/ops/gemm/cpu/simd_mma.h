@@ -9,9 +9,9 @@
 
 #include "core/floats.h"
 #include "core/host_device.h"
-#include "cpu/simd/kernels.h"
 #include "cpu/simd/register_tile.h"
 #include "cpu/simd/vector.h"
+#include "ops/gemm/cpu/loops.h"
 
 namespace tilewright::cpu {
 

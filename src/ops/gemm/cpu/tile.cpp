@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "core/host_device.h"
-#include "ops/gemm/cpu/epilogue.h"
 #include "cpu/rows.h"
+#include "ops/gemm/cpu/epilogue.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -32,7 +32,7 @@ struct Layout {
 
 class Worker {
  public:
-  Worker(const GemmProblem& problem, const Kernels& kernels, const Tiling& tiling,
+  Worker(const GemmProblem& problem, const GemmKernels& kernels, const Tiling& tiling,
          const ProductTile& tile, float* scratch)
       : problem_(problem),
         kernels_(kernels),
@@ -181,7 +181,7 @@ class Worker {
   }
 
   const GemmProblem& problem_;
-  const Kernels& kernels_;
+  const GemmKernels& kernels_;
   Tiling tiling_;
   ProductTile tile_;
   Layout layout_;
@@ -196,7 +196,7 @@ std::size_t scratch_floats(const GemmProblem& problem, const Tiling& tiling) {
   return layout.a + layout.b + layout.sums + layout.totals;
 }
 
-void compute(const GemmProblem& problem, const Kernels& kernels, const Tiling& tiling,
+void compute(const GemmProblem& problem, const GemmKernels& kernels, const Tiling& tiling,
              const ProductTile& tile, float* scratch) {
   Worker(problem, kernels, tiling, tile, scratch).run();
 }

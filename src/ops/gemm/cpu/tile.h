@@ -1,12 +1,12 @@
-// One thread's unit of a product: a tile of the output, summed over the whole depth. docs/kernels/cpu.md
-// explains the layout.
+// One thread's unit of a product: a tile of the output, summed over the whole depth.
+// docs/kernels/cpu.md explains the layout.
 #pragma once
 
 #include <cstddef>
 #include <cstdlib>
 
+#include "ops/gemm/cpu/loops.h"
 #include "ops/gemm/problem.h"
-#include "cpu/simd/kernels.h"
 
 namespace tilewright::cpu {
 
@@ -37,7 +37,7 @@ std::size_t scratch_floats(const GemmProblem& problem, const Tiling& tiling);
 
 /// An element's result does not depend on how the columns are cut into tiles. Under a gate, a tile
 /// has at most half of `tiling.columns`.
-void compute(const GemmProblem& problem, const Kernels& kernels, const Tiling& tiling,
+void compute(const GemmProblem& problem, const GemmKernels& kernels, const Tiling& tiling,
              const ProductTile& tile, float* scratch);
 
 }  // namespace tilewright::cpu

@@ -2,10 +2,10 @@
 // lanes that need the same scales each fetch those of other blocks, and hand them round.
 #pragma once
 
-#include "ops/gemm/hopper/warp_tile.cuh"
-#include "ops/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/load.cuh"
+#include "ops/gemm/hopper/storage.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -63,7 +63,7 @@ class BlockScales {
     a_ = start(problem.a_scale, tile.row);
     even_ = start(problem.b_scale, halves ? column / 2 : column);
     odd_ = start(problem.b_scale, halves ? problem.up_column(column / 2) : column);
-    ptx::wait_for_predecessor();
+    ptx::pdl_wait();
     fetch(0);
   }
 

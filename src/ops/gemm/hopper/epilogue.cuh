@@ -1,13 +1,13 @@
-// Turns a tile's sums into activation(alpha * scales * sum + bias + beta * c), in their registers.
-// plan.cpp says which of the passes a product needs.
+// PingPong a tile's sums into activation(alpha * scales * sum + bias + beta * c), in their
+// registers. plan.cpp says which of the passes a product needs.
 #pragma once
 
-#include "ops/gemm/activation.cuh"
-#include "ops/gemm/hopper/warp_tile.cuh"
-#include "ops/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/load.cuh"
 #include "cuda/tile/element.cuh"
+#include "ops/gemm/activation.cuh"
+#include "ops/gemm/hopper/storage.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 

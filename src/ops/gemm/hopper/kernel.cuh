@@ -3,19 +3,20 @@
 //
 //     scheduler --tiles--> two loaders --stages--> one or two consumers --> output
 //
-// docs/kernels/gemm.md explains the design. The main loops are in multiply.cuh and multiply_float8.cuh.
+// docs/kernels/gemm.md explains the design. The main loops are in multiply.cuh and
+// multiply_float8.cuh.
 #pragma once
 
 #include <type_traits>
 
 #include "ops/gemm/hopper/direct_store.cuh"
-#include "ops/gemm/hopper/split_k.cuh"
+#include "ops/gemm/hopper/epilogue.cuh"
 #include "ops/gemm/hopper/loader.cuh"
 #include "ops/gemm/hopper/mainloop.cuh"
 #include "ops/gemm/hopper/mainloop_fp8.cuh"
-#include "ops/gemm/hopper/tma_store.cuh"
 #include "ops/gemm/hopper/scheduler.cuh"
-#include "ops/gemm/hopper/epilogue.cuh"
+#include "ops/gemm/hopper/split_k.cuh"
+#include "ops/gemm/hopper/tma_store.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -23,7 +24,7 @@ namespace tilewright::cuda::hopper_gemm {
 template <Config C>
 TW_DEVICE void consume(const Params& params, Seat<C> seat) {
   std::conditional_t<C.float8(), Float8Multiplier<C>, Multiplier<C>> multiplier(params, seat);
-  ptx::wait_for_predecessor();
+  ptx::pdl_wait();
   const Terms<C> terms(params, seat);
   const PlainEpilogue<C> plain(params, seat);
   const GeneralEpilogue<C> general(params, seat);

@@ -3,10 +3,10 @@
 // once for a tile, and for the first tile while the previous kernel still runs.
 #pragma once
 
-#include "ops/gemm/hopper/scheduler.cuh"
-#include "ops/gemm/hopper/stages.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/tma.cuh"
+#include "ops/gemm/hopper/scheduler.cuh"
+#include "ops/gemm/hopper/stages.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -37,7 +37,7 @@ class Loader {
       barriers().release_tile(params_, n, true);
     }
     // Only now, so that the successor's prefetches fill the gap between the two kernels.
-    ptx::admit_successor();
+    ptx::pdl_launch_dependents();
     stages_.wait_for_readers();
   }
 
@@ -73,7 +73,7 @@ class Loader {
   [[nodiscard]] TW_DEVICE Walk walk_of(const Tile& tile) const {
     const int line = of_a_ ? tile.row : first_column(params_, tile);
     const int lines = of_a_ ? tile.rows : params_.shape.columns;
-    return {source_.of(line, lines, of_a_ ? block_rank(params_) : 0, sharers()), source_,
+    return {source_.of(line, lines, of_a_ ? cta_rank(params_) : 0, sharers()), source_,
             source_.batched ? tile.batch : 0, line, tile.first_block * C.block_depth()};
   }
 
@@ -99,14 +99,14 @@ class Loader {
     const auto policy = source_.once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal;
     const int start = of_a_ ? 0 : params_.shared.a_bytes;
     const int notice = of_a_ ? -1 : blocks - C.notice();
-    ptx::wait_for_predecessor();
+    ptx::pdl_wait();
 
     int block = 0;
     TW_NO_UNROLL do {
       if (block == opening_blocks) [[unlikely]] {
         stages_.wait_for_first();
       }
-      stages_.wait_until_free();
+      stages_.wait_until_empty();
       ptx::Mbarrier& full = stages_.full();
       full.arrive_expecting(walk.lines * kPanelRowBytes);
       walk.template take<Plain>([&](int offset, ptx::Corner corner) {

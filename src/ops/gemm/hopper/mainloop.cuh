@@ -2,9 +2,9 @@
 // transpose of all the tile's rows of a.
 #pragma once
 
-#include "ops/gemm/hopper/warp_tile.cuh"
-#include "ops/gemm/hopper/stages.cuh"
 #include "cuda/tile/warpgroup.cuh"
+#include "ops/gemm/hopper/stages.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 

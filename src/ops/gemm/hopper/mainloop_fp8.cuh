@@ -5,10 +5,10 @@
 
 #include <type_traits>
 
-#include "ops/gemm/hopper/block_scales.cuh"
-#include "ops/gemm/hopper/warp_tile.cuh"
-#include "ops/gemm/hopper/stages.cuh"
 #include "cuda/tile/warpgroup.cuh"
+#include "ops/gemm/hopper/block_scales.cuh"
+#include "ops/gemm/hopper/stages.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -3,8 +3,8 @@
 #include <array>
 #include <utility>
 
-#include "ops/gemm/repack.h"
 #include "cuda/tensor_map.h"
+#include "ops/gemm/repack.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -4,9 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/gemm/problem.h"
 #include "core/operator.h"
 #include "ops/gemm/hopper/params.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

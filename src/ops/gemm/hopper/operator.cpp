@@ -3,14 +3,14 @@
 #include <memory>
 #include <string>
 
-#include "ops/gemm/hopper/cost.h"
-#include "ops/gemm/hopper/operand.h"
-#include "ops/gemm/hopper/kernels.h"
-#include "ops/gemm/hopper/plan.h"
-#include "ops/gemm/hopper/shapes.h"
-#include "cuda/gemm/operators.h"
 #include "cuda/runtime.h"
 #include "cuda/tensor_map.h"
+#include "ops/gemm/hopper/cost.h"
+#include "ops/gemm/hopper/kernels.h"
+#include "ops/gemm/hopper/operand.h"
+#include "ops/gemm/hopper/plan.h"
+#include "ops/gemm/hopper/shapes.h"
+#include "ops/gemm/op.h"
 
 namespace tilewright::cuda::hopper_gemm {
 namespace {
@@ -47,11 +47,12 @@ Kernel kernel_for(const Config& config) {
                                          : bfloat16_kernel(config.pieces);
 }
 
-/// Where things start in the workspace. Claims or flags come first.
+/// Where things start in the workspace. TileCounter or flags come first.
 struct Workspace {
   Workspace(const Plan& plan, const GemmProblem& problem)
       : sums(round_up<std::size_t>(
-            problem.grouped ? sizeof(ClaimWords) : plan.handovers() * sizeof(std::uint64_t), 256)),
+            problem.grouped ? sizeof(TileCounterWords) : plan.handovers() * sizeof(std::uint64_t),
+            256)),
         a(sums + (std::size_t{32} * 16 * plan.part_vectors * plan.handovers())),
         b(a + Factor::a(problem).copy_bytes()),
         end(b + Factor::b(problem).copy_bytes()) {}
@@ -108,7 +109,7 @@ class HopperOperator final : public Operator<GemmProblem> {
     params.sources[kA] = Factor::a(problem).prepare(params.of_a, base + workspace.a, launch);
     params.sources[kB] = Factor::b(problem).prepare(params.of_b, base + workspace.b, launch);
     if (params.plain) params.out_map = describe_output(given);
-    params.claims = reinterpret_cast<ClaimWords*>(base);
+    params.claims = reinterpret_cast<TileCounterWords*>(base);
     params.flags = reinterpret_cast<std::uint64_t*>(base);
     params.token = fresh_token(params.flags, problem.grouped ? 1 : params.handovers(), launch);
     params.sums = base + workspace.sums;
@@ -119,7 +120,7 @@ class HopperOperator final : public Operator<GemmProblem> {
                    .shared_bytes = params.shared.bytes(),
                    .cluster = shape_.cluster,
                    .spreads = params.spreads,
-                   .starts_early = true},
+                   .pdl = true},
                   launch, params);
   }
 

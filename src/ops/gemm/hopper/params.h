@@ -6,11 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/gemm/problem.h"
+#include "cuda/tile/tile_counter.h"
 #include "ops/gemm/hopper/boxes.h"
 #include "ops/gemm/hopper/config.h"
+#include "ops/gemm/problem.h"
 #include "ops/gemm/schedule/tiling.h"
-#include "cuda/tile/tile_counter.h"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -86,7 +86,7 @@ struct Params : Plan {
   Source sources[2];
   CUtensorMap out_map;
   std::uint64_t token = 0;  ///< What a raised flag holds.
-  ClaimWords* claims = nullptr;
+  TileCounterWords* claims = nullptr;
   std::uint64_t* flags = nullptr;
   std::byte* sums = nullptr;
 };

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "ops/gemm/problem.h"
 #include "core/operator.h"
 #include "ops/gemm/hopper/params.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -2,10 +2,10 @@
 // It is one warp. Groups are scheduled by a cluster's first block, and dense tiles by each block.
 #pragma once
 
-#include "ops/gemm/hopper/storage.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "cuda/tile/tile_counter.cuh"
 #include "cuda/tile/damage.cuh"
+#include "cuda/tile/tile_counter.cuh"
+#include "ops/gemm/hopper/storage.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -101,10 +101,10 @@ TW_DEVICE void poison_rows(const Params& params, Range rows) {
 /// Tiles differ in height, so a worker claims its next one only when it is about to need it. That
 /// also keeps neighbouring tiles close in time, and their operands in L2.
 TW_DEVICE void schedule_groups(const Params& params) {
-  if (block_rank(params) != 0) return;
-  const Claims claims(*params.claims, params.token, params.workers);
-  ptx::wait_for_predecessor();
-  ptx::forget_cached_values();  // The loaders have looked at the offsets.
+  if (cta_rank(params) != 0) return;
+  const TileCounter claims(*params.claims, params.token, params.workers);
+  ptx::pdl_wait();
+  ptx::invalidate_l1();  // The loaders have looked at the offsets.
 
   const Boundaries groups = params.problem.groups();
   const Damage damage = params.problem.checks_offsets() ? warp_find_damage(groups) : Damage{};

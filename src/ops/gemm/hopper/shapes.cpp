@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "core/argument.h"
-#include "ops/gemm/scales.h"
-#include "ops/gemm/hopper/operand.h"
 #include "cuda/tensor_map.h"
+#include "ops/gemm/hopper/operand.h"
+#include "ops/gemm/scales.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

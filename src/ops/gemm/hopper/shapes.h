@@ -4,9 +4,9 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/gemm/problem.h"
 #include "core/operator.h"
 #include "ops/gemm/hopper/config.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -2,9 +2,9 @@
 // with the same warp of the other parts, so the sums need no layout and the block no barrier.
 #pragma once
 
-#include "ops/gemm/hopper/warp_tile.cuh"
-#include "ops/gemm/hopper/storage.cuh"
 #include "cuda/tile/flag.cuh"
+#include "ops/gemm/hopper/storage.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -3,8 +3,8 @@
 
 #include <bit>
 
-#include "ops/gemm/hopper/warp_tile.cuh"
 #include "ops/gemm/hopper/storage.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -19,7 +19,7 @@ class Stages {
   [[nodiscard]] TW_DEVICE int slot() const { return slot_; }
 
   TW_DEVICE ptx::Mbarrier& full() { return all().full[slot_]; }
-  TW_DEVICE void wait_until_free() { all().free[slot_].wait(parity_ ^ 1); }
+  TW_DEVICE void wait_until_empty() { all().empty[slot_].wait(parity_ ^ 1); }
   TW_DEVICE void wait_until_full() { full().wait(parity_); }
   /// For a loader, on its first lap.
   TW_DEVICE void wait_for_first() { all().full[0].wait(0); }
@@ -34,7 +34,7 @@ class Stages {
   /// For a loader, at its end. A block must outlive every arrival on its barriers.
   TW_DEVICE void wait_for_readers() {
     TW_NO_UNROLL for (int i = 0; i < params_.shared.stages; ++i) {
-      wait_until_free();
+      wait_until_empty();
       advance();
     }
   }
@@ -56,7 +56,7 @@ class ConsumedStages : public Stages {
       : Stages(params),
         a_(descriptor(seat.row(0) * kPanelRowBytes)),
         b_(descriptor(params.shared.a_bytes + (seat.column(0) * kPanelRowBytes))),
-        free_(uniform(ptx::address_in_block(all().free, seat.warp & (params.shape.cluster - 1)))),
+        free_(uniform(ptx::address_in_cta(all().empty, seat.warp & (params.shape.cluster - 1)))),
         speaks_(lane_index() == uniform(seat.warp < params.shape.cluster ? 0 : -1)) {}
 
   /// From the consumer's first piece on.

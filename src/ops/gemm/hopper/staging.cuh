@@ -1,8 +1,8 @@
 // Where a consumer puts a piece of its result on the way out: a strip of 16 rows for each warp.
 #pragma once
 
-#include "ops/gemm/hopper/warp_tile.cuh"
 #include "ops/gemm/hopper/storage.cuh"
+#include "ops/gemm/hopper/warp_tile.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 

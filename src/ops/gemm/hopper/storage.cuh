@@ -3,13 +3,13 @@
 
 #include <cstring>
 
-#include "ops/gemm/hopper/params.h"
 #include "cuda/tile/pipeline.cuh"
+#include "ops/gemm/hopper/params.h"
 
 namespace tilewright::cuda::hopper_gemm {
 
 /// This block's place in its cluster, and the cluster's among all. A cluster is one block or two.
-TW_DEVICE int block_rank(const Params& params) {
+TW_DEVICE int cta_rank(const Params& params) {
   return static_cast<int>(blockIdx.x) & (params.shape.cluster - 1);
 }
 TW_DEVICE int worker_index(const Params& params) {
@@ -18,7 +18,7 @@ TW_DEVICE int worker_index(const Params& params) {
 
 /// Of b, in this block's share of a tile.
 TW_DEVICE int first_column(const Params& params, const Tile& tile) {
-  return tile.column + (block_rank(params) * params.shape.columns);
+  return tile.column + (cta_rank(params) * params.shape.columns);
 }
 
 struct Barriers {
@@ -36,16 +36,17 @@ struct Barriers {
     const int cluster = params.shape.cluster;
     TW_UNROLL for (int first = 0; first < kMaxStages; first += 4) {
       of_stages.full[first + warp].init(kLoaders);
-      of_stages.free[first + warp].init(consumers * cluster);
+      of_stages.empty[first + warp].init(consumers * cluster);
     }
     static_assert(kTiles == 4);
     of_tiles.full[warp].init(1);
-    of_tiles.free[warp].init(((4 * consumers) + kLoaders) * (params.problem.grouped ? cluster : 1));
+    of_tiles.empty[warp].init(((4 * consumers) + kLoaders) *
+                              (params.problem.grouped ? cluster : 1));
     if (warp == 0) wanted.init(1);
     ptx::fence_mbarrier_init();
   }
 
-  TW_DEVICE void wait_for_slot(unsigned n) { of_tiles.free[n % kTiles].wait(~(n / kTiles) % 2); }
+  TW_DEVICE void wait_for_slot(unsigned n) { of_tiles.empty[n % kTiles].wait(~(n / kTiles) % 2); }
 
   /// For one thread. With a `cluster` of two, it tells the second block as well.
   TW_DEVICE void publish(unsigned n, const Tile& tile, int cluster) {
@@ -56,7 +57,7 @@ struct Barriers {
     if (cluster > 1) {
       int4 words[sizeof(Tile) / sizeof(int4)];
       memcpy(words, &tile, sizeof(Tile));
-      of_tiles.full[slot].send_to_block(1, &tiles[slot], words);
+      of_tiles.full[slot].send_to_cta(1, &tiles[slot], words);
     }
   }
 
@@ -73,8 +74,8 @@ struct Barriers {
 
   /// For each reading warp, once all its lanes are done with the tile.
   TW_DEVICE void release_tile(const Params& params, unsigned n, bool speaks) {
-    const int publisher = params.problem.grouped ? 0 : block_rank(params);
-    of_tiles.free[n % kTiles].arrive_in_block(publisher, speaks);
+    const int publisher = params.problem.grouped ? 0 : cta_rank(params);
+    of_tiles.empty[n % kTiles].arrive_in_cta(publisher, speaks);
   }
 };
 static_assert(sizeof(Barriers) <= SharedLayout::kBarrierBytes);
@@ -89,7 +90,7 @@ TW_DEVICE Barriers& barriers() { return *reinterpret_cast<Barriers*>(shared_memo
 /// Each warp comes here once, after all that it can do without the barriers.
 TW_DEVICE void wait_for_barriers(const Params& params) {
   __syncwarp();
-  params.shape.cluster == 1 ? ptx::block_sync() : ptx::cluster_sync_after_init();
+  params.shape.cluster == 1 ? ptx::cta_sync() : ptx::cluster_sync_after_init();
 }
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -2,9 +2,9 @@
 // many lie before the row's end.
 #pragma once
 
-#include "ops/gemm/problem.h"
 #include "cuda/tile/element.cuh"
 #include "cuda/tile/float8.cuh"
+#include "ops/gemm/problem.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -2,9 +2,9 @@
 // tile is multiplied. Each warp sends off one strip of each piece.
 #pragma once
 
-#include "ops/gemm/hopper/staging.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/tile/element.cuh"
+#include "ops/gemm/hopper/staging.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 

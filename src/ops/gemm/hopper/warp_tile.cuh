@@ -8,8 +8,8 @@
 //     |    ...     |    ...     |     | consumer 1, pieces 2, 3 |
 #pragma once
 
-#include "ops/gemm/hopper/config.h"
 #include "cuda/tile/fragment.cuh"
+#include "ops/gemm/hopper/config.h"
 
 namespace tilewright::cuda::hopper_gemm {
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/tile/chunk.cuh"
 #include "ops/gemm/activation.cuh"
 #include "ops/gemm/portable/plan.h"
-#include "cuda/tile/chunk.cuh"
 
 namespace tilewright::cuda::portable_gemm {
 

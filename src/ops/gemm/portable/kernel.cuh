@@ -3,11 +3,11 @@
 
 #include <cstddef>
 
+#include "cuda/pdl.cuh"
+#include "cuda/tile/damage.cuh"
 #include "ops/gemm/portable/epilogue.cuh"
 #include "ops/gemm/portable/stage.cuh"
 #include "ops/gemm/portable/warp_mma.cuh"
-#include "cuda/pdl.cuh"
-#include "cuda/tile/damage.cuh"
 
 namespace tilewright::cuda::portable_gemm {
 
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const __grid_constant
   static_assert(sizeof(Shared<C>) <= 99 * 1024, "sm_86, sm_89 and sm_120 give a block no more");
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = reinterpret_cast<Shared<C>&>(memory);
-  begin_step();
+  pdl_prologue();
 
   const GemmProblem& problem = plan.problem;
   const Damage damage = problem.checks_offsets() ? cta_find_damage(problem.groups()) : Damage{};

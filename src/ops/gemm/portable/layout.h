@@ -6,8 +6,8 @@
 #pragma once
 
 #include "core/host_device.h"
-#include "ops/gemm/portable/config.h"
 #include "cuda/tile/fragment.cuh"
+#include "ops/gemm/portable/config.h"
 
 namespace tilewright::cuda::portable_gemm {
 

@@ -4,8 +4,8 @@
 
 #include <cstddef>
 
-#include "ops/gemm/problem.h"
 #include "core/operator.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright::cuda::portable_gemm {
 

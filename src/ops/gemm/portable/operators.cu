@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "cuda/gemm/operators.h"
+#include "ops/gemm/op.h"
 #include "ops/gemm/portable/kernel.cuh"
 #include "ops/gemm/portable/operands.h"
 
@@ -85,7 +85,7 @@ class PortableOperator final : public Operator<GemmProblem> {
     for (; plan.first_block < plan.blocks(); plan.first_block += kLargestGrid) {
       LaunchShape shape = grid_of(min(plan.blocks() - plan.first_block, kLargestGrid), kThreads);
       shape.shared_bytes = shared_bytes_;
-      launch_step(kernel_, shape, launch, plan);
+      launch_with_pdl(kernel_, shape, launch, plan);
     }
   }
 

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "ops/gemm/problem.h"
 #include "core/host_device.h"
 #include "core/indices.h"
 #include "ops/gemm/portable/config.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright::cuda::portable_gemm {
 

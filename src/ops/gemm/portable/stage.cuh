@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ops/gemm/portable/layout.h"
-#include "ops/gemm/portable/plan.h"
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/matrix.cuh"
+#include "ops/gemm/portable/layout.h"
+#include "ops/gemm/portable/plan.h"
 
 namespace tilewright::cuda::portable_gemm {
 

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "ops/gemm/portable/stage.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "cuda/tile/float8.cuh"
+#include "ops/gemm/portable/stage.cuh"
 
 namespace tilewright::cuda::portable_gemm {
 

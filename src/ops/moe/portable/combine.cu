@@ -2,10 +2,10 @@
 #include <cstdint>
 #include <memory>
 
-#include "cuda/gemm/operators.h"
-#include "ops/moe/portable/routing_weight.cuh"
 #include "cuda/pdl.cuh"
 #include "cuda/tile/row_walk.cuh"
+#include "ops/moe/op.h"
+#include "ops/moe/portable/routing_weight.cuh"
 
 namespace tilewright::cuda {
 namespace {
@@ -22,7 +22,7 @@ template <class Element>
 __global__ void __launch_bounds__(RowWalk::kThreads)
     combine_kernel(const __grid_constant__ CombineParams params) {
   const CombineProblem& problem = params.problem;
-  begin_step();
+  pdl_prologue();
   params.walk.for_each_row([&](std::int64_t token) {
     const std::int32_t* own_rows = problem.row_of_choice + (token * problem.top_k);
     params.walk.for_each_chunk(problem.hidden, [&](std::int64_t column) {
@@ -67,7 +67,7 @@ class CombineOperator final : public RowOperator<CombineProblem> {
     auto* kernel = combine_kernel<float>;
     if (problem.out.dtype == DType::kFloat16) kernel = combine_kernel<Half>;
     if (problem.out.dtype == DType::kBFloat16) kernel = combine_kernel<BFloat16>;
-    launch_step(kernel, params.walk.shape(), launch, params);
+    launch_with_pdl(kernel, params.walk.shape(), launch, params);
   }
 };
 

@@ -5,12 +5,12 @@
 #include <memory>
 
 #include "core/divisor.h"
-#include "cuda/gemm/operators.h"
-#include "ops/quantize/block_scale.cuh"
-#include "ops/moe/portable/routing_weight.cuh"
 #include "cuda/pdl.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/row_walk.cuh"
+#include "ops/moe/op.h"
+#include "ops/moe/portable/routing_weight.cuh"
+#include "ops/quantize/block_scale.cuh"
 
 namespace tilewright::cuda {
 namespace {
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
     ptx::prefetch(static_cast<const Element*>(problem.x.data) +
                   problem.x.offset(0, token, thread * kChunkSize));
   }
-  begin_step();
+  pdl_prologue();
 
   constexpr int kRounds = kFewChoices / RowWalk::kThreads;
   int others[kRounds];
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(32 * kSortWarps)
       TW_UNROLL for (int i = 0; i < kBatch; ++i) visit(first + (32 * i) + lane, experts[i]);
     }
   };
-  begin_step();
+  pdl_prologue();
 
   if (expert == problem.experts) {
     for_each_choice([&](int choice, int chosen) {
@@ -171,7 +171,7 @@ template <class Element>
 __global__ void __launch_bounds__(RowWalk::kThreads)
     spread_kernel(const __grid_constant__ GatherParams params) {
   const GatherProblem& problem = params.problem;
-  begin_step();
+  pdl_prologue();
   const int first_unused =
       params.fills_unused_rows() ? problem.offsets[problem.experts - 1] : params.choices;
   params.walk.for_each_row([&](std::int64_t token) {
@@ -195,12 +195,12 @@ void gather(const GatherProblem& problem, const Launch& launch) {
                             .choices = problem.tokens * problem.top_k,
                             .walk = RowWalk(problem.tokens, round_up(problem.hidden, kScaleBlock))};
   if (params.choices <= kFewChoices) {
-    launch_step(gather_few_kernel<Element>,
-                grid_of(params.choices + problem.experts, RowWalk::kThreads), launch, params);
+    launch_with_pdl(gather_few_kernel<Element>,
+                    grid_of(params.choices + problem.experts, RowWalk::kThreads), launch, params);
     return;
   }
-  launch_step(sort_kernel, grid_of(problem.experts + 1, 32 * kSortWarps), launch, params);
-  launch_step(spread_kernel<Element>, params.walk.shape(), launch, params);
+  launch_with_pdl(sort_kernel, grid_of(problem.experts + 1, 32 * kSortWarps), launch, params);
+  launch_with_pdl(spread_kernel<Element>, params.walk.shape(), launch, params);
 }
 
 class GatherOperator final : public RowOperator<GatherProblem> {

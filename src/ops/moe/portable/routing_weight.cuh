@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "ops/gemm/problem.h"
+#include "core/strided.h"
 #include "cuda/tile/chunk.cuh"
 
 namespace tilewright::cuda {

@@ -2,10 +2,10 @@
 // has the tile shapes of an attention kernel for that dim.
 #include <cmath>
 
+#include "cuda/tile/warpgroup.cuh"
 #include "selftest/cuda/boxes.cuh"
 #include "selftest/cuda/fragments.cuh"
 #include "selftest/cuda/kernels.h"
-#include "cuda/tile/warpgroup.cuh"
 
 namespace tilewright::cuda::selftest {
 namespace hopper {
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kWarpgroupThreads)
   __syncwarp();
 
   TW_NO_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-    HeldOperand<Dim, Held> queries(storage.q[strip]);
+    HeldOperandA<Dim, Held> queries(storage.q[strip]);
     Accumulator<kBlockKeys> scores;
     queries.load(warp_index());
     queries.template times_transposed<Element>(storage.k, scores);
@@ -83,7 +83,7 @@ __global__ void __launch_bounds__(PvStorage<Dim>::kThreads)
     output.for_each([](float& value, int, int) { value = NAN; });  // The first product replaces it.
     const Element* p = static_cast<const Element*>(operands.left) + (first_row(strip) * kKeys);
     TW_NO_UNROLL for (int block = 0; block < kBlocks; ++block) {
-      Operand<kBlockKeys> probabilities;
+      FragmentA<kBlockKeys> probabilities;
       load(probabilities, p + (block * kBlockKeys), kKeys);
       multiply<Element>(probabilities, storage.v[block].template columns<kColumns>(group), output,
                         /*add=*/block > 0, /*halved=*/false);

@@ -1,0 +1,41 @@
+// A GEMM's inner loops, and the data that they work on. simd.cpp builds them.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/simd/kernels.h"
+#include "tilewright/gemm.h"
+
+namespace tilewright::cpu {
+
+/// Part of a product's operand. Rows are padded with zeros to whole vectors.
+template <class T>
+struct SliceOf {
+  const T* data;
+  std::int64_t stride;
+  int rows, columns;
+};
+using Slice = SliceOf<float>;
+
+/// The most rows of b in `add_products`.
+inline constexpr int kProductDepth = 128;
+/// `add_dots` takes b's rows this many at a time.
+inline constexpr int kDotColumns = 4;
+
+/// With no more rows than this, a product is bound by reading b, and nothing is worth packing.
+inline constexpr int kFewRows = 8;
+
+struct GemmLoops {
+  /// sums += a b. Each row of `sums` has room for whole vectors.
+  void (*add_products)(const Slice& a, const Slice& b, float* sums, int stride);
+  /// sums += a b^T
+  void (*add_dots)(const Slice& a, const Slice& b, float* sums, int stride);
+  /// The same for few rows, with b where the caller keeps it: fp32 or bf16, and not yet in a cache.
+  void (*stream_dots)(const Slice& a, const SliceOf<void>& b, DType dtype, float* sums, int stride);
+  /// In place. `values` has room for whole vectors.
+  void (*activate)(Activation activation, float silu_alpha, float* values, int count);
+};
+
+using GemmKernels = KernelsWith<GemmLoops>;
+
+}  // namespace tilewright::cpu
