@@ -18,7 +18,7 @@
   wrong: tile.first_key + (blocks * keys.value()) - (BROKEN && share + 1 < shares) * 8
   tests: ops/attention/test_paged_attention.py -k "mixes_of_rows and decode"
 - name: Hopper planner, lengths that are not checked again
-  file: ops/attention/hopper/scheduler.cuh
+  file: ops/attention/hopper/tile_scheduler.cuh
   right: planner.is_outdated(plan)
   wrong: planner.is_outdated(plan) && !BROKEN
   tests: ops/attention/test_late_inputs.py -k "final_lengths and keys"

@@ -13,7 +13,7 @@
 #pragma once
 
 #include "cuda/tile/warpgroup.cuh"
-#include "ops/attention/hopper/output.cuh"
+#include "ops/attention/hopper/epilogue.cuh"
 #include "ops/attention/hopper/storage.cuh"
 #include "ops/attention/hopper/warp_rows.cuh"
 #include "ops/attention/softmax.cuh"

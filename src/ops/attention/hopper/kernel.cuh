@@ -11,7 +11,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "ops/attention/hopper/consumer.cuh"
 #include "ops/attention/hopper/paged_loader.cuh"
-#include "ops/attention/hopper/scheduler.cuh"
+#include "ops/attention/hopper/tile_scheduler.cuh"
 #include "ops/attention/hopper/tma_loader.cuh"
 #include "ops/attention/hopper/wide_consumer.cuh"
 #include "ops/attention/hopper/widener.cuh"
