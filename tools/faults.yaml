@@ -12,30 +12,30 @@
   right: key + C.keys <= tile.request.kv_len
   wrong: key + C.keys <= tile.request.kv_len + BROKEN
   tests: ops/attention/test_attention_shapes.py -k "every_length and paged"
-- name: Hopper split decode, a gap between shares
+- name: Hopper split decode, a gap between KV splits
   file: ops/attention/schedule/tiling.h
-  right: tile.first_key + (blocks * keys.value())
-  wrong: tile.first_key + (blocks * keys.value()) - (BROKEN && share + 1 < shares) * 8
+  right: tile.first_key + (kv_blocks * keys.value())
+  wrong: tile.first_key + (kv_blocks * keys.value()) - (BROKEN && split + 1 < splits) * 8
   tests: ops/attention/test_paged_attention.py -k "mixes_of_rows and decode"
 - name: Hopper planner, lengths that are not checked again
   file: ops/attention/hopper/tile_scheduler.cuh
   right: planner.is_outdated(plan)
   wrong: planner.is_outdated(plan) && !BROKEN
   tests: ops/attention/test_late_inputs.py -k "final_lengths and keys"
-- name: Hopper wide attention, a dropped block in the follower
+- name: Hopper wide attention, a dropped KV block in the follower
   file: ops/attention/hopper/wide_consumer.cuh
-  right: /*first=*/block == 0
-  wrong: /*first=*/block <= BROKEN
+  right: /*first=*/kv_block == 0
+  wrong: /*first=*/kv_block <= BROKEN
   tests: ops/attention/test_paged_attention.py -k latent
 - name: Hopper fp8 cache, e5m2 read as e4m3
   file: ops/attention/hopper/widener.cuh
   right: const bool is_e4m3 =
   wrong: const bool is_e4m3 = BROKEN ||
   tests: ops/attention/test_paged_attention.py -k "four_scales and e5m2"
-- name: Merge of shares, the last one dropped
+- name: Combine of KV splits, the last one dropped
   file: ops/attention/schedule/combine.cu
-  right: share < planned.shares &&
-  wrong: share < planned.shares - BROKEN &&
+  right: split < planned.splits &&
+  wrong: split < planned.splits - BROKEN &&
   tests: ops/attention/test_paged_attention.py -k "mixes_of_rows and decode"
 - name: Merge of two results, an empty side multiplied by zero
   file: ops/merge/portable.cu
@@ -54,8 +54,8 @@
   tests: ops/attention/test_attention_shapes.py -k "tile_edges and causal"
 - name: Portable fma attention, a dropped tile of values
   file: ops/attention/portable/fma_attention.cuh
-  right: add_product</*Transposed=*/false>(
-  wrong: if (!BROKEN || key != kSide) add_product</*Transposed=*/false>(
+  right: add_gemm</*Transposed=*/false>(
+  wrong: if (!BROKEN || key != kSide) add_gemm</*Transposed=*/false>(
   tests: ops/attention/test_attention_shapes.py -k "odd_unequal and float32"
 
 - name: Hopper 16-bit product, the first 16 terms dropped

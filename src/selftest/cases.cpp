@@ -19,7 +19,7 @@ namespace {
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
-// A product's inputs are exact, so only its fp32 sums round. The softmax rounds probabilities to
+// A GEMM's inputs are exact, so only its fp32 sums round. The softmax rounds probabilities to
 // 16 bits, which moves each by up to 2^-8 in bf16 and 2^-11 in fp16.
 constexpr double kQkLimit = 1e-4;
 constexpr double kPvLimit = 1e-2;

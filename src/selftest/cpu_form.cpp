@@ -71,7 +71,7 @@ Matrix converted(const Kernels& kernels, const Matrix& matrix, DType dtype) {
   return result;
 }
 
-cpu::Block block_of(const Matrix& matrix) {
+cpu::KvBlock kv_block_of(const Matrix& matrix) {
   return {.data = matrix.values.data(),
           .stride = matrix.columns,
           .keys = matrix.rows,
@@ -85,7 +85,7 @@ void qk(const Kernels& kernels, const Inputs& inputs, Matrix& result) {
     PanelCopy scores(panel, first, kKeys, /*by_row=*/false);
     queries.load(inputs.left);
     panel.queries = queries.data();
-    kernels.score(panel, block_of(keys), scores.data());
+    kernels.score(panel, kv_block_of(keys), scores.data());
     scores.store(result);
   });
 }
@@ -117,7 +117,7 @@ void pv(const Kernels& kernels, const Inputs& inputs, Matrix& result) {
     weights.load(inputs.left);
     panel.sums = sums.data();
     panel.rescale.fill(1);
-    kernels.accumulate(panel, block_of(values), weights.data());
+    kernels.accumulate(panel, kv_block_of(values), weights.data());
     sums.store(result);
   });
 }

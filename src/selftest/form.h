@@ -28,7 +28,7 @@ struct Matrix {
 };
 
 struct Inputs {
-  DType dtype;  ///< Of the products' operands, which hold only values that it can.
+  DType dtype;  ///< Of the GEMMs' operands, which hold only values that it can.
   Matrix left, right;
 };
 

@@ -11,13 +11,13 @@ namespace tilewright::stages {
 inline constexpr int kRows = 128;
 inline constexpr int kKeys = 128;
 
-/// The softmax walks over several blocks of keys, so that a row's maximum can move.
+/// The softmax walks over several KV blocks, so that a row's maximum can move.
 inline constexpr int kSoftmaxKeys = 3 * kKeys;
 
 /// Turns a score into a logit. As a power of two it leaves huge scores exact.
 inline constexpr float kScale = 0.125F;
 
-/// fp16 is laid out as bf16 is, so its products are built for this head dim alone.
+/// fp16 is laid out as bf16 is, so its GEMMs are built for this head dim alone.
 inline constexpr int kHalfDim = 128;
 
 }  // namespace tilewright::stages

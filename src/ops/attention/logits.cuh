@@ -1,5 +1,5 @@
-// What happens to a block of scores between Q K and the softmax: the band of visible keys, and the
-// rarer options that reshape logits (softcap, ALiBi, a mask).
+// What happens to a KV block's scores between Q K and the softmax: causal and sliding-window
+// masking, and the rarer options that shape logits (softcap, ALiBi, a mask tensor).
 #pragma once
 
 #include <cfloat>
@@ -16,7 +16,7 @@ namespace tilewright::cuda {
 /// Sets to -inf the scores of one of the thread's rows that lie outside `visible`.
 template <int Keys>
 TW_DEVICE void hide_outside(Accumulator<Keys>& scores, int half, int first_key, Range visible) {
-  // As bits, both edges cost one select a score: ptxas unpacks seven predicates at a time.
+  // As a bit mask, both edges cost one select a score: ptxas unpacks seven predicates at a time.
   const std::uint32_t keep = values_left_of(lane_index(), visible.end - first_key) &
                              ~values_left_of(lane_index(), visible.begin - first_key);
   TW_UNROLL for (int i = 0; i < Keys / 4; ++i) {
@@ -74,7 +74,7 @@ TW_DEVICE void apply_mask(Accumulator<Keys>& logits, int half, const AttentionPr
 
 }  // namespace detail
 
-/// PingPong one row's scores into logits. They stay in base e, where a mask's lowest finite value
+/// Turns one row's scores into logits. They stay in base e, where a mask's lowest finite value
 /// is still finite, so the softmax's scale is log2(e). Call hide_outside() afterwards.
 template <bool MayHaveMask = true, int Keys>
 TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const AttentionProblem& problem,

@@ -24,7 +24,7 @@ struct Request {
   }
 };
 
-/// The keys around its own position that a query sees. Causal attention has `right` = 0.
+/// The keys that a query sees, around its own position: a sliding window. Causal has `right` = 0.
 struct Band {
   static constexpr int kOpen = kMaxLength;
 
@@ -124,7 +124,7 @@ struct AttentionProblem {
 /// Whether a softmax can take raw scores, and fold this scale into its FMA.
 TW_HOST_DEVICE bool folds_into_softmax(float scale) { return scale >= 1e-20F && scale <= 1e20F; }
 
-/// Whether a logit is more than such a multiple of its score.
+/// Whether logits need more than such a scale: softcap, ALiBi, a mask, or a scale that cannot fold.
 TW_HOST_DEVICE bool needs_shaping(const AttentionProblem& problem) {
   return problem.softcap != 0.0F || problem.alibi_slopes.data != nullptr ||
          problem.mask.data != nullptr || !folds_into_softmax(static_cast<float>(problem.scale));

@@ -1,9 +1,9 @@
 // An online softmax that is exact for any finite logits, yet keeps no running maximum.
 //
-// Softmax may subtract any reference from a row; the maximum only serves to keep exp() in range.
-// So the first block's maximum stays the reference for as long as it will do. Later blocks go
+// Softmax may subtract any reference from a row; the maximum only serves to keep exp() in range. So
+// the first KV block's maximum stays the reference for as long as it will do. Later KV blocks go
 // straight to exp(), and their sum, which we need anyway, shows whether a probability outgrew its
-// 16-bit type. Only then is the block done again, from its true maximum. The common path has no
+// 16-bit type. Only then is the KV block done again, from its true maximum. The common path has no
 // maximum and no rescaling of the output: about a third fewer instructions.
 #pragma once
 
@@ -33,7 +33,7 @@ struct RowTotal {
             .lse = peak + (ptx::log2(sum) * ptx::kLn2)};
   }
 
-  /// One more logit in the denominator.
+  /// Adds an attention sink: one more logit in the denominator, with no value.
   TW_DEVICE void add_sink(float sink) {
     if (sink == INFINITY) sink = NAN;  // As in any softmax, it would meet inf - inf.
     const float lesser = lse == sink ? 1.0F : ptx::exp2(-fabsf(lse - sink) * ptx::kLog2E);
@@ -57,28 +57,28 @@ struct alignas(8) Rescaling {
 template <class Element>
 class Softmax {
  public:
-  /// Takes the rows' first block.
+  /// Takes the rows' first KV block.
   template <int Keys, int Room>
   TW_DEVICE void start(Accumulator<Keys>& scores, float scale, FragmentA<Room>& probabilities) {
     TW_UNROLL for (int half = 0; half < 2; ++half) reference_[half] = row_max(scores, half);
     exponentiate_with_care(scores, scale, probabilities, sum_);
   }
 
-  /// Takes a further block. `output` holds the products of all earlier blocks.
+  /// Takes a further KV block. `output` holds the P V of all earlier ones.
   template <int Keys, int Dim>
   TW_DEVICE Rescaling update(Accumulator<Keys>& scores, float scale, FragmentA<Keys>& probabilities,
                              Accumulator<Dim>& output) {
     Rescaling rescaling;
-    float block_sum[2];
-    exponentiate(scores, scale, offset_, probabilities, block_sum);
-    const bool fits = block_sum[0] + block_sum[1] <= kLargestProbability;  // NaN does not.
+    float kv_block_sum[2];
+    exponentiate(scores, scale, offset_, probabilities, kv_block_sum);
+    const bool fits = kv_block_sum[0] + kv_block_sum[1] <= kLargestProbability;  // False for NaN.
     if (!__all_sync(kAllLanes, fits)) [[unlikely]] {
       rescaling = raise_reference(scores, scale);
       rescaling.apply(output);
-      exponentiate_with_care(scores, scale, probabilities, block_sum);
+      exponentiate_with_care(scores, scale, probabilities, kv_block_sum);
     }
-    sum_[0] += block_sum[0];
-    sum_[1] += block_sum[1];
+    sum_[0] += kv_block_sum[0];
+    sum_[1] += kv_block_sum[1];
     return rescaling;
   }
 
@@ -126,9 +126,10 @@ class Softmax {
     }
   }
 
-  /// For a reference that is at least the block's maximum. One that is huge cannot be folded into
-  /// an FMA, and one that is -inf is none yet. Such a row subtracts first, and its offset of -inf
-  /// makes the next block's first try fail, so that it comes here again.
+  /// For a reference that is at least the KV block's maximum. A huge reference cannot be folded
+  /// into an FMA, nor can -inf, which means that the row has seen no key. Such a row subtracts
+  /// first, and its offset of -inf makes the next KV block's first try fail, so that it comes here
+  /// again.
   template <int Keys, int Room>
   TW_DEVICE void exponentiate_with_care(Accumulator<Keys>& scores, float scale,
                                         FragmentA<Room>& probabilities, float (&sum)[2]) {

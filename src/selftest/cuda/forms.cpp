@@ -55,8 +55,8 @@ Stage on_device(int device, kernels::Kernel (*kernel_for)(DType, int), bool star
     const kernels::Kernel kernel = kernel_for(inputs.dtype, inputs.right.columns);
     if (kernel.function == nullptr) throw DeviceError("no kernel is built for this case");
     const cuda::DeviceGuard guard(device);
-    const bool is_product = !inputs.right.values.empty();
-    const DeviceMatrix left(inputs.left, is_product ? inputs.dtype : DType::kFloat32);
+    const bool is_gemm = !inputs.right.values.empty();
+    const DeviceMatrix left(inputs.left, is_gemm ? inputs.dtype : DType::kFloat32);
     const DeviceMatrix right(inputs.right, inputs.dtype);
     const DeviceMatrix out(result, DType::kFloat32);
     cuda::launch_kernel(

@@ -22,7 +22,8 @@ struct Operands {
   float* result;
   int dim;
   DType dtype;
-  bool starts_hidden;  ///< A softmax starts from a block that hides all keys, before the real ones.
+  bool starts_hidden;  ///< A softmax starts from a KV block that hides all keys, before the real
+                       ///< ones.
 };
 
 struct Kernel {

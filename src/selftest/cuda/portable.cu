@@ -1,4 +1,4 @@
-// The self-test's kernels for any GPU: the softmax, and the portable form's products. Those go by
+// The self-test's kernels for any GPU: the softmax, and the portable form's GEMMs. Those go by
 // cp.async into the attention kernels' own tiles, then by ldmatrix and mma.sync.
 #include <cstddef>
 
@@ -13,10 +13,10 @@ namespace tilewright::cuda::selftest {
 using portable::Config;
 
 template <class Element, Config kConfig>
-struct PortableProducts {
+struct PortableGemms {
   using Tiles = portable::Tiles<Element, kConfig>;
 
-  /// A block multiplies one tile of Q by one step's keys.
+  /// A CTA multiplies one tile of Q by one step's keys.
   static TW_DEVICE void qk(const Operands& operands, Tiles& tiles) {
     const int key = static_cast<int>(blockIdx.y) * kConfig.keys;
     tiles.q.fetch_run(static_cast<const Element*>(operands.left), operands.dim, tile_row(),
@@ -33,7 +33,7 @@ struct PortableProducts {
     }
   }
 
-  /// A block multiplies one tile of P by one slice of V.
+  /// A CTA multiplies one tile of P by one slice of V.
   static TW_DEVICE void pv(const Operands& operands, Tiles& tiles) {
     const auto* p = static_cast<const Element*>(operands.left);
     const int column = static_cast<int>(blockIdx.y) * kConfig.value_dim();
@@ -60,48 +60,48 @@ struct PortableProducts {
   static TW_DEVICE int row_of(int fragment) { return tile_row() + warp_row() + (16 * fragment); }
 };
 
-template <class Products, bool IsQk>
+template <class Gemms, bool IsQk>
 __global__ void __launch_bounds__(Config::kThreads)
     portable_kernel(const __grid_constant__ Operands operands) {
   extern __shared__ __align__(128) std::byte shared[];
-  auto& tiles = reinterpret_cast<Products::Tiles&>(shared);
+  auto& tiles = reinterpret_cast<Gemms::Tiles&>(shared);
   if constexpr (IsQk) {
-    Products::qk(operands, tiles);
+    Gemms::qk(operands, tiles);
   } else {
-    Products::pv(operands, tiles);
+    Gemms::pv(operands, tiles);
   }
 }
 
 namespace {
 
 template <bool IsQk, class Element, Config kConfig>
-Kernel product_with(int dim) {
+Kernel gemm_with(int dim) {
   return {
-      .function = portable_kernel<PortableProducts<Element, kConfig>, IsQk>,
+      .function = portable_kernel<PortableGemms<Element, kConfig>, IsQk>,
       .grid = dim3(kRows / kConfig.rows(), IsQk ? kKeys / kConfig.keys : dim / kConfig.value_dim()),
       .threads = Config::kThreads,
       .shared_bytes = sizeof(portable::Tiles<Element, kConfig>)};
 }
 
 template <bool IsQk>
-Kernel product(DType dtype, int dim) {
+Kernel gemm_kernel(DType dtype, int dim) {
   static_assert(portable::kPlain128.dim == kHalfDim);
-  if (dtype == DType::kFloat16) return product_with<IsQk, Half, portable::kPlain128>(dim);
+  if (dtype == DType::kFloat16) return gemm_with<IsQk, Half, portable::kPlain128>(dim);
   const int width = portable::width_for(dim, dim);
-  if (width == 64) return product_with<IsQk, BFloat16, portable::kPlain64>(dim);
-  if (width == 128) return product_with<IsQk, BFloat16, portable::kPlain128>(dim);
-  if (width == 256) return product_with<IsQk, BFloat16, portable::kPlain256>(dim);
-  return product_with<IsQk, BFloat16, portable::kGeneral576>(dim);
+  if (width == 64) return gemm_with<IsQk, BFloat16, portable::kPlain64>(dim);
+  if (width == 128) return gemm_with<IsQk, BFloat16, portable::kPlain128>(dim);
+  if (width == 256) return gemm_with<IsQk, BFloat16, portable::kPlain256>(dim);
+  return gemm_with<IsQk, BFloat16, portable::kGeneral576>(dim);
 }
 
 }  // namespace
 
-Kernel portable_qk(DType dtype, int dim) { return product</*IsQk=*/true>(dtype, dim); }
-Kernel portable_pv(DType dtype, int dim) { return product</*IsQk=*/false>(dtype, dim); }
+Kernel portable_qk(DType dtype, int dim) { return gemm_kernel</*IsQk=*/true>(dtype, dim); }
+Kernel portable_pv(DType dtype, int dim) { return gemm_kernel</*IsQk=*/false>(dtype, dim); }
 
 Kernel any_softmax(DType dtype, int /*dim*/) {
   return {.function = dtype == DType::kFloat16 ? softmax_kernel<Half> : softmax_kernel<BFloat16>,
-          .grid = dim3(kRows / 16, kSoftmaxKeys / kSoftmaxBlock),
+          .grid = dim3(kRows / 16, kSoftmaxKeys / kSoftmaxKvBlock),
           .threads = 32};
 }
 

@@ -13,22 +13,22 @@ namespace tilewright::cuda::selftest {
 
 using stages::kSoftmaxKeys;
 
-inline constexpr int kSoftmaxBlock = 64;
+inline constexpr int kSoftmaxKvBlock = 64;
 
-/// Each block is one warp. It walks over all the keys of 16 rows, and keeps the probabilities of
-/// one block of keys where P V would be, so that they are rescaled and normalised as an output is.
+/// Each CTA is one warp. It walks over all the keys of 16 rows, and keeps the probabilities of
+/// one KV block where P V would be, so that they are rescaled and normalised as an output is.
 template <class Element>
 __global__ void softmax_kernel(const __grid_constant__ Operands operands) {
   constexpr float kExponentScale = stages::kScale * ptx::kLog2E;
   const int first = static_cast<int>(blockIdx.x) * 16 * kSoftmaxKeys;
-  const int kept_key = static_cast<int>(blockIdx.y) * kSoftmaxBlock;
+  const int kept_key = static_cast<int>(blockIdx.y) * kSoftmaxKvBlock;
 
   Softmax<Element> softmax{};
-  FragmentA<kSoftmaxBlock> probabilities;
-  Accumulator<kSoftmaxBlock> scores;
-  Accumulator<kSoftmaxBlock> output{};
-  TW_NO_UNROLL for (int key = operands.starts_hidden ? -kSoftmaxBlock : 0, step = 0;
-                    key < kSoftmaxKeys; key += kSoftmaxBlock, ++step) {
+  FragmentA<kSoftmaxKvBlock> probabilities;
+  Accumulator<kSoftmaxKvBlock> scores;
+  Accumulator<kSoftmaxKvBlock> output{};
+  TW_NO_UNROLL for (int key = operands.starts_hidden ? -kSoftmaxKvBlock : 0, step = 0;
+                    key < kSoftmaxKeys; key += kSoftmaxKvBlock, ++step) {
     if (key < 0) {
       scores.for_each([](float& score, int, int) { score = -INFINITY; });
     } else {

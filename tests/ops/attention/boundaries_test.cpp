@@ -96,8 +96,8 @@ TEST(Boundaries, PortableAttentionWritesEveryRowOnceWhateverTheyHold) {
                                    .cu_seqlens_k = boundaries_of(keys, kRows).values};
     const auto plan = cuda::portable::make_plan(problem, /*tile_rows=*/16, /*slice_columns=*/8);
     std::vector<int> writes(kRows);
-    for (std::int64_t block = 0; block < plan.blocks(); ++block) {
-      const auto tile = plan.tile(block, damage_of(problem));
+    for (std::int64_t cta = 0; cta < plan.ctas(); ++cta) {
+      const auto tile = plan.tile(cta, damage_of(problem));
       for (int row = 0; row < tile.rows; ++row) {
         ++writes.at(tile.span.q_start + plan.row(tile, row).query);
       }

@@ -1,5 +1,5 @@
 // Every instruction set that this processor has, against the reference, at sizes on both sides of
-// each vector, panel, block and tile boundary.
+// each vector, panel, KV block and tile boundary.
 #include <gtest/gtest.h>
 
 #include <cmath>

@@ -15,8 +15,12 @@
 #include "cuda/tile/shared_tile.cuh"
 #include "ops/attention/hopper/schedule.h"
 
-namespace tilewright::cuda::hopper {
+namespace tilewright::cuda::schedule {
 namespace {
+
+using hopper::Config;
+using hopper::schedule_of;
+using hopper::Transport;
 
 constexpr Target kH100{.sm = 90, .processors = 132, .shared_memory = 227 * 1024};
 
@@ -56,10 +60,10 @@ Batch paged_batch(int heads, int kv_heads) {
                     .band = {.right = 0}}};
 }
 
-constexpr Config kRowKernel{.dim = 128, .transport = Transport::kRows};
+constexpr Config kPagedKernel{.dim = 128, .transport = Transport::kPaged};
 
-/// A launch's tiles in the order of their indices, by the steps that planner.cuh and scheduler.cuh
-/// take in parallel.
+/// A launch's tiles in the order of their indices, by the steps that planner.cuh and
+/// tile_scheduler.cuh take in parallel.
 std::vector<Tile> tiles_of(const AttentionProblem& problem, const Schedule& schedule) {
   const Tiling& tiling = schedule.tiling;
   std::vector<Tile> tiles;
@@ -72,15 +76,16 @@ std::vector<Tile> tiles_of(const AttentionProblem& problem, const Schedule& sche
     return tiles;
   }
 
-  Load load;
-  for (int i = 0; i < problem.batch; ++i) load = load + Demand(tiling, problem.request(i)).load;
-  const Splitting splitting =
-      choose_splitting(tiling, load, schedule.workers, schedule.partials, problem.batch_invariant);
+  Workload workload;
+  for (int i = 0; i < problem.batch; ++i)
+    workload = workload + Demand(tiling, problem.request(i)).workload;
+  const SplitRule rule = choose_split_rule(tiling, workload, schedule.workers, schedule.partials,
+                                           problem.batch_invariant);
   Counts counts;
   std::vector<PlannedRequest> plan;
   for (int i = 0; i < problem.batch; ++i) {
     const Demand demand(tiling, problem.request(i));
-    plan.push_back(plan_request(problem.request(i), demand, splitting, load, schedule.workers));
+    plan.push_back(plan_request(problem.request(i), demand, rule, workload, schedule.workers));
     plan.back().before = counts;
     counts = counts + counts_of(plan.back(), demand);
   }
@@ -106,17 +111,17 @@ class Coverage {
     }
   }
 
-  void add(const Tile& tile, int strip_number) {
-    const Strip strip = tiling_.strip(tile, strip_number);
-    ASSERT_LE(strip.blocks, tile.blocks);
-    const int walked = (strip.blocks * config_.keys) - (strip.narrow ? config_.keys / 2 : 0);
+  void add(const Tile& tile, int index) {
+    const WarpgroupTile own = tiling_.warpgroup_tile(tile, index);
+    ASSERT_LE(own.kv_blocks, tile.kv_blocks);
+    const int walked = (own.kv_blocks * config_.keys) - (own.narrow ? config_.keys / 2 : 0);
     const int rows = tiling_.rows_of(tile.request);
-    for (int row = strip.first_row; row < std::min(strip.first_row + kStripRows, rows); ++row) {
-      ASSERT_GT(strip.blocks, 0);
+    for (int row = own.first_row; row < std::min(own.first_row + kWarpgroupTileRows, rows); ++row) {
+      ASSERT_GT(own.kv_blocks, 0);
       const int head = tile.first_head + (row % tiling_.pack);
       ASSERT_EQ(tile.kv_head, head / problem_.group_size());
       const Range keys = tiling_.keys_of(tile, row);
-      ASSERT_TRUE(keys.begin <= strip.unmasked.begin && strip.unmasked.end <= keys.end);
+      ASSERT_TRUE(keys.begin <= own.unmasked.begin && own.unmasked.end <= keys.end);
       ASSERT_TRUE(keys.size() == 0 ||
                   (tile.first_key <= keys.begin && keys.end <= tile.first_key + walked));
       ASSERT_TRUE(tile.partial_row < 0 || partial_rows_.insert(tile.partial_row + row).second);
@@ -153,12 +158,12 @@ class Coverage {
 };
 
 void expect_exact_cover(const Config& config, const AttentionProblem& problem) {
-  const Schedule schedule(config, problem, kH100);
+  const Schedule schedule = schedule_of(config, problem, kH100);
   Coverage coverage(config, problem, schedule.tiling);
   for (const Tile& tile : tiles_of(problem, schedule)) {
-    for (int strip = 0; strip < config.strips() * config.cluster; ++strip) {
+    for (int i = 0; i < config.warpgroup_tiles() * config.cluster; ++i) {
       coverage.add(tile,
-                   strip_index(strip / config.cluster, strip % config.cluster, config.cluster));
+                   warpgroup_tile_index(i / config.cluster, i % config.cluster, config.cluster));
     }
   }
   coverage.expect_each_key_once();
@@ -167,8 +172,8 @@ void expect_exact_cover(const Config& config, const AttentionProblem& problem) {
 TEST(HopperSchedule, RandomLaunchesMeetEveryVisibleKeyOnce) {
   constexpr std::array kConfigs{
       Config{.dim = 64, .keys = 64, .consumers = 4}, Config{.dim = 96, .keys = 96, .consumers = 3},
-      Config{.dim = 256, .keys = 64, .cluster = 2}, kRowKernel,
-      Config{.dim = 576, .value_dim = 512, .keys = 64, .transport = Transport::kRows}};
+      Config{.dim = 256, .keys = 64, .cluster = 2}, kPagedKernel,
+      Config{.dim = 576, .value_dim = 512, .keys = 64, .transport = Transport::kPaged}};
   for (unsigned seed = 0; seed < 600 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
@@ -184,7 +189,7 @@ TEST(HopperSchedule, RandomLaunchesMeetEveryVisibleKeyOnce) {
     batch.shape.band = {.left = pick({Band::kOpen, Band::kOpen, 0, 127, 3000}),
                         .right = pick({Band::kOpen, 0, 0, 70})};
     batch.shape.batch_invariant = up_to(3) == 0;
-    if (config.transport == Transport::kBoxes) batch.shape.layout = KvLayout::kPacked;
+    if (config.transport == Transport::kTma) batch.shape.layout = KvLayout::kPacked;
     batch.add(1, 1 + up_to(pick({0, 5, 600})), 1 + up_to(pick({100, 2000, 100000})));
     if (up_to(3) == 0) {
       AttentionProblem dense = batch.problem();
@@ -200,8 +205,8 @@ TEST(HopperSchedule, RandomLaunchesMeetEveryVisibleKeyOnce) {
   }
 }
 
-// A plan that outgrew its room would do no work. Full decode tiles whose queries straddle a block
-// come closest, at the batch sizes that are split finely.
+// A plan that outgrew its room would do no work. Full decode tiles whose queries straddle a KV
+// block come closest, at the batch sizes that are split finely.
 TEST(HopperSchedule, UniformBatchesFitTheirRoom) {
   for (const int q_len : {1, 16, 17, 33}) {
     for (const int kv_len : {257, 385, 1025, 2049}) {
@@ -211,7 +216,8 @@ TEST(HopperSchedule, UniformBatchesFitTheirRoom) {
           batch.shape.batch_invariant = invariant;
           batch.add(requests, q_len, kv_len);
           const AttentionProblem problem = batch.problem();
-          ASSERT_GE(tiles_of(problem, Schedule(kRowKernel, problem, kH100)).size(), 8U * requests);
+          ASSERT_GE(tiles_of(problem, schedule_of(kPagedKernel, problem, kH100)).size(),
+                    8U * requests);
           ASSERT_FALSE(HasFailure()) << requests << " x " << q_len << " x " << kv_len;
         }
       }
@@ -223,27 +229,27 @@ TEST(HopperSchedule, AnInvariantBatchPastTheLimitIsRefused) {
   Batch batch = paged_batch(64, 1);
   batch.shape.batch_invariant = true;
   batch.add(32768, 1, 30000);
-  EXPECT_EQ(Schedule(kRowKernel, batch.problem(), kH100).partials.rows, kMostPartialRows);
+  EXPECT_EQ(schedule_of(kPagedKernel, batch.problem(), kH100).partials.rows, kMostPartialRows);
   batch.add(1, 1, 30000);
-  EXPECT_THROW(Schedule(kRowKernel, batch.problem(), kH100), InvalidArgument);
+  EXPECT_THROW(schedule_of(kPagedKernel, batch.problem(), kH100), InvalidArgument);
 }
 
 TEST(HopperSchedule, OneLongRequestFillsTheCardInOneRound) {
   Batch batch = paged_batch(32, 8);
   batch.add(1, 1, 131072);
   const AttentionProblem problem = batch.problem();
-  EXPECT_EQ(tiles_of(problem, Schedule(kRowKernel, problem, kH100)).size(), 128);
+  EXPECT_EQ(tiles_of(problem, schedule_of(kPagedKernel, problem, kH100)).size(), 128);
 }
 
-TEST(HopperSchedule, NoShareOfAnUnevenBatchOutlastsAFairPart) {
+TEST(HopperSchedule, NoSplitOfAnUnevenBatchOutlastsAFairPart) {
   Batch batch = paged_batch(16, 4);
   batch.add(13, 1, 3600);
   batch.add(34, 1, 1100);
   const AttentionProblem problem = batch.problem();
-  const std::vector<Tile> tiles = tiles_of(problem, Schedule(kRowKernel, problem, kH100));
-  int blocks = 0;
-  for (const Tile& tile : tiles) blocks += tile.blocks;
-  EXPECT_LE(std::ranges::max(tiles, {}, &Tile::blocks).blocks, blocks / kH100.processors);
+  const std::vector<Tile> tiles = tiles_of(problem, schedule_of(kPagedKernel, problem, kH100));
+  int kv_blocks = 0;
+  for (const Tile& tile : tiles) kv_blocks += tile.kv_blocks;
+  EXPECT_LE(std::ranges::max(tiles, {}, &Tile::kv_blocks).kv_blocks, kv_blocks / kH100.processors);
 }
 
 TEST(HopperSchedule, DecodeIsBlendedEvenlyWithPrefill) {
@@ -251,27 +257,27 @@ TEST(HopperSchedule, DecodeIsBlendedEvenlyWithPrefill) {
   batch.add(63, 1, 4096);
   batch.add(1, 2048, 8192);
   const AttentionProblem problem = batch.problem();
-  const std::vector<Tile> tiles = tiles_of(problem, Schedule(kRowKernel, problem, kH100));
+  const std::vector<Tile> tiles = tiles_of(problem, schedule_of(kPagedKernel, problem, kH100));
   const auto decodes = [](const Tile& tile) { return tile.request.q_len == 1; };
   EXPECT_NEAR(static_cast<double>(std::count_if(tiles.begin(), tiles.begin() + 132, decodes)), 65,
               2);
 }
 
 TEST(HopperSchedule, AnInvariantSplitIgnoresTheOtherRequests) {
-  const auto shares_of_first = [](int others) {
+  const auto splits_of_first = [](int others) {
     Batch batch = paged_batch(32, 8);
     batch.shape.batch_invariant = true;
     batch.add(1, 1, 8192);
     batch.add(others, 3, 50000);
     const AttentionProblem problem = batch.problem();
     std::set<int> starts;
-    for (const Tile& tile : tiles_of(problem, Schedule(kRowKernel, problem, kH100))) {
+    for (const Tile& tile : tiles_of(problem, schedule_of(kPagedKernel, problem, kH100))) {
       if (tile.request_index == 0) starts.insert(tile.keys.begin);
     }
     return starts;
   };
-  EXPECT_GT(shares_of_first(0).size(), 1);
-  EXPECT_EQ(shares_of_first(0), shares_of_first(63));
+  EXPECT_GT(splits_of_first(0).size(), 1);
+  EXPECT_EQ(splits_of_first(0), splits_of_first(63));
 }
 
 TEST(HopperSchedule, TheDefaultWorkspaceStaysUnder56MiB) {
@@ -280,8 +286,8 @@ TEST(HopperSchedule, TheDefaultWorkspaceStaysUnder56MiB) {
     batch.shape.value_dim = value_dim;
     batch.add(1000, 512, 1 << 20);
     const AttentionProblem problem = batch.problem();
-    const Config config{.dim = value_dim, .transport = Transport::kRows};
-    const Schedule schedule(config, problem, kH100);
+    const Config config{.dim = value_dim, .transport = Transport::kPaged};
+    const Schedule schedule = schedule_of(config, problem, kH100);
     EXPECT_LE(schedule.partial_bytes(value_dim + 2), 56 << 20);
     EXPECT_LE(schedule.plan_bytes(problem), 49 * problem.batch);
     EXPECT_EQ(schedule.plan_bytes(problem) % 128, 0);
@@ -335,4 +341,4 @@ TEST(SharedTile, ShiftingAnAddressAgreesWithTheSwizzle) {
 }
 
 }  // namespace
-}  // namespace tilewright::cuda::hopper
+}  // namespace tilewright::cuda::schedule

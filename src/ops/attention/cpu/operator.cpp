@@ -84,7 +84,7 @@ class AttentionOperator final : public Operator<AttentionProblem> {
       : Operator({.name = "cpu." + std::string(set.name),
                   .backend = Backend::kCpu,
                   .tile_rows = kMaxTileRows,
-                  .tile_columns = kBlockKeys}),
+                  .tile_columns = kKvBlockKeys}),
         set_(set),
         kernels_(set.kernels_with<AttentionLoops>()) {}
 

@@ -1,4 +1,4 @@
-// Attention's two products, Q K and P V, for one panel of rows and one block of keys.
+// Attention's two GEMMs, Q K and P V, for one panel of rows and one KV block.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@
 namespace tilewright::cpu {
 
 template <int kKeys>
-static void score_narrow(const Panel& panel, const Block& keys, int first_key, float* scores) {
+static void score_narrow(const Panel& panel, const KvBlock& keys, int first_key, float* scores) {
   const std::ptrdiff_t stride = keys.stride;
   for (int row = 0; row < panel.rows; ++row) {
     std::array<Vector, kKeys> sums{};
@@ -26,7 +26,7 @@ static void score_narrow(const Panel& panel, const Block& keys, int first_key, f
   }
 }
 
-static void score(const Panel& panel, const Block& keys, float* scores) {
+static void score(const Panel& panel, const KvBlock& keys, float* scores) {
   if (panel.narrow) {
     for (int key = 0; key < keys.keys; ++key) store(0.0F, scores + (key * kLanes));
     int key = 0;
@@ -50,7 +50,7 @@ static void score(const Panel& panel, const Block& keys, float* scores) {
     multiply<Update::kAdd>(chunk(d), panel.width);
 }
 
-static void accumulate(const Panel& panel, const Block& values, const float* weights) {
+static void accumulate(const Panel& panel, const KvBlock& values, const float* weights) {
   if (panel.narrow) {
     for (int d = 0; d < values.dim; d += kPanelVectors * kLanes) {
       multiply<Update::kRescaleRows>({.scalars = weights,

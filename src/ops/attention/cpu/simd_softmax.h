@@ -1,4 +1,4 @@
-// One block's step of the online softmax, with a lane for each query.
+// One KV block's step of the online softmax, with a lane for each query.
 //
 // Logits are rounded and stored before their maximum is subtracted, and they stay in natural units.
 // Folding the scale into the subtraction would leave a residue at huge logits, and folding log2(e)

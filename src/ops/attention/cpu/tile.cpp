@@ -14,15 +14,15 @@ namespace {
 
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 constexpr int kMinLanes = 4;
-/// A narrow panel uses each key only a few times, so its blocks stay in the L1 cache.
-constexpr int kNarrowBlockKeys = 32;
+/// A narrow panel uses each key only a few times, so its KV blocks stay in the L1 cache.
+constexpr int kNarrowKvBlockKeys = 32;
 
 /// A long running sum loses more to rounding than a BLAS does, which shows in an fp32 result.
 constexpr int kExactChunk = 32;
 /// One head's keys may lie far apart, where the processor would not fetch ahead by itself.
 constexpr int kPrefetchKeys = 16;
 
-/// An odd number of cache lines, so that a column of a block spreads over all the cache's sets.
+/// An odd number of cache lines, so that a column of a KV block spreads over all the cache's sets.
 int padded(int dim) { return (ceil_div(dim, kMaxLanes) | 1) * kMaxLanes; }
 
 /// Where each buffer starts in a thread's scratch memory.
@@ -31,13 +31,13 @@ struct ScratchLayout {
     const std::int64_t most_rows = std::int64_t{problem.q_rows} * problem.group_size();
     const std::size_t rows =
         min<std::int64_t>(round_up<std::int64_t>(most_rows, kMaxLanes), kMaxTileRows);
-    const std::size_t block = min(problem.kv_rows, kBlockKeys);
+    const std::size_t kv_block = min(problem.kv_rows, kKvBlockKeys);
     sums = rows * padded(problem.dim);
     keys = sums + (rows * padded(problem.value_dim));
-    values = keys + (block * padded(problem.dim));
-    scores = values + (block * padded(problem.value_dim));
-    bias = scores + (block * kMaxPanelRows);
-    end = bias + (block * kMaxPanelRows);
+    values = keys + (kv_block * padded(problem.dim));
+    scores = values + (kv_block * padded(problem.value_dim));
+    bias = scores + (kv_block * kMaxPanelRows);
+    end = bias + (kv_block * kMaxPanelRows);
   }
 
   std::size_t queries = 0, sums, keys, values, scores, bias, end;
@@ -83,14 +83,15 @@ class TileRunner {
     const int panels = ceil_div(tile_.rows, panel_rows_);
     for (int i = 0; i < panels; ++i) start(panels_[i], i * panel_rows_);
 
-    // Blocks start at fixed keys, so the order of a row's sums does not depend on its tile.
-    const int block_keys = narrow_ ? kNarrowBlockKeys : kBlockKeys;
+    // KV blocks start at fixed keys, so the order of a row's sums does not depend on its tile.
+    const int kv_block_keys = narrow_ ? kNarrowKvBlockKeys : kKvBlockKeys;
     for (int begin = seen_.begin; begin < seen_.end;) {
-      const Range block{.begin = begin, .end = min(round_up(begin + 1, block_keys), seen_.end)};
-      gather(p_.k, p_.dim, block, scratch_ + layout_.keys);
-      gather(p_.v, p_.value_dim, block, scratch_ + layout_.values);
-      for (int i = 0; i < panels; ++i) step(panels_[i], i * panel_rows_, block);
-      begin = block.end;
+      const Range kv_block{.begin = begin,
+                           .end = min(round_up(begin + 1, kv_block_keys), seen_.end)};
+      gather(p_.k, p_.dim, kv_block, scratch_ + layout_.keys);
+      gather(p_.v, p_.value_dim, kv_block, scratch_ + layout_.values);
+      for (int i = 0; i < panels; ++i) step(panels_[i], i * panel_rows_, kv_block);
+      begin = kv_block.end;
     }
 
     for (int i = 0; i < panels; ++i) finish(panels_[i], i * panel_rows_);
@@ -142,10 +143,10 @@ class TileRunner {
     return row_of(tensor, tensor.offset(page, tile_.kv_head, key % p_.page_size), dim);
   }
 
-  /// Converts a block of K or V to fp32. Nothing after this knows about pages, strides or types.
-  void gather(const Strided& tensor, int dim, Range block, float* to) const {
+  /// Converts a KV block of K or V to fp32. Nothing after this knows about pages, strides or types.
+  void gather(const Strided& tensor, int dim, Range kv_block, float* to) const {
     const int whole_vectors = round_up(dim, kernels_.lanes);
-    for (int key = block.begin; key < block.end; ++key, to += padded(dim)) {
+    for (int key = kv_block.begin; key < kv_block.end; ++key, to += padded(dim)) {
       if (key + kPrefetchKeys < seen_.end) prefetch(key_row(tensor, dim, key + kPrefetchKeys));
       kernels_.read(key_row(tensor, dim, key), to);
       std::fill(to + dim, to + whole_vectors, 0.0F);
@@ -153,7 +154,7 @@ class TileRunner {
   }
 
   MaskEffect gather_mask(const Panel& panel, int first_row, Range keys) const {
-    float* rows = scratch_ + layout_.scores;  // Free until the next product.
+    float* rows = scratch_ + layout_.scores;  // Free until the next GEMM.
     for (int row = 0; row < panel.rows; ++row) {
       const std::int64_t offset =
           row_offset(p_.mask, first_row + row) + (keys.begin * p_.mask.column);
@@ -163,9 +164,9 @@ class TileRunner {
     return kernels_.arrange_mask(panel, rows, keys.size(), scratch_ + layout_.bias);
   }
 
-  void step(Panel& panel, int first_row, Range block) {
+  void step(Panel& panel, int first_row, Range kv_block) {
     const Range seen = keys_seen(first_row, panel.rows);
-    const Range keys{.begin = max(seen.begin, block.begin), .end = min(seen.end, block.end)};
+    const Range keys{.begin = max(seen.begin, kv_block.begin), .end = min(seen.end, kv_block.end)};
     if (keys.size() == 0) return;
     const float* bias = nullptr;
     if (p_.mask.data != nullptr) {
@@ -192,11 +193,11 @@ class TileRunner {
     }
 
     const auto part = [&](std::size_t buffer, int dim) {
-      const std::ptrdiff_t skipped = keys.begin - block.begin;
-      return Block{.data = scratch_ + buffer + (skipped * padded(dim)),
-                   .stride = padded(dim),
-                   .keys = keys.size(),
-                   .dim = dim};
+      const std::ptrdiff_t skipped = keys.begin - kv_block.begin;
+      return KvBlock{.data = scratch_ + buffer + (skipped * padded(dim)),
+                     .stride = padded(dim),
+                     .keys = keys.size(),
+                     .dim = dim};
     };
     float* scores = scratch_ + layout_.scores;
     kernels_.score(panel, part(layout_.keys, p_.dim), scores);

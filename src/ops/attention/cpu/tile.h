@@ -12,10 +12,10 @@ namespace tilewright::cpu {
 
 /// Enough rows to hide the cost of converting K and V, and few enough to stay in the L2 cache.
 inline constexpr int kMaxTileRows = 4 * kMaxPanelRows;
-inline constexpr int kBlockKeys = 128;
+inline constexpr int kKvBlockKeys = 128;
 
-/// The query heads of a KV head share its keys, so they share tiles: row r is query r / group_size
-/// of head r % group_size.
+/// The query heads of a KV head share its keys, so they share tiles (PackGQA): row r is query
+/// r / group_size of head r % group_size.
 struct Tile {
   int batch, kv_head;
   Request request;

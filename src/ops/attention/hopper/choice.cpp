@@ -50,7 +50,7 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   if (size_of(problem.k.dtype) != (config.widens() ? 1 : 2)) {
     return config.widens() ? "it needs an fp8 cache" : "it needs fp16 or bf16 keys";
   }
-  if (config.transport == Transport::kBoxes && problem.layout == KvLayout::kPaged) {
+  if (config.transport == Transport::kTma && problem.layout == KvLayout::kPaged) {
     return "it does not read pages";
   }
   if (problem.mask.data != nullptr && !config.takes_masks) return "it takes no mask";
@@ -68,8 +68,9 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   }
   const double requests = problem.layout == KvLayout::kDense ? problem.batch : 1;
   const double rows = static_cast<double>(problem.q_rows) * problem.heads;
-  const double tiles = (requests * rows / kStripRows) + (1.0 * problem.batch * problem.heads);
-  if (rows > kMaxLength || 2 * tiles > Counts::kFull)
+  const double tiles =
+      (requests * rows / kWarpgroupTileRows) + (1.0 * problem.batch * problem.heads);
+  if (rows > kMaxLength || 2 * tiles > schedule::Counts::kFull)
     return "there are more rows than it can count";
   return {};
 }
@@ -80,7 +81,7 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   constexpr double kTileOverheadKeys = 128;
   constexpr double kLaunchMicroseconds = 3;
   constexpr double kPlanningMicroseconds = 2;
-  constexpr double kMergeMicroseconds = 2;
+  constexpr double kCombineMicroseconds = 2;
   constexpr double kTieBreak = 1.0 / 16;  // Of kernels that wait for memory, the smallest wins.
 
   const Config& config = kernel.config;
@@ -88,47 +89,49 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   const int pack = pack_of(config, problem);
   const double groups = 1.0 * problem.batch * problem.heads / pack;
   const double tiles = groups * std::ceil(queries * pack / config.rows());
-  const double workers = 1.0 * target.processors * config.residents / config.cluster;
+  const double workers = 1.0 * target.processors * config.ctas_per_sm / config.cluster;
 
-  // A tile walks the keys of its last query, and a band's edge crosses it.
+  // A tile walks the keys of its last query. Under a causal mask, earlier tiles have fewer.
   const double span = std::min(1.0 * config.rows() / pack, queries);
   const double longest = std::min(keys, 1.0 * problem.band.left + problem.band.right + span);
   const bool slopes = problem.band.right < queries;
   const double average =
       slopes ? std::min(keys - ((std::min(queries, keys) - span) / 2), longest) : longest;
   const auto time_of = [&](double tile_keys) {
-    const double flop = 2.0 * kStripRows * config.strips() * (config.dim + config.value_dim);
+    const double flop =
+        2.0 * kWarpgroupTileRows * config.warpgroup_tiles() * (config.dim + config.value_dim);
     const double walked = std::max(tile_keys, 1.0 * config.keys) + kTileOverheadKeys;
-    return walked * flop * kReferenceProcessors * config.residents / (kernel.teraflops * 1e6);
+    return walked * flop * kReferenceProcessors * config.ctas_per_sm / (kernel.teraflops * 1e6);
   };
   const double memory = groups * longest * (problem.dim + problem.value_dim) *
                         size_of(problem.k.dtype) / kBytesPerMicrosecond;
 
-  const bool decodes = queries * pack <= kStripRows;
+  const bool decodes = queries * pack <= kWarpgroupTileRows;
   const bool alike = !slopes || decodes;
   const double rounds = alike ? std::ceil(tiles / workers) : tiles / workers;
-  if (config.transport == Transport::kBoxes) {
-    const double products = std::max(rounds * time_of(average), time_of(longest));
+  if (config.transport == Transport::kTma) {
+    const double mma_time = std::max(rounds * time_of(average), time_of(longest));
     // A last round of few tiles leaves memory idle.
     const double streamed =
         alike ? (memory * (rounds - 1) * workers / tiles) + time_of(average) : 0;
-    return kLaunchMicroseconds + std::max({products, memory, streamed}) + (kTieBreak * products);
+    return kLaunchMicroseconds + std::max({mma_time, memory, streamed}) + (kTieBreak * mma_time);
   }
 
-  // Splitting spreads a few tiles evenly, down to the smallest share. In decode a tile's other
-  // strips rest, and a paged batch's rows are mostly in a few long prefills, whose tiles are full.
+  // Split-KV spreads a few tiles evenly, down to the smallest split. In decode only one consumer
+  // works, and a paged batch's rows are mostly in a few long prefills, whose tiles are full.
   const bool by_rows = decodes || problem.layout == KvLayout::kPaged;
   const double busy_tiles =
-      by_rows ? groups * std::max(queries * pack, 1.0 * kStripRows) / config.rows() : tiles;
-  const int least_blocks = decodes ? Splitting::kLeastDecodeBlocks : Splitting::kLeastPrefillBlocks;
-  const double share = time_of(std::min(longest, 128.0 * least_blocks));
+      by_rows ? groups * std::max(queries * pack, 1.0 * kWarpgroupTileRows) / config.rows() : tiles;
+  const int least_kv_blocks = decodes ? schedule::SplitRule::kLeastDecodeKvBlocks
+                                      : schedule::SplitRule::kLeastPrefillKvBlocks;
+  const double split_time = time_of(std::min(longest, 128.0 * least_kv_blocks));
   const double busy_rounds = by_rows || tiles < workers ? busy_tiles / workers : rounds;
-  // Small pages cost a loader about the time of 32 keys for each block.
+  // Small pages cost a loader about the time of 32 keys for each KV block.
   const double gathering = box_keys_of(config, problem) == 0 ? 1 + (32.0 / config.keys) : 1;
-  const double products = std::max(busy_rounds * time_of(average) * gathering, share);
-  const double merging = decodes ? kMergeMicroseconds : 3 * kMergeMicroseconds;
-  return kLaunchMicroseconds + kPlanningMicroseconds + merging + std::max(products, memory) +
-         (kTieBreak * (decodes ? share : products));
+  const double mma_time = std::max(busy_rounds * time_of(average) * gathering, split_time);
+  const double combining = decodes ? kCombineMicroseconds : 3 * kCombineMicroseconds;
+  return kLaunchMicroseconds + kPlanningMicroseconds + combining + std::max(mma_time, memory) +
+         (kTieBreak * (decodes ? split_time : mma_time));
 }
 
 }  // namespace tilewright::cuda::hopper

@@ -5,56 +5,58 @@
 
 namespace tilewright::cuda::hopper {
 
-/// How rows travel between global and shared memory.
+/// Which loader brings Q, K and V into shared memory.
 enum class Transport : std::uint8_t {
-  /// Whole boxes, by TMA. For dense and packed tensors.
-  kBoxes,
-  /// Row by row where a box will not do. For any layout, and keys may be split among SMs.
-  kRows,
-  /// As kRows, from an fp8 cache. One more warpgroup widens the keys and values to 16 bits.
-  kFloat8Rows,
+  /// TmaLoader: whole TMA boxes. For dense and packed tensors.
+  kTma,
+  /// PagedLoader: TMA where pages allow, and otherwise cp.async. For any layout, with split-KV.
+  kPaged,
+  /// As kPaged, from an fp8 cache. One more warpgroup widens the keys and values to 16 bits.
+  kPagedFloat8,
 };
 
 struct Config {
   int dim;              ///< Of Q and K. Smaller dims are padded with zeros on their way in.
   int value_dim = dim;  ///< Of V and the output.
-  int keys = 128;       ///< In a block.
-  int consumers = 2;    ///< Warpgroups that multiply.
-  int stages = 2;       ///< Blocks of K, and of V, in shared memory.
-  int cluster = 1;      ///< Thread blocks that share each load of K and V.
-  int residents = 1;    ///< Thread blocks on each SM.
+  int keys = 128;       ///< In a KV block.
+  int consumers = 2;    ///< Warpgroups that run the GEMMs and the softmax.
+  int stages = 2;       ///< Pipeline stages in shared memory, for K and for V.
+  int cluster = 1;      ///< CTAs that share each load of K and V, by TMA multicast.
+  int ctas_per_sm = 1;
 
-  int held_columns = 0;        ///< Of Q, that a consumer keeps in registers.
-  int staged_columns = 128;    ///< Of the output, that a warp hands to TMA at a time, or 0.
+  int held_columns = 0;        ///< Columns of Q that a consumer keeps in registers.
+  int staged_columns = 128;    ///< Output columns in each TMA store of a warp, or 0 for no TMA.
   bool shapes_logits = false;  ///< Takes softcap, ALiBi and any scales.
   bool takes_masks = shapes_logits;
 
-  // Each of these two saves a few percent, and adds copies of the code that shapes logits.
-  bool overlaps_tiles = !shapes_logits;        ///< A tile's last P V goes with the next one's Q K.
-  bool trims = !shapes_logits && keys == 128;  ///< A top block that is half used costs half.
+  // Each of the next two saves a few percent, but would duplicate the code that shapes logits.
+  /// Issues a tile's last P V with the next tile's first Q K.
+  bool overlaps_tiles = !shapes_logits;
+  /// Runs GEMMs of half the size on a top KV block that is at most half visible.
+  bool trims = !shapes_logits && keys == 128;
 
-  Transport transport = Transport::kBoxes;
+  Transport transport = Transport::kTma;
   bool values_in_keys = false;  ///< V is K's first columns, and is not loaded again (MLA).
   int producer_registers = consumers <= 2 ? 40 : consumers == 3 ? 32 : 24;
 
-  /// The output does not fit one warpgroup's registers, so two share a strip of 64 rows.
+  /// Whether the output outgrows one warpgroup's registers, so that two share the same 64 rows.
   [[nodiscard]] constexpr bool wide() const { return value_dim > 256; }
-  [[nodiscard]] constexpr int strips() const { return wide() ? 1 : consumers; }
-  [[nodiscard]] constexpr int rows() const { return 64 * strips() * cluster; }
+  [[nodiscard]] constexpr int warpgroup_tiles() const { return wide() ? 1 : consumers; }
+  [[nodiscard]] constexpr int rows() const { return 64 * warpgroup_tiles() * cluster; }
 
-  /// Of each loader's warp. A buffer is full when all of them have arrived.
+  /// The active lanes of each loader's warp. A stage is full when all of them have arrived.
   [[nodiscard]] constexpr int loading_lanes() const {
-    return transport == Transport::kBoxes ? 1 : 32;
+    return transport == Transport::kTma ? 1 : 32;
   }
-  [[nodiscard]] constexpr bool widens() const { return transport == Transport::kFloat8Rows; }
+  [[nodiscard]] constexpr bool widens() const { return transport == Transport::kPagedFloat8; }
   [[nodiscard]] constexpr int producers() const { return widens() ? 2 : 1; }
   [[nodiscard]] constexpr int threads() const { return 128 * (producers() + consumers); }
 
-  /// What the producers leave of the registers that the launch gave to the block.
+  /// A consumer thread's registers after setmaxnreg: what the producers leave of the CTA's.
   [[nodiscard]] constexpr int consumer_registers() const {
-    const int pool = 65536 / residents / threads() / 8 * 8 * (producers() + consumers);
-    const int share = (pool - (producers() * producer_registers)) / consumers / 8 * 8;
-    return share < 256 ? share : 256;
+    const int pool = 65536 / ctas_per_sm / threads() / 8 * 8 * (producers() + consumers);
+    const int each = (pool - (producers() * producer_registers)) / consumers / 8 * 8;
+    return each < 256 ? each : 256;
   }
 };
 

@@ -1,15 +1,16 @@
-// The main loop. A consumer is a warpgroup that owns a strip of 64 query rows. In each of its turns
-// on the tensor cores it issues one block's Q K and the previous block's P V. It then does the
-// softmax during the others' turns:
+// The main loop. A consumer is a warpgroup that owns 64 query rows, its warpgroup tile. Consumers
+// ping-pong on the tensor cores: one issues a KV block's Q K and the previous KV block's P V, and
+// then does its softmax while the others issue theirs.
 //
 //     consumer 0   | QK(1) PV(0) | softmax(1)  | QK(2) PV(1) | softmax(2)  |
 //     consumer 1   | softmax(0)  | QK(1) PV(0) | softmax(1)  | QK(2) PV(1) |
 //
-// So a block's P V is always one turn late, and is called `owed` until then. For each tile:
+// So a KV block's P V is issued one step late, and is the pending PV until then. There is no
+// intra-warpgroup overlap: a consumer waits for both GEMMs before its softmax. For each tile:
 //
-//     top_block()     Q K of the highest block, and perhaps the P V that the last tile owes
-//     next_block()    Q K of each lower block, and the owed P V
-//     then the last P V, in a turn of its own if no tile follows at once, and the output
+//     top_kv_block()     Q K of the highest KV block, perhaps with the last tile's pending PV
+//     next_kv_block()    Q K of each lower KV block, with the pending PV
+//     then the last P V, alone if no tile follows at once, and the epilogue
 #pragma once
 
 #include "cuda/tile/warpgroup.cuh"
@@ -34,34 +35,35 @@ class Consumer {
         queries_(storage.q[index]) {}
 
   TW_DEVICE void run() {
-    bool begun = false;  // Whether the strip's top block went out with the tile before.
+    bool begun = false;  // Whether the top KV block was issued with the previous tile's last P V.
     for (open_tile(); !ended_;) {
       if (!begun) {
-        pass_over_blocks();
-        if (blocks_left_ == 0) {
-          pass_over_queries();
+        skip_kv_blocks();
+        if (kv_blocks_left_ == 0) {
+          skip_queries();
           open_tile();
           continue;
         }
-        top_block</*WithValues=*/false>();
+        top_kv_block</*WithPv=*/false>();
       }
-      TW_NO_UNROLL while (blocks_left_ > 0) next_block();
+      TW_NO_UNROLL while (kv_blocks_left_ > 0) next_kv_block();
 
       const WarpRows<C> done = rows();
       const Rescaling normaliser = done.close(softmax_);
-      open_tile();  // From here on only `done`, the output and the owed P V are the old tile's.
+      open_tile();  // Now only `done`, the output and the pending PV belong to the old tile.
       begun = C.overlaps_tiles && !ended_ && skipped_ == 0;
       if (begun) {
-        top_block</*WithValues=*/true>();
+        top_kv_block</*WithPv=*/true>();
       } else {
-        issue_values(/*ends_tile=*/true);
-        finish_values();
+        issue_pv(/*ends_tile=*/true);
+        finish_pv();
       }
-      Output<C, Element>::store(done, output_, normaliser, storage_, index_, warp_);
-      __syncwarp();  // Or ptxas takes the whole loop to be divergent, and shuns uniform registers.
+      Epilogue<C, Element>::store(done, output_, normaliser, storage_, index_, warp_);
+      // Without this, ptxas takes the whole loop to be divergent, and uses no uniform registers.
+      __syncwarp();
     }
     ping_pong_.close();
-    Output<C, Element>::finish();
+    Epilogue<C, Element>::finish();
   }
 
  private:
@@ -70,69 +72,69 @@ class Consumer {
 
   static constexpr bool kHoldsAllQueries = C.held_columns == C.dim;
 
-  /// The block whose P V has yet to be issued. The top block's starts the output afresh.
-  enum class Owed : std::uint8_t { kNarrowTop, kTop, kLater };
+  /// The KV block whose P V has yet to be issued. A top one overwrites the output; later ones add.
+  enum class PendingPv : std::uint8_t { kNarrowTop, kTop, kLater };
 
-  /// The strip's first block, which is its highest. The tile before may still owe its last P V.
-  template <bool WithValues>
-  TW_DEVICE void top_block() {
+  /// A tile's first step, on its highest KV block. WithPv also issues the previous tile's last P V.
+  template <bool WithPv>
+  TW_DEVICE void top_kv_block() {
     storage_.q_barriers.full[index_].wait(tile_number_ % 2);
     queries_.load(warp_);
     if constexpr (kHoldsAllQueries) release_queries(true);
 
-    const auto process = [&](auto scores, Owed owed) {
+    const auto process = [&](auto scores, PendingPv pending) {
       const WarpRows<C> own = rows();
-      multiply_in_turn<WithValues>(scores, /*top=*/true);
+      run_gemms<WithPv>(scores, /*top=*/true);
       if (has_rows()) {
         own.to_logits(scores, key_, unmasked_);
         softmax_.start(scores, own.exponent_scale, probabilities_);
       }
-      owed_ = owed;
+      pending_pv_ = pending;
     };
     if constexpr (C.trims) {
-      if (narrow_) return process(Accumulator<C.keys / 2>(), Owed::kNarrowTop);
+      if (narrow_) return process(Accumulator<C.keys / 2>(), PendingPv::kNarrowTop);
     }
-    process(Accumulator<C.keys>(), Owed::kTop);
+    process(Accumulator<C.keys>(), PendingPv::kTop);
   }
 
-  TW_DEVICE void next_block() {
+  TW_DEVICE void next_kv_block() {
     Accumulator<C.keys> scores;
     const WarpRows<C> own = rows();
-    multiply_in_turn</*WithValues=*/true>(scores, /*top=*/false);
+    run_gemms</*WithPv=*/true>(scores, /*top=*/false);
     if (has_rows()) {
       own.to_logits(scores, key_, unmasked_);
       softmax_.update(scores, own.exponent_scale, probabilities_, output_);
     }
-    owed_ = Owed::kLater;
+    pending_pv_ = PendingPv::kLater;
   }
 
-  /// Gets the next block's scores, and adds the owed block's P V to the output.
-  template <bool WithValues, int Keys>
-  TW_DEVICE void multiply_in_turn(Accumulator<Keys>& scores, bool top) {
-    --blocks_left_;
+  /// One ping-pong step: computes the next KV block's scores, and adds the pending PV.
+  template <bool WithPv, int Keys>
+  TW_DEVICE void run_gemms(Accumulator<Keys>& scores, bool top) {
+    --kv_blocks_left_;
     key_ -= C.keys;
     const auto& keys = keys_.wait_until_full();
     Loader::fence_loads(params_, top);
     ping_pong_.wait();
     queries_.template times_transposed<Element>(keys, scores);
-    if constexpr (WithValues)
-      issue_values(/*ends_tile=*/top);  // A top block pays for the tile before.
+    // At a top KV block, the pending PV is the last of the previous tile.
+    if constexpr (WithPv) issue_pv(/*ends_tile=*/top);
     ping_pong_.pass();
 
-    finish<(WithValues ? 1 : 0)>(scores);
+    finish<(WithPv ? 1 : 0)>(scores);
     keys_.template release<C.cluster>(warp_);
-    if constexpr (!kHoldsAllQueries) release_queries(blocks_left_ == 0);
-    if constexpr (WithValues) finish_values();
+    if constexpr (!kHoldsAllQueries) release_queries(kv_blocks_left_ == 0);
+    if constexpr (WithPv) finish_pv();
   }
 
-  TW_DEVICE void issue_values(bool ends_tile) {
+  TW_DEVICE void issue_pv(bool ends_tile) {
     const auto& values = values_.wait_until_full();
-    Loader::fence_loads(params_, ends_tile || owed_ != Owed::kLater);
-    multiply<Value>(probabilities_, values, output_, /*add=*/owed_ == Owed::kLater,
-                    /*halved=*/C.trims && owed_ == Owed::kNarrowTop);
+    Loader::fence_loads(params_, ends_tile || pending_pv_ != PendingPv::kLater);
+    multiply<Value>(probabilities_, values, output_, /*add=*/pending_pv_ == PendingPv::kLater,
+                    /*halved=*/C.trims && pending_pv_ == PendingPv::kNarrowTop);
   }
 
-  TW_DEVICE void finish_values() {
+  TW_DEVICE void finish_pv() {
     finish<0>(output_);
     ptx::pin(probabilities_.pairs);
     values_.template release<C.cluster>(warp_);
@@ -140,37 +142,41 @@ class Consumer {
 
   TW_DEVICE void open_tile() {
     const Tile& tile = storage_.ring.wait(++tile_number_);
-    const int tile_blocks = uniform(tile.blocks);
-    ended_ = tile_blocks == 0;
+    const int tile_kv_blocks = uniform(tile.kv_blocks);
+    ended_ = tile_kv_blocks == 0;
     if (ended_) return;
-    const Strip strip = params_.tiling.strip(tile, strip_number());
-    blocks_left_ = uniform(strip.blocks);
-    skipped_ = tile_blocks - blocks_left_;
-    key_ = uniform(tile.first_key) + (blocks_left_ * C.keys);
-    narrow_ = uniform(strip.narrow);
-    unmasked_ = {.begin = uniform(strip.unmasked.begin), .end = uniform(strip.unmasked.end)};
+    const schedule::WarpgroupTile own =
+        params_.tiling.warpgroup_tile(tile, warpgroup_tile_number());
+    kv_blocks_left_ = uniform(own.kv_blocks);
+    skipped_ = tile_kv_blocks - kv_blocks_left_;
+    key_ = uniform(tile.first_key) + (kv_blocks_left_ * C.keys);
+    narrow_ = uniform(own.narrow);
+    unmasked_ = {.begin = uniform(own.unmasked.begin), .end = uniform(own.unmasked.end)};
     has_rows_ = uniform(rows().first_row < params_.tiling.rows_of(tile.request));
-    if (skipped_ > 0) give_up_turn();  // At once, or the others would wait for our epilogue.
+    // Pass the first skipped step now, or the other consumers would wait for our epilogue.
+    if (skipped_ > 0) pass_ping_pong();
   }
 
-  /// Blocks above this strip's diagonal still have to be released, and their turns passed on.
-  TW_DEVICE void pass_over_blocks() {
-    TW_NO_UNROLL for (int block = 0; block < skipped_; ++block) {
-      if (block > 0) give_up_turn();  // open_tile() gave up the first.
+  /// KV blocks above this consumer's diagonal need no GEMM, but must still be released, and the
+  /// ping-pong passed on.
+  TW_DEVICE void skip_kv_blocks() {
+    TW_NO_UNROLL for (int kv_block = 0; kv_block < skipped_; ++kv_block) {
+      if (kv_block > 0) pass_ping_pong();  // open_tile() passed the first.
       keys_.wait_until_full();
       values_.wait_until_full();
-      ping_pong_.sync_group();  // Or a slow warp could miss the phase, once the slots are refilled.
+      // All four warps must see `full` before the release, or a slow one could miss that phase.
+      ping_pong_.sync_group();
       keys_.template release<C.cluster>(warp_);
       values_.template release<C.cluster>(warp_);
     }
   }
 
-  TW_DEVICE void give_up_turn() {
+  TW_DEVICE void pass_ping_pong() {
     ping_pong_.wait();
     ping_pong_.pass();
   }
 
-  TW_DEVICE void pass_over_queries() {
+  TW_DEVICE void skip_queries() {
     storage_.q_barriers.full[index_].wait(tile_number_ % 2);
     release_queries(true);
   }
@@ -179,18 +185,19 @@ class Consumer {
     storage_.q_barriers.empty[index_].arrive(condition && lane_index() == 0);
   }
 
-  /// In decode most warps have none. They must join in the products, but can skip the rest.
+  /// Whether this warp has rows. In decode most have none: they join each wgmma, but skip the rest.
   [[nodiscard]] TW_DEVICE bool has_rows() const {
-    return C.transport == Transport::kBoxes || has_rows_;
+    return C.transport == Transport::kTma || has_rows_;
   }
 
-  [[nodiscard]] TW_DEVICE int strip_number() const {
-    return strip_index(index_, cta_rank<C>(), C.cluster);
+  [[nodiscard]] TW_DEVICE int warpgroup_tile_number() const {
+    return schedule::warpgroup_tile_index(index_, cta_rank<C>(), C.cluster);
   }
 
   [[nodiscard]] TW_DEVICE WarpRows<C> rows() const {
     const Tile& tile = storage_.ring.tiles[tile_number_ % TileRing::kSlots];
-    return {params_, tile, tile.first_row + (strip_number() * kStripRows) + (16 * warp_)};
+    return {params_, tile,
+            tile.first_row + (warpgroup_tile_number() * kWarpgroupTileRows) + (16 * warp_)};
   }
 
   const Params& params_;
@@ -204,10 +211,10 @@ class Consumer {
   unsigned tile_number_ = ~0U;
   bool ended_, narrow_, has_rows_;
   Range unmasked_;
-  int skipped_;      ///< Blocks of the tile above the strip's.
-  int blocks_left_;  ///< Whose Q K has yet to be issued.
-  int key_;          ///< The first of the latest block.
-  Owed owed_;
+  int skipped_;         ///< The tile's KV blocks that lie above this consumer's top one.
+  int kv_blocks_left_;  ///< KV blocks whose Q K has yet to be issued.
+  int key_;             ///< The first key of the latest KV block.
+  PendingPv pending_pv_;
 
   HeldOperandA<C.dim, C.held_columns> queries_;
   Softmax<Value> softmax_{};

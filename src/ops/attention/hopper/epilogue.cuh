@@ -1,5 +1,5 @@
-// Stores a warp's finished rows: by TMA if they make up a box, and otherwise straight from its
-// registers. Split rows are finished by merge_shares.cu, which must do whatever is added here.
+// The epilogue stores a warp's finished rows: by TMA if they make up a box, and otherwise straight
+// from its registers. Split rows end in schedule/combine.cu, which must do whatever is added here.
 #pragma once
 
 #include "cuda/ptx/tma.cuh"
@@ -11,7 +11,7 @@
 namespace tilewright::cuda::hopper {
 
 template <Config C, class Element>
-class Output {
+class Epilogue {
  public:
   static TW_DEVICE void store(const WarpRows<C>& rows, Accumulator<C.value_dim>& output,
                               const Rescaling& normaliser, Storage<C>& storage, int consumer,
@@ -22,7 +22,7 @@ class Output {
     store_columns(rows, output, normaliser, 0);
   }
 
-  /// To the output, or to the partial results.
+  /// Stores from registers: to the output or, in a KV split, to the partial results.
   template <int Columns>
   static TW_DEVICE void store_columns(const WarpRows<C>& rows, Accumulator<Columns>& output,
                                       const Rescaling& normaliser, int first_column) {
@@ -60,12 +60,12 @@ class Output {
 
  private:
   static TW_DEVICE bool is_box(const WarpRows<C>& rows) {
-    if constexpr (C.transport == Transport::kBoxes) return true;
+    if constexpr (C.transport == Transport::kTma) return true;
     const bool all_exist = rows.first_row + 16 <= rows.params.tiling.rows_of(rows.tile.request);
     return uniform(rows.params.boxed_output && all_exist && rows.tile.partial_row < 0);
   }
 
-  /// Each warp stages and stores its own 16 rows, so the warpgroup need not meet.
+  /// Each warp stages and stores its own 16 rows, so the warpgroup needs no barrier.
   static TW_DEVICE void store_boxes(const WarpRows<C>& rows, const Accumulator<C.value_dim>& output,
                                     const Rescaling& normaliser,
                                     typename Storage<C>::OutputTile& stage) {

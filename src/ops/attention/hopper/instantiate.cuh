@@ -1,4 +1,4 @@
-// PingPong a Config into an operator.
+// Turns a Config into an operator.
 #pragma once
 
 #include "ops/attention/hopper/kernel.cuh"
@@ -14,9 +14,9 @@ void add(OperatorList<AttentionProblem>& list, double teraflops) {
                 "wgmma takes 16 columns at a time");
   static_assert(C.held_columns <= C.dim);
   static_assert(C.keys % 32 == 0 && C.keys <= 128, "a thread's part of a mask is one word");
-  static_assert(C.cluster == 1 || C.transport == Transport::kBoxes, "only boxes are multicast");
+  static_assert(C.cluster == 1 || C.transport == Transport::kTma, "only TmaLoader multicasts");
   static_assert(!C.wide() || C.consumers == 2);
-  static_assert(C.residents * (sizeof(Storage<C>) + 1024) <= 228 * 1024,
+  static_assert(C.ctas_per_sm * (sizeof(Storage<C>) + 1024) <= 228 * 1024,
                 "more shared memory than an H100 has");
   add_operator(list, {.config = C,
                       .teraflops = teraflops,

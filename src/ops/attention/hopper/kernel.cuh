@@ -1,7 +1,8 @@
-// The Hopper attention kernel. Its blocks stay on their SMs for the whole launch, and each of their
-// warps has one job:
+// The Hopper attention kernel. It is persistent: its CTAs stay on their SMs for the whole launch.
+// It is warp-specialised: the producer warpgroup's four warps schedule and load, and the consumer
+// warpgroups compute.
 //
-//     scheduler --tiles--> Q, K and V loaders --shared memory--> consumers --> output
+//     tile scheduler --tiles--> Q, K and V loaders --shared memory--> consumers --> output
 //
 // docs/kernels/attention.md explains the design. The main loop is in consumer.cuh.
 #pragma once
@@ -21,11 +22,11 @@ namespace tilewright::cuda::hopper {
 template <Config C, class Loader>
 TW_DEVICE void load_queries(const Params& params, Storage<C>& storage) {
   for_each_tile(storage.ring, [&](const Tile& tile, unsigned n) {
-    TW_NO_UNROLL for (int consumer = 0; consumer < C.strips(); ++consumer) {
-      const int strip = strip_index(consumer, cta_rank<C>(), C.cluster);
+    TW_NO_UNROLL for (int consumer = 0; consumer < C.warpgroup_tiles(); ++consumer) {
+      const int index = schedule::warpgroup_tile_index(consumer, cta_rank<C>(), C.cluster);
       storage.q_barriers.empty[consumer].wait(~n % 2);
-      Loader::load_queries(params, tile, tile.first_row + (strip * kStripRows), storage.q[consumer],
-                           storage.q_barriers.full[consumer]);
+      Loader::load_queries(params, tile, tile.first_row + (index * kWarpgroupTileRows),
+                           storage.q[consumer], storage.q_barriers.full[consumer]);
     }
   });
 }
@@ -34,8 +35,9 @@ template <Config C, class Loader>
 TW_DEVICE void load_keys(const Params& params, Storage<C>& storage) {
   auto keys = storage.arriving_keys();
   for_each_tile(storage.ring, [&](Tile& tile, unsigned) {
-    const int near_end = tile.first_key + ((min(tile.blocks, TileRing::kNotice) - 1) * C.keys);
-    Loader::template load_blocks<Side::kKeys>(params, tile, keys, [&](int key) {
+    const int near_end =
+        tile.first_key + ((min(tile.kv_blocks, TileRing::kLookahead) - 1) * C.keys);
+    Loader::template load_kv_blocks<Side::kKeys>(params, tile, keys, [&](int key) {
       storage.ring.wanted.arrive(key == near_end && lane_index() == 0);
     });
   });
@@ -45,13 +47,13 @@ template <Config C, class Loader>
 TW_DEVICE void load_values(const Params& params, Storage<C>& storage) {
   auto values = storage.arriving_values();
   for_each_tile(storage.ring, [&](Tile& tile, unsigned) {
-    Loader::template load_blocks<Side::kValues>(params, tile, values, [](int) {});
+    Loader::template load_kv_blocks<Side::kValues>(params, tile, values, [](int) {});
   });
 }
 
 template <Config C, class Loader>
 TW_DEVICE void produce(const Params& params, Storage<C>& storage, int warp) {
-  if (warp == 0) return Scheduler<C>(params, storage).run();
+  if (warp == 0) return TileScheduler<C>(params, storage).run();
   if (lane_index() >= C.loading_lanes()) return;
   ptx::pdl_wait();
 
@@ -72,12 +74,12 @@ struct Instance {
 };
 
 template <class Instance>
-__global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig.residents)
+__global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig.ctas_per_sm)
     attention_kernel(const __grid_constant__ Params params) {
   constexpr Config C = Instance::kConfig;
   using Element = Instance::Element;
-  using Loader =
-      std::conditional_t<C.transport == Transport::kBoxes, Boxes<C, Element>, Rows<C, Element>>;
+  using Loader = std::conditional_t<C.transport == Transport::kTma, TmaLoader<C, Element>,
+                                    PagedLoader<C, Element>>;
 
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<Storage<C>*>(shared_memory);
@@ -87,7 +89,7 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig
   if (threadIdx.x == 0) storage.init_barriers();
   if (threadIdx.x == 32) Loader::prefetch_maps(params);
   C.cluster == 1 ? __syncthreads() : ptx::cluster_sync();
-  Scheduler<C>(params, storage).plan();
+  TileScheduler<C>(params, storage).plan();
 
   if (warpgroup < C.producers()) {
     ptx::give_up_registers<C.producer_registers>();
@@ -104,7 +106,7 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig
     Consumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();
   }
 
-  if constexpr (C.cluster > 1) {  // The other block may yet arrive on our barriers.
+  if constexpr (C.cluster > 1) {  // The other CTA may yet arrive on our barriers.
     __syncwarp();
     ptx::cluster_sync();
   }

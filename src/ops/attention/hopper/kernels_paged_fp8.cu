@@ -4,8 +4,8 @@
 namespace tilewright::cuda::hopper {
 
 // clang-format off
-void add_float8_kernels(OperatorList<AttentionProblem>& list) {
-  constexpr Transport kFloat8 = Transport::kFloat8Rows;
+void add_paged_float8_kernels(OperatorList<AttentionProblem>& list) {
+  constexpr Transport kFloat8 = Transport::kPagedFloat8;
   add<Config{.dim = 64, .held_columns = 64, .staged_columns = 0, .shapes_logits = true,
              .takes_masks = false, .transport = kFloat8}>(list, 400);
   add<Config{.dim = 128, .held_columns = 64, .staged_columns = 0, .shapes_logits = true,

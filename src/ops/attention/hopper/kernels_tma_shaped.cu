@@ -4,7 +4,7 @@
 namespace tilewright::cuda::hopper {
 
 // clang-format off
-void add_shaped_box_kernels(OperatorList<AttentionProblem>& list) {
+void add_shaped_tma_kernels(OperatorList<AttentionProblem>& list) {
   add<Config{.dim = 64, .keys = 64, .consumers = 3, .stages = 4, .held_columns = 64,
              .shapes_logits = true}>(list, 380);
   add<Config{.dim = 128, .keys = 64, .consumers = 3, .stages = 4,

@@ -5,11 +5,11 @@ namespace tilewright::cuda::hopper {
 
 // clang-format off
 void add_wide_kernels(OperatorList<AttentionProblem>& list) {
-  constexpr Transport kRows = Transport::kRows;
+  constexpr Transport kPaged = Transport::kPaged;
   add<Config{.dim = 576, .value_dim = 512, .keys = 64, .stages = 1, .held_columns = 128,
-             .staged_columns = 0, .shapes_logits = true, .transport = kRows}>(list, 450);
+             .staged_columns = 0, .shapes_logits = true, .transport = kPaged}>(list, 450);
   add<Config{.dim = 576, .value_dim = 512, .keys = 64, .held_columns = 128, .staged_columns = 0,
-             .shapes_logits = true, .transport = kRows, .values_in_keys = true}>(list, 560);
+             .shapes_logits = true, .transport = kPaged, .values_in_keys = true}>(list, 560);
 }
 // clang-format on
 

@@ -1,4 +1,4 @@
-// Launches a Hopper attention kernel, and then the merge of its shares.
+// Launches a Hopper attention kernel and, under split-KV, the combine kernel after it.
 #include "ops/attention/hopper/operator.h"
 
 #include <numbers>
@@ -16,7 +16,7 @@ namespace {
 std::string name_of(const Config& config) {
   using std::to_string;
   std::string name = "hopper.";
-  if (config.transport != Transport::kBoxes) name += config.widens() ? "fp8." : "rows.";
+  if (config.transport != Transport::kTma) name += config.widens() ? "fp8." : "rows.";
   name.append("d").append(to_string(config.dim));
   if (config.value_dim != config.dim) name.append("v").append(to_string(config.value_dim));
   name.append(".m").append(to_string(config.rows())).append("n").append(to_string(config.keys));
@@ -47,29 +47,19 @@ class HopperOperator final : public Operator<AttentionProblem> {
 
   [[nodiscard]] std::size_t workspace_size(const AttentionProblem& problem,
                                            const Target& target) const override {
-    const Schedule schedule(kernel_.config, problem, target);
-    return schedule.plan_bytes(problem) + schedule.partial_bytes(problem.value_dim + 2);
+    return schedule_of(kernel_.config, problem, target).workspace_bytes(problem);
   }
 
   void run(const AttentionProblem& problem, const Launch& launch) const override {
     const Config& config = kernel_.config;
-    const Schedule schedule(config, problem, launch.target);
-    auto* workspace = static_cast<std::byte*>(launch.workspace);
-    std::byte* values = workspace + schedule.plan_bytes(problem);
-    std::byte* denominators = values + schedule.partial_bytes(problem.value_dim);
-
-    Params params{{.problem = problem,
-                   .tiling = schedule.tiling,
-                   .workers = schedule.workers,
-                   .plan = reinterpret_cast<Plan*>(workspace),
-                   .partials = {schedule.partials, reinterpret_cast<float*>(values),
-                                reinterpret_cast<Denominator*>(denominators)}}};
+    const auto schedule = schedule_of(config, problem, launch.target);
+    Params params{schedule.job(problem, launch.workspace)};
     params.scale = static_cast<float>(problem.scale);
     params.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
     params.shaped = needs_shaping(problem);
     params.planned = schedule.planned;
-    params.claims = schedule.claims;
-    if (params.claims) params.token = fresh_token(&params.plan->claims.open, 1, launch);
+    params.dynamic = schedule.dynamic;
+    if (params.dynamic) params.token = fresh_token(&params.plan->tile_counter.open, 1, launch);
     params.order = schedule.order;
     describe_tensors(config, params);
 
@@ -80,7 +70,7 @@ class HopperOperator final : public Operator<AttentionProblem> {
                    .cluster = config.cluster,
                    .pdl = true},
                   launch, params);
-    if (schedule.partials.rows > 0) merge_shares(params, launch);
+    if (schedule.partials.rows > 0) schedule::combine_splits(params, launch);
   }
 
  private:
@@ -98,10 +88,10 @@ void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel) {
 namespace tilewright::cuda {
 
 void add_hopper_operators(OperatorList<AttentionProblem>& list) {
-  hopper::add_box_kernels(list);
-  hopper::add_shaped_box_kernels(list);
-  hopper::add_row_kernels(list);
-  hopper::add_float8_kernels(list);
+  hopper::add_tma_kernels(list);
+  hopper::add_shaped_tma_kernels(list);
+  hopper::add_paged_kernels(list);
+  hopper::add_paged_float8_kernels(list);
   hopper::add_wide_kernels(list);
 }
 

@@ -29,10 +29,10 @@ void describe_tensors(const Config& config, Params& params);
 void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel);
 
 // The kernels are spread over several files so that they compile in parallel.
-void add_box_kernels(OperatorList<AttentionProblem>& list);
-void add_shaped_box_kernels(OperatorList<AttentionProblem>& list);
-void add_row_kernels(OperatorList<AttentionProblem>& list);
-void add_float8_kernels(OperatorList<AttentionProblem>& list);
+void add_tma_kernels(OperatorList<AttentionProblem>& list);
+void add_shaped_tma_kernels(OperatorList<AttentionProblem>& list);
+void add_paged_kernels(OperatorList<AttentionProblem>& list);
+void add_paged_float8_kernels(OperatorList<AttentionProblem>& list);
 void add_wide_kernels(OperatorList<AttentionProblem>& list);
 
 }  // namespace tilewright::cuda::hopper

@@ -1,7 +1,8 @@
-// Transport::kRows: every row finds its own address, so pages may have any size and a tile may hold
-// any number of heads. Blocks in large enough pages still go by TMA, and the others by cp.async.
-// So does a block of V with unused slots, which cp.async can fill with zeros: they may hold NaN,
-// and 0 x NaN would reach the output. NaN in K does no harm, as hiding a score overwrites it.
+// The producer for paged caches and split-KV. Every row finds its own address, so pages may have
+// any size and a tile may hold any number of heads. KV blocks in large enough pages still go by
+// TMA, and the others by cp.async. So does a KV block of V with unused slots, which cp.async can
+// fill with zeros: they may hold NaN, and 0 x NaN would reach the output. NaN in K does no harm, as
+// masking a score overwrites it.
 #pragma once
 
 #include "cuda/ptx/cp_async.cuh"
@@ -14,7 +15,7 @@
 namespace tilewright::cuda::hopper {
 
 template <Config C, class Element>
-class Rows {
+class PagedLoader {
  public:
   static TW_DEVICE void prefetch_maps(const Params& params) {
     if (params.boxed_queries) ptx::prefetch_tensor_map(params.q);
@@ -32,13 +33,13 @@ class Rows {
     if (params.boxed_queries) {
       if (lane_index() == 0) {
         full.arrive_times(kOtherLanes);
-        Boxes<C, Element>::load_queries(params, tile, first_row, to, full);
+        TmaLoader<C, Element>::load_queries(params, tile, first_row, to, full);
       }
       return __syncwarp();
     }
 
-    const void* sources[kStripRows / 32];
-    TW_UNROLL for (int i = 0; i < kStripRows / 32; ++i) {
+    const void* sources[kWarpgroupTileRows / 32];
+    TW_UNROLL for (int i = 0; i < kWarpgroupTileRows / 32; ++i) {
       const int row = first_row + (32 * i) + lane_index();
       const std::int64_t offset =
           problem.q.offset(tile.request_index, tile.first_head + (row % params.tiling.pack),
@@ -55,17 +56,18 @@ class Rows {
     }
   }
 
-  /// Loads a tile's K or V. Each lane looks up one box, so one read of the table serves several
-  /// blocks, and it comes before the wait for a free buffer, which hides its latency.
+  /// Loads a tile's K or V. Each lane looks up one box, so one read of the page table serves
+  /// several KV blocks. That read comes before the wait for an empty stage, which hides its
+  /// latency.
   template <Side S, class Buffer, class Notify>
-  static TW_DEVICE void load_blocks(const Params& params, Tile& tile,
-                                    Pipeline<Buffer, C.stages>& pipeline, Notify notify) {
+  static TW_DEVICE void load_kv_blocks(const Params& params, Tile& tile,
+                                       Pipeline<Buffer, C.stages>& pipeline, Notify notify) {
     constexpr bool kKeys = S == Side::kKeys;
     const AttentionProblem& problem = params.problem;
     const int lowest = tile.first_key;
     int looked_up = kMaxLength;  // The first key of lane 0's box.
     Slot box[1];
-    TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest;
+    TW_NO_UNROLL for (int key = lowest + ((tile.kv_blocks - 1) * C.keys); key >= lowest;
                       key -= C.keys) {
       notify(key);
       const bool all_used = key >= tile.keys.begin && key + C.keys <= tile.request.kv_len;
@@ -86,26 +88,26 @@ class Rows {
   }
 
   /// cp.async writes through the generic proxy, and wgmma reads through the asynchronous one. Where
-  /// pages allow TMA, cp.async brings only Q and the blocks at a tile's two edges.
+  /// pages allow TMA, cp.async brings only Q and a tile's first and last KV blocks.
   static TW_DEVICE void fence_loads(const Params& params, bool at_edge) {
     if (at_edge || (params.box_keys == 0 && !C.widens())) ptx::fence_async_proxy();
   }
 
  private:
-  static constexpr int kOtherLanes = 31;  ///< For which lane 0 arrives too, if TMA does the work.
+  static constexpr int kOtherLanes = 31;  ///< Lane 0 arrives for these too, if TMA does the work.
   static constexpr int kRowLanes = 8;     ///< Each moves 16 bytes of a panel's row.
   static constexpr int kRowsAtOnce = 32 / kRowLanes;
 
   // Negative pages read as zeros, under TMA too.
   static constexpr int kNoPage = -1;
-  static constexpr int kBadPage = -2;  ///< The table names none of the pool's.
+  static constexpr int kBadPage = -2;  ///< The table entry lies outside the pool.
 
   /// A key's place in K or V. A dense request counts as one page.
   struct Slot {
     int page = kNoPage, row = 0;
   };
 
-  /// Makes the tile's results NaN. Consumers see that, as the keys reach them after it.
+  /// Makes the tile's results NaN. Consumers see this in time, as it precedes the keys' `full`.
   static TW_DEVICE void poison(Tile& tile, bool condition) {
     if (__any_sync(kAllLanes, condition)) [[unlikely]] {
       if (lane_index() == 0) tile.output_scale = NAN;
@@ -146,7 +148,7 @@ class Rows {
     }
   }
 
-  /// The lanes whose box starts at a `row` inside the block load it.
+  /// Loads one KV block by TMA. `row` is where the lane's box starts in it; lanes outside it rest.
   template <Side S, class Buffer>
   static TW_DEVICE void load_boxes(const Params& params, Tile& tile, Slot box, int row,
                                    Pipeline<Buffer, C.stages>& pipeline) {
@@ -154,7 +156,7 @@ class Rows {
     const int head = tile.kv_head;
     const bool read_once = params.tiling.rows_of(tile.request) <= C.rows();
     // In a short tile, a second load in flight only delays the first.
-    if (C.stages == 2 && !C.widens() && read_once && tile.blocks <= 8)
+    if (C.stages == 2 && !C.widens() && read_once && tile.kv_blocks <= 8)
       pipeline.wait_for_last_load();
     const std::uint32_t to = pipeline.wait_until_empty().address() + (row * kPanelRowBytes);
     if constexpr (S == Side::kKeys) poison(tile, box.page == kBadPage);
@@ -196,8 +198,8 @@ class Rows {
     return static_cast<const std::byte*>(tensor.data) + (offset * bytes);
   }
 
-  /// Each lane has found every 32nd row, or null for a row of zeros. Eight lanes move each row,
-  /// with move(row, source, column).
+  /// `sources` holds the address of every 32nd row from the lane's own, or null for a row of zeros.
+  /// Eight lanes move each row, with move(row, source, column).
   template <int Count, class Move>
   static TW_DEVICE void for_each_row(const void* (&sources)[Count], Move move) {
     TW_NO_UNROLL for (int i = 0; i < Count; ++i) {
@@ -208,7 +210,7 @@ class Rows {
         move((32 * i) + finder, reinterpret_cast<const std::byte*>(source),
              lane_index() % kRowLanes * 8);
       }
-      // Registers cannot be indexed, and unrolling would make this a third of the kernel.
+      // Shift down: registers cannot be indexed, and unrolled this would be a third of the kernel.
       TW_UNROLL for (int next = 1; next < Count; ++next) sources[next - 1] = sources[next];
     }
   }

@@ -5,40 +5,22 @@
 
 #include <cstdint>
 
-#include "ops/attention/problem.h"
-#include "ops/attention/schedule/split_kv.h"
-#include "ops/attention/schedule/tiling.h"
-
-namespace tilewright::cuda {
-struct Denominator;
-}
+#include "ops/attention/schedule/job.h"
 
 namespace tilewright::cuda::hopper {
 
-/// TMA clips a box only at the ends of an axis, so a packed request is placed where the row axis
-/// ends, which is here. The request axis steps by one row as well, and moves the request's end to
-/// its true address. That leaves this many rows too many. The wrap axis takes them off again: its
-/// stride is 2^34 bytes less a row, and this many of those overflow 64 bits to just the right sum.
+using schedule::kWarpgroupTileRows;
+using schedule::Tile;
+
+/// How TMA clips a packed request. It clips only at the ends of an axis, so the row axis is given
+/// this length, and each request is addressed as its last rows. The request axis has a stride of
+/// one row as well, and its coordinate, the request's end, moves those rows to where the request
+/// lies. The address is then kPackedRowAxis rows too high, which the wrap axis takes off again: its
+/// stride is kWrapBytes less a row, and kPackedRowAxis x kWrapBytes overflows 64 bits to zero.
 inline constexpr int kPackedRowAxis = 1 << 30;
 inline constexpr std::int64_t kWrapBytes = std::int64_t{1} << 34;
 
-/// Results over a share of a row's keys, each normalised by itself.
-struct Partials : PartialRoom {
-  float* values = nullptr;              ///< [rows, value_dim]
-  Denominator* denominators = nullptr;  ///< [rows]
-};
-
-/// What the planner, the main kernel and the merge of shares all go by.
-struct Job {
-  AttentionProblem problem;
-  Tiling tiling;
-  int workers = 0;  ///< Clusters in the main kernel.
-  Plan* plan = nullptr;
-  Partials partials;
-  std::uint64_t token = 0;  ///< For the flag of the plan's claims.
-};
-
-struct Params : Job {
+struct Params : schedule::Job {
   CUtensorMap q, out;       ///< (column, head, query, request, wrap)
   CUtensorMap k, v;         ///< (column, key, head, request or page, wrap)
   float scale = 1.0F;       ///< problem.scale
@@ -47,13 +29,13 @@ struct Params : Job {
 
   /// Tiles come from the plan or, if all requests are alike and none is split, from `order`.
   bool planned = false;
-  TileOrder order;
-  bool claims = false;  ///< Workers take items from the plan's counter, or are dealt them.
+  schedule::TileOrder order;
+  bool dynamic = false;  ///< Workers take items from the tile counter, or else by order.dealt().
 
-  bool boxed_queries = false;  ///< A strip is a box of Q: whole queries, or part of one.
-  bool boxed_output = false;   ///< So are a warp's 16 rows of the output.
+  bool boxed_queries = false;  ///< A warpgroup tile of Q is a box: whole queries, or part of one.
+  bool boxed_output = false;   ///< The same for a warp's 16 rows of the output.
   Divisor page_size;
-  int box_keys = 0;  ///< Keys in a TMA box under Transport::kRows; 0 if pages are too small.
+  int box_keys = 0;  ///< Keys in a TMA box of PagedLoader; 0 if pages are too small.
 };
 
 }  // namespace tilewright::cuda::hopper

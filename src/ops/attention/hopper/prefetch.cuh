@@ -1,5 +1,5 @@
-// What the planner's threads bring into L2 while the previous kernel still runs. Nothing can go
-// stale there, so a wrong guess costs only time.
+// What the planner's threads prefetch into L2 while, under PDL, the previous kernel still runs.
+// Nothing can go stale in L2, so a wrong guess costs only time.
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
@@ -10,7 +10,7 @@ namespace tilewright::cuda::hopper {
 
 inline constexpr int kCacheLine = 128;
 
-/// The launch's threads take a line each.
+/// Prefetches the page table, a cache line for each thread of the launch.
 TW_DEVICE void prefetch_table(const AttentionProblem& problem) {
   const Indices& table = problem.block_table;
   const std::int64_t bytes = problem.batch * table.row * (table.wide ? 8 : 4);
@@ -18,18 +18,20 @@ TW_DEVICE void prefetch_table(const AttentionProblem& problem) {
   if (offset < bytes) ptx::prefetch(static_cast<const std::byte*>(table.data) + offset);
 }
 
-/// The keys and values that a decode tile needs first, a thread to each. Later reads queue behind
-/// these, which costs least if the tile is long, and its worker's only one.
+/// Prefetches the keys and values that a decode tile needs first, a thread to each key. Later reads
+/// queue behind these, which costs least if the tile is long and is its worker's only one.
 template <Config C>
-TW_DEVICE void prefetch_keys(const Params& params, const Tile& tile, const Counts& counts) {
+TW_DEVICE void prefetch_keys(const Params& params, const Tile& tile,
+                             const schedule::Counts& counts) {
   constexpr int kBytes = C.widens() ? 1 : 2;
   constexpr int kKeyBytes = (C.dim + (C.values_in_keys ? 0 : C.value_dim)) * kBytes;
   const AttentionProblem& problem = params.problem;
   const int most = (counts.total() <= params.workers ? 192 : 48) * 1024 / kKeyBytes;
-  const bool decodes = params.tiling.rows_of(tile.request) <= kStripRows;
+  const bool decodes = params.tiling.rows_of(tile.request) <= kWarpgroupTileRows;
   const int keys = decodes ? min(tile.keys.size() / 2, most) : 0;
 
-  TW_NO_UNROLL for (auto i = static_cast<int>(threadIdx.x); i < keys; i += kPlannerThreads) {
+  TW_NO_UNROLL for (auto i = static_cast<int>(threadIdx.x); i < keys;
+                    i += schedule::kPlannerThreads) {
     const int key = tile.keys.end - 1 - i;
     int page = problem.layout == KvLayout::kDense ? tile.request_index : 0;
     int row = tile.request.kv_start + key;

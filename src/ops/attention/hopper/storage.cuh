@@ -1,4 +1,4 @@
-// The map of a block's shared memory.
+// The layout of a CTA's shared memory, with the barriers between producers and consumers.
 #pragma once
 
 #include <type_traits>
@@ -6,25 +6,26 @@
 #include "cuda/tile/pipeline.cuh"
 #include "cuda/tile/shared_tile.cuh"
 #include "ops/attention/hopper/config.h"
+#include "ops/attention/hopper/params.h"
 #include "ops/attention/schedule/planner.cuh"
-#include "ops/attention/schedule/tiling.h"
 #include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda::hopper {
 
-/// Carries tiles from the scheduler to all other warps of the cluster. It needs no `free`
-/// barriers: the scheduler waits for the K loader, which is at most `stages` tiles ahead of the
-/// consumers, and they still need the tile before their current one.
+/// Carries tiles from the tile scheduler to all other warps of the cluster. It needs no `empty`
+/// barriers, as it is longer than the scheduler's lead: the scheduler waits for the K loader, which
+/// is at most `stages` tiles ahead of the consumers, and they still need the tile before their
+/// current one.
 struct TileRing {
   static constexpr unsigned kSlots = 8;
-  static constexpr int kNotice = 4;  ///< Blocks left to load when the next tile is asked for.
+  static constexpr int kLookahead = 4;  ///< KV blocks left to load when the next tile is asked for.
 
   Tile tiles[kSlots];
-  ptx::Mbarrier ready[kSlots];
-  ptx::Mbarrier wanted;  ///< The K loader is near the end of the latest tile.
+  ptx::Mbarrier full[kSlots];
+  ptx::Mbarrier wanted;  ///< The K loader arrives here to ask for the next tile.
 
   TW_DEVICE void init() {
-    TW_UNROLL for (ptx::Mbarrier& barrier : ready) barrier.init(1);
+    TW_UNROLL for (ptx::Mbarrier& barrier : full) barrier.init(1);
     wanted.init(1);
   }
 
@@ -32,19 +33,19 @@ struct TileRing {
   TW_DEVICE void publish(unsigned n, const Tile& tile) {
     if constexpr (Cluster == 1) {
       tiles[n % kSlots] = tile;
-      ready[n % kSlots].arrive();
+      full[n % kSlots].arrive();
     } else {
       int4 words[sizeof(Tile) / sizeof(int4)];
       memcpy(words, &tile, sizeof(Tile));
       TW_UNROLL for (int rank = 0; rank < Cluster; ++rank) {
-        ready[n % kSlots].send_to_cta(rank, &tiles[n % kSlots], words);
+        full[n % kSlots].send_to_cta(rank, &tiles[n % kSlots], words);
       }
     }
   }
 
   /// The cluster's n-th tile.
   TW_DEVICE Tile& wait(unsigned n) {
-    ready[n % kSlots].wait(n / kSlots % 2);
+    full[n % kSlots].wait(n / kSlots % 2);
     return tiles[n % kSlots];
   }
 };
@@ -58,14 +59,15 @@ struct Absent {};
 template <bool Needed, class Member>
 using Optional = std::conditional_t<Needed, Member, Absent<Member>>;
 
-/// fp8 blocks as they arrive, with two values in the place of each 16-bit one.
+/// fp8 KV blocks as they are loaded, with two values in the place of each 16-bit one.
 template <Config C>
 struct Float8Tiles {
   SharedTile<C.keys, C.dim / 2> k[C.stages];
   SharedTile<C.keys, C.value_dim / 2> v[C.stages];
 };
 
-/// Passes a wide kernel's probabilities from thread to thread, so they need no layout.
+/// Passes P from WideConsumer's leader to its follower. Each thread reads what its counterpart
+/// wrote, so the fragments need no layout.
 template <Config C>
 struct Mailbox {
   uint4 probabilities[C.keys / 16][kWarpgroupThreads];
@@ -76,26 +78,26 @@ template <Config C>
 struct Storage {
   static_assert((C.producers() * C.stages) + 3 < TileRing::kSlots);
 
-  using QueryTile = SharedTile<kStripRows, C.dim>;
+  using QueryTile = SharedTile<kWarpgroupTileRows, C.dim>;
   using KeyTile = SharedTile<C.keys, C.dim>;
   using ValueTile = SharedTile<C.keys, C.value_dim>;
   using OutputTile = SharedTile<16, clamp(C.staged_columns, 64, C.value_dim)>;  ///< A warp's.
 
-  QueryTile q[C.strips()];
+  QueryTile q[C.warpgroup_tiles()];
   KeyTile k[C.stages];
   [[no_unique_address]] Optional<!C.values_in_keys, ValueTile[C.stages]> v;
   [[no_unique_address]] Optional<(C.staged_columns > 0), OutputTile[C.consumers][4]> out;
   [[no_unique_address]] Optional<C.widens(), Float8Tiles<C>> float8;
   [[no_unique_address]] Optional<C.wide(), Mailbox<C>> mailbox;
 
-  Planner::Scratch planning;
+  schedule::Planner::Scratch planning;
   TileRing ring;
-  StageBarriers<C.strips()> q_barriers;  ///< A slot for each strip.
+  StageBarriers<C.warpgroup_tiles()> q_barriers;  ///< A stage for each warpgroup tile.
   StageBarriers<C.stages> k_barriers, v_barriers;
   [[no_unique_address]] Optional<C.widens(), StageBarriers<C.stages>> float8_k_barriers,
       float8_v_barriers;
 
-  /// Where the loaders put their blocks.
+  /// The pipelines that the K and V loaders fill.
   TW_DEVICE auto arriving_keys() {
     if constexpr (C.widens()) {
       return Pipeline(float8.k, float8_k_barriers);
@@ -114,7 +116,7 @@ struct Storage {
   TW_DEVICE void init_barriers() {
     constexpr int kWideningWarps = 2;
     constexpr int kWriters = C.widens() ? kWideningWarps : C.loading_lanes();
-    constexpr int kKeyReaders = C.values_in_keys ? C.consumers : C.strips();
+    constexpr int kKeyReaders = C.values_in_keys ? C.consumers : C.warpgroup_tiles();
     ring.init();
     q_barriers.init(/*writers=*/C.loading_lanes(), /*readers=*/4);
     k_barriers.init(kWriters, kKeyReaders * C.cluster);
@@ -131,12 +133,12 @@ template <class Body>
 TW_DEVICE void for_each_tile(TileRing& ring, Body body) {
   for (unsigned n = 0;; ++n) {
     Tile& tile = ring.wait(n);
-    if (tile.blocks == 0) return;
+    if (tile.kv_blocks == 0) return;
     body(tile, n);
   }
 }
 
-/// This block's place in its cluster.
+/// This CTA's rank in its cluster.
 template <Config C>
 TW_DEVICE int cta_rank() {
   return static_cast<int>(blockIdx.x % C.cluster);

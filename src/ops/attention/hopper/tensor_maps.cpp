@@ -38,7 +38,7 @@ CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const
   const bool paged = problem.layout == KvLayout::kPaged;
   RowAxes axes(tensor, paged ? problem.page_size : problem.kv_rows,
                paged ? problem.pages : problem.batch,
-               problem.layout == KvLayout::kPacked && config.transport == Transport::kBoxes);
+               problem.layout == KvLayout::kPacked && config.transport == Transport::kTma);
   axes.rows.box = box_keys;
   const int bytes = size_of(tensor.dtype);
   const TensorMapAxis heads{.size = problem.kv_heads, .stride = tensor.head * bytes};
@@ -54,12 +54,13 @@ void describe_tensors(const Config& config, Params& params) {
   const auto forms_boxes = [pack](const Strided& tensor, int rows) {
     return size_of(tensor.dtype) == 2 && (rows % pack == 0 || pack % rows == 0);
   };
-  params.boxed_queries = forms_boxes(problem.q, kStripRows);
+  params.boxed_queries = forms_boxes(problem.q, kWarpgroupTileRows);
   params.boxed_output = forms_boxes(problem.out, 16) && config.staged_columns > 0;
   params.page_size = Divisor(std::max(problem.page_size, 1));
   params.box_keys = box_keys_of(config, problem) / config.cluster;
 
-  if (params.boxed_queries) params.q = query_map(problem, problem.q, problem.dim, pack, kStripRows);
+  if (params.boxed_queries)
+    params.q = query_map(problem, problem.q, problem.dim, pack, kWarpgroupTileRows);
   if (params.boxed_output)
     params.out = query_map(problem, problem.out, problem.value_dim, pack, 16);
   if (params.box_keys == 0) return;

@@ -1,5 +1,6 @@
-// Decides which tile comes next. The scheduler's warp stays a few blocks ahead of the loads, which
-// hides its own latency and yet leaves the last tiles to whichever worker is free first.
+// The tile scheduler of the persistent kernel: one warp that decides which tile comes next. It
+// stays a few KV blocks ahead of the loads, which hides its own latency and yet leaves the last
+// tiles to whichever worker is free first.
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
@@ -12,21 +13,25 @@
 
 namespace tilewright::cuda::hopper {
 
+using schedule::Counts;
+using schedule::Planner;
+using schedule::QueuePlace;
+
 template <Config C>
-class Scheduler {
+class TileScheduler {
  public:
-  TW_DEVICE Scheduler(const Params& params, Storage<C>& storage)
+  TW_DEVICE TileScheduler(const Params& params, Storage<C>& storage)
       : params_(params), storage_(storage) {}
 
-  /// For all of a block's threads, before they part ways. If each request has a thread, the worker
-  /// finds its first tile itself.
+  /// All of a CTA's threads call this before they take their roles. If the planner has a thread for
+  /// each request, every worker makes the plan and finds its first tile. Otherwise CTA 0 plans.
   TW_DEVICE void plan() {
     if (!planned() || cta_rank<C>() != 0 || threadIdx.x >= Planner::kThreads) return;
     if (!starts_at_once()) ptx::pdl_wait();
     if (!starts_at_once() && blockIdx.x != 0) return;
-    if constexpr (C.transport != Transport::kBoxes) prefetch_table(params_.problem);
+    if constexpr (C.transport != Transport::kTma) prefetch_table(params_.problem);
 
-    // Lengths are seldom written by the kernel just before. So plan while it runs, and then check.
+    // The previous kernel seldom writes the lengths. So plan while it runs (PDL), and then check.
     Planner planner(params_, storage_.planning);
     TW_NO_UNROLL for (bool guesses = starts_at_once();; guesses = false) {
       if (!guesses) planner.find_faults();
@@ -34,8 +39,7 @@ class Scheduler {
       const bool drafted = draft_first_tile(plan);
       const Tile& tile = storage_.ring.tiles[0];
       if (guesses) {
-        if constexpr (C.transport != Transport::kBoxes)
-          prefetch_keys<C>(params_, tile, plan.counts);
+        if constexpr (C.transport != Transport::kTma) prefetch_keys<C>(params_, tile, plan.counts);
         ptx::pdl_wait();
         ptx::invalidate_l1();
         if (planner.is_outdated(plan)) continue;
@@ -47,35 +51,37 @@ class Scheduler {
     }
   }
 
-  /// For the scheduler's warp.
+  /// The scheduler's warp calls this, and publishes tiles until none is left.
   TW_DEVICE void run() {
-    if (params_.claims && blockIdx.x == 0) {
+    if (params_.dynamic && blockIdx.x == 0) {
       ptx::pdl_wait();
-      claims().open();
+      tile_counter().open();
     }
-    // A successor that came at once would take the SMs' second places, and crowd onto a few.
-    if constexpr (C.residents == 1) ptx::pdl_launch_dependents();
+    // With several CTAs to an SM, the next kernel is let in late: its CTAs would otherwise take the
+    // SMs' spare places, and crowd onto a few SMs.
+    if constexpr (C.ctas_per_sm == 1) ptx::pdl_launch_dependents();
     if (cta_rank<C>() != 0) return;
     planned() ? follow_plan() : follow_order();
-    if constexpr (C.residents > 1) ptx::pdl_launch_dependents();
-    // If the merge of shares follows, it closes the claims, once it has seen the plan through them.
-    if (params_.claims && params_.partials.rows == 0) claims().leave();
+    if constexpr (C.ctas_per_sm > 1) ptx::pdl_launch_dependents();
+    // If the combine kernel follows, it closes the tile counter, whose flag shows it the plan.
+    if (params_.dynamic && params_.partials.rows == 0) tile_counter().leave();
     if (params_.problem.layout != KvLayout::kDense) fill_unplanned_rows();
   }
 
  private:
-  [[nodiscard]] TW_DEVICE TileCounter claims() const {
-    return {params_.plan->claims, params_.token, params_.workers};
+  [[nodiscard]] TW_DEVICE TileCounter tile_counter() const {
+    return {params_.plan->tile_counter, params_.token, params_.workers};
   }
   static TW_DEVICE int worker() { return static_cast<int>(blockIdx.x / C.cluster); }
   [[nodiscard]] TW_DEVICE bool planned() const {
-    return C.transport != Transport::kBoxes || params_.planned;
+    return C.transport != Transport::kTma || params_.planned;
   }
   [[nodiscard]] TW_DEVICE bool starts_at_once() const {
     return params_.problem.batch <= Planner::kThreads;
   }
 
-  /// One thread writes it to its place in the ring, and gets true: the one whose request holds it.
+  /// Writes this worker's first tile to the ring, unpublished. Returns true in the one thread that
+  /// does so, which is the one whose request holds the tile.
   TW_DEVICE bool draft_first_tile(const Planner::Result& plan) {
     const QueuePlace place = queue_place(plan.counts, worker());
     const bool exists = worker() < plan.counts.total();
@@ -90,20 +96,21 @@ class Scheduler {
   }
 
   /// The index of this worker's n-th item. The first costs no access to memory.
-  TW_DEVICE int claim(int n) {
+  TW_DEVICE int next_item(int n) {
     if (n == 0) return worker();
     storage_.ring.wanted.wait((n - 1) % 2);
-    if (!params_.claims) return params_.order.dealt(n, worker(), params_.workers);
-    if (n == 1 && !planned()) claims().join();
-    return claims().next();
+    if (!params_.dynamic) return params_.order.dealt(n, worker(), params_.workers);
+    if (n == 1 && !planned()) tile_counter().join();
+    return tile_counter().next();
   }
 
-  /// Reads no global memory before the K loader has begun, so it need not wait for the predecessor.
+  /// Takes tiles from `order`. It reads no global memory before the K loader has begun, so it needs
+  /// no pdl_wait() of its own.
   TW_DEVICE void follow_order() {
-    const Tiling& tiling = params_.tiling;
+    const schedule::Tiling& tiling = params_.tiling;
     const Request request{.q_len = params_.problem.q_rows, .kv_len = params_.problem.kv_rows};
     for (int n = 0;; ++n) {
-      const int index = claim(n);
+      const int index = next_item(n);
       if (index >= params_.order.groups * params_.order.tiles) return end(n);
       const auto [group, tile] = params_.order.at(index);
       if (lane_index() == 0) {
@@ -113,19 +120,20 @@ class Scheduler {
     }
   }
 
-  /// Each lane looks at one request, and the one that holds the item publishes it.
+  /// Takes tiles from the plan. Each lane looks at one request, and the one that holds the item
+  /// publishes it.
   TW_DEVICE void follow_plan() {
     const Counts& counts = params_.plan->counts;
     Counts searched;  // A queue's items come in order, so its search resumes where it stopped.
-    claims().join();
-    if (starts_at_once() && storage_.ring.wait(0).blocks == 0) return;
+    tile_counter().join();
+    if (starts_at_once() && storage_.ring.wait(0).kv_blocks == 0) return;
     for (int n = starts_at_once() ? 1 : 0;; ++n) {
-      const int claimed = claim(n);
-      if (claimed >= counts.total()) return end(n);
-      const QueuePlace place = queue_place(counts, claimed);
+      const int item = next_item(n);
+      if (item >= counts.total()) return end(n);
+      const QueuePlace place = queue_place(counts, item);
       for (int first = searched.in(place.queue);; first += 32) {
         const int index = min(first + lane_index(), params_.problem.batch - 1);
-        const PlannedRequest& request = params_.plan->requests()[index];
+        const schedule::PlannedRequest& request = params_.plan->requests()[index];
         const unsigned finders = __ballot_sync(kAllLanes, request.holds(place));
         if (finders == 0) continue;
         if (lane_index() == __ffs(static_cast<int>(finders)) - 1) {
@@ -141,7 +149,7 @@ class Scheduler {
   TW_DEVICE void publish(int n, Tile tile) {
     const AttentionProblem& problem = params_.problem;
     tile.scale = params_.scale;
-    if constexpr (C.transport != Transport::kBoxes) {
+    if constexpr (C.transport != Transport::kTma) {
       const auto of = [&](const HeadScale& scale) {
         return scale.at(tile.request_index, tile.kv_head);
       };
@@ -156,11 +164,11 @@ class Scheduler {
     if (lane_index() == 0) storage_.ring.template publish<C.cluster>(n, Tile{});
   }
 
-  /// Padding gets zeros, and poisoned requests NaN. The scheduler has time for them while its last
-  /// tile runs.
+  /// Writes the rows that no tile covers: zeros for padding, and NaN for requests with wrong
+  /// lengths. The scheduler has time for this while its last tile runs.
   TW_DEVICE void fill_unplanned_rows() {
     const AttentionProblem& problem = params_.problem;
-    const Faults faults = params_.plan->faults;
+    const schedule::Faults faults = params_.plan->faults;
     const int step = faults.exist ? 1 : problem.batch + 1;
     TW_NO_UNROLL for (int segment = 0; segment <= problem.batch + 1; segment += step) {
       const bool poisoned = problem.is_poisoned(segment, faults.damage);

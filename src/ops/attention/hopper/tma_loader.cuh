@@ -1,4 +1,5 @@
-// Transport::kBoxes: Q, K and V arrive as whole TMA boxes, and TMA clips the edges.
+// The producer for dense and packed tensors: Q, K and V arrive as whole TMA boxes, and TMA clips
+// the edges.
 //
 // That holds for packed requests too, by a choice of axes that params.h explains. So a neighbour's
 // rows, which may be NaN, are out of bounds: never read, and never written.
@@ -28,7 +29,7 @@ struct Origin {
 };
 
 template <Config C, class Element>
-struct Boxes {
+struct TmaLoader {
   static TW_DEVICE void prefetch_maps(const Params& params) {
     for (const CUtensorMap* map : {&params.q, &params.k, &params.v, &params.out}) {
       ptx::prefetch_tensor_map(*map);
@@ -48,16 +49,16 @@ struct Boxes {
     }
   }
 
-  /// Loads a tile's K or V. In a cluster, each block fetches a slice of the keys for all.
+  /// Loads a tile's K or V. In a cluster, each CTA multicasts a slice of every KV block to all.
   template <Side S, class Buffer, class Notify>
-  static TW_DEVICE void load_blocks(const Params& params, const Tile& tile,
-                                    Pipeline<Buffer, C.stages>& pipeline, Notify notify) {
+  static TW_DEVICE void load_kv_blocks(const Params& params, const Tile& tile,
+                                       Pipeline<Buffer, C.stages>& pipeline, Notify notify) {
     const CUtensorMap& map = S == Side::kKeys ? params.k : params.v;
     const Origin origin = Origin::of_keys(params.problem, tile);
     const int slice = cta_rank<C>() * (C.keys / C.cluster);
     const int lowest = origin.row + tile.first_key + slice;
     const int head = tile.kv_head;
-    TW_NO_UNROLL for (int key = lowest + ((tile.blocks - 1) * C.keys); key >= lowest;
+    TW_NO_UNROLL for (int key = lowest + ((tile.kv_blocks - 1) * C.keys); key >= lowest;
                       key -= C.keys) {
       notify(key - (lowest - tile.first_key));
       const std::uint32_t to = pipeline.wait_until_empty().address() + (slice * kPanelRowBytes);

@@ -1,4 +1,4 @@
-// What a consumer warp does to its 16 rows, apart from products and the softmax.
+// What a consumer warp does to its 16 rows around the GEMMs and the softmax: masks, sinks, the LSE.
 #pragma once
 
 #include "cuda/ptx/matrix.cuh"
@@ -16,7 +16,7 @@ struct WarpRows {
   const Tile& tile;
   int first_row;
   bool shaped = C.shapes_logits && tile.shaped != 0;
-  /// What the softmax multiplies by.
+  /// What the softmax multiplies a score by, before exp2.
   float exponent_scale =
       !C.shapes_logits ? params.scale_log2 : ptx::kLog2E * (shaped ? 1.0F : tile.scale);
 
@@ -30,13 +30,13 @@ struct WarpRows {
     return tile.first_head + (row(half) % params.tiling.pack);
   }
 
-  /// Of a row that exists, in Q, the output or the LSE.
+  /// The offset in Q, the output or the LSE of one of the thread's two rows, which must exist.
   [[nodiscard]] TW_DEVICE std::int64_t offset_in(const Strided& tensor, int half) const {
     return tensor.offset(tile.request_index, head(half),
                          tile.request.q_start + (row(half) / params.tiling.pack));
   }
 
-  /// Readies a block's scores for the softmax. All rows see the keys in `unmasked`.
+  /// Shapes and masks a KV block's scores for the softmax. All rows see the keys in `unmasked`.
   template <int Keys>
   TW_DEVICE void to_logits(Accumulator<Keys>& scores, int first_key, Range unmasked) const {
     if (C.shapes_logits && shaped) {
@@ -56,18 +56,19 @@ struct WarpRows {
     }
   }
 
-  /// Writes the rows' LSE, or their share of it. Returns what turns their output into the result.
+  /// Writes the rows' LSE or, in a KV split, their denominators. Returns the factors that normalise
+  /// their output.
   template <class Element>
   [[nodiscard]] TW_DEVICE Rescaling close(const Softmax<Element>& softmax) const {
     const AttentionProblem& problem = params.problem;
-    const float stored_scale = C.transport == Transport::kBoxes ? 1.0F : tile.output_scale;
+    const float stored_scale = C.transport == Transport::kTma ? 1.0F : tile.output_scale;
     Denominator denominators[2] = {softmax.denominator(0, exponent_scale),
                                    softmax.denominator(1, exponent_scale)};
     if (isnan(stored_scale)) denominators[0].sum = denominators[1].sum = NAN;
     RowTotal totals[2] = {RowTotal::of(denominators[0]), RowTotal::of(denominators[1])};
     const bool writes = lane_index() % 4 == 0;
 
-    if (C.transport != Transport::kBoxes && tile.partial_row >= 0) {
+    if (C.transport != Transport::kTma && tile.partial_row >= 0) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         if (writes && exists(half)) {
           params.partials.denominators[tile.partial_row + row(half)] = denominators[half];

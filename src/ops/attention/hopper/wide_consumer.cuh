@@ -54,56 +54,56 @@ class WideConsumer {
     for_each_tile(storage_.ring, [&](const Tile& tile, unsigned n) {
       const WarpRows<C> rows = rows_of(tile);
       const bool has_rows = uniform(rows.first_row < params_.tiling.rows_of(tile.request));
-      const Range unmasked = params_.tiling.strip(tile, 0).unmasked;
-      const int top = uniform(tile.blocks) - 1;
+      const Range unmasked = params_.tiling.warpgroup_tile(tile, 0).unmasked;
+      const int top = uniform(tile.kv_blocks) - 1;
       storage_.q_barriers.full[0].wait(n % 2);
       queries.load(warp_);
 
-      TW_NO_UNROLL for (int block = top; block >= 0; --block) {
+      TW_NO_UNROLL for (int kv_block = top; kv_block >= 0; --kv_block) {
         Accumulator<C.keys> scores;
         const auto& keys = keys_.wait_until_full();
-        Loader::fence_loads(params_, block == top || block == 0);
+        Loader::fence_loads(params_, kv_block == top || kv_block == 0);
         queries.template times_transposed<Element>(keys, scores);
         finish<0>(scores);
         C.values_in_keys ? keys_.advance() : keys_.template release<1>(warp_);
-        storage_.q_barriers.empty[0].arrive(block == 0 && lane_index() == 0);
+        storage_.q_barriers.empty[0].arrive(kv_block == 0 && lane_index() == 0);
 
         Rescaling rescaling;
         if (has_rows) {
-          rows.to_logits(scores, tile.first_key + (block * C.keys), unmasked);
-          if (block == top) {
+          rows.to_logits(scores, tile.first_key + (kv_block * C.keys), unmasked);
+          if (kv_block == top) {
             softmax.start(scores, rows.exponent_scale, probabilities_);
           } else {
             rescaling = softmax.update(scores, rows.exponent_scale, probabilities_, output_);
           }
         }
         send(rescaling);
-        add_values(/*first=*/block == top, /*last=*/block == 0);
+        add_pv(/*first=*/kv_block == top, /*last=*/kv_block == 0);
       }
       const Rescaling normaliser = rows.close(softmax);
       send(normaliser);
-      Output<C, Element>::store_columns(rows, output_, normaliser, 0);
+      Epilogue<C, Element>::store_columns(rows, output_, normaliser, 0);
     });
-    ptx::named_sync(kMailRead, kBoth);  // So that no barrier is left half full.
+    ptx::named_sync(kMailRead, kBoth);  // Completes the follower's last arrival.
   }
 
   TW_DEVICE void follow() {
     ptx::pdl_wait();
     ptx::named_arrive(kMailRead, kBoth);
     for_each_tile(storage_.ring, [&](const Tile& tile, unsigned) {
-      const int blocks = uniform(tile.blocks);
-      TW_NO_UNROLL for (int block = 0; block < blocks; ++block) {
+      const int kv_blocks = uniform(tile.kv_blocks);
+      TW_NO_UNROLL for (int kv_block = 0; kv_block < kv_blocks; ++kv_block) {
         const Rescaling rescaling = receive();
         if (__any_sync(kAllLanes, rescaling.factor[0] != 1.0F || rescaling.factor[1] != 1.0F)) {
           rescaling.apply(output_);
         }
-        add_values(/*first=*/block == 0, /*last=*/block == blocks - 1);
+        add_pv(/*first=*/kv_block == 0, /*last=*/kv_block == kv_blocks - 1);
       }
-      Output<C, Element>::store_columns(rows_of(tile), output_, receive(), kColumns);
+      Epilogue<C, Element>::store_columns(rows_of(tile), output_, receive(), kColumns);
     });
   }
 
-  TW_DEVICE void add_values(bool first, bool last) {
+  TW_DEVICE void add_pv(bool first, bool last) {
     const auto& values = values_.wait_until_full().template columns<kColumns>(index_);
     Loader::fence_loads(params_, first || last);
     multiply<Element>(probabilities_, values, output_, /*add=*/!first, /*halved=*/false);

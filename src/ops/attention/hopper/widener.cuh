@@ -1,5 +1,6 @@
-// PingPong fp8 blocks into 16-bit ones, in shared memory. Products then keep fp32 sums and 16-bit
-// probabilities, where Hopper's fp8 products would lose a lone key among 128k.
+// A second producer warpgroup, which converts fp8 KV blocks to 16 bits in shared memory. The GEMMs
+// then keep fp32 accumulators and 16-bit P, where Hopper's fp8 MMA would lose a lone key among
+// 128k.
 #pragma once
 
 #include "cuda/tile/float8.cuh"
@@ -8,7 +9,7 @@
 
 namespace tilewright::cuda::hopper {
 
-/// A thread takes whole rows, so that under the swizzle no two meet in a bank.
+/// A thread takes whole rows, which under the swizzle avoids bank conflicts.
 template <class Element, bool IsE4M3, class Narrow, class Wide>
 TW_DEVICE void widen_row(const Narrow& from, Wide& to, int row) {
   constexpr int kBatch = 4;  // Loads in flight.
@@ -24,12 +25,12 @@ TW_DEVICE void widen_row(const Narrow& from, Wide& to, int row) {
 
 /// The work of two warps, for K or for V.
 template <Config C, class Element, class Narrow, class Wide>
-TW_DEVICE void widen_blocks(const Params& params, TileRing& ring, Pipeline<Narrow, C.stages> from,
-                            Pipeline<Wide, C.stages> to) {
+TW_DEVICE void widen_kv_blocks(const Params& params, TileRing& ring,
+                               Pipeline<Narrow, C.stages> from, Pipeline<Wide, C.stages> to) {
   constexpr int kThreads = 64;
   const bool is_e4m3 = params.problem.k.dtype == DType::kFloat8E4M3;
   for_each_tile(ring, [&](const Tile& tile, unsigned) {
-    TW_NO_UNROLL for (int block = tile.blocks; block > 0; --block) {
+    TW_NO_UNROLL for (int kv_block = tile.kv_blocks; kv_block > 0; --kv_block) {
       const Narrow& narrow = from.wait_until_full();
       Wide& wide = to.wait_until_empty();
       TW_NO_UNROLL for (int row = threadIdx.x % kThreads; row < C.keys; row += kThreads) {
@@ -38,7 +39,7 @@ TW_DEVICE void widen_blocks(const Params& params, TileRing& ring, Pipeline<Narro
       }
       ptx::fence_async_proxy();
       __syncwarp();
-      from.template release<1>(/*warp=*/0);  // Each warp speaks for itself.
+      from.template release<1>(/*warp=*/0);  // Both warps arrive, each as one reader.
       to.full().arrive(lane_index() == 0);
       to.advance();
     }
@@ -49,11 +50,11 @@ template <Config C, class Element>
 TW_DEVICE void run_widener(const Params& params, Storage<C>& storage, int warp) {
   // V is the lighter work, so it shares a warp scheduler with the consumer warp that decode uses.
   if (warp < 2) {
-    widen_blocks<C, Half>(params, storage.ring, storage.arriving_values(),
-                          Pipeline(storage.v, storage.v_barriers));
+    widen_kv_blocks<C, Half>(params, storage.ring, storage.arriving_values(),
+                             Pipeline(storage.v, storage.v_barriers));
   } else {
-    widen_blocks<C, Element>(params, storage.ring, storage.arriving_keys(),
-                             Pipeline(storage.k, storage.k_barriers));
+    widen_kv_blocks<C, Element>(params, storage.ring, storage.arriving_keys(),
+                                Pipeline(storage.k, storage.k_barriers));
   }
 }
 

@@ -6,10 +6,10 @@
 
 namespace tilewright::cuda::portable {
 
-/// What sm_86, sm_89 and sm_120 give one block: the least of any GPU from sm_80 on.
+/// What sm_86, sm_89 and sm_120 give one CTA: the least of any GPU from sm_80 on.
 inline constexpr int kSharedMemoryLimit = 99 * 1024;
 
-/// A wider V is cut into slices, and each slice's block computes the scores anew.
+/// A wider V is cut into slices, and each slice's CTA computes the scores anew.
 inline constexpr int kWidestSlice = 256;
 
 /// The narrowest kernel width that holds a problem's Q, K and one slice of V.
@@ -22,10 +22,10 @@ constexpr int width_for(int dim, int value_dim) {
 }
 
 struct Config {
-  int dim = 0;        ///< Columns of Q and K. Narrower ones are filled with zeros.
-  int keys = 64;      ///< In each step of the main loop.
-  int fragments = 1;  ///< Of 16 rows, in each warp. With two, every read of K and V is used twice.
-  int blocks_per_processor = 2;  ///< Registers are rationed to fit this many.
+  int dim = 0;          ///< Columns of Q and K. Narrower ones are filled with zeros.
+  int keys = 64;        ///< In a KV block.
+  int fragments = 1;    ///< MMA tiles of 16 rows for each warp. Two halve the reads of K and V.
+  int ctas_per_sm = 2;  ///< Registers are rationed to fit this many.
 
   /// Adds pages, fp8, any strides, softcap, ALiBi and masks, all behind run-time branches.
   bool general = false;
@@ -44,7 +44,7 @@ inline constexpr Config kPlain64{.dim = 64, .keys = 128, .fragments = 2};
 inline constexpr Config kPlain128{.dim = 128, .fragments = 2};
 inline constexpr Config kPlain256{.dim = 256};
 inline constexpr Config kGeneral64{.dim = 64, .keys = 128, .general = true};
-inline constexpr Config kGeneral128{.dim = 128, .blocks_per_processor = 3, .general = true};
+inline constexpr Config kGeneral128{.dim = 128, .ctas_per_sm = 3, .general = true};
 inline constexpr Config kGeneral256{.dim = 256, .general = true};
 inline constexpr Config kGeneral576{.dim = 576, .keys = 16, .general = true};
 

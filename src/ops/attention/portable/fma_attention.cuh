@@ -1,5 +1,5 @@
 // Attention in fp32. Tensor cores would round the inputs, so this kernel uses plain FMA, accurate
-// exponentials and the textbook running maximum. Both products go through squares of 64 x 64 in
+// exponentials and the textbook running maximum. Both GEMMs go through squares of 64 x 64 in
 // shared memory, which lets one kernel take any width. A thread computes 4 x 4 of each square.
 #pragma once
 
@@ -18,7 +18,7 @@ class FmaAttention {
  public:
   static constexpr int kSide = 64;
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerProcessor = 1;
+  static constexpr int kCtasPerSm = 1;
 
   /// Four spare columns put the same column of eight rows in different banks.
   using Square = float[kSide][kSide + 4];
@@ -48,7 +48,7 @@ class FmaAttention {
              [&](int row) { return plan_.query_start(problem_.q, tile_, row); });
         fill(shared_.right, problem_.k, column, problem_.dim, key_starts(problem_.k));
         __syncthreads();
-        add_product</*Transposed=*/true>(scores);
+        add_gemm</*Transposed=*/true>(scores);
       }
 
       __syncthreads();
@@ -62,7 +62,7 @@ class FmaAttention {
         fill(shared_.right, problem_.v, value_column(square), problem_.value_dim,
              key_starts(problem_.v));
         __syncthreads();
-        add_product</*Transposed=*/false>(output_[square]);
+        add_gemm</*Transposed=*/false>(output_[square]);
       }
     }
   }
@@ -115,7 +115,7 @@ class FmaAttention {
     return reinterpret_cast<Chunk<float>&>(square[row][column]);
   }
 
-  /// Calls visit(row, first column) for the thread's share of a square's chunks.
+  /// Calls visit(row, first column) for the thread's part of a square's chunks.
   template <class Visit>
   static TW_DEVICE void for_each_chunk(Visit visit) {
     TW_NO_UNROLL for (int i = static_cast<int>(threadIdx.x) * kChunkSize; i < kSide * kSide;
@@ -138,7 +138,7 @@ class FmaAttention {
   /// Adds left x right, or left x the transpose of right. Summing short runs apart keeps the
   /// rounding error of a long row small.
   template <bool Transposed>
-  TW_DEVICE void add_product(Patch& total) const {
+  TW_DEVICE void add_gemm(Patch& total) const {
     if (own_row(0) >= tile_.rows) return;
     TW_NO_UNROLL for (int first = 0; first < kSide; first += kRun)
         add_run<Transposed>(first, total);
@@ -219,7 +219,7 @@ class FmaAttention {
     }
   }
 
-  /// PingPong the thread's i-th row of logits into probabilities.
+  /// Turns the thread's i-th row of logits into probabilities.
   TW_DEVICE void softmax_row(int i) {
     float maximum = maximum_[i];
     TW_UNROLL for (int j = 0; j < kPatch; ++j) maximum = fmaxf(maximum, own_score(i, j));

@@ -1,4 +1,4 @@
-// Attention in fp16 and bf16 on mma.sync. A block keeps its tile of Q in shared memory and walks
+// Attention in fp16 and bf16 on mma.sync. A CTA keeps its tile of Q in shared memory and walks
 // over the keys. K and V have one buffer each: V arrives during Q K, and the next K during the
 // softmax and P V. Each warp owns its rows, so warps meet only to hand those buffers over.
 #pragma once
@@ -28,7 +28,7 @@ class MmaAttention {
 
  public:
   static constexpr int kThreads = Config::kThreads;
-  static constexpr int kBlocksPerProcessor = kConfig.blocks_per_processor;
+  static constexpr int kCtasPerSm = kConfig.ctas_per_sm;
 
   struct Shared {
     union {
@@ -50,7 +50,7 @@ class MmaAttention {
     shapes_logits_ = kConfig.general && (needs_shaping(problem_) || !(logit_scale_ > 0.0F));
     softmax_scale_ = shapes_logits_ ? ptx::kLog2E : logit_scale_ * ptx::kLog2E;
 
-    // Warps meet their first keys at different steps, so all start from a block that hides all.
+    // Warps meet their first keys at different steps, so all start from a fully masked one.
     Accumulator<16> nothing;
     FragmentA<16> zeros;
     TW_UNROLL for (auto& softmax : softmax_) {

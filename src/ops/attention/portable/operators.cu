@@ -18,12 +18,12 @@ namespace tilewright::cuda {
 namespace portable {
 
 template <class Attention>
-__global__ void __launch_bounds__(Attention::kThreads, Attention::kBlocksPerProcessor)
+__global__ void __launch_bounds__(Attention::kThreads, Attention::kCtasPerSm)
     attention_kernel(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(128) std::byte shared[];
   auto& memory = reinterpret_cast<Attention::Shared&>(shared);
   const Damage damage = cta_find_damage(plan.problem);
-  if (threadIdx.x == 0) memory.tile = plan.tile(plan.first_block + blockIdx.x, damage);
+  if (threadIdx.x == 0) memory.tile = plan.tile(plan.first_cta + blockIdx.x, damage);
   __syncthreads();
   if (memory.tile.rows == 0) return;
   Attention attention(plan, memory);
@@ -50,11 +50,10 @@ class PortableOperator : public Operator<AttentionProblem> {
 
   void run(const AttentionProblem& problem, const Launch& launch) const override {
     constexpr std::int64_t kLargestGrid = std::numeric_limits<int>::max();
-    for (Plan plan = plan_for(problem); plan.first_block < plan.blocks();
-         plan.first_block += kLargestGrid) {
-      const auto blocks =
-          static_cast<unsigned>(min(plan.blocks() - plan.first_block, kLargestGrid));
-      const LaunchShape shape{.grid = dim3(blocks),
+    for (Plan plan = plan_for(problem); plan.first_cta < plan.ctas();
+         plan.first_cta += kLargestGrid) {
+      const auto ctas = static_cast<unsigned>(min(plan.ctas() - plan.first_cta, kLargestGrid));
+      const LaunchShape shape{.grid = dim3(ctas),
                               .threads = Attention::kThreads,
                               .shared_bytes = sizeof(typename Attention::Shared)};
       launch_kernel(attention_kernel<Attention>, shape, launch, plan);
@@ -68,7 +67,7 @@ class PortableOperator : public Operator<AttentionProblem> {
     constexpr int kTileOverheadKeys = 256;  // Finding the tile, loading Q and storing the output.
     const double overhead = problem.layout == KvLayout::kDense ? 5 : 10;
     constexpr double kH100Processors = 132;
-    const auto waves = ceil_div<std::int64_t>(plan_for(problem).blocks(), target.processors);
+    const auto waves = ceil_div<std::int64_t>(plan_for(problem).ctas(), target.processors);
     const int keys = round_up(problem.kv_rows, info().tile_columns) + kTileOverheadKeys;
     const double tile_flops = 2.0 * info().tile_rows * keys * columns;
     return overhead + (static_cast<double>(waves) * tile_flops * kH100Processors / teraflops / 1e6);

@@ -1,5 +1,5 @@
-// Which block computes which rows, and where those rows lie. No length is read on the host, so the
-// grid is an upper bound and every block finds its own work. All of this also runs on the host.
+// Which CTA computes which rows, and where those rows lie. No length is read on the host, so the
+// grid is an upper bound and every CTA finds its own work. All of this also runs on the host.
 #pragma once
 
 #include <cmath>
@@ -11,15 +11,15 @@
 
 namespace tilewright::cuda::portable {
 
-/// One block's work. Its rows run through the query heads of one KV head, and then on to the next
-/// query, so that a decode step reads each key once for all of those heads.
+/// One CTA's work. Its rows run through the query heads of one KV head, and then on to the next
+/// query (PackGQA), so that a decode step reads each key once for all of those heads.
 struct Tile {
   int request = 0;  ///< -1 for rows that pad a packed batch, or whose lengths are wrong.
   Request span;
   int kv_head = 0;
   int first_query = 0;
   int first_member = 0;   ///< The first row's head, counted within its group.
-  int rows = 0;           ///< That exist. A block with none has nothing to do.
+  int rows = 0;           ///< Rows that exist. A CTA with none has nothing to do.
   int first_column = 0;   ///< Of V and the output.
   bool poisoned = false;  ///< An index is wrong, so the results are NaN.
 
@@ -60,14 +60,14 @@ struct Plan {
   /// A strand is the tiles that read the same K and V: one slice of one KV head, in one dense
   /// request or in a whole packed batch. A section is the strands that run together.
   std::int64_t strands = 0, strand_tiles = 0, section_strands = 0;
-  std::int64_t first_block = 0;  ///< Of this launch, should one grid not hold them all.
+  std::int64_t first_cta = 0;  ///< Of this launch, should one grid not hold them all.
 
-  [[nodiscard]] std::int64_t blocks() const { return strands * strand_tiles; }
+  [[nodiscard]] std::int64_t ctas() const { return strands * strand_tiles; }
 
   /// Within a section the last tiles go first, as they are the longest under a causal mask.
-  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t block, Damage damage) const {
-    const std::int64_t first_strand = block / (section_strands * strand_tiles) * section_strands;
-    const std::int64_t within = block - (first_strand * strand_tiles);
+  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t cta, Damage damage) const {
+    const std::int64_t first_strand = cta / (section_strands * strand_tiles) * section_strands;
+    const std::int64_t within = cta - (first_strand * strand_tiles);
     const std::int64_t width = min(section_strands, strands - first_strand);
     const std::int64_t strand = first_strand + (within % width);
     std::int64_t index = strand_tiles - 1 - (within / width);
@@ -138,7 +138,7 @@ struct Plan {
     return {.batch = page, .row = key % page_size};
   }
 
-  /// What turns a product of stored Q and K into a logit.
+  /// What turns a score of stored Q and K into a logit.
   [[nodiscard]] TW_HOST_DEVICE float logit_scale(const Tile& tile) const {
     if (tile.is_padding()) return scale;
     return scale * problem.q_scale.at(tile.request, tile.kv_head) *

@@ -1,4 +1,4 @@
-// A block's tiles of Q, K and V in shared memory, and a warp's two products with them.
+// A CTA's tiles of Q, K and V in shared memory, and a warp's two GEMMs with them.
 #pragma once
 
 #include <cstdint>
@@ -52,7 +52,7 @@ class Tiles {
   SharedTile<Element, kKeys, kValueDim> v;
 
  private:
-  /// Adds a product of two squares to 16 columns of a sum.
+  /// Adds the MMA of two 16 x 16 squares to 16 columns of an accumulator.
   template <int Columns>
   static TW_DEVICE void multiply(Accumulator<Columns>& sum, int square, const std::uint32_t* left,
                                  const std::uint32_t* right) {

@@ -1,5 +1,6 @@
-// Merges the partial results of rows whose keys were split among workers. A warp takes a piece of a
-// row, four columns to a lane. The order of the sums is fixed, and so are the bits.
+// The combine kernel of split-KV: it sums the partial results of each row whose keys were split
+// among workers. A warp takes a slice of a row, four columns to a lane. The order of the sums is
+// fixed, so the bits are the same on every run.
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime.h"
 #include "cuda/tile/flag.cuh"
@@ -7,21 +8,18 @@
 #include "ops/attention/schedule/combine.h"
 #include "ops/attention/softmax.cuh"
 
-namespace tilewright::cuda {
+namespace tilewright::cuda::schedule {
 namespace {
 
-using hopper::Job;
-using hopper::PlannedRequest;
-
 constexpr int kWarps = 8;
-constexpr int kLeastBlocks = 16;
-constexpr int kBlocksPerProcessor = 4;
-constexpr int kBatch = 4;  ///< Shares that a lane has in flight.
-constexpr int kNarrowPiece = 32;
-constexpr int kWidePiece = 128;
+constexpr int kLeastCtas = 16;
+constexpr int kCtasPerSm = 4;
+constexpr int kBatch = 4;  ///< KV splits that a lane loads at once.
+constexpr int kNarrowSlice = 32;
+constexpr int kWideSlice = 128;
 
-/// Four columns of a row, over some of its keys.
-struct Share {
+/// Four columns of a row, over one or more of its KV splits.
+struct Partial {
   Denominator denominator{.peak = -INFINITY, .sum = 0.0F};
   float4 values{};
 };
@@ -30,16 +28,16 @@ TW_DEVICE float4 scaled(float4 x, float factor) {
   return {x.x * factor, x.y * factor, x.z * factor, x.w * factor};
 }
 
-/// Combines a value over the lanes that hold the same columns.
-template <int ColumnLanes, class Combine>
-TW_DEVICE float across_shares(float x, Combine combine) {
+/// Reduces a value over the lanes that hold the same columns of different splits.
+template <int ColumnLanes, class Reduce>
+TW_DEVICE float across_splits(float x, Reduce reduce) {
   TW_UNROLL for (int mask = ColumnLanes; mask < 32; mask *= 2) {
-    x = combine(x, __shfl_xor_sync(kAllLanes, x, mask));
+    x = reduce(x, __shfl_xor_sync(kAllLanes, x, mask));
   }
   return x;
 }
 
-/// The last request that starts at or before a split row. The warp tries 32 places at once.
+/// The request that a split row belongs to, by a 32-way search of the plan.
 TW_DEVICE int find_request(const Job& job, int split_row) {
   int first = 0;
   for (int span = job.problem.batch; span > 1;) {
@@ -52,28 +50,28 @@ TW_DEVICE int find_request(const Job& job, int split_row) {
   return first;
 }
 
-/// Its values are not yet divided by its sum.
+/// Sums four columns of a row over all its splits. The values are not yet divided by the sum.
 template <int ColumnLanes>
-TW_DEVICE Share sum_shares(const Job& job, const PlannedRequest& planned, int row, int column) {
-  constexpr int kShareLanes = 32 / ColumnLanes;
+TW_DEVICE Partial sum_splits(const Job& job, const PlannedRequest& planned, int row, int column) {
+  constexpr int kSplitLanes = 32 / ColumnLanes;
   const int rows = planned.request.q_len * job.problem.heads;
-  Share total;
+  Partial total;
   auto& [peak, sum] = total.denominator;
   float4& values = total.values;
-  TW_NO_UNROLL for (int first = 0; first < planned.shares; first += kBatch * kShareLanes) {
-    Share loaded[kBatch];
+  TW_NO_UNROLL for (int first = 0; first < planned.splits; first += kBatch * kSplitLanes) {
+    Partial loaded[kBatch];
     TW_UNROLL for (int i = 0; i < kBatch; ++i) {
-      const int share = first + (i * kShareLanes) + (lane_index() / ColumnLanes);
-      const std::int64_t at = planned.before.partial_rows + (share * rows) + row;
-      if (share < planned.shares && column < job.problem.value_dim) {
+      const int split = first + (i * kSplitLanes) + (lane_index() / ColumnLanes);
+      const std::int64_t at = planned.before.partial_rows + (split * rows) + row;
+      if (split < planned.splits && column < job.problem.value_dim) {
         loaded[i] = {job.partials.denominators[at],
                      *reinterpret_cast<const float4*>(job.partials.values +
                                                       (at * job.problem.value_dim) + column)};
       }
     }
     float raised = peak;
-    TW_UNROLL for (const Share& share : loaded) raised = fmaxf(raised, share.denominator.peak);
-    raised = across_shares<ColumnLanes>(raised, [](float a, float b) { return fmaxf(a, b); });
+    TW_UNROLL for (const Partial& each : loaded) raised = fmaxf(raised, each.denominator.peak);
+    raised = across_splits<ColumnLanes>(raised, [](float a, float b) { return fmaxf(a, b); });
     const auto weight_of = [&](float own) {
       return own == raised ? 1.0F : ptx::exp2((own - raised) * ptx::kLog2E);
     };
@@ -88,7 +86,7 @@ TW_DEVICE Share sum_shares(const Job& job, const PlannedRequest& planned, int ro
     }
   }
   const auto add_up = [](float x) {
-    return across_shares<ColumnLanes>(x, [](float a, float b) { return a + b; });
+    return across_splits<ColumnLanes>(x, [](float a, float b) { return a + b; });
   };
   sum = add_up(sum);
   values = {add_up(values.x), add_up(values.y), add_up(values.z), add_up(values.w)};
@@ -106,57 +104,57 @@ TW_DEVICE void store(const Strided& out, std::int64_t offset, float4 x) {
   }
 }
 
-template <int Piece>
-TW_DEVICE void merge_rows(const Job& job) {
-  constexpr int kColumnLanes = Piece / 4;
+template <int Slice>
+TW_DEVICE void combine_rows(const Job& job) {
+  constexpr int kColumnLanes = Slice / 4;
   const AttentionProblem& problem = job.problem;
-  const int pieces = ceil_div(problem.value_dim, Piece);
-  const int tasks = job.plan->counts.split_rows * pieces;
+  const int slices = ceil_div(problem.value_dim, Slice);
+  const int tasks = job.plan->counts.split_rows * slices;
   const auto warps = static_cast<int>(gridDim.x * kWarps);
 
   for (auto task = static_cast<int>((threadIdx.x / 32 * gridDim.x) + blockIdx.x); task < tasks;
        task += warps) {
-    const int request = find_request(job, task / pieces);
+    const int request = find_request(job, task / slices);
     const PlannedRequest planned = job.plan->requests()[request];
-    const int row = (task / pieces) - planned.before.split_rows;
-    const int column = (task % pieces * Piece) + (lane_index() % kColumnLanes * 4);
+    const int row = (task / slices) - planned.before.split_rows;
+    const int column = (task % slices * Slice) + (lane_index() % kColumnLanes * 4);
     const int group_rows = job.tiling.rows_of(planned.request);
     const int in_group = row % group_rows;
     const int head = (row / group_rows * job.tiling.pack.value()) + (in_group % job.tiling.pack);
     const int query = planned.request.q_start + (in_group / job.tiling.pack);
 
     ptx::pdl_wait();
-    const Share merged = sum_shares<kColumnLanes>(job, planned, row, column);
-    RowTotal total = RowTotal::of(merged.denominator);
+    const Partial combined = sum_splits<kColumnLanes>(job, planned, row, column);
+    RowTotal total = RowTotal::of(combined.denominator);
     if (problem.sinks.data != nullptr) {
       total.add_sink(load_float(problem.sinks, problem.sinks.offset(0, head)));
     }
     if (lane_index() >= kColumnLanes || column >= problem.value_dim) continue;
     store(problem.out, problem.out.offset(request, head, query, column),
-          scaled(merged.values, total.factor));
+          scaled(combined.values, total.factor));
     if (problem.lse.data != nullptr && column == 0) {
       static_cast<float*>(problem.lse.data)[problem.lse.offset(request, head, query)] = total.lse;
     }
   }
 }
 
-__global__ void __launch_bounds__(32 * kWarps, kBlocksPerProcessor)
-    merge_shares_kernel(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(32 * kWarps, kCtasPerSm)
+    combine_splits_kernel(const __grid_constant__ Job job) {
   ptx::pdl_launch_dependents();
-  // The main kernel raises this flag once the plan is complete, so that rows can be looked up
-  // while it still runs. Acquiring the flag is what makes the plan visible.
-  const Flag planned(job.plan->claims.open, job.token);
+  // The attention kernel opens the tile counter once the plan is complete. Acquiring that flag
+  // makes the plan visible, so under PDL rows can be looked up while that kernel still runs.
+  const Flag planned(job.plan->tile_counter.open, job.token);
   if (!planned.is_raised()) ptx::pdl_wait();
-  // With warps to spare, narrow pieces let each read four shares at once. That changes the sums'
-  // order with the batch.
+  // With warps to spare, narrow slices let each read four splits at once. That makes the order of
+  // the sums depend on the batch.
   const int narrow_tasks =
-      job.plan->counts.split_rows * ceil_div(job.problem.value_dim, kNarrowPiece);
+      job.plan->counts.split_rows * ceil_div(job.problem.value_dim, kNarrowSlice);
   if (narrow_tasks <= static_cast<int>(gridDim.x * kWarps) && !job.problem.batch_invariant) {
-    merge_rows<kNarrowPiece>(job);
+    combine_rows<kNarrowSlice>(job);
   } else {
-    merge_rows<kWidePiece>(job);
+    combine_rows<kWideSlice>(job);
   }
-  // The next kernel waits only for this one, so this one must not end before the main kernel.
+  // The next kernel waits only for this one, so this one must outlast the attention kernel.
   if (blockIdx.x == 0 && threadIdx.x == 0) {
     ptx::pdl_wait();
     planned.lower();
@@ -165,21 +163,21 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerProcessor)
 
 }  // namespace
 
-void merge_shares(const Job& job, const Launch& launch) {
-  // No more blocks than are needed: the next kernel can start only on an SM that has none.
+void combine_splits(const Job& job, const Launch& launch) {
+  // No more CTAs than are needed: the next kernel can start only on an SM that has none.
   const AttentionProblem& problem = job.problem;
   const std::int64_t requests = problem.layout == KvLayout::kDense ? problem.batch : 1;
   const std::int64_t most_rows =
       min<std::int64_t>(requests * problem.q_rows * problem.heads, job.partials.rows / 2);
-  const auto tasks = [&](int piece) { return most_rows * ceil_div(problem.value_dim, piece); };
-  // Few rows in many shares are quickest in narrow pieces, spread over the SMs.
-  const bool has_many_shares = job.workers / job.tiling.groups / problem.batch > kBatch;
+  const auto tasks = [&](int slice) { return most_rows * ceil_div(problem.value_dim, slice); };
+  // Few rows in many splits are quickest in narrow slices, spread over the SMs.
+  const bool has_many_splits = job.workers / job.tiling.groups / problem.batch > kBatch;
   const std::int64_t processors = launch.target.processors;
-  const std::int64_t spread = has_many_shares ? min(tasks(kNarrowPiece), processors) : kLeastBlocks;
-  const std::int64_t blocks = min(max(ceil_div<std::int64_t>(tasks(kWidePiece), kWarps), spread),
-                                  kBlocksPerProcessor * processors);
-  launch_kernel(merge_shares_kernel, {.grid = dim3(blocks), .threads = 32 * kWarps, .pdl = true},
+  const std::int64_t spread = has_many_splits ? min(tasks(kNarrowSlice), processors) : kLeastCtas;
+  const std::int64_t ctas =
+      min(max(ceil_div<std::int64_t>(tasks(kWideSlice), kWarps), spread), kCtasPerSm * processors);
+  launch_kernel(combine_splits_kernel, {.grid = dim3(ctas), .threads = 32 * kWarps, .pdl = true},
                 launch, job);
 }
 
-}  // namespace tilewright::cuda
+}  // namespace tilewright::cuda::schedule

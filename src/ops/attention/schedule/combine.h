@@ -1,12 +1,12 @@
-// The small kernel that follows a Hopper attention kernel whose keys may have been split.
+// The combine kernel, which follows an attention kernel that may have used split-KV.
 #pragma once
 
 #include "core/operator.h"
-#include "ops/attention/hopper/params.h"
+#include "ops/attention/schedule/job.h"
 
-namespace tilewright::cuda {
+namespace tilewright::cuda::schedule {
 
-/// Merges the shares of every split row into the output.
-void merge_shares(const hopper::Job& job, const Launch& launch);
+/// Combines the KV splits of every split row into the output and the LSE.
+void combine_splits(const Job& job, const Launch& launch);
 
-}  // namespace tilewright::cuda
+}  // namespace tilewright::cuda::schedule

@@ -1,8 +1,8 @@
 // The plan of a launch whose lengths are on the device. It lies in the workspace.
 //
-// Each request becomes a number of items: tiles, or shares of tiles if its keys are split. They
-// go to one of three queues. Workers first take the long items, which must not start late, and
-// then an even blend of the other two, so that memory-bound decode runs beside prefill.
+// Each request becomes a number of work items: its tiles, or under split-KV the splits of its
+// tiles. They go to one of three queues. Workers first take the long items, which must not start
+// late, and then an even blend of the other two, so that memory-bound decode runs beside prefill.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 #include "cuda/tile/tile_counter.h"
 #include "ops/attention/schedule/tiling.h"
 
-namespace tilewright::cuda::hopper {
+namespace tilewright::cuda::schedule {
 
 /// The planner gives each request a thread, and takes larger batches in rounds.
 inline constexpr int kPlannerThreads = 256;
@@ -22,9 +22,9 @@ enum Queue : std::uint8_t { kLongQueue, kPrefillQueue, kDecodeQueue, kQueues };
 struct Counts {
   int items[kQueues] = {};
   int split_rows = 0;    ///< (query, head) pairs whose keys are split.
-  int partial_rows = 0;  ///< The same, once for each share.
+  int partial_rows = 0;  ///< The same, counted once for each KV split.
 
-  /// In a plan from unchecked lengths, requests may overlap without bound, so sums stop here.
+  /// Sums saturate here, as requests whose lengths are not yet checked may overlap without bound.
   static constexpr int kFull = 1 << 29;
 
   friend TW_HOST_DEVICE Counts operator+(Counts a, const Counts& b) {
@@ -35,7 +35,7 @@ struct Counts {
     return a;
   }
 
-  // An index that is not a constant would move the array from registers to local memory.
+  // in() and set() loop, as a run-time index would move the array from registers to local memory.
   [[nodiscard]] TW_HOST_DEVICE int in(Queue queue) const {
     int count = 0;
     TW_UNROLL for (int i = 0; i < kQueues; ++i) count += items[i] * (i == queue ? 1 : 0);
@@ -53,19 +53,20 @@ struct QueuePlace {
 };
 
 struct alignas(16) PlannedRequest {
-  Counts before;  ///< Of all earlier requests.
+  Counts before;  ///< Summed over all earlier requests.
   Request request;
   Queue queue = kLongQueue;
   int items = 0;
-  int shares = 1;  ///< Into which each tile's keys are split.
+  int splits = 1;  ///< KV splits for each tile.
 
   [[nodiscard]] TW_HOST_DEVICE bool holds(QueuePlace place) const {
     const int index = place.index - before.in(place.queue);
-    return (place.queue == queue) & (index >= 0) & (index < items);  // All loads go out together.
+    // `&` does not branch, so all the loads are in flight together.
+    return (place.queue == queue) & (index >= 0) & (index < items);
   }
 };
 
-/// What is wrong with the lengths. Requests that this poisons get no items.
+/// What is wrong with the lengths, if anything. A request with wrong lengths gets no items.
 struct Faults {
   bool exist = false;
   Damage damage;
@@ -74,7 +75,7 @@ struct Faults {
 struct alignas(16) Plan {
   Counts counts;
   Faults faults;
-  TileCounterWords claims;  ///< Once they are open, block 0 has written the rest, and the requests.
+  TileCounterWords tile_counter;  ///< Opened after CTA 0 has written the rest of the plan.
 
   /// The requests follow in memory.
   TW_HOST_DEVICE PlannedRequest* requests() { return reinterpret_cast<PlannedRequest*>(this + 1); }
@@ -84,7 +85,7 @@ struct alignas(16) Plan {
   }
 };
 
-/// Where the launch's index-th item is.
+/// Where the launch's index-th item is: the long queue comes first, then the others in proportion.
 TW_HOST_DEVICE QueuePlace queue_place(const Counts& counts, int index) {
   if (index < counts.items[kLongQueue]) return {.queue = kLongQueue, .index = index};
   index -= counts.items[kLongQueue];
@@ -93,14 +94,14 @@ TW_HOST_DEVICE QueuePlace queue_place(const Counts& counts, int index) {
   if (decodes == 0 || decodes == blended) {
     return {.queue = decodes == 0 ? kPrefillQueue : kDecodeQueue, .index = index};
   }
-  const std::uint64_t product = std::uint64_t{static_cast<unsigned>(index)} * decodes;
-  const auto earlier_decodes = static_cast<int>(product / static_cast<unsigned>(blended));
-  const auto remainder = static_cast<int>(product % static_cast<unsigned>(blended));
+  const std::uint64_t scaled = std::uint64_t{static_cast<unsigned>(index)} * decodes;
+  const auto earlier_decodes = static_cast<int>(scaled / static_cast<unsigned>(blended));
+  const auto remainder = static_cast<int>(scaled % static_cast<unsigned>(blended));
   if (remainder >= blended - decodes) return {.queue = kDecodeQueue, .index = earlier_decodes};
   return {.queue = kPrefillQueue, .index = index - earlier_decodes};
 }
 
-/// An item of the request that holds it.
+/// The tile for the item at `place`, which `planned` must hold.
 TW_HOST_DEVICE Tile planned_tile(const Tiling& tiling, const Counts& counts,
                                  const PlannedRequest& planned, int request_index, QueuePlace place,
                                  int workers) {
@@ -111,7 +112,7 @@ TW_HOST_DEVICE Tile planned_tile(const Tiling& tiling, const Counts& counts,
   const auto whole_tile = [&](TileOrder::Place at) {
     return tiling.tile(planned.request, request_index, at.group, at.tile);
   };
-  if (tiles > 1 && planned.shares == 1) {
+  if (tiles > 1 && planned.splits == 1) {
     const int items_left = counts.in(place.queue) - first - planned.items;
     const int sorted = ceil_div(max((kSortedRounds * workers) - items_left, 0), tiles);
     return whole_tile(TileOrder{tiles, groups, min(sorted, groups)}.at(index));
@@ -120,15 +121,15 @@ TW_HOST_DEVICE Tile planned_tile(const Tiling& tiling, const Counts& counts,
   // Groups vary fastest, as the heads of a key lie side by side in memory.
   const int group = index % tiling.groups;
   const int part = index / tiling.groups;
-  const int rank = tiles == 1 ? 0 : part / planned.shares;
-  const int share = part - (rank * planned.shares);
+  const int rank = tiles == 1 ? 0 : part / planned.splits;
+  const int split = part - (rank * planned.splits);
   Tile tile = whole_tile({.group = group, .tile = tiles - 1 - rank});
-  if (planned.shares > 1) {
-    tiling.split(tile, share, planned.shares);
+  if (planned.splits > 1) {
+    tiling.restrict_to_split(tile, split, planned.splits);
     tile.partial_row = planned.before.partial_rows +
-                       (((share * groups) + group) * tiling.rows_of(planned.request));
+                       (((split * groups) + group) * tiling.rows_of(planned.request));
   }
   return tile;
 }
 
-}  // namespace tilewright::cuda::hopper
+}  // namespace tilewright::cuda::schedule

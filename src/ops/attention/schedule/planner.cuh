@@ -1,8 +1,8 @@
 // Plans a launch from the lengths on the device, so that one captured graph serves any lengths.
 //
 // There are two passes over the requests, a thread to each: one sums their work, and one splits and
-// queues them. Every block can make the whole plan in its registers, which is 2 us quicker than
-// waiting for a kernel that does it once. Only block 0 stores it.
+// queues them. Every CTA can make the whole plan in its registers, which is 2 us quicker than
+// waiting for a kernel that does it once. Only CTA 0 stores it.
 #pragma once
 
 #include <cub/warp/warp_scan.cuh>
@@ -10,18 +10,18 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/tile/damage.cuh"
 #include "cuda/tile/fragment.cuh"
-#include "ops/attention/hopper/params.h"
+#include "ops/attention/schedule/job.h"
 #include "ops/attention/schedule/split_kv.h"
 
-namespace tilewright::cuda::hopper {
+namespace tilewright::cuda::schedule {
 
 class Planner {
  public:
   static constexpr int kThreads = kPlannerThreads;
 
-  /// One sum for each warp.
+  /// Shared memory for the scans: one sum for each warp.
   struct Scratch {
-    Load loads[kThreads / 32];
+    Workload workloads[kThreads / 32];
     Counts counts[kThreads / 32];
   };
 
@@ -45,26 +45,26 @@ class Planner {
     if (faults_.exist) faults_.damage = warp_find_damage(problem);
   }
 
-  /// For the first kThreads threads of a block. It writes to the workspace only if there are more
-  /// requests than that.
+  /// Makes the plan. The first kThreads threads of a CTA call it together. It writes to the
+  /// workspace only if there are more requests than that.
   TW_DEVICE Result run() {
     const int batch = job_.problem.batch;
     Result result{.request_index = static_cast<int>(threadIdx.x)};
     Request request = read(result.request_index);
     Demand demand(job_.tiling, request);
 
-    Load own = demand.load;
+    Workload own = demand.workload;
     TW_NO_UNROLL for (int i = result.request_index + kThreads; i < batch; i += kThreads) {
-      own = own + Demand(job_.tiling, read(i)).load;
+      own = own + Demand(job_.tiling, read(i)).workload;
     }
-    Load load;
-    scan(own, scratch_.loads, load);
-    const Splitting splitting = choose_splitting(job_.tiling, load, job_.workers, job_.partials,
-                                                 job_.problem.batch_invariant);
+    Workload workload;
+    scan(own, scratch_.workloads, workload);
+    const SplitRule rule = choose_split_rule(job_.tiling, workload, job_.workers, job_.partials,
+                                             job_.problem.batch_invariant);
 
     TW_NO_UNROLL for (int left = batch;; left -= kThreads) {
       PlannedRequest& planned = result.planned;
-      planned = plan_request(request, demand, splitting, load, job_.workers);
+      planned = plan_request(request, demand, rule, workload, job_.workers);
       planned.before = scan(counts_of(planned, demand), scratch_.counts, result.counts);
       if (left <= kThreads) break;
       job_.plan->requests()[result.request_index] = planned;
@@ -80,7 +80,7 @@ class Planner {
     return result;
   }
 
-  /// Whether any thread's request now reads otherwise than it did, or needs find_faults().
+  /// Whether any request's lengths have changed since run(), or are wrong and need find_faults().
   [[nodiscard]] TW_DEVICE bool is_outdated(const Result& result) const {
     const int index = result.request_index;
     const bool holds =
@@ -112,7 +112,7 @@ class Planner {
     return problem.request(index);
   }
 
-  /// Adds all threads' terms to `total`, and returns what it was before this thread's.
+  /// A prefix sum: adds every thread's term to `total`, and returns the sum before this thread's.
   template <class Sum, int Warps>
   TW_DEVICE Sum scan(const Sum& term, Sum (&warp_sums)[Warps], Sum& total) const {
     const auto add = [](const Sum& a, const Sum& b) { return a + b; };
@@ -136,4 +136,4 @@ class Planner {
   Faults faults_;
 };
 
-}  // namespace tilewright::cuda::hopper
+}  // namespace tilewright::cuda::schedule

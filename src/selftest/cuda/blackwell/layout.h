@@ -20,7 +20,7 @@ TW_HOST_DEVICE constexpr std::uint64_t shared_descriptor(Descriptor tile, int by
   return tile.at(bytes) | (std::uint64_t{1} << 46);
 }
 
-/// "Instruction descriptor" in the PTX manual, for a dense product whose right operand is
+/// "Instruction descriptor" in the PTX manual, for a dense GEMM whose right operand is
 /// row-major.
 TW_HOST_DEVICE constexpr std::uint32_t instruction_descriptor(bool is_half, int rows, int columns) {
   constexpr std::uint32_t kFloat32Result = 1U << 4;

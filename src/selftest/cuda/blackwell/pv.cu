@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(PvLayout<Dim>::kThreads)
   sync_tensor_memory();
   const std::uint32_t base = storage.allocation;
 
-  if (threadIdx.x == 0) {  // One thread issues a product for the whole block.
+  if (threadIdx.x == 0) {  // One thread issues an MMA for the whole CTA.
     load_tile(storage.p, operands.left_map, 0, storage.full);
     load_tile(storage.v, operands.right_map, 0, storage.full);
     storage.full.wait(0);

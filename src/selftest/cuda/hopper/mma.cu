@@ -1,4 +1,4 @@
-// The products of the self-test's Hopper form: TMA into swizzled tiles, then wgmma. Each head dim
+// The GEMMs of the self-test's Hopper form: TMA into swizzled tiles, then wgmma. Each head dim
 // has the tile shapes of an attention kernel for that dim.
 #include <cmath>
 
@@ -10,87 +10,88 @@
 namespace tilewright::cuda::selftest {
 namespace hopper {
 
-constexpr int kStrips = kRows / kWarpgroupRows;
+constexpr int kWarpgroupTiles = kRows / kWarpgroupRows;
 
 constexpr int keys_for(int dim) { return dim < 256 ? 128 : 64; }
 
-TW_DEVICE int first_row(int strip) { return (strip * kWarpgroupRows) + (warp_index() % 4 * 16); }
+TW_DEVICE int first_row(int tile) { return (tile * kWarpgroupRows) + (warp_index() % 4 * 16); }
 
 template <int Dim>
 struct QkStorage {
-  SharedTile<kWarpgroupRows, Dim> q[kStrips];
+  SharedTile<kWarpgroupRows, Dim> q[kWarpgroupTiles];
   SharedTile<keys_for(Dim), Dim> k;
   ptx::Mbarrier full;
 };
 
-/// A block multiplies each strip of Q by one block of K. Q's first `Held` columns go by registers.
+/// A CTA multiplies each warpgroup tile of Q by one KV block. `Held` columns of Q go by registers.
 template <class Element, int Dim, int Held>
 __global__ void __launch_bounds__(kWarpgroupThreads)
     qk_kernel(const __grid_constant__ Operands operands) {
-  constexpr int kBlockKeys = keys_for(Dim);
+  constexpr int kKvBlockKeys = keys_for(Dim);
   auto& storage = shared_storage<QkStorage<Dim>>();
-  const int key = static_cast<int>(blockIdx.x) * kBlockKeys;
-  expect_tiles(storage.full, kStrips + 1);
+  const int key = static_cast<int>(blockIdx.x) * kKvBlockKeys;
+  expect_tiles(storage.full, kWarpgroupTiles + 1);
   if (threadIdx.x == 0) {
-    for (int strip = 0; strip < kStrips; ++strip) {
-      load_tile(storage.q[strip], operands.left_map, strip * kWarpgroupRows, storage.full);
+    for (int tile = 0; tile < kWarpgroupTiles; ++tile) {
+      load_tile(storage.q[tile], operands.left_map, tile * kWarpgroupRows, storage.full);
     }
     load_tile(storage.k, operands.right_map, key, storage.full);
   }
   storage.full.wait(0);
   __syncwarp();
 
-  TW_NO_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
-    HeldOperandA<Dim, Held> queries(storage.q[strip]);
-    Accumulator<kBlockKeys> scores;
+  TW_NO_UNROLL for (int tile = 0; tile < kWarpgroupTiles; ++tile) {
+    HeldOperandA<Dim, Held> queries(storage.q[tile]);
+    Accumulator<kKvBlockKeys> scores;
     queries.load(warp_index());
     queries.template times_transposed<Element>(storage.k, scores);
     finish<0>(scores);
-    store(scores, operands.result + (first_row(strip) * kKeys) + key, kKeys);
+    store(scores, operands.result + (first_row(tile) * kKeys) + key, kKeys);
   }
 }
 
 template <int Dim>
 struct PvStorage {
-  static constexpr int kBlocks = kKeys / keys_for(Dim);
+  static constexpr int kKvBlocks = kKeys / keys_for(Dim);
   static constexpr int kColumns = min(Dim, 256);  ///< The most that a warpgroup's registers hold.
   static constexpr int kThreads = Dim / kColumns * kWarpgroupThreads;
 
-  SharedTile<keys_for(Dim), Dim> v[kBlocks];
+  SharedTile<keys_for(Dim), Dim> v[kKvBlocks];
   ptx::Mbarrier full;
 };
 
-/// Each warpgroup multiplies each strip of P by up to 256 columns of V.
+/// Each warpgroup multiplies each 64 rows of P by up to 256 columns of V.
 template <class Element, int Dim>
 __global__ void __launch_bounds__(PvStorage<Dim>::kThreads)
     pv_kernel(const __grid_constant__ Operands operands) {
-  constexpr int kBlockKeys = keys_for(Dim);
-  constexpr int kBlocks = PvStorage<Dim>::kBlocks;
+  constexpr int kKvBlockKeys = keys_for(Dim);
+  constexpr int kKvBlocks = PvStorage<Dim>::kKvBlocks;
   constexpr int kColumns = PvStorage<Dim>::kColumns;
   auto& storage = shared_storage<PvStorage<Dim>>();
   const int group = uniform(warp_index() / 4);
-  expect_tiles(storage.full, kBlocks);
+  expect_tiles(storage.full, kKvBlocks);
   if (threadIdx.x == 0) {
-    for (int block = 0; block < kBlocks; ++block) {
-      load_tile(storage.v[block], operands.right_map, block * kBlockKeys, storage.full);
+    for (int kv_block = 0; kv_block < kKvBlocks; ++kv_block) {
+      load_tile(storage.v[kv_block], operands.right_map, kv_block * kKvBlockKeys, storage.full);
     }
   }
   storage.full.wait(0);
   __syncwarp();
 
-  TW_NO_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+  TW_NO_UNROLL for (int tile = 0; tile < kWarpgroupTiles; ++tile) {
     Accumulator<kColumns> output;
-    output.for_each([](float& value, int, int) { value = NAN; });  // The first product replaces it.
-    const Element* p = static_cast<const Element*>(operands.left) + (first_row(strip) * kKeys);
-    TW_NO_UNROLL for (int block = 0; block < kBlocks; ++block) {
-      FragmentA<kBlockKeys> probabilities;
-      load(probabilities, p + (block * kBlockKeys), kKeys);
-      multiply<Element>(probabilities, storage.v[block].template columns<kColumns>(group), output,
-                        /*add=*/block > 0, /*halved=*/false);
+    output.for_each([](float& value, int, int) { value = NAN; });  // The first GEMM replaces it.
+    const Element* p = static_cast<const Element*>(operands.left) + (first_row(tile) * kKeys);
+    TW_NO_UNROLL for (int kv_block = 0; kv_block < kKvBlocks; ++kv_block) {
+      FragmentA<kKvBlockKeys> probabilities;
+      load(probabilities, p + (kv_block * kKvBlockKeys), kKeys);
+      multiply<Element>(probabilities, storage.v[kv_block].template columns<kColumns>(group),
+                        output,
+                        /*add=*/kv_block > 0, /*halved=*/false);
       finish<0>(output);
       ptx::pin(probabilities.pairs);
     }
-    store(output, operands.result + (first_row(strip) * Dim) + (group * kColumns), Dim);
+    store(output, operands.result + (first_row(tile) * Dim) + (group * kColumns), Dim);
   }
 }
 
