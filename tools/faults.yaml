@@ -58,35 +58,35 @@
   wrong: if (!BROKEN || key != kSide) add_gemm</*Transposed=*/false>(
   tests: ops/attention/test_attention_shapes.py -k "odd_unequal and float32"
 
-- name: Hopper 16-bit product, the first 16 terms dropped
+- name: Hopper 16-bit GEMM, the first 16 terms dropped
   file: ops/gemm/hopper/mainloop.cuh
   right: step > 0
   wrong: step > BROKEN
   tests: ops/gemm/test_gemm.py -k "types_and_layouts and bf16"
-- name: Hopper fp8 product, 32 terms of each block dropped
+- name: Hopper fp8 GEMM, 32 terms of each k-block dropped
   file: ops/gemm/hopper/mainloop_fp8.cuh
   right: step > 0
   wrong: step > BROKEN
   tests: ops/gemm/test_gemm.py -k "types_and_layouts and e4m3"
-- name: Hopper grouped product, groups that end one row early
-  file: ops/gemm/hopper/scheduler.cuh
-  right: max(ahead_,
-  wrong: max(ahead_ - BROKEN,
+- name: Hopper grouped GEMM, groups that end one row early
+  file: ops/gemm/schedule/group_walk.cuh
+  right: end_row_ = ahead_;
+  wrong: end_row_ = max(ahead_ - BROKEN, 0);
   tests: ops/gemm/test_grouped_gemm.py -k group_sizes
-- name: Hopper split product, the first part dropped
+- name: Hopper split-K, the first split dropped
   file: ops/gemm/hopper/split_k.cuh
-  right: int part = 0;
-  wrong: int part = BROKEN;
+  right: int split = 0;
+  wrong: int split = BROKEN;
   tests: ops/gemm/test_gemm.py -k "small_sizes and 1100 or split_sum"
-- name: Hopper turned product, a dropped end of a strip
+- name: Hopper swap-AB, a dropped end of a ragged subtile
   file: ops/gemm/hopper/tma_store.cuh
-  right: column < strip.columns
-  wrong: column + (8 * BROKEN) < strip.columns
+  right: column < own.columns
+  wrong: column + (8 * BROKEN) < own.columns
   tests: ops/gemm/test_gemm.py -k "types_and_layouts and bf16"
-- name: Portable product, one stage dropped
+- name: Portable GEMM, one stage dropped
   file: ops/gemm/portable/kernel.cuh
-  right: product.add(
-  wrong: if (!BROKEN || step != 1) product.add(
+  right: warp_tile.add(
+  wrong: if (!BROKEN || k_block != 1) warp_tile.add(
   tests: ops/gemm/test_gemm.py -k types_and_layouts
 - name: Repacking, the last column dropped
   file: ops/gemm/repack.cu
@@ -108,7 +108,7 @@
   right: first + k < problem.top_k
   wrong: first + k + BROKEN < problem.top_k
   tests: ops/moe/test_moe.py -k test_types
-- name: Quantize by strips, the last column dropped
+- name: Quantize in one pass, the last column dropped
   file: ops/quantize/portable.cu
   right: (problem.columns - column);
   wrong: (problem.columns - column) - BROKEN;
@@ -134,10 +134,10 @@
   right: int token = 0;
   wrong: int token = BROKEN;
   tests: ops/kv_cache/test_write_kv_cache.py -k types_and_scales
-- name: CPU product, the last term dropped
+- name: CPU GEMM, the last term dropped
   file: ops/gemm/cpu/tile.cpp
-  right: min(problem_.depth, k + tiling_.depth)
-  wrong: min(problem_.depth - BROKEN, k + tiling_.depth)
+  right: min(problem_.k, k + tiling_.k)
+  wrong: min(problem_.k - BROKEN, k + tiling_.k)
   tests: ops/gemm/test_gemm.py -k types_and_layouts
 - name: CPU sort, the first expert's choices dropped
   file: ops/moe/cpu.cpp

@@ -51,9 +51,9 @@ GemmProblem problem_of(const GemmShape& s) {
                       .b = matrices(s.b, count, s.k, s.n, s.b_column_major),
                       .out = dense(s.out, {1, s.m, s.n})};
   if (s.block_scales) {
-    const int blocks = scale_blocks(static_cast<int>(s.k));
-    plain.a_scale = dense(DType::kFloat32, {s.m, blocks});
-    plain.b_scale = dense(DType::kFloat32, {count, blocks, scale_blocks(static_cast<int>(s.n))});
+    const int k_blocks = scale_blocks(static_cast<int>(s.k));
+    plain.a_scale = dense(DType::kFloat32, {s.m, k_blocks});
+    plain.b_scale = dense(DType::kFloat32, {count, k_blocks, scale_blocks(static_cast<int>(s.n))});
   }
   if (s.groups == 0) return validate(plain, Purpose::kDiscovery);
   return validate(GroupedGemmArguments{.a = plain.a,

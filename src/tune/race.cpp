@@ -12,7 +12,8 @@
 namespace tilewright::tune {
 namespace {
 
-/// The cost model is trusted to this factor. Its first few choices get more benefit of the doubt.
+/// An operator is timed if its estimate is within this factor of the best. The cost model's first
+/// few choices get a wider factor.
 constexpr double kPruningFactor = 1.6;
 constexpr std::size_t kFavourites = 10;
 constexpr double kFavouritesFactor = 4;
@@ -23,6 +24,7 @@ struct Round {
   int least_passes;     ///< Even if a launch takes longer than that.
 };
 
+/// A round that eliminates entrants.
 struct Heat {
   Round round;
   double margin;       ///< Entrants go on if they are within this factor of the leader,
@@ -70,7 +72,8 @@ bool repeats(const Measurement& later, const Measurement& earlier) {
          later.estimate == earlier.estimate;
 }
 
-/// Of pairs of passes, since one there and one back cancel a steady drift of the clock.
+/// How often the runner beat its rival. It counts pairs of passes, since one in each order cancel a
+/// steady drift of the clock.
 double share_ahead(const Runner& runner, const Runner& rival) {
   std::vector<double> leads((runner.laps.size() + 1) / 2);
   for (std::size_t pass = 0; pass < runner.laps.size(); ++pass) {
@@ -119,7 +122,8 @@ class Race {
     return !measurement.wrong;
   }
 
-  /// Prunes against the cheapest that is right, so that the field always holds a right one.
+  /// Fills the field. It prunes against the cheapest operator whose result is right, so that the
+  /// field always holds a right one.
   void admit() {
     const Effort effort = options_->effort;
     for (Runner& runner : runners_) {

@@ -1,4 +1,4 @@
-// The search itself, which knows nothing of problems or devices.
+// Finds the fastest of some launches, in rounds of elimination. It knows no problem or device.
 #pragma once
 
 #include <functional>

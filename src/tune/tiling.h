@@ -1,3 +1,4 @@
+// An operator's tiling, as tuning files record it.
 #pragma once
 
 #include "core/operator.h"

@@ -52,7 +52,7 @@ TEST(RecentChoices, TellApartAllThatAnOperatorMayAsk) {
 
 TEST(RecentChoices, HoldTheProductsOfALayerAndTellThemApart) {
   const auto product = [](int columns, std::uintptr_t b) {
-    return GemmProblem{.rows = 1, .columns = columns, .depth = 64, .b = {.data = at(b)}};
+    return GemmProblem{.rows = 1, .columns = columns, .k = 64, .b = {.data = at(b)}};
   };
   const auto* choice = operators_on<GemmProblem>(Device::Kind::kCpu).front().get();
   for (int columns = 1; columns <= 10; ++columns)

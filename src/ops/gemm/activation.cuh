@@ -1,4 +1,4 @@
-// The element-wise functions that end a product. They keep NaN, as PyTorch's do.
+// The activations and gates of every GPU epilogue. They keep NaN, as PyTorch's do.
 #pragma once
 
 #include <numbers>
@@ -38,7 +38,8 @@ TW_DEVICE void activate(const GemmProblem& problem, float (&values)[Count]) {
   }
 }
 
-/// A bf16 in the high half of a register, over zeros, is the fp32 of the same value.
+/// Rounds to bf16, if the gate asks for that. A bf16 in the high half of a register, over zeros, is
+/// the fp32 of the same value.
 template <int Count>
 TW_DEVICE void round_step(const Gate& gate, float (&values)[Count]) {
   if (!gate.bfloat16_steps) return;

@@ -25,20 +25,20 @@ const Operator<GemmProblem>*& recent_choice(const GemmProblem& problem, const Ta
   GemmProblem& p = question.problem;
   recent::keep_alignment(p.a.data, p.b.data, p.out.data, p.bias.data, p.c.data, p.a_scale.data,
                          p.b_scale.data, p.offsets.data, p.row_weights);
-  return recent::look_up<16>(question);  // One layer of a model may pose ten different products.
+  return recent::look_up<16>(question);  // One layer of a model may pose ten different GEMMs.
 }
 
 // The epilogue is left out, so that a size's winner also serves it under a bias or an activation.
 TuningKey tuning_key(const GemmProblem& problem, Device device) {
   return {problem.rows,
           problem.columns,
-          problem.depth,
+          problem.k,
           problem.batch,
           int{problem.grouped},
           tune::form_of(problem.a),
           tune::form_of(problem.b),
           tune::form_of(problem.out),
-          int{problem.a_scale.varies_with_depth() || problem.b_scale.varies_with_depth()},
+          int{problem.a_scale.varies_with_k() || problem.b_scale.varies_with_k()},
           tune::number_of(device)};
 }
 

@@ -1,5 +1,5 @@
-// One validated description of dense, batched and grouped products, shared by every back end.
-// It is plain data, so kernels take it by value.
+// One validated description of dense, batched and grouped GEMMs, shared by every back end. It is
+// plain data, so kernels take it by value.
 #pragma once
 
 #include <bit>
@@ -26,23 +26,23 @@ TW_HOST_DEVICE float decode_scale(std::uint32_t bits, int bytes) {
   return std::bit_cast<float>(bits);
 }
 
-/// An operand's scales. A `line` is a row of a or a column of b.
+/// An operand's scales, by (batch, mn, scale block along K). `mn` is a row of a or a column of b.
 struct OperandScale {
   const void* data = nullptr;  ///< Null if there are none, or if a number went into alpha.
-  std::int64_t batch = 0, line = 0, depth = 0;  ///< Strides; 0 where the scale does not vary.
-  int line_shift = 0;                           ///< 7 if 128 lines share a scale.
-  int bytes = 4;                                ///< Of each value: fp32, bf16 or e8m0.
+  std::int64_t batch = 0, mn = 0, k = 0;  ///< Strides; 0 where the scale does not vary.
+  int mn_shift = 0;                       ///< 7 if 128 rows or columns share a scale.
+  int bytes = 4;                          ///< Of each value: fp32, bf16 or e8m0.
 
-  /// Then it applies to each block's sum, and not to the whole product.
-  [[nodiscard]] TW_HOST_DEVICE bool varies_with_depth() const { return depth != 0; }
+  /// Such block scales apply in the mainloop. All others wait for the epilogue.
+  [[nodiscard]] TW_HOST_DEVICE bool varies_with_k() const { return k != 0; }
 
-  [[nodiscard]] TW_HOST_DEVICE const std::byte* address(int b, int l, int block) const {
-    const std::int64_t offset = (b * batch) + ((l >> line_shift) * line) + (block * depth);
+  [[nodiscard]] TW_HOST_DEVICE const std::byte* address(int b, int index, int k_block) const {
+    const std::int64_t offset = (b * batch) + ((index >> mn_shift) * mn) + (k_block * k);
     return static_cast<const std::byte*>(data) + (offset * bytes);
   }
-  [[nodiscard]] TW_HOST_DEVICE float at(int b, int l, int block = 0) const {
+  [[nodiscard]] TW_HOST_DEVICE float at(int b, int index, int k_block = 0) const {
     if (data == nullptr) return 1.0F;
-    const void* stored = address(b, l, block);
+    const void* stored = address(b, index, k_block);
     if (bytes == 4) return *static_cast<const float*>(stored);
     return decode_scale(bytes == 2 ? *static_cast<const std::uint16_t*>(stored)
                                    : *static_cast<const std::uint8_t*>(stored),
@@ -50,7 +50,7 @@ struct OperandScale {
   }
 };
 
-/// Makes one column of the output from two of the product, as MoeOptions describes.
+/// Makes one column of the output from two of the GEMM's, a gate and an up. See MoeOptions.
 struct Gate {
   enum class Layout : std::uint8_t { kNone, kHalves, kInterleaved };
 
@@ -66,29 +66,29 @@ struct Gate {
 /// a and b are both fp16, both bf16, both fp32, each e4m3 or e5m2, or both int8. out is fp16, bf16,
 /// fp32 or (saturating) fp8; bias and c are fp16, bf16 or fp32. Only int8 has an int32 out, and
 /// then no scales, alpha is 1, beta is 0 or 1, bias and c are int32, and the activation is none or
-/// ReLU: that arithmetic is exact and wraps. Only fp8 has scales that vary with depth.
+/// ReLU: that arithmetic is exact and wraps. Only fp8 has scales that vary with K.
 struct GemmProblem {
-  int batch = 1;    ///< Products, or groups.
-  int rows = 0;     ///< Of each product, or of all groups together.
-  int columns = 0;  ///< Of b. Under a gate, out has half as many.
-  int depth = 0;
+  int batch = 1;    ///< The number of GEMMs, or of groups.
+  int rows = 0;     ///< M: of each GEMM, or of all groups together.
+  int columns = 0;  ///< N: of b. Under a gate, out has half as many.
+  int k = 0;
 
-  Matrix a;     ///< By (batch, row, depth). Groups share it: their batch stride is 0, as is out's.
-  Matrix b;     ///< By (batch, depth, column).
+  Matrix a;     ///< By (batch, row, k). Groups share it: their batch stride is 0, as is out's.
+  Matrix b;     ///< By (batch, k, column).
   Matrix out;   ///< It overlaps no input, except that it may be exactly c.
   Matrix bias;  ///< By (batch, row, column of b), with the row's or the column's stride 0.
-  Matrix c;     ///< Null if beta is 0, and in grouped products.
+  Matrix c;     ///< Null if beta is 0, and in grouped GEMMs.
   OperandScale a_scale, b_scale;
 
   bool grouped = false;
   Indices offsets;
-  bool trusts_offsets = false;  ///< The library made them itself.
-  /// If not null, a factor for each row, bias included. Only in grouped products with no gate.
+  bool trusts_offsets = false;  ///< The library made them itself, so kernels skip the check.
+  /// If not null, a factor for each row, bias included. Only in grouped GEMMs with no gate.
   const float* row_weights = nullptr;
 
   float alpha = 1.0F, beta = 0.0F;
   Activation activation = Activation::kNone;
-  Gate gate;  ///< Only in grouped products.
+  Gate gate;  ///< Only in grouped GEMMs.
 
   [[nodiscard]] TW_HOST_DEVICE bool gated() const { return gate.layout != Gate::Layout::kNone; }
   [[nodiscard]] TW_HOST_DEVICE int out_columns() const { return gated() ? columns / 2 : columns; }

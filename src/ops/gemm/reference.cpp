@@ -34,7 +34,7 @@ double activate(const GemmProblem& p, double x) {
 /// One element, before the activation.
 double linear(const GemmProblem& p, int batch, int row, int column) {
   double sum = 0;
-  for (int k = 0; k < p.depth; ++k) {
+  for (int k = 0; k < p.k; ++k) {
     const double a = load(p.a, batch, row, k) * p.a_scale.at(batch, row, k / kScaleBlock);
     const double b = load(p.b, batch, k, column) * p.b_scale.at(batch, column, k / kScaleBlock);
     sum += a * b;

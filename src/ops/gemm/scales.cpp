@@ -19,29 +19,24 @@ struct Shape {
         columns(scale.size_from_end(0)) {}
 
   [[nodiscard]] bool is(int r, int c) const { return rows == r && columns == c; }
-  [[nodiscard]] bool spans(int products) const { return batch == 1 || batch == products; }
+  [[nodiscard]] bool spans(int gemms) const { return batch == 1 || batch == gemms; }
 
   int batch, rows, columns;
 };
 
 OperandScale scales_of_a(const GemmProblem& p, const Argument& scale) {
   const Shape shape(scale);
-  const bool fits =
-      shape.is(1, 1) || (scale.rank() >= 2 && shape.rows == p.rows &&
-                         (shape.columns == 1 || shape.columns == scale_blocks(p.depth)));
+  const bool fits = shape.is(1, 1) || (scale.rank() >= 2 && shape.rows == p.rows &&
+                                       (shape.columns == 1 || shape.columns == scale_blocks(p.k)));
   if (!fits || scale.rank() > 3 || !shape.spans(p.grouped ? 1 : p.batch)) {
     const char* rows = p.grouped ? "T" : "M";
     reject("a_scale has shape ", shape_of(scale.view()), ", but must hold one value, or be [", rows,
            ",1] = [", p.rows, ", 1] or [", rows, ",ceil(K/128)] = [", p.rows, ", ",
-           scale_blocks(p.depth), "]",
+           scale_blocks(p.k), "]",
            !p.grouped && p.batch != 1 ? ", with or without a leading L" : "");
   }
   const Matrix m = scale.matrix();
-  return {.data = m.data,
-          .batch = m.batch,
-          .line = m.row,
-          .depth = m.column,
-          .bytes = size_of(m.dtype)};
+  return {.data = m.data, .batch = m.batch, .mn = m.row, .k = m.column, .bytes = size_of(m.dtype)};
 }
 
 OperandScale scales_of_b(const GemmProblem& p, const Argument& scale) {
@@ -51,24 +46,24 @@ OperandScale scales_of_b(const GemmProblem& p, const Argument& scale) {
     return {.data = m.data, .batch = m.column, .bytes = bytes};
   }
   const Shape shape(scale);
-  const int deep = scale_blocks(p.depth);
-  const int wide = scale_blocks(p.columns);
+  const int k_blocks = scale_blocks(p.k);
+  const int n_blocks = scale_blocks(p.columns);
   const bool one_value = shape.is(1, 1) && shape.spans(p.batch);
   const bool has_axes = p.grouped ? scale.rank() == 3 && shape.batch == p.batch
                                   : scale.rank() >= 2 && shape.spans(p.batch);
   // Where two forms have the same shape, they also have the same meaning.
   if (scale.rank() <= 3 && (one_value || (has_axes && shape.is(1, p.columns)))) {
-    return {.data = m.data, .batch = m.batch, .line = m.column, .bytes = bytes};
+    return {.data = m.data, .batch = m.batch, .mn = m.column, .bytes = bytes};
   }
-  if (scale.rank() <= 3 && has_axes && shape.is(deep, wide)) return block_scales(m);
+  if (scale.rank() <= 3 && has_axes && shape.is(k_blocks, n_blocks)) return block_scales(m);
   if (p.grouped) {
     reject("b_scale has shape ", shape_of(scale.view()), ", but must hold one value, or be [G] = [",
            p.batch, "], [G,1,N] = [", p.batch, ", 1, ", p.columns,
-           "] or [G,ceil(K/128),ceil(N/128)] = [", p.batch, ", ", deep, ", ", wide, "]");
+           "] or [G,ceil(K/128),ceil(N/128)] = [", p.batch, ", ", k_blocks, ", ", n_blocks, "]");
   }
   reject("b_scale has shape ", shape_of(scale.view()),
          ", but must hold one value, or be [1,N] = [1, ", p.columns,
-         "] or [ceil(K/128),ceil(N/128)] = [", deep, ", ", wide, "]",
+         "] or [ceil(K/128),ceil(N/128)] = [", k_blocks, ", ", n_blocks, "]",
          p.batch != 1 ? ", with or without a leading L" : "");
 }
 
@@ -90,10 +85,10 @@ void add_scales(GemmProblem& problem, const Call& call, const Scale& a_scale, co
     const Argument tensor = call.input(name, std::get<TensorView>(scale));
     tensor.require_type(kScaleTypes);
     const bool no_terms =
-        problem.batch == 0 || problem.rows == 0 || problem.columns == 0 || problem.depth == 0;
+        problem.batch == 0 || problem.rows == 0 || problem.columns == 0 || problem.k == 0;
     if (no_terms && is_empty(tensor.view())) return {};
     const OperandScale result = interpret(problem, tensor);
-    if (result.varies_with_depth() && !is_fp8(problem.a.dtype)) {
+    if (result.varies_with_k() && !is_fp8(problem.a.dtype)) {
       reject(name, " has shape ", shape_of(tensor.view()),
              ", with a scale for each block of K, but a has dtype ", problem.a.dtype,
              ", and must be float8_e4m3fn or float8_e5m2 for that");
@@ -109,9 +104,9 @@ void add_scales(GemmProblem& problem, const Call& call, const Scale& a_scale, co
 OperandScale block_scales(const Matrix& scales) {
   return {.data = scales.data,
           .batch = scales.batch,
-          .line = scales.column,
-          .depth = scales.row,
-          .line_shift = std::countr_zero(unsigned{kScaleBlock}),
+          .mn = scales.column,
+          .k = scales.row,
+          .mn_shift = std::countr_zero(unsigned{kScaleBlock}),
           .bytes = size_of(scales.dtype)};
 }
 

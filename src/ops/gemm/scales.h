@@ -1,4 +1,4 @@
-// The shapes that a product's scales may have.
+// The shapes that a GEMM's scales may have.
 #pragma once
 
 #include <array>
@@ -10,13 +10,14 @@ namespace tilewright {
 
 inline constexpr std::array kScaleTypes{DType::kFloat32, DType::kBFloat16, DType::kFloat8E8M0};
 
+/// The scale blocks that cover so many values.
 constexpr int scale_blocks(int extent) { return ceil_div(extent, kScaleBlock); }
 
 /// Adds the scales to a problem that has its sizes and operands. Plain numbers go into its alpha.
 void add_scales(GemmProblem& problem, const Call& call, const Scale& a_scale, const Scale& b_scale,
                 double alpha);
 
-/// An fp32 tensor of b's scales, by (batch, block of depth, block of columns).
+/// Describes a tensor of b's block scales, by (batch, scale block along K, scale block along N).
 OperandScale block_scales(const Matrix& scales);
 
 /// Throws unless the number is finite in fp32.

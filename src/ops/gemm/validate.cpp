@@ -1,4 +1,4 @@
-// The rules for the arguments of dense, batched and grouped products.
+// The rules for the arguments of dense, batched and grouped GEMMs.
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -28,7 +28,7 @@ void require_matrices(const Argument& tensor, const char* layouts) {
   }
 }
 
-/// Takes the types, and the sizes of one product. The shape of `out` is compared later.
+/// Takes the types, and the sizes of one GEMM. The shape of `out` is compared later.
 GemmProblem describe(const Argument& a, const Argument& b, const Argument& out) {
   if (b.size_from_end(1) != a.size_from_end(0)) {
     reject("b has shape ", shape_of(b.view()), ", but must have K = ", a.size_from_end(0),
@@ -44,7 +44,7 @@ GemmProblem describe(const Argument& a, const Argument& b, const Argument& out) 
                    ", given a's dtype (out_dtype sets it)");
   return {.rows = a.size_from_end(1),
           .columns = b.size_from_end(0),
-          .depth = a.size_from_end(0),
+          .k = a.size_from_end(0),
           .a = a.matrix(),
           .b = b.matrix(),
           .out = out.matrix()};
@@ -103,8 +103,8 @@ void require_exact_arithmetic(const GemmArguments& arguments, double beta) {
   }
 }
 
-/// Products that share b are one taller product, if their rows are evenly spaced. That fills tiles
-/// and reads b once: a linear layer's input is often [L,1,K].
+/// GEMMs that share b are one taller GEMM, if their rows are evenly spaced. That fills tiles and
+/// reads b once: a linear layer's input is often [L,1,K].
 void stack_batch(GemmProblem& p) {
   const std::int64_t rows = std::int64_t{p.batch} * p.rows;
   if (p.batch < 2 || rows > kMaxLength || p.b.batch != 0 || p.b_scale.batch != 0) return;
@@ -112,7 +112,7 @@ void stack_batch(GemmProblem& p) {
     return p.rows == 1 || batch == row * p.rows;
   };
   const std::array matrices{&p.a, &p.out, &p.bias, &p.c};
-  if (p.a.batch == 0 || !even(p.a_scale.batch, p.a_scale.line) ||
+  if (p.a.batch == 0 || !even(p.a_scale.batch, p.a_scale.mn) ||
       !std::ranges::all_of(matrices, [&](const Matrix* m) { return even(m->batch, m->row); })) {
     return;
   }
@@ -121,7 +121,7 @@ void stack_batch(GemmProblem& p) {
     batch = 0;
   };
   for (Matrix* matrix : matrices) stack(matrix->batch, matrix->row);
-  stack(p.a_scale.batch, p.a_scale.line);
+  stack(p.a_scale.batch, p.a_scale.mn);
   p.batch = 1;
   p.rows = static_cast<int>(rows);
 }
@@ -190,7 +190,7 @@ GemmProblem validate(const GroupedGemmArguments& arguments, Purpose purpose) {
   }
   add_scales(problem, call, arguments.a_scale, arguments.b_scale, 1);
   if (problem.batch > 0) return problem;
-  // With no groups every row is zeros, as it is in a product of no depth.
+  // With no groups every row is zeros, as it is in a GEMM with K = 0.
   return {.rows = problem.rows,
           .columns = problem.columns,
           .a = problem.a,

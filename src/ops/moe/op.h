@@ -41,8 +41,7 @@ struct Op<MoeArguments> {
 
 MoeProblem validate(const MoeArguments& arguments, Purpose purpose = Purpose::kRun);
 
-// The layer has no operators of its own, so it answers dispatch/discovery.h from those of its
-// GEMMs.
+// The layer has no operators of its own, so it answers dispatch/discovery.h from its GEMMs'.
 struct Setting;
 std::vector<OperatorDescription> list_operators(const MoeProblem& problem, const Setting& setting);
 std::vector<std::string> list_refusals(const MoeProblem& problem, const Setting& setting);

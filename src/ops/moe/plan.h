@@ -16,7 +16,7 @@ class MoePlan {
   /// Operators may look at alignment, so they are chosen for buffers at this stand-in address.
   static constexpr std::uintptr_t kStandIn = MoeSteps::kAlignment;
 
-  /// The back end that is named restricts the two products. Throws if a step has no operator.
+  /// The back end that is named restricts the two GEMMs. Throws if a step has no operator.
   MoePlan(const MoeProblem& problem, const Setting& setting);
 
   [[nodiscard]] std::size_t workspace_size() const { return workspace_size_; }

@@ -17,7 +17,7 @@ struct GatherProblem {
   std::int32_t* offsets = nullptr;        ///< [experts]: receives where each expert's rows end.
   std::int32_t* row_of_choice = nullptr;  ///< Receives -1 where the id names no expert.
   Matrix rows;  ///< x's type, or e4m3. Each row is contiguous and starts at a multiple of 16 bytes.
-  Matrix scales;  ///< For e4m3 rows: as a QuantizeProblem's, for blocks of 1 x 128.
+  Matrix scales;  ///< For e4m3 rows: as a QuantizeProblem's, for scale blocks of 1 x 128.
 
   Matrix weights;                ///< Any float type, by (token, k).
   float* row_weights = nullptr;  ///< If not null, it receives the weights in the rows' order.

@@ -35,7 +35,7 @@ Buffer scales_for(const Buffer& values) {
 }
 
 OperandScale by_row(const Matrix& scales) {
-  return {.data = scales.data, .line = scales.row, .depth = scales.column};
+  return {.data = scales.data, .mn = scales.row, .k = scales.column};
 }
 
 }  // namespace
@@ -49,8 +49,8 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(
   const int rows = up.rows;
   const bool fp8 = is_fp8(up.b.dtype);
   const Buffer tokens{
-      .rows = rows, .columns = up.depth, .dtype = fp8 ? DType::kFloat8E4M3 : gather.x.dtype};
-  const Buffer hidden{.rows = rows, .columns = down.depth, .dtype = gather.x.dtype};
+      .rows = rows, .columns = up.k, .dtype = fp8 ? DType::kFloat8E4M3 : gather.x.dtype};
+  const Buffer hidden{.rows = rows, .columns = down.k, .dtype = gather.x.dtype};
   const Buffer results{.rows = rows, .columns = down.columns, .dtype = combine.out.dtype};
 
   gather.offsets = static_cast<std::int32_t*>(take(gather.experts * sizeof(std::int32_t)));
@@ -58,7 +58,7 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(
   combine.row_of_choice = gather.row_of_choice =
       static_cast<std::int32_t*>(take(rows * sizeof(std::int32_t)));
 
-  // The first product is done with the tokens before the second writes its results.
+  // The first GEMM is done with the tokens before the second writes its results.
   void* ends = take(std::max(tokens.bytes(), results.bytes()));
   up.a = gather.rows = tokens.at(ends);
   down.a = up.out = hidden.at(take(hidden.bytes()));
@@ -71,18 +71,18 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(
   }
   if (!fp8) return;
 
-  const Buffer rounded{.rows = rows, .columns = down.depth, .dtype = DType::kFloat8E4M3};
+  const Buffer rounded{.rows = rows, .columns = down.k, .dtype = DType::kFloat8E4M3};
   void* scales = take(std::max(scales_for(tokens).bytes(), scales_for(rounded).bytes()));
   gather.scales = scales_for(tokens).at(scales);
   quantize = {.rows = rows,
-              .columns = down.depth,
+              .columns = down.k,
               .block_columns = kScaleBlock,
               .x = up.out,
               .out = rounded.at(take(rounded.bytes())),
               .scale = scales_for(rounded).at(scales)};
   up.a_scale = by_row(gather.scales);
   down.a = quantize.out;
-  if (down.depth > 0) down.a_scale = by_row(quantize.scale);
+  if (down.k > 0) down.a_scale = by_row(quantize.scale);
 }
 
 }  // namespace tilewright

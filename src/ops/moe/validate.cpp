@@ -17,7 +17,7 @@ namespace {
 
 using enum DType;
 
-/// What one of the two products takes besides its weights. The text is for messages.
+/// What one of the two GEMMs takes besides its weights. The text is for messages.
 struct Extras {
   const std::optional<TensorView>&bias, &scale;
   const char *bias_name, *bias_layout, *scale_name, *scale_layout;
@@ -28,22 +28,22 @@ Matrix transposed(Matrix matrix) {
   return matrix;
 }
 
-/// Weights are stored as a linear layer's are: [E,columns,depth].
-GemmProblem describe_product(const Call& call, const Argument& weights, const Extras& extras,
-                             int rows) {
-  GemmProblem product{.batch = weights.size(0),
+/// Weights are stored as a linear layer's are: [E,N,K].
+GemmProblem describe_gemm(const Call& call, const Argument& weights, const Extras& extras,
+                          int rows) {
+  GemmProblem problem{.batch = weights.size(0),
                       .rows = rows,
                       .columns = weights.size(1),
-                      .depth = weights.size(2),
+                      .k = weights.size(2),
                       .b = transposed(weights.matrix()),
                       .grouped = true,
                       .trusts_offsets = true};
   if (extras.bias) {
     const Argument bias = call.input(extras.bias_name, *extras.bias);
-    bias.require_shape({product.batch, product.columns}, extras.bias_layout);
+    bias.require_shape({problem.batch, problem.columns}, extras.bias_layout);
     bias.require_type(kComputeTypes);
-    product.bias = bias.matrix();
-    std::swap(product.bias.batch, product.bias.row);
+    problem.bias = bias.matrix();
+    std::swap(problem.bias.batch, problem.bias.row);
   }
   if (is_fp8(weights.dtype()) != extras.scale.has_value()) {
     reject(
@@ -53,12 +53,12 @@ GemmProblem describe_product(const Call& call, const Argument& weights, const Ex
   }
   if (extras.scale) {
     const Argument scale = call.input(extras.scale_name, *extras.scale);
-    scale.require_shape({product.batch, scale_blocks(product.columns), scale_blocks(product.depth)},
+    scale.require_shape({problem.batch, scale_blocks(problem.columns), scale_blocks(problem.k)},
                         extras.scale_layout);
     scale.require_type(kScaleTypes);
-    if (product.depth > 0) product.b_scale = block_scales(transposed(scale.matrix()));
+    if (problem.k > 0) problem.b_scale = block_scales(transposed(scale.matrix()));
   }
-  return product;
+  return problem;
 }
 
 Gate gate_of(const MoeOptions& options) {
@@ -123,22 +123,22 @@ MoeProblem validate(const MoeArguments& arguments, Purpose purpose) {
                                 .hidden = hidden,
                                 .expert_ids = ids.indices(),
                                 .x = x.matrix()},
-                     .up = describe_product(call, gate_up,
-                                            {.bias = arguments.gate_up_bias,
-                                             .scale = arguments.gate_up_scale,
-                                             .bias_name = "gate_up_bias",
-                                             .bias_layout = "[E,2I]",
-                                             .scale_name = "gate_up_scale",
-                                             .scale_layout = "[E,ceil(2I/128),ceil(H/128)]"},
-                                            tokens * top_k),
-                     .down = describe_product(call, down,
-                                              {.bias = arguments.down_bias,
-                                               .scale = arguments.down_scale,
-                                               .bias_name = "down_bias",
-                                               .bias_layout = "[E,H]",
-                                               .scale_name = "down_scale",
-                                               .scale_layout = "[E,ceil(H/128),ceil(I/128)]"},
-                                              tokens * top_k),
+                     .up = describe_gemm(call, gate_up,
+                                         {.bias = arguments.gate_up_bias,
+                                          .scale = arguments.gate_up_scale,
+                                          .bias_name = "gate_up_bias",
+                                          .bias_layout = "[E,2I]",
+                                          .scale_name = "gate_up_scale",
+                                          .scale_layout = "[E,ceil(2I/128),ceil(H/128)]"},
+                                         tokens * top_k),
+                     .down = describe_gemm(call, down,
+                                           {.bias = arguments.down_bias,
+                                            .scale = arguments.down_scale,
+                                            .bias_name = "down_bias",
+                                            .bias_layout = "[E,H]",
+                                            .scale_name = "down_scale",
+                                            .scale_layout = "[E,ceil(H/128),ceil(I/128)]"},
+                                           tokens * top_k),
                      .combine = {.tokens = tokens,
                                  .top_k = top_k,
                                  .hidden = hidden,

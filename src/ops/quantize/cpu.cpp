@@ -1,4 +1,4 @@
-// Rounds to fp8 in two passes: one finds each block's scale, and one divides by it.
+// Rounds to fp8 in two passes: one finds each scale block's scale, and one divides by it.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -23,15 +23,15 @@ float& scale_of(const QuantizeProblem& problem, std::int64_t batch, int row, int
       scale.data)[scale.offset(batch, row / problem.block_rows, column / problem.block_columns)];
 }
 
-/// Rows of blocks, in all matrices together.
-std::int64_t bands_of(const QuantizeProblem& problem) {
+/// Rows of scale blocks, in all matrices together.
+std::int64_t scale_rows_of(const QuantizeProblem& problem) {
   return std::int64_t{problem.batch} * ceil_div(problem.rows, problem.block_rows);
 }
 
-void find_scales(const QuantizeProblem& problem, const Kernels& kernels, std::int64_t band) {
-  const int bands = ceil_div(problem.rows, problem.block_rows);
-  const std::int64_t batch = band / bands;
-  const int first_row = static_cast<int>(band % bands) * problem.block_rows;
+void find_scales(const QuantizeProblem& problem, const Kernels& kernels, std::int64_t scale_row) {
+  const int scale_rows = ceil_div(problem.rows, problem.block_rows);
+  const std::int64_t batch = scale_row / scale_rows;
+  const int first_row = static_cast<int>(scale_row % scale_rows) * problem.block_rows;
   const int end_row = min(problem.rows, first_row + problem.block_rows);
   const float largest = problem.out.dtype == DType::kFloat8E4M3 ? 448.0F : 57344.0F;
 
@@ -81,12 +81,13 @@ double steps(const QuantizeProblem& problem) {
 }
 
 void compute(const QuantizeProblem& problem, const Kernels& kernels, int threads) {
-  const std::int64_t bands = bands_of(problem);
+  const std::int64_t scale_rows = scale_rows_of(problem);
   const std::int64_t rows = std::int64_t{problem.batch} * problem.rows;
-#pragma omp parallel num_threads(threads) default(none) shared(problem, kernels, bands, rows)
+#pragma omp parallel num_threads(threads) default(none) shared(problem, kernels, scale_rows, rows)
   {
 #pragma omp for
-    for (std::int64_t band = 0; band < bands; ++band) find_scales(problem, kernels, band);
+    for (std::int64_t scale_row = 0; scale_row < scale_rows; ++scale_row)
+      find_scales(problem, kernels, scale_row);
 #pragma omp for
     for (std::int64_t row = 0; row < rows; ++row) round_row(problem, kernels, row);
   }

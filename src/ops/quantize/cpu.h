@@ -1,3 +1,4 @@
+// The part of the CPU's quantize that moe's gather shares.
 #pragma once
 
 #include "cpu/simd/kernels.h"

@@ -1,4 +1,4 @@
-// Rounds to fp8, with a scale for each block.
+// Rounds to fp8, with one scale for each scale block: a rectangle of values.
 #pragma once
 
 #include <tuple>

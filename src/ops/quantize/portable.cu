@@ -1,4 +1,4 @@
-// Rounds to fp8. Blocks of 1 x 128 fit in registers, and take one pass. Any other block takes
+// Rounds to fp8. Scale blocks of 1 x 128 fit in registers, and take one pass. Any others take
 // three: the scales are reset, raised to their maxima by atomics, and divided by.
 #include <cfloat>
 #include <cstdint>
@@ -22,13 +22,13 @@ TW_DEVICE void store_float8(const float (&values)[kChunkSize], const Matrix& out
   }
 }
 
-struct StripParams {
+struct OnePassParams {
   QuantizeProblem problem;
   RowWalk walk;
 };
 
 __global__ void __launch_bounds__(RowWalk::kThreads)
-    strips_kernel(const __grid_constant__ StripParams params) {
+    one_pass_kernel(const __grid_constant__ OnePassParams params) {
   const QuantizeProblem& problem = params.problem;
   pdl_prologue();
   params.walk.for_each_row([&](std::int64_t index) {
@@ -38,19 +38,19 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
       const auto count = static_cast<int>(problem.columns - column);
       float values[kChunkSize];
       load_floats(values, problem.x, problem.x.offset(batch, row, column), count);
-      const float scale = scale_of_strip(values, problem.out.dtype);
+      const float scale = find_block_scale(values, problem.out.dtype);
       TW_UNROLL for (float& value : values) value /= scale;
       store_float8(values, problem.out, problem.out.offset(batch, row, column), count);
-      if (column % kScaleBlock == 0) strip_scale(problem.scale, batch, row, column) = scale;
+      if (column % kScaleBlock == 0) block_scale_at(problem.scale, batch, row, column) = scale;
     });
   });
 }
 
-/// A thread block takes a square of 128 x 128. Along each side, that lies within one block of the
-/// problem, or has a block for each value.
+/// A CTA takes a square of 128 x 128. Along each side, that lies within one scale block, or has a
+/// scale block for each value.
 struct SquareParams {
   static constexpr int kThreads = 256;
-  static constexpr int kPassRows = kThreads / kStripThreads;
+  static constexpr int kPassRows = kThreads / kScaleBlockThreads;
 
   QuantizeProblem problem;
   Divisor block_rows, block_columns;
@@ -69,10 +69,10 @@ class SquarePart {
         problem_(params.problem),
         batch_(blockIdx.x / params.across() / params.down()),
         first_row_(static_cast<int>((blockIdx.x / params.across() % params.down() * kScaleBlock) +
-                                    (threadIdx.x / kStripThreads))),
+                                    (threadIdx.x / kScaleBlockThreads))),
         end_row_(min(round_up(first_row_ + 1, kScaleBlock), problem_.rows)),
         column_(static_cast<int>((blockIdx.x % params.across() * kScaleBlock) +
-                                 (threadIdx.x % kStripThreads * kChunkSize))) {}
+                                 (threadIdx.x % kScaleBlockThreads * kChunkSize))) {}
 
   TW_DEVICE void reset_scales() const {
     for_each_row([&](int row) {
@@ -93,7 +93,7 @@ class SquarePart {
       }
       if (problem_.block_rows > 1 && row + SquareParams::kPassRows < end_row_) return;
       if (problem_.block_columns > 1) {
-        const float wanted = scale_of_strip(largest, problem_.out.dtype);
+        const float wanted = find_block_scale(largest, problem_.out.dtype);
         if (column_ % kScaleBlock == 0) raise(scale(row, 0), wanted);
         return;
       }
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(SquareParams::kThreads)
   if constexpr (kPass == Pass::kRound) part.round();
 }
 
-bool has_strips(const QuantizeProblem& problem) {
+bool takes_one_pass(const QuantizeProblem& problem) {
   return problem.block_rows == 1 && problem.block_columns == kScaleBlock;
 }
 
@@ -170,16 +170,16 @@ class QuantizeOperator final : public RowOperator<QuantizeProblem> {
 
   [[nodiscard]] double cost(const QuantizeProblem& problem,
                             const Target& /*target*/) const override {
-    const int reads = has_strips(problem) ? 1 : 2;
+    const int reads = takes_one_pass(problem) ? 1 : 2;
     return microseconds_to_move(static_cast<double>(problem.batch) * problem.rows *
                                 problem.columns * ((reads * size_of(problem.x.dtype)) + 1));
   }
 
   void run(const QuantizeProblem& problem, const Launch& launch) const override {
     const std::int64_t batch = problem.batch;
-    if (has_strips(problem)) {
+    if (takes_one_pass(problem)) {
       const RowWalk walk(batch * problem.rows, round_up(problem.columns, kScaleBlock));
-      launch_with_pdl(strips_kernel, walk.shape(), launch, {.problem = problem, .walk = walk});
+      launch_with_pdl(one_pass_kernel, walk.shape(), launch, {.problem = problem, .walk = walk});
       return;
     }
     const SquareParams params{.problem = problem,

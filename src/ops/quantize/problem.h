@@ -5,15 +5,15 @@
 
 namespace tilewright {
 
-/// In fp32: scale = max|x| / the type's largest value, over the block's finite values, but at least
-/// the smallest normal float; out = x / scale, rounded to nearest. Infinities become NaN.
+/// In fp32: scale = max|x| / the type's largest value, over the scale block's finite values, but at
+/// least the smallest normal float; out = x / scale, rounded to nearest. Infinities become NaN.
 struct QuantizeProblem {
   int batch = 1, rows = 0, columns = 0;
   int block_rows = 1, block_columns = 1;  ///< 1, 128, or the whole extent.
 
   Matrix x;      ///< fp16, bf16 or fp32.
   Matrix out;    ///< e4m3 or e5m2.
-  Matrix scale;  ///< fp32, by (batch, block's row, block's column).
+  Matrix scale;  ///< fp32, with one value for each scale block.
 };
 
 }  // namespace tilewright

@@ -23,7 +23,7 @@ __global__ void evict_kernel(float* sink) {
 }  // namespace
 
 void evict_instructions(const Launch& launch) {
-  // With all of an SM's shared memory each, no two blocks share an SM.
+  // With all of an SM's shared memory each, no two CTAs share an SM.
   launch_kernel(evict_kernel,
                 {.grid = dim3(launch.target.processors),
                  .threads = kThreads,

@@ -67,7 +67,7 @@ class StartedLap {
     check(cudaGraphLaunch(executable, stream), "launching a graph");
   }
 
-  /// Of one launch. The stream must have finished.
+  /// The time of one launch. The stream must have finished.
   [[nodiscard]] double microseconds() const {
     double total = 0;
     for (const Span& span : spans_) {

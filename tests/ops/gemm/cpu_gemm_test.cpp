@@ -1,4 +1,4 @@
-// Every CPU operator for products, against the reference, at sizes on both sides of each vector,
+// Every CPU operator for GEMMs, against the reference, at sizes on both sides of each vector,
 // panel, slice and tile boundary.
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-// The portable product kernels' index arithmetic, run on the host.
+// The portable GEMM kernels' index arithmetic, run on the host.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -19,8 +19,8 @@ namespace {
 
 std::vector<Tile> tiles_of(const Plan& plan) {
   std::vector<Tile> tiles;
-  for (std::int64_t block = 0; block < plan.blocks(); ++block) {
-    if (const Tile tile = plan.tile(block); tile.rows != 0) tiles.push_back(tile);
+  for (std::int64_t cta = 0; cta < plan.ctas(); ++cta) {
+    if (const Tile tile = plan.tile(cta); tile.rows != 0) tiles.push_back(tile);
   }
   return tiles;
 }
@@ -89,9 +89,9 @@ TEST(PortablePlan, PlacesEachUpHalfATileAfterItsGate) {
     int outputs = 0;
     for (const Tile& tile : tiles_of(plan)) {
       std::map<int, int> column_in;
-      for (int line = 0; line < kTileColumns; ++line) {
-        const Range columns = plan.columns_from(tile, line);
-        if (columns.size() > 0) column_in[plan.place_of(line)] = columns.begin;
+      for (int tile_column = 0; tile_column < kTileColumns; ++tile_column) {
+        const Range columns = plan.columns_from(tile, tile_column);
+        if (columns.size() > 0) column_in[plan.place_of(tile_column)] = columns.begin;
       }
       for (int i = 0; i < Plan::kHalf && tile.column + i < 130; ++i, ++outputs) {
         EXPECT_EQ(column_in.at(i), plan.problem.gate_column(tile.column + i));
@@ -102,19 +102,20 @@ TEST(PortablePlan, PlacesEachUpHalfATileAfterItsGate) {
   }
 }
 
-/// A byte's line (or row of a), and how far along the line it lies.
+/// A byte's column of b (or row of a), and how far along K it lies.
 using Origin = std::pair<int, int>;
 
 /// A tile as the copies leave it, and ldmatrix as the PTX manual describes it.
 class Panels {
  public:
-  Panels(bool along_depth, int value_bytes) {
-    const int depth = kPanelBytes / value_bytes;
-    for (int line = 0; line < kTileColumns; ++line) {
+  Panels(bool k_major, int value_bytes) {
+    const int k = kPanelBytes / value_bytes;
+    for (int tile_column = 0; tile_column < kTileColumns; ++tile_column) {
       for (int byte = 0; byte < kPanelBytes; ++byte) {
-        const int row = along_depth ? line : (line / depth * depth) + (byte / value_bytes);
-        const int column = along_depth ? byte : (line % depth * value_bytes) + (byte % value_bytes);
-        bytes_.at(panel_place(row, column / kPieceBytes) + (column % kPieceBytes)) = {line, byte};
+        const int row = k_major ? tile_column : (tile_column / k * k) + (byte / value_bytes);
+        const int column = k_major ? byte : (tile_column % k * value_bytes) + (byte % value_bytes);
+        bytes_.at(panel_place(row, column / kVectorBytes) + (column % kVectorBytes)) = {tile_column,
+                                                                                        byte};
       }
     }
   }
@@ -141,37 +142,37 @@ class Panels {
   std::vector<Origin> bytes_ = std::vector<Origin>(std::size_t{kTileColumns} * kPanelBytes);
 };
 
-/// Along its line, the byte that mma.sync expects in a register from either half of a slice.
-int depth_byte(int slice, int half, int lane, int byte) {
+/// Along K, the byte that mma.sync expects in a register from either half of a slice.
+int k_byte(int slice, int half, int lane, int byte) {
   return (32 * slice) + (16 * half) + (lane % 4 * 4) + byte;
 }
 
 TEST(PortableLayout, FeedsEachLaneWhatTheInstructionExpects) {
-  const Panels along(true, 2);
-  const Panels crosswise(false, 2);
-  const Panels crosswise_bytes(false, 1);
+  const Panels k_major(true, 2);
+  const Panels mn_major(false, 2);
+  const Panels mn_major_bytes(false, 1);
   for (int first = 0; first < kTileColumns; first += 16) {
     for (int slice = 0; slice < kSlices; ++slice) {
       const auto at = [&](auto place) {
         return [=](int lane) { return place(lane, first, slice); };
       };
-      along.load(at(left_place), false, [&](int lane, int word, int byte, Origin origin) {
+      k_major.load(at(a_place), false, [&](int lane, int word, int byte, Origin origin) {
         EXPECT_EQ(origin, Origin(first + fragment_row(lane, word % 2),
-                                 depth_byte(slice, word / 2, lane, byte)));
+                                 k_byte(slice, word / 2, lane, byte)));
       });
-      const auto is_right = [&](int lane, int word, int byte, Origin origin) {
-        EXPECT_EQ(origin, Origin(first + (word / 2 * 8) + (lane / 4),
-                                 depth_byte(slice, word % 2, lane, byte)));
+      const auto is_b = [&](int lane, int word, int byte, Origin origin) {
+        EXPECT_EQ(origin,
+                  Origin(first + (word / 2 * 8) + (lane / 4), k_byte(slice, word % 2, lane, byte)));
       };
-      along.load(at(right_place), false, is_right);
-      crosswise.load(at(crosswise_place), true, is_right);
-      // A product takes every other byte of two words, and its column c is what lanes 4c hold.
-      crosswise_bytes.load(
-          at(crosswise_byte_place), true, [&](int lane, int word, int byte, Origin origin) {
+      k_major.load(at(b_place), false, is_b);
+      mn_major.load(at(mn_major_place), true, is_b);
+      // An MMA takes every other byte of two words, and its column c is what lanes 4c hold.
+      mn_major_bytes.load(
+          at(mn_major_byte_place), true, [&](int lane, int word, int byte, Origin origin) {
             const int column = lane / 4;
-            const int line = crosswise_byte_line(column / 2, (byte % 2 * 2) + (column % 2));
-            EXPECT_EQ(origin, Origin(first + line, depth_byte(slice, word / 2, lane,
-                                                              (word % 2 * 2) + (byte / 2))));
+            const int tile_column = mn_major_byte_column(column / 2, (byte % 2 * 2) + (column % 2));
+            EXPECT_EQ(origin, Origin(first + tile_column,
+                                     k_byte(slice, word / 2, lane, (word % 2 * 2) + (byte / 2))));
           });
     }
   }

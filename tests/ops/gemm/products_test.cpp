@@ -1,4 +1,4 @@
-// The products through the public API: answers known by hand, errors, and discovery.
+// The GEMMs through the public API: answers known by hand, errors, and discovery.
 #include <gtest/gtest.h>
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 namespace tilewright::testing {
 namespace {
 
-class Products : public ::testing::TestWithParam<const char*> {
+class Gemms : public ::testing::TestWithParam<const char*> {
  protected:
   template <class Arguments>
   ::testing::AssertionResult gives(const Arguments& arguments, const Values& expected) {
@@ -21,9 +21,9 @@ class Products : public ::testing::TestWithParam<const char*> {
 
   Tensors t;
 };
-INSTANTIATE_TEST_SUITE_P(Backends, Products, ::testing::Values("cpu", "reference"));
+INSTANTIATE_TEST_SUITE_P(Backends, Gemms, ::testing::Values("cpu", "reference"));
 
-TEST_P(Products, EveryTermOfTheEpilogue) {
+TEST_P(Gemms, EveryTermOfTheEpilogue) {
   const TensorView out = t.of(kFloat32, {2, 2}, {10, -100});
   EXPECT_TRUE(gives(GemmArguments{.a = t.of(kBFloat16, {2, 2}, {1, 2, 3, 4}),
                                   .b = t.of(kBFloat16, {2, 2}, {5, 7, 6, 8}).transposed(0, 1),
@@ -36,7 +36,7 @@ TEST_P(Products, EveryTermOfTheEpilogue) {
                     {44, 0, 92, 52}));
 }
 
-TEST_P(Products, NoDepthLeavesTheBiasAndNoBetaLeavesCUnread) {
+TEST_P(Gemms, NoKLeavesTheBiasAndNoBetaLeavesCUnread) {
   EXPECT_TRUE(gives(GemmArguments{.a = t.poisoned(kFloat16, {2, 0}),
                                   .b = t.poisoned(kFloat16, {0, 2}),
                                   .out = t.poisoned(kFloat16, {2, 2}),
@@ -45,7 +45,7 @@ TEST_P(Products, NoDepthLeavesTheBiasAndNoBetaLeavesCUnread) {
                     {3, 3, 4, 4}));
 }
 
-TEST_P(Products, EmptyGroupsAndRowsPastTheLast) {
+TEST_P(Gemms, EmptyGroupsAndRowsPastTheLast) {
   EXPECT_TRUE(gives(GroupedGemmArguments{.a = t.of(kFloat16, {4, 1}, {1, 2, 3, kNan}),
                                          .b = t.of(kFloat16, {4, 1, 1}, {kNan, 10, kNan, 100}),
                                          .offsets = t.indices({0, 1, 1, 3}, kInt64),
@@ -53,7 +53,7 @@ TEST_P(Products, EmptyGroupsAndRowsPastTheLast) {
                     {10, 200, 300, 0}));
 }
 
-TEST_P(Products, ExpertsAreSummedByWeightAndStrangersAddNothing) {
+TEST_P(Gemms, ExpertsAreSummedByWeightAndStrangersAddNothing) {
   // Expert 0 gives 3 * relu(x) * 2x, and expert 1 gives 5 * relu(-x) * x.
   EXPECT_TRUE(gives(MoeArguments{.x = t.of(kFloat32, {3, 1}, {2, -1, 7}),
                                  .w_gate_up = t.of(kFloat32, {2, 2, 1}, {1, 2, -1, 1}),
@@ -65,7 +65,7 @@ TEST_P(Products, ExpertsAreSummedByWeightAndStrangersAddNothing) {
                     {12, -10, 0}));
 }
 
-TEST_P(Products, QuantizedValuesAndTheirScalesFeedAProduct) {
+TEST_P(Gemms, QuantizedValuesAndTheirScalesFeedAGemm) {
   const QuantizeArguments rounded{.x = t.of(kFloat32, {2, 2}, {896, -2, 7, 14}),
                                   .out = t.poisoned(kFloat8E4M3, {2, 2}),
                                   .scale = t.poisoned(kFloat32, {2, 1})};
@@ -85,7 +85,7 @@ GroupedGemmArguments groups(Tensors& t, const Values& offsets) {
           .out = t.of(kFloat16, {8, 8}, {7})};
 }
 
-TEST(ProductErrors, NameTheArgumentAndWriteNothing) {
+TEST(GemmErrors, NameTheArgumentAndWriteNothing) {
   Tensors t;
   for (const Values& offsets : {Values{5, 4}, Values{4, 9}, Values{-1, 8}, Values{0, 4, 8}}) {
     const GroupedGemmArguments arguments = groups(t, offsets);
@@ -99,7 +99,7 @@ TEST(ProductErrors, NameTheArgumentAndWriteNothing) {
   EXPECT_TRUE(rejects(GemmArguments{.a = square, .b = square, .out = square}, "out overlaps a"));
 }
 
-TEST(ProductDiscovery, NeedsNoMemoryAndNoDevice) {
+TEST(GemmDiscovery, NeedsNoMemoryAndNoDevice) {
   Tensors t;
   GroupedGemmArguments arguments = groups(t, {4, 8});
   for (TensorView* view : {&arguments.a, &arguments.b, &arguments.offsets, &arguments.out})
@@ -115,7 +115,7 @@ TEST(ProductDiscovery, NeedsNoMemoryAndNoDevice) {
             std::vector<std::string>{"offsets has shape [3], but must have shape [G] = [2]"});
 }
 
-TEST(ProductDiscovery, AnExpertLayerAsksOnceForWorkspaceThatIsLinearInTheTokens) {
+TEST(GemmDiscovery, AnExpertLayerAsksOnceForWorkspaceThatIsLinearInTheTokens) {
   Tensors t;
   const auto bytes = [&](std::int64_t tokens) {
     const MoeArguments arguments{.x = t.normal(kFloat16, {tokens, 32}),

@@ -9,12 +9,13 @@
 namespace tilewright::cpu {
 namespace {
 
-using Line = std::array<float, kMaxTileColumns>;
+using RowBuffer = std::array<float, kMaxTileColumns>;
 
 /// Unsigned sums wrap.
-void finish_integers(const GemmProblem& problem, const ProductTile& tile, const TileSums& sums) {
+void finish_integers(const GemmProblem& problem, const GemmTile& tile,
+                     const GemmAccumulators& acc) {
   for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
-    const std::uint32_t* totals = sums.totals + ((row - tile.rows.begin) * sums.stride);
+    const std::uint32_t* totals = acc.totals + ((row - tile.rows.begin) * acc.stride);
     for (int column = tile.columns.begin; column < tile.columns.end; ++column) {
       const auto element = [&](const Matrix& matrix) -> std::int32_t& {
         return static_cast<std::int32_t*>(matrix.data)[matrix.offset(tile.batch, row, column)];
@@ -28,33 +29,33 @@ void finish_integers(const GemmProblem& problem, const ProductTile& tile, const 
   }
 }
 
-/// What is left of a scale once those that vary with depth have gone into the operands.
-float final_scale(const OperandScale& scale, int batch, int line) {
-  return scale.varies_with_depth() ? 1.0F : scale.at(batch, line);
+/// 1 for scales that vary with K, which have gone into the operands.
+float final_scale(const OperandScale& scale, int batch, int mn) {
+  return scale.varies_with_k() ? 1.0F : scale.at(batch, mn);
 }
 
-/// (alpha * scales * sums + bias + beta * c) * row weight
+/// (alpha * scales * acc + bias + beta * c) * row weight
 void apply_linear_terms(const GemmProblem& problem, const GemmKernels& kernels,
-                        const ProductTile& tile, const Part& part, const TileSums& sums) {
-  const int count = part.columns.size();
+                        const GemmTile& tile, const ColumnSpan& span, const GemmAccumulators& acc) {
+  const int count = span.columns.size();
   const bool scaled = problem.b_scale.data != nullptr;
-  Line scales;
+  RowBuffer scales;
   for (int i = 0; scaled && i < count; ++i)
-    scales[i] = final_scale(problem.b_scale, tile.batch, part.columns.begin + i);
+    scales[i] = final_scale(problem.b_scale, tile.batch, span.columns.begin + i);
 
-  Line terms;
+  RowBuffer terms;
   for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
-    const std::int64_t start = ((row - tile.rows.begin) * sums.stride) + part.place;
-    float* values = sums.values + start;
-    for (int i = 0; sums.totals != nullptr && i < count; ++i)
-      values[i] = static_cast<float>(static_cast<std::int32_t>(sums.totals[start + i]));
+    const std::int64_t start = ((row - tile.rows.begin) * acc.stride) + span.place;
+    float* values = acc.values + start;
+    for (int i = 0; acc.totals != nullptr && i < count; ++i)
+      values[i] = static_cast<float>(static_cast<std::int32_t>(acc.totals[start + i]));
     const float factor = problem.alpha * final_scale(problem.a_scale, tile.batch, row);
     if (factor != 1) scale_by(factor, values, count);
     if (scaled) multiply_by(scales.data(), values, count);
 
     const auto add = [&](float weight, const Matrix& matrix) {
       if (matrix.data == nullptr) return;
-      kernels.read(row_of(matrix, matrix.offset(tile.batch, row, part.columns.begin), count),
+      kernels.read(row_of(matrix, matrix.offset(tile.batch, row, span.columns.begin), count),
                    terms.data());
       add_multiple(weight, terms.data(), values, count);
     };
@@ -79,7 +80,7 @@ void apply_gate(const GemmProblem& problem, const GemmKernels& kernels, float* v
   const bool interleaved = gate.layout == Gate::Layout::kInterleaved;
   const std::int64_t step = interleaved ? 2 : 1;
   const float* raw_ups = values + (interleaved ? 1 : up_place);
-  Line ups;
+  RowBuffer ups;
   for (int i = 0; i < count; ++i) {
     ups[i] = raw_ups[i * step];
     values[i] = values[i * step];
@@ -97,22 +98,22 @@ void apply_gate(const GemmProblem& problem, const GemmKernels& kernels, float* v
 
 }  // namespace
 
-void finish(const GemmProblem& problem, const GemmKernels& kernels, const ProductTile& tile,
-            const TileSums& sums) {
+void finish(const GemmProblem& problem, const GemmKernels& kernels, const GemmTile& tile,
+            const GemmAccumulators& acc) {
   const Matrix& out = problem.out;
   if (out.dtype == DType::kInt32) {
-    finish_integers(problem, tile, sums);
+    finish_integers(problem, tile, acc);
     return;
   }
-  const std::array parts = parts_of(problem, tile.columns);
-  for (const Part& part : parts) {
-    if (part.columns.size() > 0) apply_linear_terms(problem, kernels, tile, part, sums);
+  const std::array spans = spans_of(problem, tile.columns);
+  for (const ColumnSpan& span : spans) {
+    if (span.columns.size() > 0) apply_linear_terms(problem, kernels, tile, span, acc);
   }
   const int count = tile.columns.size();
   for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
-    float* values = sums.values + ((row - tile.rows.begin) * sums.stride);
+    float* values = acc.values + ((row - tile.rows.begin) * acc.stride);
     if (problem.gated()) {
-      apply_gate(problem, kernels, values, parts[1].place, count);
+      apply_gate(problem, kernels, values, spans[1].place, count);
     } else {
       kernels.activate(problem.activation, problem.gate.silu_alpha, values, count);
     }

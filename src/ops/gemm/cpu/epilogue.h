@@ -1,4 +1,5 @@
-// Turns a tile's finished sums into output: scales, bias, c, activation and gate.
+// The CPU epilogue: turns a tile's accumulators into output, by scales, bias, c, activation and
+// gate.
 #pragma once
 
 #include <array>
@@ -11,34 +12,35 @@
 
 namespace tilewright::cpu {
 
-/// Adjacent columns of b, and where their sums start in each row of a tile.
-struct Part {
+/// Adjacent columns of b, and where their accumulators start in each row of a tile.
+struct ColumnSpan {
   Range columns;
   int place = 0;
 };
 
-/// The columns of b behind some of the output's. Only a gate in halves has a second part.
-inline std::array<Part, 2> parts_of(const GemmProblem& problem, Range columns) {
+/// The columns of b behind some of the output's. Only a gate in halves has a second span.
+inline std::array<ColumnSpan, 2> spans_of(const GemmProblem& problem, Range columns) {
   const auto [begin, end] = columns;
   switch (problem.gate.layout) {
     case Gate::Layout::kInterleaved:
-      return {Part{.columns = {.begin = 2 * begin, .end = 2 * end}}};
+      return {ColumnSpan{.columns = {.begin = 2 * begin, .end = 2 * end}}};
     case Gate::Layout::kHalves:
-      return {Part{.columns = columns},
-              Part{.columns = {.begin = problem.up_column(begin), .end = problem.up_column(end)},
-                   .place = round_up(columns.size(), kMaxLanes)}};
+      return {
+          ColumnSpan{.columns = columns},
+          ColumnSpan{.columns = {.begin = problem.up_column(begin), .end = problem.up_column(end)},
+                     .place = round_up(columns.size(), kMaxLanes)}};
     default:
-      return {Part{.columns = columns}};
+      return {ColumnSpan{.columns = columns}};
   }
 }
 
-struct TileSums {
+struct GemmAccumulators {
   float* values;                ///< Overwritten.
-  const std::uint32_t* totals;  ///< For int8, these hold the sums instead.
+  const std::uint32_t* totals;  ///< For int8, these are the accumulators instead.
   std::int64_t stride;
 };
 
-void finish(const GemmProblem& problem, const GemmKernels& kernels, const ProductTile& tile,
-            const TileSums& sums);
+void finish(const GemmProblem& problem, const GemmKernels& kernels, const GemmTile& tile,
+            const GemmAccumulators& acc);
 
 }  // namespace tilewright::cpu

@@ -8,7 +8,7 @@
 
 namespace tilewright::cpu {
 
-/// Part of a product's operand. Rows are padded with zeros to whole vectors.
+/// Part of a GEMM's operand. Rows are padded with zeros to whole vectors.
 template <class T>
 struct SliceOf {
   const T* data;
@@ -17,21 +17,21 @@ struct SliceOf {
 };
 using Slice = SliceOf<float>;
 
-/// The most rows of b in `add_products`.
-inline constexpr int kProductDepth = 128;
+/// The most rows of b in `add_outer_products`.
+inline constexpr int kPanelK = 128;
 /// `add_dots` takes b's rows this many at a time.
 inline constexpr int kDotColumns = 4;
 
-/// With no more rows than this, a product is bound by reading b, and nothing is worth packing.
+/// With no more rows than this, a GEMM is bound by reading b, and nothing is worth packing.
 inline constexpr int kFewRows = 8;
 
 struct GemmLoops {
-  /// sums += a b. Each row of `sums` has room for whole vectors.
-  void (*add_products)(const Slice& a, const Slice& b, float* sums, int stride);
-  /// sums += a b^T
-  void (*add_dots)(const Slice& a, const Slice& b, float* sums, int stride);
+  /// acc += a b. Each row of `acc` has room for whole vectors.
+  void (*add_outer_products)(const Slice& a, const Slice& b, float* acc, int stride);
+  /// acc += a b^T
+  void (*add_dots)(const Slice& a, const Slice& b, float* acc, int stride);
   /// The same for few rows, with b where the caller keeps it: fp32 or bf16, and not yet in a cache.
-  void (*stream_dots)(const Slice& a, const SliceOf<void>& b, DType dtype, float* sums, int stride);
+  void (*stream_dots)(const Slice& a, const SliceOf<void>& b, DType dtype, float* acc, int stride);
   /// In place. `values` has room for whole vectors.
   void (*activate)(Activation activation, float silu_alpha, float* values, int count);
 };

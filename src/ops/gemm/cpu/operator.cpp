@@ -1,5 +1,5 @@
-// The operators for products. Each cuts the output into tiles of its own size, and deals them to
-// threads as those come free.
+// The CPU's GEMM operators. Each cuts the output into tiles of its own size, which threads take
+// from a tile counter as they come free.
 #include <omp.h>
 
 #include <algorithm>
@@ -25,23 +25,23 @@ namespace {
 constexpr int kColumnUnit = kMaxPanelRows;
 
 constexpr std::array kTilings{
-    Tiling{.rows = 24, .columns = 768, .depth = 1024},
-    Tiling{.rows = 96, .columns = 384, .depth = 512},
-    Tiling{.rows = 192, .columns = 384, .depth = 256},
-    Tiling{.rows = 384, .columns = 192, .depth = 128},
+    Tiling{.rows = 24, .columns = 768, .k = 1024},
+    Tiling{.rows = 96, .columns = 384, .k = 512},
+    Tiling{.rows = 192, .columns = 384, .k = 256},
+    Tiling{.rows = 384, .columns = 192, .k = 128},
 };
 static_assert(std::ranges::all_of(kTilings, [](const Tiling& tiling) {
-  return tiling.rows <= kMaxTileRowsOfProduct && tiling.columns <= kMaxTileColumns &&
-         tiling.depth <= kMaxTileDepth && tiling.depth % kScaleBlock == 0 &&
+  return tiling.rows <= kMaxGemmTileRows && tiling.columns <= kMaxTileColumns &&
+         tiling.k <= kMaxTileK && tiling.k % kScaleBlock == 0 &&
          tiling.columns % (2 * kColumnUnit) == 0;
 }));
 
 double steps(const GemmProblem& problem) {
   const double copies = problem.grouped ? 1 : problem.batch;
-  return copies * problem.rows * problem.columns * (problem.depth + 1);
+  return copies * problem.rows * problem.columns * (problem.k + 1);
 }
 
-/// Products or groups that have rows. The host does not read offsets to plan, so this is a bound.
+/// GEMMs or groups that have rows. The host does not read offsets to plan, so this is a bound.
 double busy_groups(const GemmProblem& problem) {
   return problem.grouped ? max(1, min(problem.batch, problem.rows)) : problem.batch;
 }
@@ -50,31 +50,31 @@ double rows_in_a_group(const GemmProblem& problem) {
   return problem.grouped ? problem.rows / busy_groups(problem) : problem.rows;
 }
 
-/// Columns of the output in a tile. Wide tiles convert a least often, but threads need equal
+/// Columns of the output in a tile. Wide tiles convert `a` least often, but threads need equal
 /// shares.
 int tile_columns_for(const GemmProblem& problem, const Tiling& tiling, int threads) {
   const int columns = problem.out_columns();
-  const double bands = busy_groups(problem) * std::ceil(rows_in_a_group(problem) / tiling.rows);
+  const double row_tiles = busy_groups(problem) * std::ceil(rows_in_a_group(problem) / tiling.rows);
   int tiles = ceil_div(columns, problem.gated() ? tiling.columns / 2 : tiling.columns);
-  if (bands * tiles < 4.0 * threads) tiles = round_up(tiles, threads);
+  if (row_tiles * tiles < 4.0 * threads) tiles = round_up(tiles, threads);
   return round_up(ceil_div(columns, tiles), kColumnUnit);
 }
 
-/// Takes tiles until none is left. Tickets only rise, so each thread passes over the groups once.
+/// Takes tiles until none is left. Numbers only rise, so each thread passes over the groups once.
 void work(const GemmProblem& problem, const GemmKernels& kernels, const Tiling& tiling,
-          int tile_columns, std::atomic<std::int64_t>& tickets, float* scratch) {
+          int tile_columns, std::atomic<std::int64_t>& tile_counter, float* scratch) {
   const int columns = problem.out_columns();
-  std::int64_t ticket = tickets++;
+  std::int64_t number = tile_counter++;
   std::int64_t first = 0;
   Range rows{.begin = 0, .end = problem.grouped ? 0 : problem.rows};
   for (int batch = 0; batch < problem.batch; ++batch) {
     if (problem.grouped) rows = problem.groups().rows_of(batch);
-    const std::int64_t bands = ceil_div(rows.size(), tiling.rows);
-    const std::int64_t end = first + (bands * ceil_div(columns, tile_columns));
-    for (; ticket < end; ticket = tickets++) {
-      // Neighbouring tickets share their columns of b, which then come from memory once.
-      const int row = rows.begin + (static_cast<int>((ticket - first) % bands) * tiling.rows);
-      const int column = static_cast<int>((ticket - first) / bands) * tile_columns;
+    const std::int64_t row_tiles = ceil_div(rows.size(), tiling.rows);
+    const std::int64_t end = first + (row_tiles * ceil_div(columns, tile_columns));
+    for (; number < end; number = tile_counter++) {
+      // Neighbouring tiles share their columns of b, which then come from memory once.
+      const int row = rows.begin + (static_cast<int>((number - first) % row_tiles) * tiling.rows);
+      const int column = static_cast<int>((number - first) / row_tiles) * tile_columns;
       compute(problem, kernels, tiling,
               {.batch = batch,
                .rows = {.begin = row, .end = min(rows.end, row + tiling.rows)},
@@ -102,11 +102,11 @@ class GemmOperator final : public Operator<GemmProblem> {
  public:
   GemmOperator(const InstructionSet& set, const Tiling& tiling)
       : Operator({.name = "cpu." + std::string(set.name) + "." + std::to_string(tiling.rows) + "x" +
-                          std::to_string(tiling.columns) + "x" + std::to_string(tiling.depth),
+                          std::to_string(tiling.columns) + "x" + std::to_string(tiling.k),
                   .backend = Backend::kCpu,
                   .tile_rows = tiling.rows,
                   .tile_columns = tiling.columns,
-                  .tile_depth = tiling.depth}),
+                  .tile_depth = tiling.k}),
         set_(set),
         kernels_(set.kernels_with<GemmLoops>()),
         tiling_(tiling) {}
@@ -116,22 +116,22 @@ class GemmOperator final : public Operator<GemmProblem> {
     return set_.refusal();
   }
 
-  /// Operators differ in their bits, so threads must not change their order.
+  /// Operators differ in their results' last bits, so the number of threads must not change which
+  /// wins.
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
     constexpr double kCyclesPerMicrosecond = 3000;
     const double rows = rows_in_a_group(problem);
     const double columns = problem.columns;
-    const double depth = problem.depth;
-    const bool dots = runs_along_depth(problem);
+    const double k = problem.k;
+    const bool dots = b_is_k_major(problem);
 
     // In cycles. A conversion pays for each element, and for each run of them that it starts.
     const auto conversion = [](double run) { return 0.3 + (60 / run); };
-    const double a =
-        rows * depth * std::ceil(columns / tiling_.columns) * conversion(tiling_.depth);
-    const double b = columns * depth * std::ceil(rows / tiling_.rows) *
-                     (dots ? conversion(tiling_.depth) : 0.3 + conversion(tiling_.columns));
-    const double reductions = dots ? 3 * rows * columns * std::ceil(depth / tiling_.depth) : 0;
-    const double arithmetic = rows * columns * (depth + 1) / (2.0 * kernels_.lanes);
+    const double a = rows * k * std::ceil(columns / tiling_.columns) * conversion(tiling_.k);
+    const double b = columns * k * std::ceil(rows / tiling_.rows) *
+                     (dots ? conversion(tiling_.k) : 0.3 + conversion(tiling_.columns));
+    const double reductions = dots ? 3 * rows * columns * std::ceil(k / tiling_.k) : 0;
+    const double arithmetic = rows * columns * (k + 1) / (2.0 * kernels_.lanes);
     return busy_groups(problem) * (a + b + reductions + arithmetic) /
            (kCyclesPerMicrosecond * target.processors);
   }
@@ -149,10 +149,10 @@ class GemmOperator final : public Operator<GemmProblem> {
     const std::size_t floats = scratch_floats(problem, tiling_);
     float* scratch = aligned_floats(launch.workspace, threads * floats);
     const int tile_columns = tile_columns_for(problem, tiling_, threads);
-    std::atomic<std::int64_t> tickets = 0;
+    std::atomic<std::int64_t> tile_counter = 0;
 #pragma omp parallel num_threads(threads) default(none) \
-    shared(problem, tile_columns, tickets, scratch, floats)
-    work(problem, kernels_, tiling_, tile_columns, tickets,
+    shared(problem, tile_columns, tile_counter, scratch, floats)
+    work(problem, kernels_, tiling_, tile_columns, tile_counter,
          scratch + (omp_get_thread_num() * floats));
   }
 

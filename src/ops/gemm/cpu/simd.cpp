@@ -7,7 +7,7 @@ namespace tilewright::cpu {
 
 template <>
 constinit const GemmLoops Compiled<GemmLoops, Isa::TILEWRIGHT_ISA>::kLoops{
-    .add_products = add_products,
+    .add_outer_products = add_outer_products,
     .add_dots = add_dots,
     .stream_dots = stream_dots,
     .activate = activate,

@@ -1,4 +1,4 @@
-// The element-wise functions that end a product. They keep NaN, as PyTorch's do.
+// The activations of the CPU epilogue. They keep NaN, as PyTorch's do.
 #pragma once
 
 #include <numbers>
@@ -13,7 +13,7 @@ namespace tilewright::cpu {
   return select(x < 0.0F, small, 1.0F) / (1.0F + small);
 }
 
-/// The normal distribution's, to within 1e-7: Abramowitz and Stegun's formula 7.1.26.
+/// The normal distribution function, to within 1e-7: Abramowitz and Stegun's formula 7.1.26.
 [[gnu::always_inline]] static inline Vector cumulative_probability(Vector x) {
   const Vector z = larger(x, -x) * (std::numbers::sqrt2_v<float> / 2);
   const Vector t = 1.0F / (1.0F + (0.3275911F * z));

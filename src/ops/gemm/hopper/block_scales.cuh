@@ -1,5 +1,5 @@
 // Brings a thread the block scales of its rows and columns. Shared memory has no room for them, so
-// lanes that need the same scales each fetch those of other blocks, and hand them round.
+// lanes that need the same scales each fetch those of other k-blocks, and trade them by shuffles.
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
@@ -9,10 +9,10 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-/// What a thread multiplies one block's product by. Only a gate in halves has two `Runs`: it gives
-/// the even and the odd runs of 32 columns different blocks of b.
+/// What a thread multiplies one k-block's partial by. Only a gate in halves has two `Runs`: its
+/// even and odd runs of 32 columns are gates and ups, which lie in different scale blocks of b.
 template <int Runs>
-struct Factors {
+struct Scales {
   float of[2][Runs];
 
   [[nodiscard]] TW_DEVICE float at(int half, int i) const { return of[half][i / 8 % Runs]; }
@@ -21,42 +21,44 @@ struct Factors {
 template <Config C>
 class BlockScales {
  public:
-  /// Blocks whose scales are fetched together. They last longer than a load takes.
-  static constexpr int kBlocks = C.notice();
+  /// k-blocks whose scales are fetched together. Their MMAs last longer than a load takes.
+  static constexpr int kFetched = C.lookahead();
 
-  static constexpr int kFours = kBlocks / 4;
-  static constexpr int kSlabs = C.small() ? 1 : 2;
+  static constexpr int kFours = kFetched / 4;
+  static constexpr int kSlabs = C.small() ? 1 : 2;  ///< A slab is the 64 rows of one wgmma.
 
-  /// a's scales times b's. Each of a row's four lanes holds those of every fourth block.
+  /// a's scales times b's. Each of a row's four lanes holds those of every fourth k-block.
   template <int Runs>
-  struct Products {
-    Factors<Runs> held[kSlabs][kFours];
+  struct Fetched {
+    Scales<Runs> held[kSlabs][kFours];
 
-    [[nodiscard]] TW_DEVICE Factors<Runs> of(int turn, int slab) const {
-      Factors<Runs> factors;
+    [[nodiscard]] TW_DEVICE Scales<Runs> of(int nth, int slab) const {
+      Scales<Runs> scales;
       TW_UNROLL for (int i = 0; i < 2 * Runs; ++i) {
         const auto own = [&](int four) { return held[slab][four].of[i % 2][i / 2]; };
         const float early = own(0);
         const float late = own(kFours - 1);
-        factors.of[i % 2][i / 2] = __shfl_sync(kAllLanes, turn < 4 ? early : late, turn, 4);
+        scales.of[i % 2][i / 2] = __shfl_sync(kAllLanes, nth < 4 ? early : late, nth, 4);
       }
-      return factors;
+      return scales;
     }
   };
 
-  TW_DEVICE BlockScales(const Params& params, Seat<C> seat) : params_(params), seat_(seat) {
+  TW_DEVICE BlockScales(const Params& params, WarpTile<C> warp_tile)
+      : params_(params), warp_tile_(warp_tile) {
     open_next_tile();
   }
 
+  /// Waits until the scheduler has published the next tile, and fetches its first scales.
   TW_DEVICE void open_next_tile() {
     const GemmProblem& problem = params_.problem;
     if (!has_block_scales(problem)) return;
     const Tile& tile = barriers().wait_for_tile(tiles_++);
     last_row_ = uniform(tile.rows) - 1;
-    last_block_ = uniform(tile.blocks) - 1;
-    if (last_block_ < 0) return;
-    const auto start = [&](const OperandScale& scale, int line) {
-      return scale.address(uniform(tile.batch), uniform(line), uniform(tile.first_block));
+    last_k_block_ = uniform(tile.k_blocks) - 1;
+    if (last_k_block_ < 0) return;
+    const auto start = [&](const OperandScale& scale, int mn) {
+      return scale.address(uniform(tile.batch), uniform(mn), uniform(tile.first_k_block));
     };
     const int column = min(first_column(params_, tile), problem.columns - 1);
     const bool halves = problem.gate.layout == Gate::Layout::kHalves;
@@ -67,13 +69,14 @@ class BlockScales {
     fetch(0);
   }
 
-  /// To the blocks that start here. With a tile's last ones, it fetches the next tile's first.
+  /// The scales of the kFetched k-blocks from `first` on. It starts to fetch the next ones, which
+  /// at a tile's end are the next tile's first.
   template <int Runs>
-  TW_DEVICE Products<Runs> move_to(int first) {
+  TW_DEVICE Fetched<Runs> move_to(int first) {
     if (params_.has_narrow_scales) [[unlikely]] {
       decode();
     }
-    Products<Runs> products;
+    Fetched<Runs> fetched;
     TW_UNROLL for (int four = 0; four < kFours; ++four) {
       TW_UNROLL for (int run = 0; run < Runs; ++run) {
         // With one run, each lane of a large kernel has fetched the very scale that it needs.
@@ -83,16 +86,16 @@ class BlockScales {
                 : __shfl_sync(kAllLanes, next_.b,
                               (16 * run) + (4 * four) + (ptx::fresh_lane_index() & 3));
         TW_UNROLL for (int row = 0; row < 2 * kSlabs; ++row) {
-          products.held[row / 2][four].of[row % 2][run] = next_.a[row / 2][row % 2][four] * column;
+          fetched.held[row / 2][four].of[row % 2][run] = next_.a[row / 2][row % 2][four] * column;
         }
       }
     }
-    if (first + kBlocks <= last_block_) [[likely]] {
-      fetch(first + kBlocks);
+    if (first + kFetched <= last_k_block_) [[likely]] {
+      fetch(first + kFetched);
     } else {
       open_next_tile();
     }
-    return products;
+    return fetched;
   }
 
  private:
@@ -101,21 +104,21 @@ class BlockScales {
     float a[kSlabs][2][kFours], b;
   };
 
-  /// A scale that is the same for all blocks is left to the epilogue, and reads as 1.
+  /// 0 for a scale that does not vary with K: that is left to the epilogue, and reads as 1.
   static TW_DEVICE int bytes_of(const OperandScale& scale) {
-    return static_cast<int>(scale.depth) != 0 ? scale.bytes : 0;
+    return static_cast<int>(scale.k) != 0 ? scale.bytes : 0;
   }
 
   /// The bits as they are stored. The host has made sure that offsets within a tile fit 32 bits.
-  [[nodiscard]] TW_DEVICE float load(const OperandScale& scale, const std::byte* start, int line,
-                                     int block) const {
-    const int offset = (line * static_cast<int>(scale.line)) +
-                       (min(block, last_block_) * static_cast<int>(scale.depth));
+  [[nodiscard]] TW_DEVICE float load(const OperandScale& scale, const std::byte* start, int mn,
+                                     int k_block) const {
+    const int offset = (mn * static_cast<int>(scale.mn)) +
+                       (min(k_block, last_k_block_) * static_cast<int>(scale.k));
     return __uint_as_float(ptx::load_or(start + (std::int64_t{offset} * scale.bytes),
                                         bytes_of(scale), __float_as_uint(1.0F)));
   }
 
-  /// Apart from the loads, so that nothing waits for them until their values are needed.
+  /// Widens bf16 or e8m0. It is apart from the loads, so that nothing waits for them too early.
   TW_DEVICE void decode() {
     const auto widen = [](float& value, const OperandScale& scale) {
       value = decode_scale(__float_as_uint(value), bytes_of(scale));
@@ -129,10 +132,10 @@ class BlockScales {
   TW_DEVICE void fetch(int first) {
     const GemmProblem& problem = params_.problem;
     const int lane = ptx::fresh_lane_index();
-    next_.b = load(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kBlocks - 1)));
+    next_.b = load(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
     TW_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
-        const int row = min(seat_.strip_row(2 * slab, 0) + fragment_row(lane, half), last_row_);
+        const int row = min(warp_tile_.warp_row(2 * slab, 0) + fragment_row(lane, half), last_row_);
         TW_UNROLL for (int four = 0; four < kFours; ++four) {
           next_.a[slab][half][four] =
               load(problem.a_scale, a_, row, first + (4 * four) + (lane & 3));
@@ -142,9 +145,9 @@ class BlockScales {
   }
 
   const Params& params_;
-  Seat<C> seat_;
+  WarpTile<C> warp_tile_;
   unsigned tiles_ = 0;
-  int last_row_, last_block_;
+  int last_row_, last_k_block_;
   const std::byte *a_, *even_, *odd_;
   Values next_;
 };

@@ -1,6 +1,6 @@
-// The cost model. Between its start and its tail, a product takes about as long as the worst of
-// four things: one SM's chain of tiles, L2, memory, and the energy that the power limit allows.
-// The constants are microseconds, fitted to every operator's time on some 170 problems on an H100.
+// The cost model. Between its start and its tail, a GEMM takes about as long as the worst of four
+// things: one SM's chain of tiles, L2, memory, and the energy that the power limit allows. The
+// constants are microseconds, fitted to every operator's time on some 170 problems on an H100.
 #include "ops/gemm/hopper/cost.h"
 
 #include <algorithm>
@@ -12,39 +12,39 @@
 namespace tilewright::cuda::hopper_gemm {
 namespace {
 
-/// What depends on the operands' type. A value is one of the output's, over one block of K.
+/// What depends on the operands' type. A value is one of the output's, over one k-block.
 struct Rates {
-  double value;       ///< On one SM.
+  double value;       ///< The time of a value on one SM.
   double extra_rows;  ///< Reading b from shared memory costs as much as this many more rows.
   double energy;      ///< Of a value, as the whole card's time at its power limit.
-  double block;       ///< The least that a block takes.
+  double k_block;     ///< The least that a k-block takes.
 };
 
-constexpr Rates kHalf{.value = 1.9e-5, .extra_rows = 7, .energy = 1.0e-7, .block = 0.14};
-constexpr Rates kFloat8{.value = 1.65e-5, .extra_rows = 43, .energy = 1.13e-7, .block = 0.21};
-constexpr Rates kScaledFloat8{.value = 1.9e-5, .extra_rows = 43, .energy = 1.3e-7, .block = 0.21};
+constexpr Rates kHalf{.value = 1.9e-5, .extra_rows = 7, .energy = 1.0e-7, .k_block = 0.14};
+constexpr Rates kFloat8{.value = 1.65e-5, .extra_rows = 43, .energy = 1.13e-7, .k_block = 0.21};
+constexpr Rates kScaledFloat8{.value = 1.9e-5, .extra_rows = 43, .energy = 1.3e-7, .k_block = 0.21};
 
 constexpr double kStart = 0.4;
-constexpr double kLateStart = 0.15;  ///< If its blocks do not fit beside those of a like launch.
+constexpr double kLateStart = 0.15;  ///< If its CTAs do not fit beside those of a like launch.
 constexpr double kPairStart = 0.25;
 constexpr double kGroupedStart = 1.5;
-constexpr double kLatency = 1.4;  ///< From freeing a stage until it is full.
+constexpr double kLatency = 1.4;  ///< From a stage's being empty until it is full again.
 constexpr double kSmallTileEnd = 0.77, kLargeTileEnd = 1.0;
-constexpr double kRaggedEnd = 0.26;  ///< Of a turned tile whose last strip is stored by hand.
+constexpr double kRaggedEnd = 0.26;  ///< Of a swap-AB tile whose last subtile TMA cannot store.
 constexpr double kValueStored = 4.4e-5;
-constexpr double kHandover = 1.0;
-constexpr double kSmallPartHanded = 0.31, kLargePartHanded = 0.52;
-constexpr double kValueHanded = 5.2e-5;
+constexpr double kReduction = 1.0;
+constexpr double kSmallPartial = 0.31, kLargePartial = 0.52;
+constexpr double kValueReduced = 5.2e-5;
 
-constexpr double kByte = 3.2e-7;  ///< From or to memory.
-constexpr double kByteInHalfTheStages = 3.37e-7;
-constexpr double kUnprefetched = 1.0;  ///< Memory then starts so much later.
+constexpr double kByte = 3.2e-7;                  ///< From or to memory.
+constexpr double kByteInHalfTheStages = 3.37e-7;  ///< If half the shared memory is left free.
+constexpr double kUnprefetched = 1.0;  ///< With no early prefetch, memory starts so much later.
 
-// A line is 128 bytes of a stage.
-constexpr double kLineToSm = 0.0011;
-constexpr double kLineToPair = 0.0014;
-constexpr double kLineFromL2 = 5.9e-6;
-constexpr double kLineEnergy = 6.0e-6;
+// For one row of a stage: 128 bytes.
+constexpr double kRowToSm = 0.0011;
+constexpr double kRowToPair = 0.0014;
+constexpr double kRowFromL2 = 5.9e-6;
+constexpr double kRowEnergy = 6.0e-6;
 constexpr double kTallRows = 16;  ///< A tall tile reads b twice, for the energy of so many rows.
 
 /// Limits that lie close together get in each other's way, so this is a little above the greatest.
@@ -62,28 +62,28 @@ class Estimate {
     problem.grouped ? guess_groups() : count_tiles();
   }
 
-  [[nodiscard]] double block() const {
+  [[nodiscard]] double k_block() const {
     return soft_maximum({(paced_rows() + rates().extra_rows) * shape_.columns * rates().value,
-                         rates().block,
-                         (loaded_rows_ + shape_.columns) * (paired() ? kLineToPair : kLineToSm),
+                         rates().k_block,
+                         (loaded_rows_ + shape_.columns) * (paired() ? kRowToPair : kRowToSm),
                          kLatency / plan_.shared.stages});
   }
 
   [[nodiscard]] double total(const Target& target) const {
-    const double blocks = tiles() * shape_.cluster * plan_.tiling.blocks;
-    const double lines = blocks * ((loaded_rows_ / shape_.cluster) + shape_.columns);
+    const double k_blocks = tiles() * shape_.cluster * plan_.tiling.k_blocks;
+    const double stage_rows = k_blocks * ((loaded_rows_ / shape_.cluster) + shape_.columns);
     const double charged_rows = rows_ + (shape_.tall() ? kTallRows : 0);
     const double energy =
-        (blocks * charged_rows * shape_.columns * rates().energy) + (lines * kLineEnergy);
+        (k_blocks * charged_rows * shape_.columns * rates().energy) + (stage_rows * kRowEnergy);
     const int most_workers = target.processors / shape_.cluster;
     const double workers = problem_.grouped ? tiles() : plan_.workers;
     const bool leaves_half = shape_.small() && 2 * plan_.shared.bytes() < target.shared_memory;
-    const bool prefetches = plan_.of_a.early_blocks + plan_.of_b.early_blocks > 0;
+    const bool prefetches = plan_.of_a.early_k_blocks + plan_.of_b.early_k_blocks > 0;
     const double memory =
         (bytes() * (leaves_half ? kByteInHalfTheStages : kByte)) + (prefetches ? 0 : kUnprefetched);
     const double start = kStart + (leaves_half || 2 * workers <= most_workers ? 0 : kLateStart) +
                          (paired() ? kPairStart : 0) + (problem_.grouped ? kGroupedStart : 0);
-    return start + soft_maximum({chain(most_workers), lines * kLineFromL2, memory, energy}) +
+    return start + soft_maximum({chain(most_workers), stage_rows * kRowFromL2, memory, energy}) +
            tail();
   }
 
@@ -106,7 +106,7 @@ class Estimate {
       return std::clamp((rows / row_tiles_) + (step / 2), step, most);
     };
     rows_ = padded(plan_.tiling.row_step);
-    loaded_rows_ = padded(plan_.of_a.box_lines.value());
+    loaded_rows_ = padded(plan_.of_a.box_mn.value());
   }
 
   [[nodiscard]] const Rates& rates() const {
@@ -124,31 +124,31 @@ class Estimate {
 
   [[nodiscard]] double bytes() const {
     const double rows = 1.0 * problem_.rows * (problem_.grouped ? 1 : problem_.batch);
-    return ((rows + (matrices_ * problem_.columns)) * problem_.depth * size_of(problem_.a.dtype)) +
+    return ((rows + (matrices_ * problem_.columns)) * problem_.k * size_of(problem_.a.dtype)) +
            (rows * problem_.out_columns() * size_of(problem_.out.dtype));
   }
 
   [[nodiscard]] double epilogue() const {
-    const bool ragged = shape_.turned && static_cast<int>(rows_) % kPiece != 0;
+    const bool ragged = shape_.swap_ab && static_cast<int>(rows_) % kSubtile != 0;
     return (shape_.small() ? kSmallTileEnd : kLargeTileEnd) + (ragged ? kRaggedEnd : 0) +
            (paced_rows() * shape_.columns * kValueStored);
   }
 
-  /// Up to the end of the last main loop.
+  /// One worker's tiles, up to the end of its last mainloop.
   [[nodiscard]] double chain(double most_workers) const {
-    const double main_loop = plan_.tiling.blocks * block();
-    const DenseOrder& order = plan_.order;
-    double rounds = ceil_div(order.whole, plan_.workers);
-    if (problem_.grouped) rounds = tiles() > 0.9 * most_workers ? (tiles() / most_workers) + 1 : 1;
-    const double whole = rounds * (main_loop + epilogue());
-    return order.split > 0 ? whole + (main_loop / order.parts) : whole - epilogue();
+    const double mainloop = plan_.tiling.k_blocks * k_block();
+    const PersistentOrder& order = plan_.order;
+    double waves = ceil_div(order.whole_tiles, plan_.workers);
+    if (problem_.grouped) waves = tiles() > 0.9 * most_workers ? (tiles() / most_workers) + 1 : 1;
+    const double full_waves = waves * (mainloop + epilogue());
+    return order.split_tiles > 0 ? full_waves + (mainloop / order.splits) : full_waves - epilogue();
   }
 
   [[nodiscard]] double tail() const {
-    const double part = (shape_.small() ? kSmallPartHanded : kLargePartHanded) +
-                        (paced_rows() * shape_.columns * kValueHanded);
-    const int others = plan_.order.parts - 1;
-    return epilogue() + (others > 0 ? kHandover + (others * part) : 0);
+    const double partial = (shape_.small() ? kSmallPartial : kLargePartial) +
+                           (paced_rows() * shape_.columns * kValueReduced);
+    const int others = plan_.order.splits - 1;
+    return epilogue() + (others > 0 ? kReduction + (others * partial) : 0);
   }
 
   const Plan& plan_;
@@ -162,8 +162,8 @@ class Estimate {
 
 }  // namespace
 
-double block_microseconds(const Plan& plan, const GemmProblem& problem) {
-  return Estimate(plan, problem).block();
+double k_block_microseconds(const Plan& plan, const GemmProblem& problem) {
+  return Estimate(plan, problem).k_block();
 }
 
 double cost(const Plan& plan, const GemmProblem& problem, const Target& target) {

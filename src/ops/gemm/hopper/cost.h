@@ -1,3 +1,4 @@
+// Estimates a plan's time, by which dispatch ranks the Hopper GEMM operators.
 #pragma once
 
 #include "core/operator.h"
@@ -6,8 +7,8 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-/// What an SM takes for one block of K. The plan needs no order yet.
-double block_microseconds(const Plan& plan, const GemmProblem& problem);
+/// What an SM takes for one k-block. The plan's order need not be set yet.
+double k_block_microseconds(const Plan& plan, const GemmProblem& problem);
 
 /// Estimated microseconds.
 double cost(const Plan& plan, const GemmProblem& problem, const Target& target);

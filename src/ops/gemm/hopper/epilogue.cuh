@@ -1,5 +1,5 @@
-// PingPong a tile's sums into activation(alpha * scales * sum + bias + beta * c), in their
-// registers. plan.cpp says which of the passes a product needs.
+// The epilogue's arithmetic: activation(alpha * scales * acc + bias + beta * c), in the
+// accumulators' registers. choose_epilogue() in plan.cpp says which passes a GEMM needs.
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
@@ -12,173 +12,176 @@
 namespace tilewright::cuda::hopper_gemm {
 
 template <Config C>
-class Terms {
+class Epilogue {
  public:
-  TW_DEVICE Terms(const Params& params, Seat<C> seat)
-      : problem_(params.problem), params_(params), seat_(seat) {}
+  TW_DEVICE Epilogue(const Params& params, WarpTile<C> warp_tile)
+      : problem_(params.problem), params_(params), warp_tile_(warp_tile) {}
 
-  /// Before the main loop, so that the factor's scales and c are in L2 by its end.
+  /// Before the mainloop, so that per-tensor scales and c are in L2 by its end.
   TW_DEVICE void prefetch(const Tile& tile) const {
-    if (params_.has_factor) {
-      const OperandScale& scale = seat_.warp % 2 == 0 ? problem_.a_scale : problem_.b_scale;
-      if (is_left_over(scale)) ptx::prefetch(scale.address(tile.batch, 0, 0));
+    if (params_.has_tensor_scale) {
+      const OperandScale& scale = warp_tile_.warp % 2 == 0 ? problem_.a_scale : problem_.b_scale;
+      if (is_for_epilogue(scale)) ptx::prefetch(scale.address(tile.batch, 0, 0));
     }
     const Matrix& c = problem_.c;
     if (c.data == nullptr) return;
     const int lane = ptx::fresh_lane_index();
-    TW_NO_UNROLL for (int piece = 0; piece < C.pieces; ++piece) {
-      const int row = row_at(tile, piece, (kStripRows * seat_.warp) + (lane / 2));
+    TW_NO_UNROLL for (int subtile = 0; subtile < C.subtiles; ++subtile) {
+      const int row = row_at(tile, subtile, (kWarpRows * warp_tile_.warp) + (lane / 2));
       const std::int64_t offset =
-          c.offset(tile.batch, row, column_at(tile, piece, lane % 2 * kPiece / 2));
+          c.offset(tile.batch, row, column_at(tile, subtile, lane % 2 * kSubtile / 2));
       ptx::prefetch(static_cast<const std::byte*>(c.data) +
                     (offset * (c.dtype == DType::kFloat32 ? 4 : 2)));
     }
   }
 
-  /// alpha and the scales, if the whole product shares them.
-  TW_DEVICE void apply_factor(const Tile& tile, Sums<C>& sums) const {
+  /// alpha and the scales, if the whole GEMM shares them.
+  TW_DEVICE void apply_tensor_scale(const Tile& tile, Accumulators<C>& acc) const {
     const auto of = [&](const OperandScale& scale) {
-      const int bytes = is_left_over(scale) ? scale.bytes : 0;
+      const int bytes = is_for_epilogue(scale) ? scale.bytes : 0;
       return decode_scale(
           ptx::load_or(scale.address(tile.batch, 0, 0), bytes, __float_as_uint(1.0F)), bytes);
     };
     const float factor = problem_.alpha * of(problem_.b_scale) * of(problem_.a_scale);
-    sums.for_each([&](float& value, int, int) { value *= factor; });
+    acc.for_each([&](float& value, int, int) { value *= factor; });
   }
 
   /// alpha, the scales and the bias, which are the same along a row or a column. They are all
-  /// fetched before any is used, so the tile waits for memory once.
-  TW_DEVICE void apply_by_line(const Tile tile, Sums<C>& sums) const {
+  /// fetched before any is used, so the tile waits for memory once. `down` is along wgmma's M, and
+  /// `across` along its N.
+  TW_DEVICE void apply_broadcasts(const Tile tile, Accumulators<C>& acc) const {
     const OperandScale& down_scale = C.transposes() ? problem_.b_scale : problem_.a_scale;
     const OperandScale& across_scale = C.transposes() ? problem_.a_scale : problem_.b_scale;
     const bool bias_across = (C.transposes() ? problem_.bias.row : problem_.bias.column) != 0;
-    const Lines down_factors = scales</*Across=*/false>(tile, down_scale);
-    const Lines across_factors = scales</*Across=*/true>(tile, across_scale);
-    const Lines bias = bias_across ? biases</*Across=*/true>(tile) : biases</*Across=*/false>(tile);
+    const Broadcast down_factors = scales</*Across=*/false>(tile, down_scale);
+    const Broadcast across_factors = scales</*Across=*/true>(tile, across_scale);
+    const Broadcast bias =
+        bias_across ? biases</*Across=*/true>(tile) : biases</*Across=*/false>(tile);
 
-    const bool scales_across = is_left_over(across_scale) && across_scale.line != 0;
-    if (scales_across) hand_round(across_factors, sums, [](float& x, float term) { x *= term; });
+    const bool scales_across = is_for_epilogue(across_scale) && across_scale.mn != 0;
+    if (scales_across) broadcast(across_factors, acc, [](float& x, float term) { x *= term; });
     const float common = problem_.alpha * (scales_across ? 1.0F : across_factors.of[0][0]);
-    sums.for_each([&](float& value, int half, int i) {
-      const int piece = i / Piece::kPerRow;
-      value = fmaf(value, common * down_factors.of[piece][half],
-                   bias_across ? 0.0F : bias.of[piece][half]);
+    acc.for_each([&](float& value, int half, int i) {
+      const int subtile = i / Subtile::kPerRow;
+      value = fmaf(value, common * down_factors.of[subtile][half],
+                   bias_across ? 0.0F : bias.of[subtile][half]);
     });
-    if (bias_across) hand_round(bias, sums, [](float& x, float term) { x += term; });
-    if (problem_.row_weights != nullptr) apply_row_weights(tile, sums);
+    if (bias_across) broadcast(bias, acc, [](float& x, float term) { x += term; });
+    if (problem_.row_weights != nullptr) apply_row_weights(tile, acc);
   }
 
-  /// c and the activation. A loop cannot index registers, so the pieces go round, and each has a
-  /// turn at the front.
-  TW_DEVICE void apply_by_value(const Tile tile, Sums<C>& sums) const {
-    constexpr int kOthers = (C.pieces - 1) * kPieceValues;
-    TW_NO_UNROLL for (int piece = 0; piece < C.pieces; ++piece) {
-      Piece front;
-      TW_UNROLL for (int i = 0; i < kPieceValues; ++i) front.values[i] = sums.values[i];
-      TW_UNROLL for (int i = 0; i < kOthers; ++i) sums.values[i] = sums.values[i + kPieceValues];
-      if (seat_.row(piece) < uniform(tile.rows)) {
-        add_c(tile, piece, front);
+  /// c and the activation. A loop cannot index registers, so the subtiles rotate, and each is
+  /// worked on while it is at the front.
+  TW_DEVICE void apply_elementwise(const Tile tile, Accumulators<C>& acc) const {
+    constexpr int kOthers = (C.subtiles - 1) * kSubtileValues;
+    TW_NO_UNROLL for (int subtile = 0; subtile < C.subtiles; ++subtile) {
+      Subtile front;
+      TW_UNROLL for (int i = 0; i < kSubtileValues; ++i) front.values[i] = acc.values[i];
+      TW_UNROLL for (int i = 0; i < kOthers; ++i) acc.values[i] = acc.values[i + kSubtileValues];
+      if (warp_tile_.row(subtile) < uniform(tile.rows)) {
+        add_c(tile, subtile, front);
         if (!problem_.gated()) activate(problem_, front.values);
       }
-      TW_UNROLL for (int i = 0; i < kPieceValues; ++i) sums.values[kOthers + i] = front.values[i];
+      TW_UNROLL for (int i = 0; i < kSubtileValues; ++i) acc.values[kOthers + i] = front.values[i];
     }
   }
 
  private:
-  using Piece = Accumulator<kPiece>;
+  using Subtile = Accumulator<kSubtile>;
 
-  /// A term of two lines of each piece. Down wgmma's rows, they are the thread's own two. Across
-  /// them, the warp's lanes hold the 64 between them.
-  struct Lines {
-    float of[C.pieces][2];
+  /// A vector that is broadcast over the tile, as two values for each subtile. Down wgmma's M, they
+  /// are those of the thread's own two rows. Across its N, the warp's lanes hold the 64 between
+  /// them.
+  struct Broadcast {
+    float of[C.subtiles][2];
   };
 
-  // Of the product, for a place in a piece. Places past an edge repeat the last one.
-  [[nodiscard]] TW_DEVICE int row_at(const Tile& tile, int piece, int place) const {
-    return tile.row + min(seat_.row(piece) + place, tile.rows - 1);
+  // The GEMM's row or column for a place in a subtile. Places past an edge repeat the last one.
+  [[nodiscard]] TW_DEVICE int row_at(const Tile& tile, int subtile, int place) const {
+    return tile.row + min(warp_tile_.row(subtile) + place, tile.rows - 1);
   }
-  [[nodiscard]] TW_DEVICE int column_at(const Tile& tile, int piece, int place) const {
-    const int first = first_column(params_, tile) + seat_.column(piece);
-    const int shift = params_.sources[kB].line_shift;
-    const int ups = shift * (place / (kPiece / 2)) * ((problem_.columns - kPiece) / 2);
+  [[nodiscard]] TW_DEVICE int column_at(const Tile& tile, int subtile, int place) const {
+    const int first = first_column(params_, tile) + warp_tile_.column(subtile);
+    const int shift = params_.sources[kB].mn_shift;
+    const int ups = shift * (place / (kSubtile / 2)) * ((problem_.columns - kSubtile) / 2);
     return min((first >> shift) + place + ups, problem_.columns - 1);
   }
 
-  /// Calls load(row or column) for each of the lines.
+  /// Fills a Broadcast from load(row or column).
   template <bool Across, class Load>
-  [[nodiscard]] TW_DEVICE Lines gather(const Tile& tile, Load load) const {
+  [[nodiscard]] TW_DEVICE Broadcast gather(const Tile& tile, Load load) const {
     const int lane = ptx::fresh_lane_index();
-    Lines lines;
-    TW_UNROLL for (int piece = 0; piece < C.pieces; ++piece) {
+    Broadcast vector;
+    TW_UNROLL for (int subtile = 0; subtile < C.subtiles; ++subtile) {
       TW_UNROLL for (int i = 0; i < 2; ++i) {
         const int place =
-            Across ? (32 * i) + lane : (kStripRows * seat_.warp) + fragment_row(lane, i);
-        lines.of[piece][i] = load(Across == C.transposes() ? row_at(tile, piece, place)
-                                                           : column_at(tile, piece, place));
+            Across ? (32 * i) + lane : (kWarpRows * warp_tile_.warp) + fragment_row(lane, i);
+        vector.of[subtile][i] = load(Across == C.transposes() ? row_at(tile, subtile, place)
+                                                              : column_at(tile, subtile, place));
       }
     }
-    return lines;
+    return vector;
   }
 
   template <bool Across>
-  [[nodiscard]] TW_DEVICE Lines scales(const Tile& tile, const OperandScale& scale) const {
-    if (!is_left_over(scale)) return gather<Across>(tile, [](int) { return 1.0F; });
-    Lines lines = gather<Across>(tile, [&](int line) {
-      return __uint_as_float(ptx::load_or(scale.address(tile.batch, line, 0), scale.bytes, 0));
+  [[nodiscard]] TW_DEVICE Broadcast scales(const Tile& tile, const OperandScale& scale) const {
+    if (!is_for_epilogue(scale)) return gather<Across>(tile, [](int) { return 1.0F; });
+    Broadcast vector = gather<Across>(tile, [&](int mn) {
+      return __uint_as_float(ptx::load_or(scale.address(tile.batch, mn, 0), scale.bytes, 0));
     });
     if (params_.has_narrow_scales) [[unlikely]] {
-      TW_UNROLL for (int i = 0; i < 2 * C.pieces; ++i) {
-        float& value = lines.of[i / 2][i % 2];
+      TW_UNROLL for (int i = 0; i < 2 * C.subtiles; ++i) {
+        float& value = vector.of[i / 2][i % 2];
         value = decode_scale(__float_as_uint(value), scale.bytes);
       }
     }
-    return lines;
+    return vector;
   }
 
-  TW_DEVICE void apply_row_weights(const Tile& tile, Sums<C>& sums) const {
-    const Lines weights =
+  TW_DEVICE void apply_row_weights(const Tile& tile, Accumulators<C>& acc) const {
+    const Broadcast weights =
         gather</*Across=*/C.transposes()>(tile, [&](int row) { return problem_.row_weights[row]; });
     if constexpr (C.transposes()) {
-      hand_round(weights, sums, [](float& x, float weight) { x *= weight; });
+      broadcast(weights, acc, [](float& x, float weight) { x *= weight; });
     } else {
-      sums.for_each([&](float& x, int half, int i) { x *= weights.of[i / Piece::kPerRow][half]; });
+      acc.for_each([&](float& x, int half, int i) { x *= weights.of[i / Subtile::kPerRow][half]; });
     }
   }
 
   template <bool Across>
-  [[nodiscard]] TW_DEVICE Lines biases(const Tile& tile) const {
+  [[nodiscard]] TW_DEVICE Broadcast biases(const Tile& tile) const {
     const Matrix& bias = problem_.bias;
-    Lines lines{};
+    Broadcast vector{};
     with_elements(bias, [&](const auto* data) {
       // One of the two strides is 0.
-      lines = gather<Across>(tile, [&](int line) {
+      vector = gather<Across>(tile, [&](int mn) {
         return static_cast<float>(
-            data[(tile.batch * bias.batch) + (line * (bias.row + bias.column))]);
+            data[(tile.batch * bias.batch) + (mn * (bias.row + bias.column))]);
       });
     });
-    return lines;
+    return vector;
   }
 
-  /// Calls combine(value, term) with the terms that other lanes hold.
+  /// Calls combine(value, term) on each accumulator, with its term from the lane that holds that.
   template <class Combine>
-  static TW_DEVICE void hand_round(const Lines& across, Sums<C>& sums, Combine combine) {
+  static TW_DEVICE void broadcast(const Broadcast& across, Accumulators<C>& acc, Combine combine) {
     const int lane = ptx::fresh_lane_index();
-    TW_UNROLL for (int i = 0; i < sums.kPerRow; ++i) {
-      const float held = across.of[i / Piece::kPerRow][i / 8 % 2];
+    TW_UNROLL for (int i = 0; i < acc.kPerRow; ++i) {
+      const float held = across.of[i / Subtile::kPerRow][i / 8 % 2];
       const float term = __shfl_sync(kAllLanes, held, fragment_column(lane, i % 8));
-      TW_UNROLL for (int half = 0; half < 2; ++half) combine(sums.at(half, i), term);
+      TW_UNROLL for (int half = 0; half < 2; ++half) combine(acc.at(half, i), term);
     }
   }
 
-  TW_DEVICE void add_c(const Tile& tile, int piece, Piece& values) const {
+  TW_DEVICE void add_c(const Tile& tile, int subtile, Subtile& values) const {
     const int lane = ptx::fresh_lane_index();
     with_elements(problem_.c, [&](const auto* data) {
       values.for_each([&](float& value, int half, int i) {
-        const int down = (kStripRows * seat_.warp) + fragment_row(lane, half);
+        const int down = (kWarpRows * warp_tile_.warp) + fragment_row(lane, half);
         const int across = fragment_column(lane, i);
         const std::int64_t offset =
-            problem_.c.offset(tile.batch, row_at(tile, piece, C.transposes() ? across : down),
-                              column_at(tile, piece, C.transposes() ? down : across));
+            problem_.c.offset(tile.batch, row_at(tile, subtile, C.transposes() ? across : down),
+                              column_at(tile, subtile, C.transposes() ? down : across));
         value = fmaf(problem_.beta, static_cast<float>(data[offset]), value);
       });
     });
@@ -199,7 +202,7 @@ class Terms {
 
   const GemmProblem& problem_;
   const Params& params_;
-  Seat<C> seat_;
+  WarpTile<C> warp_tile_;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

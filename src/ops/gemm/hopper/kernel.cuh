@@ -1,10 +1,11 @@
-// The Hopper kernel for dense and grouped products. One block stays on each SM for the whole
-// launch, and each of its warps has one job:
+// The Hopper kernel for dense and grouped GEMMs. It is persistent: one CTA stays on each SM for the
+// whole launch. And it is warp-specialised, with three producer warps and one or two consumer
+// warpgroups:
 //
-//     scheduler --tiles--> two loaders --stages--> one or two consumers --> output
+//     tile scheduler --tiles--> two TMA loaders --stages--> consumers --> output
 //
-// docs/kernels/gemm.md explains the design. The main loops are in multiply.cuh and
-// multiply_float8.cuh.
+// The consumers are cooperative: they share each tile, and run its mainloop and then its epilogue.
+// docs/kernels/gemm.md explains the design.
 #pragma once
 
 #include <type_traits>
@@ -20,44 +21,45 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-/// The hints keep the usual path in one run of code: each jump would miss the instruction cache.
+/// A consumer's loop over its tiles. The branch hints keep the usual path in one run of code, as
+/// each jump would miss the instruction cache.
 template <Config C>
-TW_DEVICE void consume(const Params& params, Seat<C> seat) {
-  std::conditional_t<C.float8(), Float8Multiplier<C>, Multiplier<C>> multiplier(params, seat);
+TW_DEVICE void consume(const Params& params, WarpTile<C> warp_tile) {
+  std::conditional_t<C.float8(), Float8Mainloop<C>, Mainloop<C>> mainloop(params, warp_tile);
   ptx::pdl_wait();
-  const Terms<C> terms(params, seat);
-  const PlainEpilogue<C> plain(params, seat);
-  const GeneralEpilogue<C> general(params, seat);
+  const Epilogue<C> epilogue(params, warp_tile);
+  const TmaStore<C> tma_store(params, warp_tile);
+  const DirectStore<C> direct_store(params, warp_tile);
 
   for (unsigned n = 0;; ++n) {
     const Tile& tile = barriers().wait_for_tile(n);
     if (uniform(tile.rows) == 0) break;
-    if (uniform(tile.blocks) == 0) [[unlikely]] {
-      general.clear(tile);  // Only such tiles can follow, so the multiplier need not know.
+    if (uniform(tile.k_blocks) == 0) [[unlikely]] {
+      direct_store.clear(tile);  // Only such tiles follow, so the mainloop need not know.
     } else {
-      terms.prefetch(tile);
-      Sums<C> sums;
-      multiplier.run(tile, sums);
-      const Handover<C> handover(params, tile, seat);  // Tall tiles are never split.
-      if (!C.tall() && uniform(tile.part + 1 < tile.parts)) [[unlikely]] {
-        handover.give(sums);
+      epilogue.prefetch(tile);
+      Accumulators<C> acc;
+      mainloop.run(tile, acc);
+      const SplitKReduction<C> split_k(params, tile, warp_tile);  // Tall tiles are never split.
+      if (!C.tall() && uniform(tile.split + 1 < tile.splits)) [[unlikely]] {
+        split_k.store_partial(acc);
       } else {
-        if (!C.tall() && uniform(tile.parts) > 1) [[unlikely]] {
-          handover.take(sums);
+        if (!C.tall() && uniform(tile.splits) > 1) [[unlikely]] {
+          split_k.reduce(acc);
         }
-        if (params.has_factor) [[unlikely]] {
-          terms.apply_factor(tile, sums);
+        if (params.has_tensor_scale) [[unlikely]] {
+          epilogue.apply_tensor_scale(tile, acc);
         }
-        if (params.has_line_terms) [[unlikely]] {
-          terms.apply_by_line(tile, sums);
+        if (params.has_broadcasts) [[unlikely]] {
+          epilogue.apply_broadcasts(tile, acc);
         }
-        if (params.has_value_terms) [[unlikely]] {
-          terms.apply_by_value(tile, sums);
+        if (params.has_elementwise) [[unlikely]] {
+          epilogue.apply_elementwise(tile, acc);
         }
-        if (params.plain) [[likely]] {
-          plain.run(tile, sums);
+        if (params.tma_store) [[likely]] {
+          tma_store.run(tile, acc);
         } else {
-          general.run(tile, sums);
+          direct_store.run(tile, acc);
         }
       }
     }
@@ -67,6 +69,7 @@ TW_DEVICE void consume(const Params& params, Seat<C> seat) {
   ptx::tma_wait_for_sources();
 }
 
+/// Warps 0 and 1 load a and b, and warp 2 is the tile scheduler.
 template <Config C>
 TW_DEVICE void produce(const Params& params, int warp) {
   if (warp < 2) return Loader<C>(params, static_cast<Side>(warp)).run();
@@ -74,10 +77,10 @@ TW_DEVICE void produce(const Params& params, int warp) {
   if (warp == 2) params.problem.grouped ? schedule_groups(params) : schedule_dense(params);
 }
 
-template <Input InputType, int Pieces>
-__global__ void __maxnreg__((Config{InputType, Pieces}.registers()))
+template <Input InputType, int Subtiles>
+__global__ void __maxnreg__((Config{InputType, Subtiles}.registers()))
     gemm_kernel(const __grid_constant__ Params params) {
-  constexpr Config C{.input = InputType, .pieces = Pieces};
+  constexpr Config C{.input = InputType, .subtiles = Subtiles};
   const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
   const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
 
@@ -87,18 +90,18 @@ __global__ void __maxnreg__((Config{InputType, Pieces}.registers()))
   } else {
     if (warpgroup == 0 && ptx::elect()) barriers().init(params, warp);
     wait_for_barriers(params);
-    if (threadIdx.x == 0 && params.plain) ptx::prefetch_tensor_map(params.out_map);
+    if (threadIdx.x == 0 && params.tma_store) ptx::prefetch_tensor_map(params.out_map);
     if constexpr (!C.small()) ptx::claim_registers<232>();
     consume<C>(params, {.consumer = warpgroup, .warp = warp});
   }
 }
 
 template <Input InputType>
-auto kernel_with(int pieces) {
+auto kernel_with(int subtiles) {
   if constexpr (InputType != Input::kFloat8) {
-    if (pieces == 5) return gemm_kernel<InputType, 5>;
+    if (subtiles == 5) return gemm_kernel<InputType, 5>;
   }
-  return pieces == 1 ? gemm_kernel<InputType, 1> : gemm_kernel<InputType, 4>;
+  return subtiles == 1 ? gemm_kernel<InputType, 1> : gemm_kernel<InputType, 4>;
 }
 
 }  // namespace tilewright::cuda::hopper_gemm

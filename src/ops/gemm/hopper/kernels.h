@@ -7,8 +7,8 @@ namespace tilewright::cuda::hopper_gemm {
 
 using Kernel = void (*)(Params);
 
-Kernel float16_kernel(int pieces);
-Kernel bfloat16_kernel(int pieces);
-Kernel float8_kernel(int pieces);
+Kernel float16_kernel(int subtiles);
+Kernel bfloat16_kernel(int subtiles);
+Kernel float8_kernel(int subtiles);
 
 }  // namespace tilewright::cuda::hopper_gemm

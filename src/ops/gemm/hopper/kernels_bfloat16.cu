@@ -3,6 +3,6 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-Kernel bfloat16_kernel(int pieces) { return kernel_with<Input::kBFloat16>(pieces); }
+Kernel bfloat16_kernel(int subtiles) { return kernel_with<Input::kBFloat16>(subtiles); }
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -3,6 +3,6 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-Kernel float16_kernel(int pieces) { return kernel_with<Input::kFloat16>(pieces); }
+Kernel float16_kernel(int subtiles) { return kernel_with<Input::kFloat16>(subtiles); }
 
 }  // namespace tilewright::cuda::hopper_gemm

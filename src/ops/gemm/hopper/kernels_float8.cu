@@ -3,6 +3,6 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-Kernel float8_kernel(int pieces) { return kernel_with<Input::kFloat8>(pieces); }
+Kernel float8_kernel(int subtiles) { return kernel_with<Input::kFloat8>(subtiles); }
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -1,5 +1,6 @@
-// The main loop for fp16 and bf16. A consumer computes 64 columns of b, transposed, times the
-// transpose of all the tile's rows of a.
+// The mainloop for fp16 and bf16. It computes the tile's transpose: wgmma's A is the consumer's 64
+// columns of b, and its B is all the tile's rows of a. Each k-block is issued before the last has
+// ended.
 #pragma once
 
 #include "cuda/tile/warpgroup.cuh"
@@ -9,49 +10,50 @@
 namespace tilewright::cuda::hopper_gemm {
 
 template <Config C>
-class Multiplier {
+class Mainloop {
  public:
-  TW_DEVICE Multiplier(const Params& params, Seat<C> seat)
-      : params_(params), stages_(params, seat) {}
+  TW_DEVICE Mainloop(const Params& params, WarpTile<C> warp_tile)
+      : params_(params), stages_(params, warp_tile) {}
 
   /// Height and layout are part of wgmma's opcode, so each has a loop of its own.
-  TW_DEVICE void run(const Tile& tile, Sums<C>& sums) {
+  TW_DEVICE void run(const Tile& tile, Accumulators<C>& acc) {
     const int rows = uniform(tile.rows);
-    const int blocks = uniform(tile.blocks);
-    ptx::discard(sums.values);
-    const bool b_is_transposed = params_.sources[kB].transposed;
-    if (params_.sources[kA].transposed) {
-      b_is_transposed ? fit<true, true>(rows, blocks, sums) : fit<true, false>(rows, blocks, sums);
+    const int k_blocks = uniform(tile.k_blocks);
+    ptx::discard(acc.values);
+    const bool b_is_mn_major = params_.sources[kB].mn_major;
+    if (params_.sources[kA].mn_major) {
+      b_is_mn_major ? fit<true, true>(rows, k_blocks, acc) : fit<true, false>(rows, k_blocks, acc);
     } else {
-      b_is_transposed ? fit<false, true>(rows, blocks, sums)
-                      : fit<false, false>(rows, blocks, sums);
+      b_is_mn_major ? fit<false, true>(rows, k_blocks, acc)
+                    : fit<false, false>(rows, k_blocks, acc);
     }
   }
 
  private:
-  /// Bisects for the least height that holds the rows.
-  template <bool TransposedA, bool TransposedB, int Above = 0, int UpTo = C.pieces * kPiece>
-  TW_DEVICE void fit(int rows, int blocks, Sums<C>& sums) {
-    constexpr int kStep = TransposedA ? kPiece : kStripRows;
+  /// Bisects for the least height that holds the rows, and runs that height's loop.
+  template <bool MnMajorA, bool MnMajorB, int Above = 0, int UpTo = C.subtiles * kSubtile>
+  TW_DEVICE void fit(int rows, int k_blocks, Accumulators<C>& acc) {
+    constexpr int kStep = MnMajorA ? kSubtile : kWarpRows;
     constexpr int kMiddle = (Above + UpTo) / 2 / kStep * kStep;
     if constexpr (UpTo - Above == kStep) {
-      loop<UpTo, TransposedA, TransposedB>(blocks, sums);
+      loop<UpTo, MnMajorA, MnMajorB>(k_blocks, acc);
     } else if (rows > kMiddle) {
-      fit<TransposedA, TransposedB, kMiddle, UpTo>(rows, blocks, sums);
+      fit<MnMajorA, MnMajorB, kMiddle, UpTo>(rows, k_blocks, acc);
     } else {
-      fit<TransposedA, TransposedB, Above, kMiddle>(rows, blocks, sums);
+      fit<MnMajorA, MnMajorB, Above, kMiddle>(rows, k_blocks, acc);
     }
   }
 
-  template <int Rows, bool TransposedA, bool TransposedB>
-  TW_DEVICE void loop(int blocks, Sums<C>& sums) {
-    // 16 values of K: along a row of the stage, or down 16 of its rows.
-    constexpr int kStepOfA = TransposedA ? 16 * kPanelRowBytes : 32;
-    constexpr int kStepOfB = TransposedB ? 16 * kPanelRowBytes : 32;
-    // One wgmma covers at most 256 rows. All of a kernel's loops must divide the sums alike.
+  template <int Rows, bool MnMajorA, bool MnMajorB>
+  TW_DEVICE void loop(int k_blocks, Accumulators<C>& acc) {
+    // Bytes to the next 16 values of K: along a row of the stage, or if MN-major down 16 rows.
+    constexpr int kStepOfA = MnMajorA ? 16 * kPanelRowBytes : 32;
+    constexpr int kStepOfB = MnMajorB ? 16 * kPanelRowBytes : 32;
+    // One wgmma covers at most 256 rows, so a tall tile takes two. All of a kernel's loops must
+    // divide the accumulators at the same place, or ptxas serialises the wgmmas.
     constexpr int kSeam = C.tall() && Rows > 128 ? 128 : 0;
     int previous = 0;
-    int block = 0;
+    int k_block = 0;
     TW_NO_UNROLL do {
       const Descriptor a = stages_.a();
       const Descriptor b = stages_.b();
@@ -59,28 +61,27 @@ class Multiplier {
       ptx::wgmma_fence();
       TW_UNROLL for (int step = 0; step < 4; ++step) {
         const auto issue = [&]<int From, int To>() {
-          ptx::Wgmma<To - From>::template issue<C.input == Input::kFloat16, TransposedA,
-                                                TransposedB>(
-              sums.values + (From / 2), b.at(step * kStepOfB),
-              a.at((From * kPanelRowBytes) + (step * kStepOfA)), step > 0 || block > 0);
+          ptx::Wgmma<To - From>::template issue<C.input == Input::kFloat16, MnMajorA, MnMajorB>(
+              acc.values + (From / 2), b.at(step * kStepOfB),
+              a.at((From * kPanelRowBytes) + (step * kStepOfA)), step > 0 || k_block > 0);
         };
         if constexpr (kSeam > 0) issue.template operator()<0, kSeam>();
         issue.template operator()<kSeam, Rows>();
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
-      stages_.release(previous, block > 0);
+      stages_.release(previous, k_block > 0);
       previous = stages_.slot();
       stages_.advance();
     }
-    while (++block < blocks);
+    while (++k_block < k_blocks);
     ptx::wgmma_wait<0>();
-    ptx::pin(reinterpret_cast<float (&)[Rows / 2]>(sums.values));
+    ptx::pin(reinterpret_cast<float (&)[Rows / 2]>(acc.values));
     stages_.release(previous);
   }
 
   const Params& params_;
-  ConsumedStages stages_;
+  ConsumerStages stages_;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

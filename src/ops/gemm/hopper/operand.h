@@ -10,39 +10,38 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-/// Either operand, by (batch, line, depth).
-class Factor {
+/// Either operand, by (batch, mn, k). `mn` is a row of a or a column of b.
+class Operand {
  public:
-  static Factor a(const GemmProblem& problem);
-  static Factor b(const GemmProblem& problem);
+  static Operand a(const GemmProblem& problem);
+  static Operand b(const GemmProblem& problem);
 
-  /// TMA can read it, with lines contiguous and not K.
-  [[nodiscard]] bool transposed() const { return layout_ == Layout::kAlongLines; }
+  /// TMA can read it in place, with M or N contiguous and not K.
+  [[nodiscard]] bool mn_major() const { return layout_ == Layout::kMnMajor; }
   /// Zero unless it must be copied.
   [[nodiscard]] std::size_t copy_bytes() const;
 
-  /// For boxes of so many lines, where the layout allows. `tile_lines` is 0 if tiles may start at
-  /// any line.
-  [[nodiscard]] Boxing boxing(int box_lines, int tile_lines) const;
+  /// Boxes of `box_mn`, where the layout allows. `tile_mn` is 0 if tiles may start anywhere.
+  [[nodiscard]] Boxing boxing(int box_mn, int tile_mn) const;
 
   /// Launches the copy, if there is one, and describes the result.
   Source prepare(const Reading& reading, std::byte* room, const Launch& launch) const;
 
  private:
-  enum class Layout : std::uint8_t { kAlongDepth, kAlongLines, kUnreadable };
+  enum class Layout : std::uint8_t { kKMajor, kMnMajor, kUnreadable };
 
-  Factor(const Matrix& matrix, int batch, int lines, int depth);
+  Operand(const Matrix& matrix, int batch, int mn, int k);
 
   [[nodiscard]] std::int64_t bytes(std::int64_t elements) const {
     return elements * size_of(matrix_.dtype);
   }
-  /// Of the copy. Long lines are padded to cache lines, so that boxes do not straddle those.
+  /// Of the K-major copy. Long rows are padded to cache lines, so that boxes do not straddle those.
   [[nodiscard]] std::int64_t pitch() const;
 
   Matrix matrix_;
-  int batch_, lines_, depth_;
+  int batch_, mn_, k_;
   Layout layout_ = Layout::kUnreadable;
-  bool in_halves_ = false;
+  bool in_halves_ = false;  ///< It is b, with all its gates before all its ups.
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

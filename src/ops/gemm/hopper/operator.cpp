@@ -1,4 +1,4 @@
-// Lists the Hopper products, and launches them.
+// Lists the Hopper GEMMs, and launches them.
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -15,26 +15,26 @@
 namespace tilewright::cuda::hopper_gemm {
 namespace {
 
-// As the caller sees them.
-int tile_rows(const Shape& shape) { return shape.turned ? shape.columns : shape.rows; }
-int tile_columns(const Shape& shape) { return shape.turned ? shape.rows : shape.columns; }
+// The tile as the caller sees it, which swap-AB transposes.
+int tile_rows(const Shape& shape) { return shape.swap_ab ? shape.columns : shape.rows; }
+int tile_columns(const Shape& shape) { return shape.swap_ab ? shape.rows : shape.columns; }
 
 /// Such as "hopper.m256n128", "hopper.m128n256.turned.pair" or "hopper.m128n128.pair.split4".
 std::string name_of(const Shape& shape) {
   using std::to_string;
   std::string name = "hopper.m";
   name.append(to_string(tile_rows(shape))).append("n").append(to_string(tile_columns(shape)));
-  if (shape.turned) name += ".turned";
+  if (shape.swap_ab) name += ".turned";
   if (shape.cluster > 1) name += ".pair";
   if (shape.splits > 1) name.append(".split").append(to_string(shape.splits));
   return name;
 }
 
-/// Those of a full tile. Lower tiles leave room for more.
+/// The stages of a full tile. Lower tiles leave room for more.
 int stages_of(const Shape& shape) {
   const GemmProblem tile{.rows = shape.rows,
                          .columns = shape.columns,
-                         .depth = 1,
+                         .k = 1,
                          .a = {.row = 8, .dtype = DType::kBFloat16}};
   return make_plan(shape, tile,
                    {.sm = 90, .processors = shape.cluster, .shared_memory = 227 * 1024})
@@ -42,22 +42,23 @@ int stages_of(const Shape& shape) {
 }
 
 Kernel kernel_for(const Config& config) {
-  if (config.float8()) return float8_kernel(config.pieces);
-  return config.input == Input::kFloat16 ? float16_kernel(config.pieces)
-                                         : bfloat16_kernel(config.pieces);
+  if (config.float8()) return float8_kernel(config.subtiles);
+  return config.input == Input::kFloat16 ? float16_kernel(config.subtiles)
+                                         : bfloat16_kernel(config.subtiles);
 }
 
-/// Where things start in the workspace. TileCounter or flags come first.
+/// Where things start in the workspace. The tile counter, or split-K's flags, come first.
 struct Workspace {
   Workspace(const Plan& plan, const GemmProblem& problem)
-      : sums(round_up<std::size_t>(
-            problem.grouped ? sizeof(TileCounterWords) : plan.handovers() * sizeof(std::uint64_t),
-            256)),
-        a(sums + (std::size_t{32} * 16 * plan.part_vectors * plan.handovers())),
-        b(a + Factor::a(problem).copy_bytes()),
-        end(b + Factor::b(problem).copy_bytes()) {}
+      : partials(round_up<std::size_t>(problem.grouped
+                                           ? sizeof(TileCounterWords)
+                                           : plan.split_k_flags() * sizeof(std::uint64_t),
+                                       256)),
+        a(partials + (std::size_t{32} * 16 * plan.partial_vectors * plan.split_k_flags())),
+        b(a + Operand::a(problem).copy_bytes()),
+        end(b + Operand::b(problem).copy_bytes()) {}
 
-  std::size_t sums, a, b, end;
+  std::size_t partials, a, b, end;
 };
 
 CUtensorMap describe_output(const GemmProblem& problem) {
@@ -65,7 +66,7 @@ CUtensorMap describe_output(const GemmProblem& problem) {
   const int bytes = size_of(out.dtype);
   return make_tensor_map(
       reinterpret_cast<std::uintptr_t>(out.data), problem.columns,
-      {{{.size = problem.rows, .stride = out.row * bytes, .box = kStripRows},
+      {{{.size = problem.rows, .stride = out.row * bytes, .box = kWarpRows},
         {},
         {.size = problem.grouped ? 1 : problem.batch, .stride = out.batch * bytes}}});
 }
@@ -79,8 +80,8 @@ class HopperOperator final : public Operator<GemmProblem> {
                   .tile_columns = tile_columns(shape),
                   .stages = stages_of(shape),
                   .cluster = shape.cluster,
-                  .tile_depth = Config{}.block_depth(),
-                  .band = shape.band(),
+                  .tile_depth = Config{}.block_k(),
+                  .band = shape.raster_height(),
                   .splits = shape.splits}),
         shape_(shape) {}
 
@@ -106,13 +107,13 @@ class HopperOperator final : public Operator<GemmProblem> {
     Params params{make_plan(shape_, problem, launch.target), problem};
     const Workspace workspace(params, problem);
     auto* base = static_cast<std::byte*>(launch.workspace);
-    params.sources[kA] = Factor::a(problem).prepare(params.of_a, base + workspace.a, launch);
-    params.sources[kB] = Factor::b(problem).prepare(params.of_b, base + workspace.b, launch);
-    if (params.plain) params.out_map = describe_output(given);
-    params.claims = reinterpret_cast<TileCounterWords*>(base);
+    params.sources[kA] = Operand::a(problem).prepare(params.of_a, base + workspace.a, launch);
+    params.sources[kB] = Operand::b(problem).prepare(params.of_b, base + workspace.b, launch);
+    if (params.tma_store) params.out_map = describe_output(given);
+    params.tile_counter = reinterpret_cast<TileCounterWords*>(base);
     params.flags = reinterpret_cast<std::uint64_t*>(base);
-    params.token = fresh_token(params.flags, problem.grouped ? 1 : params.handovers(), launch);
-    params.sums = base + workspace.sums;
+    params.token = fresh_token(params.flags, problem.grouped ? 1 : params.split_k_flags(), launch);
+    params.partials = base + workspace.partials;
 
     launch_kernel(kernel_for(config),
                   {.grid = dim3(params.workers * shape_.cluster),

@@ -1,4 +1,4 @@
-// Everything that the host tells a Hopper product.
+// Everything that the host tells the Hopper GEMM kernel.
 #pragma once
 
 #include <cuda.h>
@@ -13,6 +13,10 @@
 #include "ops/gemm/schedule/tiling.h"
 
 namespace tilewright::cuda::hopper_gemm {
+
+using gemm_schedule::PersistentOrder;
+using gemm_schedule::Tile;
+using gemm_schedule::Tiling;
 
 /// Shared memory holds the barriers, then the stages, then each consumer's staging area.
 struct SharedLayout {
@@ -34,50 +38,51 @@ struct SharedLayout {
 
 /// How an operand travels to the stages.
 struct Reading : Boxing {
-  bool once = false;     ///< No other tile needs it, so L2 may drop it.
-  int early_blocks = 0;  ///< Prefetched before the previous kernel has ended.
+  bool once = false;       ///< No other tile needs it, so L2 may evict it first.
+  int early_k_blocks = 0;  ///< Prefetched into L2 while the previous kernel still runs (PDL).
 };
 
 /// All that one loader needs.
 struct Source : Reading {
-  int line_shift = 0;       ///< 1 if a box takes 32 columns from the gates, and 32 from the ups.
-  bool transposed = false;  ///< Lines are contiguous, and not K.
+  int mn_shift = 0;       ///< 1 if a box takes 32 columns from the gates, and 32 from the ups.
+  bool mn_major = false;  ///< M or N is contiguous, and not K.
   bool batched = false;
-  CUtensorMap map, last_map;
+  CUtensorMap map, last_map;  ///< `last_map` has the shorter box of Boxing.
 };
 
 enum Side : std::uint8_t { kA, kB };
 
 TW_HOST_DEVICE bool has_block_scales(const GemmProblem& problem) {
-  return problem.a_scale.varies_with_depth() || problem.b_scale.varies_with_depth();
+  return problem.a_scale.varies_with_k() || problem.b_scale.varies_with_k();
 }
 
-/// The main loop applies only the scales of blocks.
-TW_HOST_DEVICE bool is_left_over(const OperandScale& scale) {
-  return scale.data != nullptr && !scale.varies_with_depth();
+/// Whether the epilogue applies the scale. The mainloop applies only those that vary with K.
+TW_HOST_DEVICE bool is_for_epilogue(const OperandScale& scale) {
+  return scale.data != nullptr && !scale.varies_with_k();
 }
 
-/// What can be settled without a GPU.
+/// The part of a launch that can be settled without a GPU, and that the cost model reads.
 struct Plan {
   Shape shape;
   Tiling tiling;
-  DenseOrder order;
+  PersistentOrder order;
   SharedLayout shared;
   int workers = 0;
-  int opening_blocks = 0;  ///< A launch asks for no more until its first has come.
+  int opening_k_blocks = 0;  ///< Loaders ask for no more until the first stage is full.
   Reading of_a, of_b;
-  bool spreads = false;  ///< Over the GPCs.
+  bool spreads = false;  ///< CTAs go to the GPCs in turn, for the L2 bandwidth of them all.
   bool out_is_aligned = false;
-  bool plain = false;            ///< It ends in the plain epilogue.
-  bool has_factor = false;       ///< alpha or scales, which are the same for a whole product.
-  bool has_line_terms = false;   ///< Scales, weights or a bias, by row or column. With the factor.
-  bool has_value_terms = false;  ///< c, or an activation.
+  bool tma_store = false;         ///< Tiles leave by TmaStore, and not DirectStore.
+  bool has_tensor_scale = false;  ///< alpha or scales, and each is one number for a whole GEMM.
+  /// Scales, weights or a bias by row or column, and alpha with them.
+  bool has_broadcasts = false;
+  bool has_elementwise = false;    ///< c, or an activation.
   bool has_narrow_scales = false;  ///< In bf16 or e8m0.
-  int part_vectors = 0;  ///< The 16-byte vectors that a thread hands over in a split tile.
+  int partial_vectors = 0;  ///< The 16-byte vectors that a thread stores of a split's partial.
 
-  /// Each warp of each part but the last has a flag, and room for its sums.
-  [[nodiscard]] TW_HOST_DEVICE int handovers() const {
-    return order.split * (order.parts - 1) * shape.cluster * shape.consumers() * 4;
+  /// Each warp of each split but the last has a flag, and room for its partial accumulators.
+  [[nodiscard]] TW_HOST_DEVICE int split_k_flags() const {
+    return order.split_tiles * (order.splits - 1) * shape.cluster * shape.consumers() * 4;
   }
 };
 
@@ -85,10 +90,10 @@ struct Params : Plan {
   GemmProblem problem;
   Source sources[2];
   CUtensorMap out_map;
-  std::uint64_t token = 0;  ///< What a raised flag holds.
-  TileCounterWords* claims = nullptr;
-  std::uint64_t* flags = nullptr;
-  std::byte* sums = nullptr;
+  std::uint64_t token = 0;                   ///< What a raised flag holds.
+  TileCounterWords* tile_counter = nullptr;  ///< Only for grouped GEMMs.
+  std::uint64_t* flags = nullptr;            ///< Only for split-K, as are the partials.
+  std::byte* partials = nullptr;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -1,3 +1,4 @@
+// Turns an operator's Shape and a problem into a launch: tiles, boxes, stages and epilogue.
 #pragma once
 
 #include "core/operator.h"

@@ -24,15 +24,15 @@ std::vector<Shape> shapes() {
       }
     }
   }
-  all.push_back({.rows = 320, .cluster = 2});  // A box has at most 256 lines, so it takes a pair.
+  all.push_back({.rows = 320, .cluster = 2});  // Too tall for one TMA box, so a pair loads it.
   for (const int rows : {64, 128, 192, 256}) {
-    all.push_back({.rows = rows, .cluster = 2, .turned = true});
+    all.push_back({.rows = rows, .cluster = 2, .swap_ab = true});
   }
   return all;
 }
 
 GemmProblem as_computed(const Shape& shape, GemmProblem problem) {
-  if (!shape.turned) return problem;
+  if (!shape.swap_ab) return problem;
   std::swap(problem.rows, problem.columns);
   std::swap(problem.a, problem.b);
   std::swap(problem.a_scale, problem.b_scale);
@@ -49,7 +49,7 @@ bool has_aligned_output(const GemmProblem& problem) {
          tma_accepts(out.row * bytes) && tma_accepts(out.batch * bytes);
 }
 
-bool has_plain_output(const GemmProblem& problem) {
+bool has_tma_output(const GemmProblem& problem) {
   return has_aligned_output(problem) && size_of(problem.out.dtype) == 2 &&
          problem.columns % 8 == 0 && !problem.gated();
 }
@@ -57,42 +57,42 @@ bool has_plain_output(const GemmProblem& problem) {
 Config config_for(const Shape& shape, const GemmProblem& problem) {
   const Input half = problem.a.dtype == DType::kFloat16 ? Input::kFloat16 : Input::kBFloat16;
   return {.input = is_fp8(problem.a.dtype) ? Input::kFloat8 : half,
-          .pieces = shape.small()  ? 1
-                    : shape.tall() ? 5
-                                   : 4};
+          .subtiles = shape.small()  ? 1
+                      : shape.tall() ? 5
+                                     : 4};
 }
 
 std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target) {
   const bool float8 = is_fp8(problem.a.dtype);
   if (!float8 && size_of(problem.a.dtype) != 2) return "takes float16, bfloat16 or float8 operands";
-  if (problem.depth == 0) return "needs K above 0";
-  if (shape.turned && (float8 || problem.grouped || !has_plain_output(problem))) {
+  if (problem.k == 0) return "needs K above 0";
+  if (shape.swap_ab && (float8 || problem.grouped || !has_tma_output(problem))) {
     return "takes dense 16-bit products whose output has aligned 16-bit rows";
   }
   const bool halves = problem.gate.layout == Gate::Layout::kHalves;
-  if (Factor::b(problem).transposed()) {
+  if (Operand::b(problem).mn_major()) {
     if (float8) return "needs float8 weights to have K contiguous";
     if (halves) return "needs gated weights to be interleaved, or to have K contiguous";
   }
-  if (halves && problem.b_scale.varies_with_depth() && problem.out_columns() % kPiece != 0) {
+  if (halves && problem.b_scale.varies_with_k() && problem.out_columns() % kSubtile != 0) {
     return "needs block-scaled gates to come in multiples of 64";
   }
   for (const OperandScale& scale : {problem.a_scale, problem.b_scale}) {
-    const std::int64_t reach = (std::abs(scale.line) * (scale.line_shift == 0 ? shape.rows : 0)) +
-                               (std::abs(scale.depth) * scale_blocks(problem.depth));
-    if (scale.varies_with_depth() && reach > std::numeric_limits<int>::max()) {
+    const std::int64_t reach = (std::abs(scale.mn) * (scale.mn_shift == 0 ? shape.rows : 0)) +
+                               (std::abs(scale.k) * scale_blocks(problem.k));
+    if (scale.varies_with_k() && reach > std::numeric_limits<int>::max()) {
       return "needs a tile's scales to lie within 2^31 elements";
     }
   }
   if (problem.grouped && shape.splits > 1) return "does not split the K of groups";
-  if (float8 && shape.rows > kPiece && shape.consumers() == 1) return "is too narrow for float8";
+  if (float8 && shape.rows > kSubtile && shape.consumers() == 1) return "is too narrow for float8";
   if (shape.tall() && (float8 || problem.grouped)) return "takes dense 16-bit products";
   if (target.processors < shape.cluster) return "needs two SMs";
 
   constexpr std::int64_t kMost = 1 << 30;
-  const int rows = shape.turned ? problem.columns : problem.rows;
-  const int columns = shape.turned ? problem.rows : problem.columns;
-  const std::int64_t row_tiles = ceil_div<std::int64_t>(rows, shape.rows - kPiece + kStripRows);
+  const int rows = shape.swap_ab ? problem.columns : problem.rows;
+  const int columns = shape.swap_ab ? problem.rows : problem.columns;
+  const std::int64_t row_tiles = ceil_div<std::int64_t>(rows, shape.rows - kSubtile + kWarpRows);
   const std::int64_t all_row_tiles =
       problem.grouped ? row_tiles + problem.batch : row_tiles * problem.batch;
   if (all_row_tiles > kMost / ceil_div(columns, shape.columns)) {

@@ -1,4 +1,4 @@
-// The Hopper products that can be chosen, and what each supports.
+// The Hopper GEMM operators that can be chosen, and what each supports.
 #pragma once
 
 #include <string_view>
@@ -10,19 +10,19 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-/// One for each operator. Where two come to the same plan, the earlier is the plainer.
+/// One for each operator. Where two come to the same plan, the simpler comes first.
 std::vector<Shape> shapes();
 
 /// An empty view, or the reason why the shape cannot run the problem.
 std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target);
 
-/// The problem as the plan and the kernel see it.
+/// The problem as the plan and the kernel see it: transposed, under swap-AB.
 GemmProblem as_computed(const Shape& shape, GemmProblem problem);
 
-/// Its rows are contiguous, and start at multiples of 16 bytes.
+/// The output's rows are contiguous, and start at multiples of 16 bytes.
 bool has_aligned_output(const GemmProblem& problem);
-/// It can go straight from registers to TMA.
-bool has_plain_output(const GemmProblem& problem);
+/// TmaStore can write the output.
+bool has_tma_output(const GemmProblem& problem);
 
 /// The kernel that runs it.
 Config config_for(const Shape& shape, const GemmProblem& problem);

@@ -1,5 +1,6 @@
-// Adds up a tile that was split along K, in fp32 and always in the same order. Each warp deals only
-// with the same warp of the other parts, so the sums need no layout and the block no barrier.
+// The split-K reduction, in fp32 and always in the same order. Every split but the last stores its
+// partial accumulators in the workspace, and the last adds them to its own. Each warp deals only
+// with the same warp of the other splits, so partials need no layout, and the CTA no barrier.
 #pragma once
 
 #include "cuda/tile/flag.cuh"
@@ -9,36 +10,39 @@
 namespace tilewright::cuda::hopper_gemm {
 
 template <Config C>
-class Handover {
+class SplitKReduction {
  public:
-  TW_DEVICE Handover(const Params& params, const Tile& tile, Seat<C> seat)
-      : params_(params), rows_(uniform(tile.rows)), part_(uniform(tile.part)), seat_(seat) {}
+  TW_DEVICE SplitKReduction(const Params& params, const Tile& tile, WarpTile<C> warp_tile)
+      : params_(params),
+        rows_(uniform(tile.rows)),
+        split_(uniform(tile.split)),
+        warp_tile_(warp_tile) {}
 
-  TW_DEVICE void give(const Sums<C>& sums) const {
-    float4* to = vectors(part_);
+  TW_DEVICE void store_partial(const Accumulators<C>& acc) const {
+    float4* to = vectors(split_);
     TW_UNROLL for (int i = 0; i < kVectors; ++i) {
-      const float* values = sums.values + (4 * i);
+      const float* values = acc.values + (4 * i);
       if (exists(i))
         __stcg(to + (32 * i), {values[kOdd], values[1 - kOdd], values[2 + kOdd], values[3 - kOdd]});
     }
     __syncwarp();
-    if (lane_index() == 0) flag(part_).raise();
+    if (lane_index() == 0) flag(split_).raise();
   }
 
-  TW_DEVICE void take(Sums<C>& sums) const {
-    const Flag given = flag(min(lane_index(), part_ - 1));
-    given.wait(/*pause_ns=*/20);
-    if (lane_index() < part_) given.lower();
+  TW_DEVICE void reduce(Accumulators<C>& acc) const {
+    const Flag stored = flag(min(lane_index(), split_ - 1));
+    stored.wait(/*pause_ns=*/20);
+    if (lane_index() < split_) stored.lower();
     __syncwarp();
-    TW_NO_UNROLL for (int part = 0; part < part_; ++part) {
-      const float4* from = vectors(part);
+    TW_NO_UNROLL for (int split = 0; split < split_; ++split) {
+      const float4* from = vectors(split);
       TW_UNROLL for (int first = 0; first < kVectors; first += kInFlight) {
         float4 loaded[kInFlight] = {};
         TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
           if (exists(first + i)) loaded[i] = __ldcg(from + (32 * (first + i)));
         }
         TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
-          float* values = sums.values + (4 * (first + i));
+          float* values = acc.values + (4 * (first + i));
           values[kOdd] += loaded[i].x;
           values[1 - kOdd] += loaded[i].y;
           values[2 + kOdd] += loaded[i].z;
@@ -49,33 +53,33 @@ class Handover {
   }
 
  private:
-  static constexpr int kVectors = C.pieces * kPieceValues / 4;
+  static constexpr int kVectors = C.subtiles * kSubtileValues / 4;
   static constexpr int kInFlight = min(kVectors, 16);
-  /// A vector decides which registers its values get. With pairs swapped, each fp8 sum lies in the
-  /// other bank than the product that the main loop adds to it.
+  /// A vector access decides which registers its values get. With pairs swapped, each fp8
+  /// accumulator lies in the other register bank than the partial that is promoted into it.
   static constexpr int kOdd = C.float8() ? 1 : 0;
 
   [[nodiscard]] TW_DEVICE bool exists(int vector) const {
-    return seat_.strip_row(vector / 8, vector % 8 / 2) < rows_;
+    return warp_tile_.warp_row(vector / 8, vector % 8 / 2) < rows_;
   }
 
-  /// The parts of a tile lie `order.split` workers apart.
-  [[nodiscard]] TW_DEVICE int index(int part) const {
-    const int block = static_cast<int>(blockIdx.x) -
-                      ((part_ - part) * params_.order.split * params_.shape.cluster);
-    return (((block * params_.shape.consumers()) + seat_.consumer) * 4) + seat_.warp;
+  /// Into the flags and partials. A tile's splits lie `split_tiles` workers apart.
+  [[nodiscard]] TW_DEVICE int index(int split) const {
+    const int cta = static_cast<int>(blockIdx.x) -
+                    ((split_ - split) * params_.order.split_tiles * params_.shape.cluster);
+    return (((cta * params_.shape.consumers()) + warp_tile_.consumer) * 4) + warp_tile_.warp;
   }
-  [[nodiscard]] TW_DEVICE Flag flag(int part) const {
-    return {params_.flags[index(part)], params_.token};
+  [[nodiscard]] TW_DEVICE Flag flag(int split) const {
+    return {params_.flags[index(split)], params_.token};
   }
-  [[nodiscard]] TW_DEVICE float4* vectors(int part) const {
-    return reinterpret_cast<float4*>(params_.sums) + (index(part) * params_.part_vectors * 32) +
-           ptx::fresh_lane_index();
+  [[nodiscard]] TW_DEVICE float4* vectors(int split) const {
+    return reinterpret_cast<float4*>(params_.partials) +
+           (index(split) * params_.partial_vectors * 32) + ptx::fresh_lane_index();
   }
 
   const Params& params_;
-  int rows_, part_;
-  Seat<C> seat_;
+  int rows_, split_;
+  WarpTile<C> warp_tile_;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

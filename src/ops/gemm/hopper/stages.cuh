@@ -1,4 +1,5 @@
-// The ring of stages, which loaders fill and consumers empty. Each holds one block of K.
+// The pipeline: a ring of stages that each hold one k-block. Producers wait on a stage's empty
+// barrier, and consumers on its full one.
 #pragma once
 
 #include <bit>
@@ -21,7 +22,7 @@ class Stages {
   TW_DEVICE ptx::Mbarrier& full() { return all().full[slot_]; }
   TW_DEVICE void wait_until_empty() { all().empty[slot_].wait(parity_ ^ 1); }
   TW_DEVICE void wait_until_full() { full().wait(parity_); }
-  /// For a loader, on its first lap.
+  /// Waits until stage 0 is full. Only for a loader on its first lap.
   TW_DEVICE void wait_for_first() { all().full[0].wait(0); }
 
   TW_DEVICE void advance() {
@@ -31,7 +32,7 @@ class Stages {
     }
   }
 
-  /// For a loader, at its end. A block must outlive every arrival on its barriers.
+  /// For a loader, at its end. A CTA must outlive every arrival on its barriers.
   TW_DEVICE void wait_for_readers() {
     TW_NO_UNROLL for (int i = 0; i < params_.shared.stages; ++i) {
       wait_until_empty();
@@ -47,36 +48,37 @@ class Stages {
   std::uint32_t parity_ = 0;
 };
 
-/// A consumer's place in the ring. A small tile's block lasts no longer than the instructions of
-/// its loop, and the shuffles here keep ptxas from working these values out anew for each.
-class ConsumedStages : public Stages {
+/// A consumer's place in the ring. A small tile's k-block lasts no longer than its loop's
+/// instructions, so uniform()'s shuffles keep ptxas from working these values out anew in each.
+class ConsumerStages : public Stages {
  public:
   template <Config C>
-  TW_DEVICE ConsumedStages(const Params& params, Seat<C> seat)
+  TW_DEVICE ConsumerStages(const Params& params, WarpTile<C> warp_tile)
       : Stages(params),
-        a_(descriptor(seat.row(0) * kPanelRowBytes)),
-        b_(descriptor(params.shared.a_bytes + (seat.column(0) * kPanelRowBytes))),
-        free_(uniform(ptx::address_in_cta(all().empty, seat.warp & (params.shape.cluster - 1)))),
-        speaks_(lane_index() == uniform(seat.warp < params.shape.cluster ? 0 : -1)) {}
+        a_(descriptor(warp_tile.row(0) * kPanelRowBytes)),
+        b_(descriptor(params.shared.a_bytes + (warp_tile.column(0) * kPanelRowBytes))),
+        empty_(
+            uniform(ptx::address_in_cta(all().empty, warp_tile.warp & (params.shape.cluster - 1)))),
+        arrives_(lane_index() == uniform(warp_tile.warp < params.shape.cluster ? 0 : -1)) {}
 
-  /// From the consumer's first piece on.
+  /// wgmma's descriptors of the current stage, from the consumer's first subtile on.
   [[nodiscard]] TW_DEVICE Descriptor a() const { return a_.nth(slot_, params_.shared.stage_bytes); }
   [[nodiscard]] TW_DEVICE Descriptor b() const { return b_.nth(slot_, params_.shared.stage_bytes); }
 
-  /// Counts one reader for a warpgroup, in every block that loads into the slot.
+  /// Arrives once for the warpgroup on the slot's empty barrier, in every CTA that loads into it.
   TW_DEVICE void release(int slot, bool condition = true) const {
-    ptx::arrive_at(free_ + (slot * sizeof(ptx::Mbarrier)), speaks_ && condition);
+    ptx::arrive_at(empty_ + (slot * sizeof(ptx::Mbarrier)), arrives_ && condition);
   }
 
  private:
   [[nodiscard]] TW_DEVICE Descriptor descriptor(int offset) const {
-    const Descriptor own(address() + offset, kPieceBytes);
+    const Descriptor own(address() + offset, kSubtileBytes);
     return std::bit_cast<Descriptor>(uniform(std::bit_cast<int>(own)));
   }
 
   Descriptor a_, b_;
-  std::uint32_t free_;
-  bool speaks_;
+  std::uint32_t empty_;
+  bool arrives_;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -1,4 +1,4 @@
-// Where a consumer puts a piece of its result on the way out: a strip of 16 rows for each warp.
+// The shared memory in which a consumer stages a subtile on its way out: 16 rows for each warp.
 #pragma once
 
 #include "ops/gemm/hopper/storage.cuh"
@@ -9,28 +9,30 @@ namespace tilewright::cuda::hopper_gemm {
 template <Config C>
 class Staging {
  public:
-  TW_DEVICE Staging(const Params& params, Seat<C> seat) : params_(params), seat_(seat) {}
+  TW_DEVICE Staging(const Params& params, WarpTile<C> warp_tile)
+      : params_(params), warp_tile_(warp_tile) {}
 
   [[nodiscard]] TW_DEVICE std::byte* start() const {
-    return shared_memory() + params_.shared.staging(seat_.consumer);
+    return shared_memory() + params_.shared.staging(warp_tile_.consumer);
   }
 
-  /// Where this warp's strip of a piece starts in the product.
-  [[nodiscard]] TW_DEVICE int row(const Tile& tile, int piece) const {
-    return tile.row + seat_.row(piece) + (kStripRows * seat_.warp);
+  /// Where this warp's rows of a subtile start in the GEMM.
+  [[nodiscard]] TW_DEVICE int row(const Tile& tile, int subtile) const {
+    return tile.row + warp_tile_.row(subtile) + (kWarpRows * warp_tile_.warp);
   }
-  [[nodiscard]] TW_DEVICE int column(const Tile& tile, int piece) const {
-    return first_column(params_, tile) + seat_.column(piece);
+  [[nodiscard]] TW_DEVICE int column(const Tile& tile, int subtile) const {
+    return first_column(params_, tile) + warp_tile_.column(subtile);
   }
 
-  /// Between writing a strip and reading it. Only in a transposed piece do other warps write it.
+  /// Between writing a warp's rows and reading them. Other warps write them only in a transposed
+  /// tile.
   TW_DEVICE void sync() const {
-    C.transposes() ? ptx::named_sync(1 + seat_.consumer, kWarpgroupThreads) : __syncwarp();
+    C.transposes() ? ptx::named_sync(1 + warp_tile_.consumer, kWarpgroupThreads) : __syncwarp();
   }
 
  private:
   const Params& params_;
-  Seat<C> seat_;
+  WarpTile<C> warp_tile_;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -1,4 +1,4 @@
-// A block's shared memory: its barriers, and the ring in which the scheduler publishes tiles.
+// A CTA's shared memory: its barriers, and the ring in which the tile scheduler publishes tiles.
 #pragma once
 
 #include <cstring>
@@ -8,7 +8,7 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-/// This block's place in its cluster, and the cluster's among all. A cluster is one block or two.
+/// This CTA's place in its cluster, and the cluster's among all. A cluster is one CTA or two.
 TW_DEVICE int cta_rank(const Params& params) {
   return static_cast<int>(blockIdx.x) & (params.shape.cluster - 1);
 }
@@ -16,7 +16,7 @@ TW_DEVICE int worker_index(const Params& params) {
   return static_cast<int>(blockIdx.x) >> (params.shape.cluster - 1);
 }
 
-/// Of b, in this block's share of a tile.
+/// The first column of b in this CTA's share of a tile.
 TW_DEVICE int first_column(const Params& params, const Tile& tile) {
   return tile.column + (cta_rank(params) * params.shape.columns);
 }
@@ -25,9 +25,10 @@ struct Barriers {
   static constexpr unsigned kTiles = 4;
 
   Tile tiles[kTiles];
-  StageBarriers<kTiles> of_tiles;  ///< Readers release a tile in the block that published it.
+  StageBarriers<kTiles> of_tiles;  ///< Readers release a tile in the CTA that published it.
   StageBarriers<kMaxStages> of_stages;
-  ptx::Mbarrier wanted;  ///< b's loader is near the end of the latest tile.
+  /// Asks the scheduler for a tile: b's loader is near its last one's end.
+  ptx::Mbarrier tile_wanted;
 
   /// For one thread of each of four warps, which take every fourth slot.
   TW_DEVICE void init(const Params& params, int warp) {
@@ -42,13 +43,13 @@ struct Barriers {
     of_tiles.full[warp].init(1);
     of_tiles.empty[warp].init(((4 * consumers) + kLoaders) *
                               (params.problem.grouped ? cluster : 1));
-    if (warp == 0) wanted.init(1);
+    if (warp == 0) tile_wanted.init(1);
     ptx::fence_mbarrier_init();
   }
 
   TW_DEVICE void wait_for_slot(unsigned n) { of_tiles.empty[n % kTiles].wait(~(n / kTiles) % 2); }
 
-  /// For one thread. With a `cluster` of two, it tells the second block as well.
+  /// For one thread. With a `cluster` of two, it tells the second CTA as well.
   TW_DEVICE void publish(unsigned n, const Tile& tile, int cluster) {
     const unsigned slot = n % kTiles;
     wait_for_slot(n);
@@ -61,21 +62,21 @@ struct Barriers {
     }
   }
 
-  /// After the n-th tile, which ends the work. A block must outlive every arrival on its barriers.
+  /// For the scheduler, after its last tile `n`. A CTA must outlive every arrival on its barriers.
   TW_DEVICE void wait_for_readers(unsigned n) {
     for (unsigned later = n + 1; later < n + kTiles; ++later) wait_for_slot(later);
   }
 
-  /// The cluster's n-th tile.
+  /// Waits until the cluster's n-th tile is published.
   TW_DEVICE const Tile& wait_for_tile(unsigned n) {
     of_tiles.full[n % kTiles].wait(n / kTiles % 2);
     return tiles[n % kTiles];
   }
 
   /// For each reading warp, once all its lanes are done with the tile.
-  TW_DEVICE void release_tile(const Params& params, unsigned n, bool speaks) {
+  TW_DEVICE void release_tile(const Params& params, unsigned n, bool arrives) {
     const int publisher = params.problem.grouped ? 0 : cta_rank(params);
-    of_tiles.empty[n % kTiles].arrive_in_cta(publisher, speaks);
+    of_tiles.empty[n % kTiles].arrive_in_cta(publisher, arrives);
   }
 };
 static_assert(sizeof(Barriers) <= SharedLayout::kBarrierBytes);
@@ -87,7 +88,7 @@ TW_DEVICE std::byte* shared_memory() {
 
 TW_DEVICE Barriers& barriers() { return *reinterpret_cast<Barriers*>(shared_memory()); }
 
-/// Each warp comes here once, after all that it can do without the barriers.
+/// Waits until the barriers are initialised. Each warp calls it once, as late as it can.
 TW_DEVICE void wait_for_barriers(const Params& params) {
   __syncwarp();
   params.shape.cluster == 1 ? ptx::cta_sync() : ptx::cluster_sync_after_init();

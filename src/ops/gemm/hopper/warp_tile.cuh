@@ -1,11 +1,11 @@
-// Which part of a tile a consumer holds. Its sums are up to five pieces of 64 x 64:
+// Which part of a tile a consumer's warp holds. A consumer accumulates up to five 64 x 64 subtiles:
 //
-//        16-bit, and small fp8               large fp8
-//     +------------+------------+     +------------+------------+
-//     | consumer 0 | consumer 1 |     | consumer 0, pieces 0, 1 |
-//     |  piece 0   |  piece 0   |     | consumer 1, pieces 0, 1 |
-//     |  piece 1   |  piece 1   |     | consumer 0, pieces 2, 3 |
-//     |    ...     |    ...     |     | consumer 1, pieces 2, 3 |
+//         16-bit, and small fp8                 large fp8
+//     +-------------+-------------+   +---------------------------+
+//     | consumer 0  | consumer 1  |   | consumer 0, subtiles 0, 1 |
+//     |  subtile 0  |  subtile 0  |   | consumer 1, subtiles 0, 1 |
+//     |  subtile 1  |  subtile 1  |   | consumer 0, subtiles 2, 3 |
+//     |     ...     |     ...     |   | consumer 1, subtiles 2, 3 |
 #pragma once
 
 #include "cuda/tile/fragment.cuh"
@@ -13,29 +13,30 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-inline constexpr int kPieceValues = kPiece / 2;   ///< In each thread.
-inline constexpr int kPieceBytes = kPiece * 128;  ///< Of an operand, in a stage.
+inline constexpr int kSubtileValues = kSubtile / 2;   ///< In each thread.
+inline constexpr int kSubtileBytes = kSubtile * 128;  ///< Of an operand, in a stage.
 
 template <Config C>
-using Sums = Accumulator<C.pieces * kPiece>;
+using Accumulators = Accumulator<C.subtiles * kSubtile>;
 
 template <Config C>
-struct Seat {
+struct WarpTile {
   static constexpr bool kSharesRows = C.transposes() || C.small();
 
   int consumer, warp;
 
-  /// Where a piece starts, in the block's share of the tile.
-  [[nodiscard]] TW_DEVICE int row(int piece) const {
-    return kPiece * (kSharesRows ? piece : consumer + (piece / 2 * 2));
+  /// Where a subtile starts, in the CTA's share of the tile.
+  [[nodiscard]] TW_DEVICE int row(int subtile) const {
+    return kSubtile * (kSharesRows ? subtile : consumer + (subtile / 2 * 2));
   }
-  [[nodiscard]] TW_DEVICE int column(int piece) const {
-    return kPiece * (kSharesRows ? consumer : piece % 2);
+  [[nodiscard]] TW_DEVICE int column(int subtile) const {
+    return kSubtile * (kSharesRows ? consumer : subtile % 2);
   }
 
-  /// The first row behind eight of this warp's values. Those past the tile's rows mean nothing.
-  [[nodiscard]] TW_DEVICE int strip_row(int piece, int eighth) const {
-    return row(piece) + (kStripRows * (C.transposes() ? eighth : warp));
+  /// The first of the 16 rows in which a thread's values 8 * eighth to 8 * eighth + 7 of a subtile
+  /// lie. Values past the tile's rows are garbage.
+  [[nodiscard]] TW_DEVICE int warp_row(int subtile, int eighth) const {
+    return row(subtile) + (kWarpRows * (C.transposes() ? eighth : warp));
   }
 };
 

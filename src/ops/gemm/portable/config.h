@@ -1,4 +1,4 @@
-// The tile shapes of the portable product kernels.
+// The tile shapes of the portable GEMM kernels.
 #pragma once
 
 #include <cstdint>
@@ -10,15 +10,17 @@ namespace tilewright::cuda::portable_gemm {
 
 inline constexpr int kThreads = 128;
 inline constexpr int kTileColumns = 128;
-inline constexpr int kPanelBytes = 128;  ///< Of depth in one stage, for each row and column.
-inline constexpr int kPieceBytes = 16;   ///< What one copy moves.
+inline constexpr int kPanelBytes = 128;  ///< Of K in one stage, for each row of a and column of b.
+inline constexpr int kVectorBytes = 16;  ///< What one cp.async moves.
 
 struct Config {
   DType dtype = DType::kFloat16;  ///< e4m3 stands for any pair of fp8 types.
   int rows = 0;
   int stages = 0;
 
-  [[nodiscard]] TW_HOST_DEVICE constexpr int depth() const { return kPanelBytes / size_of(dtype); }
+  [[nodiscard]] TW_HOST_DEVICE constexpr int block_k() const {
+    return kPanelBytes / size_of(dtype);
+  }
 
   /// The four warps lie in a square in the tallest tile, and side by side in the others.
   [[nodiscard]] TW_HOST_DEVICE constexpr int warp_rows() const { return min(rows, 64); }
@@ -28,9 +30,9 @@ struct Config {
     return dtype == DType::kFloat8E4M3;
   }
 
-  /// Whether each 128 of the depth is summed apart: in fp8 for its scales, in fp32 for accuracy.
-  /// That takes a second set of registers, and so a lower tile.
-  [[nodiscard]] TW_HOST_DEVICE constexpr bool sums_blocks() const {
+  /// Whether each 128 of K is summed apart and then promoted: in fp8 for its block scales, in fp32
+  /// for accuracy. That takes a second set of accumulators, and so a lower tile.
+  [[nodiscard]] TW_HOST_DEVICE constexpr bool promotes() const {
     return is_float8() || dtype == DType::kFloat32;
   }
 };
@@ -40,7 +42,7 @@ enum class Shape : std::uint8_t { kTall, kFlat };
 
 TW_HOST_DEVICE constexpr Config config_for(DType dtype, Shape shape) {
   if (shape == Shape::kFlat) return {.dtype = dtype, .rows = 16, .stages = 4};
-  return {.dtype = dtype, .rows = Config{.dtype = dtype}.sums_blocks() ? 64 : 128, .stages = 3};
+  return {.dtype = dtype, .rows = Config{.dtype = dtype}.promotes() ? 64 : 128, .stages = 3};
 }
 
 }  // namespace tilewright::cuda::portable_gemm

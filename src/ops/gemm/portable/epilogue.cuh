@@ -1,5 +1,5 @@
-// The end of a tile. Sums go through shared memory, so that a thread then has eight neighbouring
-// columns, and one short loop serves every option, type and stride.
+// The portable epilogue. Accumulators go through shared memory, so that a thread then has eight
+// neighbouring columns, and one short loop serves every option, type and stride.
 #pragma once
 
 #include <cstdint>
@@ -12,32 +12,32 @@
 namespace tilewright::cuda::portable_gemm {
 
 /// Columns are in the order of Plan::place_of().
-template <class Sum, int Rows>
+template <class Accum, int Rows>
 struct alignas(16) Results {
-  Sum sums[Rows][kTileColumns + 8];  ///< The spare columns spread a fragment over the banks.
+  Accum acc[Rows][kTileColumns + 8];  ///< The spare columns spread a fragment over the banks.
   float factors[kTileColumns], biases[kTileColumns];
 };
 
-template <class Sum, int Rows>
+template <class Accum, int Rows>
 class Epilogue {
  public:
-  TW_DEVICE Epilogue(const Plan& plan, const Tile& tile, Results<Sum, Rows>& results)
+  TW_DEVICE Epilogue(const Plan& plan, const Tile& tile, Results<Accum, Rows>& results)
       : plan_(plan), problem_(plan.problem), tile_(tile), results_(results) {}
 
-  /// Call it when the sums are written, with no barrier after that.
+  /// Call it once the accumulators are in `results`. It begins with the barrier that they need.
   TW_DEVICE void run() const {
     const bool exact = problem_.out.dtype == DType::kInt32;
-    if (!exact) describe_line(static_cast<int>(threadIdx.x));
+    if (!exact) describe_column(static_cast<int>(threadIdx.x));
     __syncthreads();
     for_each_chunk([&](int r, int place) {
-      if constexpr (std::is_integral_v<Sum>) {
+      if constexpr (std::is_integral_v<Accum>) {
         if (exact) return finish_exactly(r, place);
       }
       finish(r, place);
     });
   }
 
-  /// For rows that belong to no group. Every 32 bits of them get these.
+  /// Fills the tile's output with this 32-bit pattern, for rows that belong to no group.
   TW_DEVICE void fill(std::uint32_t bits) const {
     for_each_chunk([&](int r, int place) {
       const Matrix& out = problem_.out;
@@ -73,9 +73,9 @@ class Epilogue {
     return matrix.offset(tile_.batch, tile_.row + r, tile_.column + place);
   }
 
-  /// The main loop has applied the scales that vary with the depth.
-  [[nodiscard]] TW_DEVICE float final_scale(const OperandScale& scale, int line) const {
-    return scale.varies_with_depth() ? 1.0F : scale.at(tile_.batch, line);
+  /// The mainloop has applied the scales that vary with K.
+  [[nodiscard]] TW_DEVICE float final_scale(const OperandScale& scale, int mn) const {
+    return scale.varies_with_k() ? 1.0F : scale.at(tile_.batch, mn);
   }
 
   [[nodiscard]] TW_DEVICE float bias(int row, int column) const {
@@ -83,10 +83,11 @@ class Epilogue {
     return bias.data == nullptr ? 0.0F : load_float(bias, bias.offset(tile_.batch, row, column));
   }
 
-  TW_DEVICE void describe_line(int line) const {
-    const int column = min(plan_.columns_from(tile_, line).begin, problem_.columns - 1);
-    results_.factors[plan_.place_of(line)] = problem_.alpha * final_scale(problem_.b_scale, column);
-    results_.biases[plan_.place_of(line)] = problem_.bias.row == 0 ? bias(0, column) : 0.0F;
+  TW_DEVICE void describe_column(int tile_column) const {
+    const int column = min(plan_.columns_from(tile_, tile_column).begin, problem_.columns - 1);
+    results_.factors[plan_.place_of(tile_column)] =
+        problem_.alpha * final_scale(problem_.b_scale, column);
+    results_.biases[plan_.place_of(tile_column)] = problem_.bias.row == 0 ? bias(0, column) : 0.0F;
   }
 
   TW_DEVICE void finish(int r, int place) const {
@@ -97,7 +98,7 @@ class Epilogue {
       __builtin_assume(first % kChunkSize == 0);
       TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
         values[i] =
-            fmaf(static_cast<float>(results_.sums[r][first + i]),
+            fmaf(static_cast<float>(results_.acc[r][first + i]),
                  results_.factors[first + i] * row_factor, results_.biases[first + i] + row_bias);
       }
     };
@@ -121,7 +122,7 @@ class Epilogue {
     store_floats(values, problem_.out, offset(problem_.out, r, place), count(place));
   }
 
-  /// The words of a chunk are unsigned, and so wrap.
+  /// For an int32 output. The words of a chunk are unsigned, and so wrap.
   TW_DEVICE void finish_exactly(int r, int place) const {
     using Integers = Chunk<std::int32_t>;
     const auto load = [&](const Matrix& from) {
@@ -132,7 +133,7 @@ class Epilogue {
     Integers total = load(problem_.c);
     TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
       std::uint32_t& word = total.words[i];
-      word += bias.words[i] + static_cast<std::uint32_t>(results_.sums[r][place + i]);
+      word += bias.words[i] + static_cast<std::uint32_t>(results_.acc[r][place + i]);
       if (problem_.activation == Activation::kRelu && static_cast<std::int32_t>(word) < 0) word = 0;
     }
     total.store(problem_.out, offset(problem_.out, r, place), count(place));
@@ -141,7 +142,7 @@ class Epilogue {
   const Plan& plan_;
   const GemmProblem& problem_;
   const Tile& tile_;
-  Results<Sum, Rows>& results_;
+  Results<Accum, Rows>& results_;
 };
 
 }  // namespace tilewright::cuda::portable_gemm

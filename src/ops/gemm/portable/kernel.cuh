@@ -1,4 +1,4 @@
-// The portable product: a block computes one tile, through a ring of stages that cp.async fills.
+// The portable GEMM: a CTA computes one tile with mma.sync, in a multistage cp.async pipeline.
 #pragma once
 
 #include <cstddef>
@@ -14,55 +14,56 @@ namespace tilewright::cuda::portable_gemm {
 template <Config C>
 union Shared {
   Stage<C> stages[C.stages];
-  Results<Sum<C>, C.rows> results;
+  Results<Accum<C>, C.rows> results;
 };
 
-/// Leaves the tile's sums in `shared.results`.
-template <Config C, bool AlongDepth>
-TW_DEVICE void multiply_tile(const Plan& plan, const Tile& tile, Shared<C>& shared) {
+/// Leaves the tile's accumulators in `shared.results`.
+template <Config C, bool KMajorB>
+TW_DEVICE void mainloop(const Plan& plan, const Tile& tile, Shared<C>& shared) {
   constexpr int kAhead = C.stages - 1;
-  const int steps = ceil_div(plan.problem.depth, C.depth());
-  const Loader<C, AlongDepth> loader(plan, tile);
-  WarpProduct<C, AlongDepth> product(plan.problem);
+  const int k_blocks = ceil_div(plan.problem.k, C.block_k());
+  const Loader<C, KMajorB> loader(plan, tile);
+  WarpTile<C, KMajorB> warp_tile(plan.problem);
 
-  TW_NO_UNROLL for (int step = 0; step < kAhead; ++step) {
-    if (step < steps) loader.fetch(shared.stages[step], step);
+  TW_NO_UNROLL for (int k_block = 0; k_block < kAhead; ++k_block) {
+    if (k_block < k_blocks) loader.fetch(shared.stages[k_block], k_block);
     ptx::close_copy_group();
   }
-  TW_NO_UNROLL for (int step = 0; step < steps; ++step) {
+  TW_NO_UNROLL for (int k_block = 0; k_block < k_blocks; ++k_block) {
     ptx::wait_for_copy_groups<kAhead - 1>();
-    __syncthreads();  // This step's stage is full, and the last step's is free.
-    const int ahead = step + kAhead;
-    if (ahead < steps) loader.fetch(shared.stages[ahead % C.stages], ahead);
+    __syncthreads();  // This k-block's stage is full, and the last one's is empty.
+    const int ahead = k_block + kAhead;
+    if (ahead < k_blocks) loader.fetch(shared.stages[ahead % C.stages], ahead);
     ptx::close_copy_group();
-    product.add(shared.stages[step % C.stages], step, steps);
+    warp_tile.add(shared.stages[k_block % C.stages], k_block, k_blocks);
   }
 
   __syncthreads();
-  product.for_each_result(
-      [&](int row, int line, Sum<C> sum) { shared.results.sums[row][plan.place_of(line)] = sum; });
+  warp_tile.for_each_result([&](int row, int tile_column, Accum<C> value) {
+    shared.results.acc[row][plan.place_of(tile_column)] = value;
+  });
 }
 
 /// nvcc cannot launch a kernel whose template argument is a struct.
 template <DType kType, Shape kShape>
 __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const __grid_constant__ Plan plan) {
   constexpr Config C = config_for(kType, kShape);
-  static_assert(sizeof(Shared<C>) <= 99 * 1024, "sm_86, sm_89 and sm_120 give a block no more");
+  static_assert(sizeof(Shared<C>) <= 99 * 1024, "sm_86, sm_89 and sm_120 give a CTA no more");
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = reinterpret_cast<Shared<C>&>(memory);
   pdl_prologue();
 
   const GemmProblem& problem = plan.problem;
   const Damage damage = problem.checks_offsets() ? cta_find_damage(problem.groups()) : Damage{};
-  const Tile tile = plan.tile(plan.first_block + blockIdx.x, damage);
+  const Tile tile = plan.tile(plan.first_cta + blockIdx.x, damage);
   if (tile.rows == 0) return;
   const Epilogue epilogue(plan, tile, shared.results);
   if (damage.touches(tile.batch)) return epilogue.fill(nan_bits(size_of(problem.out.dtype)));
   if (tile.batch == problem.batch) return epilogue.fill(0);
-  if (plan.b_along_depth) {
-    multiply_tile<C, true>(plan, tile, shared);
+  if (plan.b_k_major) {
+    mainloop<C, true>(plan, tile, shared);
   } else {
-    multiply_tile<C, false>(plan, tile, shared);
+    mainloop<C, false>(plan, tile, shared);
   }
   epilogue.run();
 }

@@ -9,7 +9,7 @@
 namespace tilewright::cuda::portable_gemm {
 namespace {
 
-/// Of the copies in the workspace, and of their lines: a sector of the cache.
+/// Of the copies in the workspace, and of their rows: a sector of the cache.
 constexpr std::size_t kAlignment = 32;
 
 Matrix transposed(Matrix matrix) {
@@ -17,33 +17,33 @@ Matrix transposed(Matrix matrix) {
   return matrix;
 }
 
-bool is_whole_pieces(std::int64_t values, DType dtype) {
-  return values * size_of(dtype) % kPieceBytes == 0;
+bool is_whole_vectors(std::int64_t values, DType dtype) {
+  return values * size_of(dtype) % kVectorBytes == 0;
 }
 
-/// Read along its rows, b must have its ups start at a piece, if they follow the gates.
-bool is_read_along_depth(const GemmProblem& problem) {
+/// b is read MN-major only if it lies so, and any ups that follow its gates start at a vector.
+bool is_read_k_major(const GemmProblem& problem) {
   if (problem.b.column != 1 || problem.b.row == 1) return true;
   return problem.gate.layout == Gate::Layout::kHalves &&
-         !is_whole_pieces(problem.out_columns(), problem.b.dtype);
+         !is_whole_vectors(problem.out_columns(), problem.b.dtype);
 }
 
 }  // namespace
 
-bool Operands::Lines::is_readable() const {
+bool Operands::Operand::is_readable() const {
   if (rows == 0 || columns == 0) return true;
-  return matrix.column == 1 && is_whole_pieces(columns, matrix.dtype) &&
-         reinterpret_cast<std::uintptr_t>(matrix.data) % kPieceBytes == 0 &&
-         is_whole_pieces(matrix.row, matrix.dtype) && is_whole_pieces(matrix.batch, matrix.dtype);
+  return matrix.column == 1 && is_whole_vectors(columns, matrix.dtype) &&
+         reinterpret_cast<std::uintptr_t>(matrix.data) % kVectorBytes == 0 &&
+         is_whole_vectors(matrix.row, matrix.dtype) && is_whole_vectors(matrix.batch, matrix.dtype);
 }
 
-std::size_t Operands::Lines::copy_size() const {
+std::size_t Operands::Operand::copy_size() const {
   if (is_readable()) return 0;
   return round_up(static_cast<std::size_t>(columns) * size_of(matrix.dtype), kAlignment) * rows *
          batch;
 }
 
-Matrix Operands::Lines::readable(std::byte* spare, const Launch& launch) const {
+Matrix Operands::Operand::readable(std::byte* spare, const Launch& launch) const {
   if (is_readable()) return matrix;
   const auto values = static_cast<std::int64_t>(copy_size() / size_of(matrix.dtype)) / batch;
   const Matrix copy{.data = spare,
@@ -57,15 +57,15 @@ Matrix Operands::Lines::readable(std::byte* spare, const Launch& launch) const {
 
 Operands::Operands(const GemmProblem& problem)
     : problem_(problem),
-      b_along_depth_(is_read_along_depth(problem)),
+      b_k_major_(is_read_k_major(problem)),
       a_{.matrix = problem.a,
          .batch = problem.a.batch == 0 ? 1 : problem.batch,
          .rows = problem.rows,
-         .columns = problem.depth},
-      b_{.matrix = b_along_depth_ ? transposed(problem.b) : problem.b,
+         .columns = problem.k},
+      b_{.matrix = b_k_major_ ? transposed(problem.b) : problem.b,
          .batch = problem.b.batch == 0 ? 1 : problem.batch,
-         .rows = b_along_depth_ ? problem.columns : problem.depth,
-         .columns = b_along_depth_ ? problem.depth : problem.columns} {}
+         .rows = b_k_major_ ? problem.columns : problem.k,
+         .columns = b_k_major_ ? problem.k : problem.columns} {}
 
 std::size_t Operands::workspace_size() const {
   const std::size_t copies = a_.copy_size() + b_.copy_size();
@@ -78,7 +78,7 @@ GemmProblem Operands::prepare(const Launch& launch) const {
   GemmProblem problem = problem_;
   problem.a = a_.readable(spare, launch);
   problem.b = b_.readable(spare + a_.copy_size(), launch);
-  if (b_along_depth_) problem.b = transposed(problem.b);
+  if (b_k_major_) problem.b = transposed(problem.b);
   return problem;
 }
 

@@ -1,4 +1,4 @@
-// Brings a and b into a form that cp.async can read: contiguous lines that start and end at
+// Brings a and b into a form that cp.async can read: contiguous runs that start and end at
 // multiples of 16 bytes. An operand that is not in that form is copied to the workspace.
 #pragma once
 
@@ -13,15 +13,15 @@ class Operands {
  public:
   explicit Operands(const GemmProblem& problem);
 
-  [[nodiscard]] bool b_along_depth() const { return b_along_depth_; }
+  [[nodiscard]] bool b_k_major() const { return b_k_major_; }
   [[nodiscard]] std::size_t workspace_size() const;
 
   /// Starts any copies, and returns the problem that reads them.
   [[nodiscard]] GemmProblem prepare(const Launch& launch) const;
 
  private:
-  /// An operand, turned so that the kernel reads it along its rows.
-  struct Lines {
+  /// a or b, transposed if need be so that the kernel reads it along its rows.
+  struct Operand {
     Matrix matrix;
     int batch = 0, rows = 0, columns = 0;
 
@@ -31,8 +31,8 @@ class Operands {
   };
 
   const GemmProblem& problem_;
-  bool b_along_depth_;
-  Lines a_, b_;
+  bool b_k_major_;
+  Operand a_, b_;
 };
 
 }  // namespace tilewright::cuda::portable_gemm

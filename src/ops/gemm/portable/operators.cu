@@ -1,4 +1,4 @@
-// The portable product operators: which kernel takes which problem, and at what cost.
+// The portable GEMM operators: which kernel takes which problem, and at what cost.
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -31,8 +31,8 @@ class PortableOperator final : public Operator<GemmProblem> {
                   .tile_rows = config.rows,
                   .tile_columns = kTileColumns,
                   .stages = config.stages,
-                  .tile_depth = config.depth(),
-                  .band = Plan::kBand}),
+                  .tile_depth = config.block_k(),
+                  .band = Plan::kRasterHeight}),
         family_(family),
         kernel_(kernel),
         shared_bytes_(shared_bytes) {}
@@ -54,18 +54,17 @@ class PortableOperator final : public Operator<GemmProblem> {
     constexpr double kProcessorRate = 4e4;
 
     const int rows = info().tile_rows;
-    const int products = problem.grouped ? clamp(problem.rows, 1, problem.batch) : problem.batch;
-    const int height = problem.grouped ? ceil_div(problem.rows, products) : problem.rows;
-    const auto slots = std::int64_t{products} * ceil_div(height, rows);
+    const int gemms = problem.grouped ? clamp(problem.rows, 1, problem.batch) : problem.batch;
+    const int height = problem.grouped ? ceil_div(problem.rows, gemms) : problem.rows;
+    const auto slots = std::int64_t{gemms} * ceil_div(height, rows);
     const auto waves =
         ceil_div<std::int64_t>(slots * ceil_div(problem.columns, kTileColumns), target.processors);
 
-    const double depth = round_up(problem.depth, info().tile_depth);
-    const double line_bytes = depth * size_of(family_.dtype);
-    const double tile =
-        max(2 * depth * rows * kTileColumns * kH100Processors / family_.teraflops / 1e6,
-            line_bytes * (rows + kTileColumns) / kProcessorRate);
-    const double bytes = line_bytes * products * (height + problem.columns);
+    const double k = round_up(problem.k, info().tile_depth);
+    const double k_bytes = k * size_of(family_.dtype);
+    const double tile = max(2 * k * rows * kTileColumns * kH100Processors / family_.teraflops / 1e6,
+                            k_bytes * (rows + kTileColumns) / kProcessorRate);
+    const double bytes = k_bytes * gemms * (height + problem.columns);
     const double copied = 2.0 * static_cast<double>(workspace_size(problem, target));
     return kOverhead + (copied / kMemoryRate) +
            max(static_cast<double>(waves) * (tile + kTileOverhead), bytes / kMemoryRate);
@@ -81,9 +80,9 @@ class PortableOperator final : public Operator<GemmProblem> {
     const Operands operands(problem);
     Plan plan{.problem = operands.prepare(launch),
               .tile_rows = info().tile_rows,
-              .b_along_depth = operands.b_along_depth()};
-    for (; plan.first_block < plan.blocks(); plan.first_block += kLargestGrid) {
-      LaunchShape shape = grid_of(min(plan.blocks() - plan.first_block, kLargestGrid), kThreads);
+              .b_k_major = operands.b_k_major()};
+    for (; plan.first_cta < plan.ctas(); plan.first_cta += kLargestGrid) {
+      LaunchShape shape = grid_of(min(plan.ctas() - plan.first_cta, kLargestGrid), kThreads);
       shape.shared_bytes = shared_bytes_;
       launch_with_pdl(kernel_, shape, launch, plan);
     }

@@ -1,4 +1,4 @@
-// Which tile a block computes. The host never reads an offset.
+// Which tile a CTA computes: one each, as this kernel is not persistent. The host reads no offset.
 #pragma once
 
 #include <cstdint>
@@ -16,16 +16,16 @@ struct Tile {
   int column = 0;  ///< Of the output.
 };
 
-/// A `slot` is a row of tiles, and a `line` is one of the 128 columns of b that a tile reads.
+/// A `slot` is a row of tiles. A `tile_column` counts the 128 columns of b that a tile reads.
 struct Plan {
-  /// Slots that run side by side, and so find each other's columns of b in L2.
-  static constexpr int kBand = 8;
+  /// Slots in a raster group. They run side by side, and so find each other's columns of b in L2.
+  static constexpr int kRasterHeight = 8;
   static constexpr int kHalf = kTileColumns / 2;
 
   GemmProblem problem;
   int tile_rows = 0;
-  bool b_along_depth = true;  ///< Otherwise b is contiguous along its rows.
-  std::int64_t first_block = 0;
+  bool b_k_major = true;  ///< Otherwise b is MN-major.
+  std::int64_t first_cta = 0;
 
   [[nodiscard]] TW_HOST_DEVICE int out_tile_columns() const {
     return problem.gated() ? kHalf : kTileColumns;
@@ -37,35 +37,36 @@ struct Plan {
     return problem.grouped ? std::int64_t{problem.rows / tile_rows} + problem.batch + 1
                            : std::int64_t{problem.batch} * ceil_div(problem.rows, tile_rows);
   }
-  [[nodiscard]] TW_HOST_DEVICE std::int64_t blocks() const { return slots() * tiles_across(); }
+  [[nodiscard]] TW_HOST_DEVICE std::int64_t ctas() const { return slots() * tiles_across(); }
 
-  /// A spare block gets no rows.
-  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t block, Damage damage = {}) const {
-    const int band_blocks = kBand * tiles_across();
-    const std::int64_t first_slot = block / band_blocks * kBand;
-    const auto index = static_cast<int>(block % band_blocks);
-    const auto height = static_cast<int>(min<std::int64_t>(slots() - first_slot, kBand));
+  /// A spare CTA gets no rows.
+  [[nodiscard]] TW_HOST_DEVICE Tile tile(std::int64_t cta, Damage damage = {}) const {
+    const int raster_ctas = kRasterHeight * tiles_across();
+    const std::int64_t first_slot = cta / raster_ctas * kRasterHeight;
+    const auto index = static_cast<int>(cta % raster_ctas);
+    const auto height = static_cast<int>(min<std::int64_t>(slots() - first_slot, kRasterHeight));
     const std::int64_t slot = first_slot + (index % height);
     Tile tile = problem.grouped ? in_groups(slot, damage) : in_batch(slot);
     tile.column = index / height * out_tile_columns();
     return tile;
   }
 
-  /// The column of b in a line, up to the end of the columns that may follow it. With a gate in
-  /// halves, the tile's first half holds gates and its second their ups.
-  [[nodiscard]] TW_HOST_DEVICE Range columns_from(const Tile& tile, int line) const {
+  /// From a tile column's place in b, up to the end of the columns that may follow it. With a gate
+  /// in halves, the tile's first half holds gates and its second their ups.
+  [[nodiscard]] TW_HOST_DEVICE Range columns_from(const Tile& tile, int tile_column) const {
     const int first = problem.gated() ? problem.gate_column(tile.column) : tile.column;
     if (problem.gate.layout != Gate::Layout::kHalves) {
-      return {.begin = first + line, .end = problem.columns};
+      return {.begin = first + tile_column, .end = problem.columns};
     }
-    if (line < kHalf) return {.begin = first + line, .end = problem.out_columns()};
-    return {.begin = problem.up_column(tile.column + line - kHalf), .end = problem.columns};
+    if (tile_column < kHalf) return {.begin = first + tile_column, .end = problem.out_columns()};
+    return {.begin = problem.up_column(tile.column + tile_column - kHalf), .end = problem.columns};
   }
 
-  /// Where a line's sums wait for the epilogue, which finds any gate in halves.
-  [[nodiscard]] TW_HOST_DEVICE int place_of(int line) const {
-    return problem.gate.layout == Gate::Layout::kInterleaved ? (line % 2 * kHalf) + (line / 2)
-                                                             : line;
+  /// Where a tile column's accumulators wait for the epilogue, which wants gates before ups.
+  [[nodiscard]] TW_HOST_DEVICE int place_of(int tile_column) const {
+    return problem.gate.layout == Gate::Layout::kInterleaved
+               ? (tile_column % 2 * kHalf) + (tile_column / 2)
+               : tile_column;
   }
 
  private:

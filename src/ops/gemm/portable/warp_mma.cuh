@@ -1,5 +1,5 @@
-// One warp's part of a tile: its sums, and how a stage adds to them. Every type keeps the sums as
-// mma.sync lays them out, even fp32, which does not use it.
+// One warp's part of a tile: its accumulators, and how a stage adds to them. Every type keeps them
+// as mma.sync lays them out, even fp32, which does not use it.
 #pragma once
 
 #include <cstdint>
@@ -12,57 +12,57 @@
 namespace tilewright::cuda::portable_gemm {
 
 template <Config C>
-using Sum = std::conditional_t<C.dtype == DType::kInt8, std::int32_t, float>;
+using Accum = std::conditional_t<C.dtype == DType::kInt8, std::int32_t, float>;
 
-template <Config C, bool AlongDepth>
-class WarpProduct {
+template <Config C, bool KMajorB>
+class WarpTile {
  public:
-  explicit TW_DEVICE WarpProduct(const GemmProblem& problem) : problem_(problem) {}
+  explicit TW_DEVICE WarpTile(const GemmProblem& problem) : problem_(problem) {}
 
-  TW_DEVICE void add(const Stage<C>& stage, int step, int steps) {
+  TW_DEVICE void add(const Stage<C>& stage, int k_block, int k_blocks) {
     if constexpr (C.dtype == DType::kFloat32) {
-      TW_NO_UNROLL for (int piece = 0; piece < 2 * kSlices; ++piece) add_floats(stage, piece);
+      TW_NO_UNROLL for (int vector = 0; vector < 2 * kSlices; ++vector) add_floats(stage, vector);
     } else {
       TW_UNROLL for (int slice = 0; slice < kSlices; ++slice) add_slice(stage, slice);
     }
-    if constexpr (C.sums_blocks()) {
-      if ((step + 1) * C.depth() % kScaleBlock == 0 || step + 1 == steps) close_block(stage);
+    if constexpr (C.promotes()) {
+      if ((k_block + 1) * C.block_k() % kScaleBlock == 0 || k_block + 1 == k_blocks) promote(stage);
     }
   }
 
-  /// Calls visit(row, line, sum) on each of the thread's results.
+  /// Calls visit(row, column, value) on each of the thread's results.
   template <class Visit>
   TW_DEVICE void for_each_result(Visit visit) {
     for_each_place(
-        [&](int r, int i) { visit(row(r), line(i), at(C.sums_blocks() ? totals_ : sums_, r, i)); });
+        [&](int r, int i) { visit(row(r), column(i), at(C.promotes() ? totals_ : acc_, r, i)); });
   }
 
  private:
   static constexpr int kDown = C.warp_rows() / 16;
   static constexpr int kAcross = C.warp_columns() / 8;
   static constexpr int kWarpsAcross = kTileColumns / C.warp_columns();
-  static constexpr bool kCrosswiseBytes = !AlongDepth && size_of(C.dtype) == 1;
+  static constexpr bool kMnMajorBytes = !KMajorB && size_of(C.dtype) == 1;
 
-  using Sums = Sum<C>[kDown][kAcross][4];
-  using Left = std::uint32_t[kDown][4];
-  using Right = std::uint32_t[2 * kAcross];
+  using Accumulators = Accum<C>[kDown][kAcross][4];
+  using FragmentsA = std::uint32_t[kDown][4];
+  using FragmentsB = std::uint32_t[2 * kAcross];
 
   static TW_DEVICE int first_row() {
     return static_cast<int>(threadIdx.x / 32 / kWarpsAcross) * C.warp_rows();
   }
-  static TW_DEVICE int first_line() {
+  static TW_DEVICE int first_column() {
     return static_cast<int>(threadIdx.x / 32 % kWarpsAcross) * C.warp_columns();
   }
 
-  // The thread's r-th row and i-th line in the tile, and the sum where they cross.
+  // The thread's r-th row and i-th column in the tile, and the accumulator where they cross.
 
   static TW_DEVICE int row(int r) { return first_row() + fragment_row(lane_index(), r); }
-  static TW_DEVICE int line(int i) {
-    return first_line() + (kCrosswiseBytes ? crosswise_byte_line(lane_index(), i)
+  static TW_DEVICE int column(int i) {
+    return first_column() + (kMnMajorBytes ? mn_major_byte_column(lane_index(), i)
                                            : fragment_column(lane_index(), i));
   }
-  static TW_DEVICE Sum<C>& at(Sums& sums, int r, int i) {
-    return sums[r / 2][i / 2][(r % 2 * 2) + (i % 2)];
+  static TW_DEVICE Accum<C>& at(Accumulators& acc, int r, int i) {
+    return acc[r / 2][i / 2][(r % 2 * 2) + (i % 2)];
   }
 
   template <class Visit>
@@ -73,110 +73,108 @@ class WarpProduct {
   }
 
   TW_DEVICE void add_slice(const Stage<C>& stage, int slice) {
-    Left left;
-    Right right;
+    FragmentsA a;
+    FragmentsB b;
     TW_UNROLL for (int down = 0; down < kDown; ++down) {
-      ptx::load_matrices(left[down],
-                         ptx::shared_address(stage.a) +
-                             left_place(lane_index(), first_row() + (16 * down), slice));
+      ptx::load_matrices(a[down], ptx::shared_address(stage.a) +
+                                      a_place(lane_index(), first_row() + (16 * down), slice));
     }
     TW_UNROLL for (int pair = 0; pair < kAcross / 2; ++pair) {
-      read_right(right + (4 * pair), ptx::shared_address(stage.b), first_line() + (16 * pair),
-                 slice);
+      load_b(b + (4 * pair), ptx::shared_address(stage.b), first_column() + (16 * pair), slice);
     }
     if constexpr (C.is_float8()) {
-      add_float8(left, right);
+      add_float8(a, b);
     } else if constexpr (C.dtype == DType::kInt8) {
-      multiply<std::int8_t>(left, right);
+      multiply<std::int8_t>(a, b);
     } else {
-      multiply<std::conditional_t<C.dtype == DType::kFloat16, Half, BFloat16>>(left, right);
+      multiply<std::conditional_t<C.dtype == DType::kFloat16, Half, BFloat16>>(a, b);
     }
   }
 
-  /// Two right operands.
-  static TW_DEVICE void read_right(std::uint32_t* to, std::uint32_t b, int line, int slice) {
-    if constexpr (AlongDepth) {
-      ptx::load_matrices(to, b + right_place(lane_index(), line, slice));
-    } else if constexpr (kCrosswiseBytes) {
+  /// The B fragments of two MMAs: 16 columns.
+  static TW_DEVICE void load_b(std::uint32_t* to, std::uint32_t b, int column, int slice) {
+    if constexpr (KMajorB) {
+      ptx::load_matrices(to, b + b_place(lane_index(), column, slice));
+    } else if constexpr (kMnMajorBytes) {
       std::uint32_t mixed[4];
-      ptx::load_matrices_transposed(mixed, b + crosswise_byte_place(lane_index(), line, slice));
+      ptx::load_matrices_transposed(mixed, b + mn_major_byte_place(lane_index(), column, slice));
       TW_UNROLL for (int i = 0; i < 2; ++i) {
         to[i] = __byte_perm(mixed[2 * i], mixed[(2 * i) + 1], 0x6420);
         to[2 + i] = __byte_perm(mixed[2 * i], mixed[(2 * i) + 1], 0x7531);
       }
     } else {
-      ptx::load_matrices_transposed(to, b + crosswise_place(lane_index(), line, slice));
+      ptx::load_matrices_transposed(to, b + mn_major_place(lane_index(), column, slice));
     }
   }
 
   template <class Element>
-  TW_DEVICE void multiply(const Left& left, const Right& right) {
+  TW_DEVICE void multiply(const FragmentsA& a, const FragmentsB& b) {
     TW_UNROLL for (int down = 0; down < kDown; ++down) {
       TW_UNROLL for (int across = 0; across < kAcross; ++across) {
-        ptx::mma_sync<Element>(sums_[down][across], left[down], right + (2 * across));
+        ptx::mma_sync<Element>(acc_[down][across], a[down], b + (2 * across));
       }
     }
   }
 
-  /// fp16 holds both fp8 types exactly. Widening reorders the depth, but alike in a and in b.
-  TW_DEVICE void add_float8(const Left& left, const Right& right) {
+  /// fp16 holds both fp8 types exactly. Widening reorders K, but alike in a and in b.
+  TW_DEVICE void add_float8(const FragmentsA& a, const FragmentsB& b) {
     const auto widen = [](std::uint32_t word, int high, const Matrix& source) {
       return source.dtype == DType::kFloat8E4M3 ? widen_pair<Half, true>(word, high != 0)
                                                 : widen_pair<Half, false>(word, high != 0);
     };
     TW_UNROLL for (int half = 0; half < 2; ++half) {
-      Left wide_left;
-      Right wide_right;
+      FragmentsA wide_a;
+      FragmentsB wide_b;
       TW_UNROLL for (int down = 0; down < kDown; ++down) {
         TW_UNROLL for (int i = 0; i < 4; ++i) {
-          wide_left[down][i] = widen(left[down][(2 * half) + (i % 2)], i / 2, problem_.a);
+          wide_a[down][i] = widen(a[down][(2 * half) + (i % 2)], i / 2, problem_.a);
         }
       }
       TW_UNROLL for (int i = 0; i < 2 * kAcross; ++i) {
-        wide_right[i] = widen(right[(i / 2 * 2) + half], i % 2, problem_.b);
+        wide_b[i] = widen(b[(i / 2 * 2) + half], i % 2, problem_.b);
       }
-      multiply<Half>(wide_left, wide_right);
+      multiply<Half>(wide_a, wide_b);
     }
   }
 
-  /// Four steps of depth. Tensor cores would round the inputs.
-  TW_DEVICE void add_floats(const Stage<C>& stage, int piece) {
-    const auto read = [](const std::byte* panel, int row, int piece) {
+  /// Four values of K, by FMA. Tensor cores would round the inputs.
+  TW_DEVICE void add_floats(const Stage<C>& stage, int vector) {
+    const auto read = [](const std::byte* panel, int row, int vector) {
       return reinterpret_cast<const float*>(
-          __builtin_assume_aligned(panel + panel_place(row, piece), kPieceBytes));
+          __builtin_assume_aligned(panel + panel_place(row, vector), kVectorBytes));
     };
-    float left[2 * kDown][4];
-    float right[2 * kAcross][4];
+    float a[2 * kDown][4];
+    float b[2 * kAcross][4];
     TW_UNROLL for (int k = 0; k < 4; ++k) {
-      TW_UNROLL for (int r = 0; r < 2 * kDown; ++r) left[r][k] = read(stage.a, row(r), piece)[k];
+      TW_UNROLL for (int r = 0; r < 2 * kDown; ++r) a[r][k] = read(stage.a, row(r), vector)[k];
       TW_UNROLL for (int i = 0; i < 2 * kAcross; ++i) {
-        // Crosswise, the warp's 32 lines are one panel.
-        right[i][k] = AlongDepth ? read(stage.b, line(i), piece)[k]
-                                 : read(stage.b, first_line() + (4 * piece) + k,
-                                        line(i) % 32 / 4)[line(i) % 4];
+        // In an MN-major b, the warp's 32 columns are one panel.
+        b[i][k] = KMajorB ? read(stage.b, column(i), vector)[k]
+                          : read(stage.b, first_column() + (4 * vector) + k,
+                                 column(i) % 32 / 4)[column(i) % 4];
       }
     }
     TW_UNROLL for (int k = 0; k < 4; ++k) {
       for_each_place(
-          [&](int r, int i) { at(sums_, r, i) = fmaf(left[r][k], right[i][k], at(sums_, r, i)); });
+          [&](int r, int i) { at(acc_, r, i) = fmaf(a[r][k], b[i][k], at(acc_, r, i)); });
     }
   }
 
-  TW_DEVICE void close_block(const Stage<C>& stage) {
+  TW_DEVICE void promote(const Stage<C>& stage) {
     for_each_place([&](int r, int i) {
-      float& sum = at(sums_, r, i);
+      float& value = at(acc_, r, i);
       if constexpr (C.is_float8()) {
-        at(totals_, r, i) += sum * stage.scales[row(r)] * stage.scales[C.rows + line(i)];
+        at(totals_, r, i) += value * stage.scales[row(r)] * stage.scales[C.rows + column(i)];
       } else {
-        at(totals_, r, i) += sum;
+        at(totals_, r, i) += value;
       }
-      sum = 0;
+      value = 0;
     });
   }
 
   const GemmProblem& problem_;
-  Sums sums_{};
-  Sums totals_{};  ///< Of the closed blocks, in the types that have them.
+  Accumulators acc_{};
+  Accumulators totals_{};  ///< What has been promoted, in the types that promote.
 };
 
 }  // namespace tilewright::cuda::portable_gemm

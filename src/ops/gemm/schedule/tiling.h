@@ -1,31 +1,34 @@
-// Cuts a product into tiles, and orders them. A `worker` is a cluster, and a `block` of K is what
-// one stage holds. This is plain arithmetic, which the tests run on the host.
+// The arithmetic of a persistent tile scheduler: it cuts a GEMM into tiles, rasterises them and
+// splits them along K. It serves any GPU, and the tests run it on the host.
+//
+// A worker is a CTA or a cluster that computes one tile after another. A wave is one tile for each
+// worker. A k-block is the part of K that one pipeline stage holds.
 #pragma once
 
 #include "core/divisor.h"
 #include "core/host_device.h"
 
-namespace tilewright::cuda::hopper_gemm {
+namespace tilewright::cuda::gemm_schedule {
 
-/// What a worker does next. With no rows it says that the work has ended, and with no blocks, that
-/// these rows belong to no group.
+/// What a worker does next. With no rows it says that the work has ended, and with no k-blocks,
+/// that these rows belong to no group.
 struct alignas(16) Tile {
-  int batch = 0;  ///< Or group.
+  int batch = 0;  ///< Or the group.
   int row = 0, rows = 0;
-  int column = 0;  ///< Of b, for the cluster's first block.
-  int first_block = 0, blocks = 0;
-  int part = 0, parts = 1;  ///< Of a tile that is split along K. The last part adds up the others.
+  int column = 0;  ///< Of b, for the worker's first CTA.
+  int first_k_block = 0, k_blocks = 0;
+  int split = 0, splits = 1;  ///< Of split-K. The last split adds up the others.
 };
 
-/// Tiles one run of rows: a dense product, or a group.
+/// Cuts one run of rows into tiles: a dense GEMM, or one group of a grouped GEMM.
 struct Tiling {
-  Divisor most_rows;
-  int row_step = 1;  ///< A power of two.
-  int columns = 0;   ///< Of a whole cluster.
+  Divisor most_rows;  ///< In a tile.
+  int row_step = 1;   ///< Heights are multiples of this power of two.
+  int columns = 0;    ///< In a tile, over all of a worker's CTAs.
   int column_tiles = 0;
-  int band = 1;
-  Divisor band_tiles;
-  int blocks = 0;
+  int raster_height = 1;  ///< Rows of tiles in a raster group.
+  Divisor raster_tiles;   ///< Tiles in a raster group.
+  int k_blocks = 0;
 
   [[nodiscard]] TW_HOST_DEVICE int row_tiles(int rows) const {
     return (rows + most_rows.value() - 1) / most_rows;
@@ -37,69 +40,73 @@ struct Tiling {
     return (ceil_div(rows, row_tiles(rows)) + row_step - 1) & -row_step;
   }
 
-  /// Tiles go down a band of rows, then across, so that those in flight share their operands in L2.
-  /// Every other band runs backwards, and so starts with the columns that are still there.
+  /// Rasterisation: tiles go down a raster group's rows, then across, so that those in flight share
+  /// their operands in L2. Every other raster group runs backwards, and so starts with the columns
+  /// that are still there.
   [[nodiscard]] TW_HOST_DEVICE Tile tile(int batch, int first_row, int rows, int index) const {
     const int pitch = height(rows);
-    const int band_index = index / band_tiles;
-    const int in_band = index % band_tiles;
-    const int band_rows = min(band, row_tiles(rows) - (band_index * band));
-    const int across = in_band / band_rows;
-    const int row = ((band_index * band) + (in_band % band_rows)) * pitch;
+    const int raster_group = index / raster_tiles;
+    const int in_raster_group = index % raster_tiles;
+    const int tiles_down = min(raster_height, row_tiles(rows) - (raster_group * raster_height));
+    const int across = in_raster_group / tiles_down;
+    const int row = ((raster_group * raster_height) + (in_raster_group % tiles_down)) * pitch;
     return {.batch = batch,
             .row = first_row + row,
             .rows = min(pitch, rows - row),
-            .column = (band_index % 2 == 0 ? across : column_tiles - 1 - across) * columns,
-            .blocks = blocks};
+            .column = (raster_group % 2 == 0 ? across : column_tiles - 1 - across) * columns,
+            .k_blocks = k_blocks};
   }
 };
 
-/// Deals the tiles of a dense product to workers in turn. Those of the last round, which may be too
-/// few to go round, can be split along K.
-struct DenseOrder {
-  Divisor product_tiles;
-  int whole = 0;  ///< Tiles that are not split.
-  int split = 0;
-  int parts = 1;
-  /// Of each part but the last, which takes more, as the others still have to hand over their sums.
-  int part_blocks = 0;
+/// The static schedule of a dense GEMM: worker w takes items w, w + workers and so on. An item is a
+/// whole tile, or one split of a tile. Only the last wave is split along K, if it has too few tiles
+/// for the workers. Stream-K has the same aim, but lets a worker's k-blocks cross tiles.
+struct PersistentOrder {
+  Divisor gemm_tiles;   ///< In each GEMM of a batch.
+  int whole_tiles = 0;  ///< They come first, and are not split.
+  int split_tiles = 0;
+  int splits = 1;  ///< Of each split tile.
+  /// But the last split takes more, as it works on while the others store their partials.
+  int k_blocks_per_split = 0;
 
-  /// The first band's whole tiles. Most workers start with one, and the launch waits for that, so
-  /// they are found in a few instructions.
-  struct FirstBand {
+  /// The first raster group's whole tiles. Most workers start with one, and the first load waits
+  /// for its coordinates, so they are found in a few instructions.
+  struct FirstRasterGroup {
     int items = 0;
-    Divisor band;
+    Divisor raster_height;
     int rows = 0, height = 0;
-  } first_band;
+  } first_raster;
 
-  [[nodiscard]] TW_HOST_DEVICE bool in_first_band(int item) const {
-    return item < first_band.items;
+  [[nodiscard]] TW_HOST_DEVICE bool in_first_raster(int item) const {
+    return item < first_raster.items;
   }
-  [[nodiscard]] TW_HOST_DEVICE Tile of_first_band(const Tiling& tiling, int item) const {
-    const int row = item % first_band.band * first_band.height;
+  [[nodiscard]] TW_HOST_DEVICE Tile of_first_raster(const Tiling& tiling, int item) const {
+    const int row = item % first_raster.raster_height * first_raster.height;
     return {.row = row,
-            .rows = min(first_band.height, first_band.rows - row),
-            .column = item / first_band.band * tiling.columns,
-            .blocks = tiling.blocks};
+            .rows = min(first_raster.height, first_raster.rows - row),
+            .column = item / first_raster.raster_height * tiling.columns,
+            .k_blocks = tiling.k_blocks};
   }
 
-  [[nodiscard]] TW_HOST_DEVICE int items() const { return whole + (split * parts); }
+  [[nodiscard]] TW_HOST_DEVICE int items() const { return whole_tiles + (split_tiles * splits); }
 
-  /// A tile's last part goes to a later worker than its others. Blocks start in order, so whoever
-  /// waits, waits for a block that is running.
+  /// A tile's last split, which waits for the others, goes to a later worker than they do. CTAs
+  /// start in order, so it only waits for CTAs that are running, and cannot deadlock.
   [[nodiscard]] TW_HOST_DEVICE Tile at(const Tiling& tiling, int rows, int item) const {
-    if (in_first_band(item)) return of_first_band(tiling, item);
+    if (in_first_raster(item)) return of_first_raster(tiling, item);
     if (item >= items()) return {};
-    const int index = item < whole ? item : whole + ((item - whole) % split);
-    Tile tile = tiling.tile(index / product_tiles, 0, rows, index % product_tiles);
-    if (item >= whole) {
-      tile.part = (item - whole) / split;
-      tile.parts = parts;
-      tile.first_block = tile.part * part_blocks;
-      tile.blocks = tile.part + 1 < parts ? part_blocks : tiling.blocks - tile.first_block;
+    const int index =
+        item < whole_tiles ? item : whole_tiles + ((item - whole_tiles) % split_tiles);
+    Tile tile = tiling.tile(index / gemm_tiles, 0, rows, index % gemm_tiles);
+    if (item >= whole_tiles) {
+      tile.split = (item - whole_tiles) / split_tiles;
+      tile.splits = splits;
+      tile.first_k_block = tile.split * k_blocks_per_split;
+      tile.k_blocks =
+          tile.split + 1 < splits ? k_blocks_per_split : tiling.k_blocks - tile.first_k_block;
     }
     return tile;
   }
 };
 
-}  // namespace tilewright::cuda::hopper_gemm
+}  // namespace tilewright::cuda::gemm_schedule

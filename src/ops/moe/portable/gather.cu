@@ -40,13 +40,13 @@ struct GatherParams {
     problem.row_weights[row] = weight_of(problem.weights, choice / top_k, choice % top_k);
   }
 
-  /// Choices that name no expert have the last rows, which no product needs. But rows that end
-  /// inside a 16-byte piece may be repacked, all of them, and none should be read unwritten.
+  /// Choices that name no expert have the last rows, which no GEMM needs. But rows that end inside
+  /// a 16-byte vector may be repacked, all of them, and none should be read unwritten.
   [[nodiscard]] TW_DEVICE bool fills_unused_rows() const {
     return problem.hidden * size_of(problem.rows.dtype) % 16 != 0;
   }
 
-  /// Whole strips, whose threads find a scale together.
+  /// Padded to whole scale blocks, as all the threads of one must find its scale together.
   [[nodiscard]] TW_HOST_DEVICE int width() const { return round_up(problem.hidden, kScaleBlock); }
 };
 
@@ -63,16 +63,16 @@ TW_DEVICE void copy_chunk(const GatherProblem& problem, std::int64_t token, std:
   }
   float values[kChunkSize];
   chunk.to(values);
-  const float scale = scale_of_strip(values, DType::kFloat8E4M3);
+  const float scale = find_block_scale(values, DType::kFloat8E4M3);
   TW_UNROLL for (float& value : values) value /= scale;
   const auto rounded = Chunk<Float8E4M3>::from(values);
   for_each_row([&](int row) {
     rounded.store(rows, rows.offset(0, row, column), count);
-    if (column % kScaleBlock == 0) strip_scale(problem.scales, 0, row, column) = scale;
+    if (column % kScaleBlock == 0) block_scale_at(problem.scales, 0, row, column) = scale;
   });
 }
 
-/// The whole step for few choices. It has a block for each choice, and then one for each expert.
+/// The whole step for few choices. It has a CTA for each choice, and then one for each expert.
 template <class Element>
 __global__ void __launch_bounds__(RowWalk::kThreads)
     gather_few_kernel(const __grid_constant__ GatherParams params) {
@@ -87,15 +87,15 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
   }
   pdl_prologue();
 
-  constexpr int kRounds = kFewChoices / RowWalk::kThreads;
-  int others[kRounds];
-  TW_UNROLL for (int i = 0; i < kRounds; ++i) {
+  constexpr int kPasses = kFewChoices / RowWalk::kThreads;
+  int others[kPasses];
+  TW_UNROLL for (int i = 0; i < kPasses; ++i) {
     others[i] = params.expert_of(thread + (i * RowWalk::kThreads));
   }
   // An expert's rows end where a choice after all the real ones would go.
   const int expert = copies ? params.expert_of(choice) : choice - params.choices;
   int row = 0;
-  TW_UNROLL for (int i = 0; i < kRounds; ++i) {
+  TW_UNROLL for (int i = 0; i < kPasses; ++i) {
     const bool earlier = thread + (i * RowWalk::kThreads) < choice;
     row += __syncthreads_count(others[i] < expert || (others[i] == expert && earlier));
   }
@@ -113,8 +113,8 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
   }
 }
 
-/// A block places one expert's choices. Each warp reads its share of all the ids twice: to count,
-/// and then to hand out rows. One more block marks the choices that name no expert.
+/// A CTA places one expert's choices. Each warp reads its share of all the ids twice: to count, and
+/// then to hand out rows. One more CTA marks the choices that name no expert.
 __global__ void __launch_bounds__(32 * kSortWarps)
     sort_kernel(const __grid_constant__ GatherParams params) {
   constexpr int kBatch = 4;  // Loads in flight for each thread.
@@ -167,6 +167,7 @@ __global__ void __launch_bounds__(32 * kSortWarps)
   });
 }
 
+/// After sort_kernel: reads each token once, and writes it to the rows of all its choices.
 template <class Element>
 __global__ void __launch_bounds__(RowWalk::kThreads)
     spread_kernel(const __grid_constant__ GatherParams params) {
