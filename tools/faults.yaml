@@ -95,8 +95,8 @@
   tests: ops/gemm/test_gemm_faults.py -k odd_sizes
 - name: Gather of few choices, the last expert's dropped
   file: ops/moe/portable/gather.cu
-  right: = expert < problem.experts ?
-  wrong: = expert + BROKEN < problem.experts ?
+  right: id < problem.experts ?
+  wrong: id + BROKEN < problem.experts ?
   tests: ops/moe/test_moe.py -k test_types
 - name: Sort of many choices, offsets off by one
   file: ops/moe/portable/gather.cu
