@@ -30,16 +30,16 @@ TOLERANCE = 5e-4
 TEXTS = (4, 4, 4, 4)  # Each fits in a window and fills a chunk, so a plain mask can part them.
 # The least number of types that must match in each case.
 LEAST = {
-    "plain": 290,
-    "left-padded": 180,
-    "right-padded": 180,
-    "cached": 130,
-    "packed": 140,
-    "packed with a cache": 90,
-    "packed by bounds": 100,
+    "plain": 320,
+    "left-padded": 235,
+    "right-padded": 235,
+    "cached": 185,
+    "packed": 175,
+    "packed with a cache": 120,
+    "packed by bounds": 155,
 }
 # Their results take in the states at padding, which each implementation fills in its own way.
-READS_PADDING = ("diffusion_gemma", "videoprism_text_model")
+READS_PADDING = ("diffusion_gemma", "kolibri1_1", "videoprism_text_model")
 KERNELS = {
     AttentionInterface: ("attention", "varlen_attention"),
     ExpertsInterface: ("moe", "grouped_gemm"),
