@@ -1,6 +1,6 @@
 """Finds the faults in compiled kernels that cost speed silently, and need no GPU to see.
 
-usage: python tools/check_kernels.py BUILD_FOLDER
+usage: python tools/check_kernels.py BUILD_FOLDER [SOURCE_FOLDER]
 """
 
 import argparse
@@ -10,14 +10,16 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import sass
 
 # Where the wheels of cuobjdump and of nvdisasm, which it runs, put their programs.
 _CUDA_TOOLS = Path(sysconfig.get_path("platlib")) / "nvidia" / "cu13" / "bin"
 
-# What a tcgen05 product needs, in order, and how the SASS of each step begins.
+# What a tcgen05 GEMM needs, in order, and how the SASS of each step begins.
 _BLACKWELL_STEPS = {
     "allocation of tensor memory": "UTCATOMSWS.FIND_AND_SET",
     "TMA load": "UTMALDG",
@@ -34,9 +36,9 @@ def ptxas_faults(log: str) -> list[str]:
     return [line.strip() for line in log.splitlines() if "(C75" in line]
 
 
-def is_for(generation: str, kernel: sass.Kernel) -> bool:
+def is_for(generation: str, name: str) -> bool:
     """By its own name and namespace: a planner may well take a type from that namespace."""
-    return generation in kernel.name.partition("<")[0]
+    return generation in name.partition("<")[0]
 
 
 def kernel_faults(kernel: sass.Kernel) -> Iterator[str]:
@@ -44,13 +46,13 @@ def kernel_faults(kernel: sass.Kernel) -> Iterator[str]:
         spills = [f"{each.address:#x}" for each in loop if each.opcode in ("LDL", "STL")]
         if spills:
             yield f"uses local memory in a main loop, at {', '.join(spills)}"
-    if is_for("hopper", kernel):
+    if is_for("hopper", kernel.name):
         opcodes = {instruction.opcode for instruction in kernel.instructions}
         if not opcodes & {"HGMMA", "QGMMA"}:
             yield "has no wgmma (HGMMA)"
         if "UTMALDG" not in opcodes:
             yield "has no TMA load (UTMALDG)"
-    if is_for("blackwell", kernel):
+    if is_for("blackwell", kernel.name):
         yield from blackwell_faults(kernel)
 
 
@@ -74,8 +76,10 @@ def shared_symbols(object_file: Path) -> list[str]:
 
 def disassemble(binary: Path) -> list[sass.Kernel]:
     kernels = sass.parse(_output("cuobjdump", "-sass", binary))
-    for kernel in kernels:
-        kernel.name = _output("c++filt", "--no-params", kernel.name).strip()
+    if kernels:
+        names = _output("c++filt", "--no-params", *(kernel.name for kernel in kernels))
+        for kernel, name in zip(kernels, names.splitlines(), strict=True):
+            kernel.name = name
     return kernels
 
 
@@ -84,35 +88,64 @@ def _output(*command: str | Path) -> str:
     return subprocess.check_output(command, env=environment, text=True)
 
 
-def build_faults(build: Path) -> Iterator[str]:
-    commands = json.loads((build / "compile_commands.json").read_text())
-    objects = {Path(each["file"]): build / each["output"] for each in commands}
-    kernels: list[sass.Kernel] = []
-    for source, object_file in objects.items():
-        if source.match("cpu/simd/avx*.cpp"):
-            for name in shared_symbols(object_file):
-                yield f"{source.name}: other files can link to its copy of {name}"
-        elif source.suffix == ".cu":
-            for message in ptxas_faults(Path(f"{object_file}.log").read_text()):
-                yield f"{source.name}: {message}"
-            kernels += disassemble(object_file)
+class Findings(NamedTuple):
+    kernels: list[str]
+    faults: list[str]
 
-    if not any(source.suffix == ".cu" for source in objects):
-        print("SKIPPED the CUDA kernels: this build is CPU only")
+
+def read_cuda_object(object_file: Path) -> Findings:
+    """Disassembling is slow, so the findings are kept until the object or these checks change."""
+    kept = Path(f"{object_file}.findings")
+    inputs = (object_file, Path(__file__), Path(sass.__file__))
+    if kept.exists() and all(kept.stat().st_mtime > path.stat().st_mtime for path in inputs):
+        return Findings(*json.loads(kept.read_text()))
+
+    kernels = disassemble(object_file)
+    log = Path(f"{object_file}.log").read_text()
+    faults = [f"{object_file.stem}: {message}" for message in ptxas_faults(log)]
+    for kernel in kernels:
+        faults += [f"{kernel.name} for {kernel.architecture} {f}" for f in kernel_faults(kernel)]
+    findings = Findings([kernel.name for kernel in kernels], faults)
+    unfinished = kept.with_suffix(".partial")
+    unfinished.write_text(json.dumps(findings))
+    unfinished.replace(kept)
+    return findings
+
+
+def build_faults(build: Path, folder: Path | None = None) -> Iterator[str]:
+    """The faults in every source of the build, or in those under `folder`."""
+    cuda_objects = []
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        source, object_file = Path(entry["file"]).resolve(), build / entry["output"]
+        if folder and not source.is_relative_to(folder.resolve()):
+            continue
+        if source.suffix == ".cu":
+            cuda_objects.append(object_file)
+        elif " -mavx" in entry["command"]:
+            for name in shared_symbols(object_file):
+                yield f"{entry['output']}: other files can link to its copy of {name}"
+    if not cuda_objects:
+        print(f"SKIPPED the CUDA kernels: {folder or 'src'} has none in this build")
         return
+
+    kernels = []
+    cuda_objects.sort(key=lambda path: -path.stat().st_size)
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for findings in pool.map(read_cuda_object, cuda_objects):
+            kernels += findings.kernels
+            yield from findings.faults
     print(f"Read {len(kernels)} CUDA kernels")
     for generation in ("hopper", "blackwell"):
-        if not any(is_for(generation, kernel) for kernel in kernels):
+        if not folder and not any(is_for(generation, name) for name in kernels):
             yield f"the build has no {generation.title()} kernel"
-    for kernel in kernels:
-        for fault in kernel_faults(kernel):
-            yield f"{kernel.name} for {kernel.architecture} {fault}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Check the kernels of a finished build.")
     parser.add_argument("build", type=Path, help="CMake's build folder")
-    faults = list(build_faults(parser.parse_args().build))
+    parser.add_argument("folder", type=Path, nargs="?", help="only the sources under this one")
+    args = parser.parse_args()
+    faults = list(build_faults(args.build, args.folder))
     print(*faults, f"{len(faults)} faults", sep="\n")
     return 1 if faults else 0
 

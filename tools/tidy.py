@@ -1,6 +1,6 @@
 """Runs clang-tidy on every C++ and CUDA source of a configured build, and on the examples.
 
-usage: python tools/tidy.py BUILD_FOLDER [SOURCE ...]
+usage: python tools/tidy.py BUILD_FOLDER [SOURCE_OR_FOLDER ...]
 """
 
 import argparse
@@ -54,22 +54,26 @@ def tidy(source: Path, command: list[str]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description="Run clang-tidy.")
     parser.add_argument("build", type=Path, help="CMake's build folder")
-    parser.add_argument("sources", type=Path, nargs="*", help="by default, all")
+    parser.add_argument("sources", type=Path, nargs="*", default=[ROOT], help="by default, all")
     args = parser.parse_args()
 
     entries = json.loads((args.build / "compile_commands.json").read_text())
-    commands = {Path(each["file"]).resolve(): shlex.split(each["command"]) for each in entries}
-    commands |= {source: [f"-I{ROOT / 'include'}"] for source in ROOT.glob("examples/cpp/*.cpp")}
-    sources = [source.resolve() for source in args.sources] or sorted(
-        {*ROOT.glob("src/**/*.c*"), *ROOT.glob("tests/**/*.cpp"), *commands}
-        - {*ROOT.glob("src/**/*.cuh")}
-    )
-    for source in sources:
-        if source not in commands:
-            print(f"SKIPPED {os.path.relpath(source)}: not in this build")
-    built = [source for source in sources if source in commands]
+    # A simd.cpp has a command for each instruction set, and each takes other branches of it.
+    jobs = [(Path(each["file"]).resolve(), shlex.split(each["command"])) for each in entries]
+    jobs += [(source, [f"-I{ROOT / 'include'}"]) for source in ROOT.glob("examples/cpp/*.cpp")]
+
+    def is_chosen(source: Path) -> bool:
+        return any(source.is_relative_to(path.resolve()) for path in args.sources)
+
+    sources = {*ROOT.glob("src/**/*.cpp"), *ROOT.glob("src/**/*.cu"), *ROOT.glob("tests/**/*.cpp")}
+    for source in sorted(filter(is_chosen, sources - {source for source, _ in jobs})):
+        print(f"SKIPPED {os.path.relpath(source)}: not in this build")
+    jobs = [job for job in jobs if is_chosen(job[0])]
+    if not jobs:
+        parser.error("none of those sources is in this build")
+    jobs.sort(key=lambda job: job[0].suffix != ".cu")  # The slowest first.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(tidy, built, [commands[source] for source in built]))
+        passed = list(pool.map(lambda job: tidy(*job), jobs))
     return 0 if all(passed) else 1
 
 

@@ -10,6 +10,11 @@ from tilewright.judge.watch import Watch
 
 
 @pytest.fixture(autouse=True)
+def ledger():
+    """Replaces the shared watch for a hung GPU: the judge sets its children their own limits."""
+
+
+@pytest.fixture(autouse=True)
 def judge_log(caplog):
     """A failure shows what the children printed."""
     caplog.set_level(logging.DEBUG, "tilewright.judge")

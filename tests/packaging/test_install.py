@@ -1,5 +1,6 @@
 """tilewright works outside the checkout: from a wheel, from a git URL, and as a CMake package."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-BUILD = ROOT / "build" / "wheel"  # The folder that ./run builds in, so nothing compiles twice.
+BUILD = ROOT / "build" / "release"  # Where ./run builds, so nothing compiles twice.
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +42,14 @@ def run(*command, cwd=None, succeeds=True, **variables):
     )
     assert (done.returncode == 0) == succeeds, done.stdout
     return done.stdout
+
+
+def run_in_build(*command):
+    """pytest-xdist's workers take turns in the build folder."""
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with (BUILD / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        run(*command)
 
 
 def install(requirement, folder, **variables):
@@ -85,7 +94,7 @@ def hide_nvcc():
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     build = (sys.executable, "-m", "build", ROOT, "--wheel", "--no-isolation")
-    run(*build, "--outdir", folder, f"-Cbuild-dir={BUILD}")
+    run_in_build(*build, "--outdir", folder, f"-Cbuild-dir={BUILD}")
     (built,) = folder.glob("*.whl")
     return built
 
@@ -141,7 +150,7 @@ def test_cmake_finds_the_installed_wheel(prefix, tmp_path):
 
 @pytest.mark.usefixtures("wheel")
 def test_cmake_finds_its_own_installation(tmp_path):
-    run("cmake", "--install", BUILD, "--prefix", tmp_path / "prefix")
+    run_in_build("cmake", "--install", BUILD, "--prefix", tmp_path / "prefix")
     check_cpp_example(tmp_path / "prefix", tmp_path / "example")
 
 

@@ -1,6 +1,7 @@
 """Each kernel check must fail on the fault that it looks for, and pass on its near misses."""
 
 import json
+import platform
 import shutil
 import subprocess
 from pathlib import Path
@@ -100,7 +101,7 @@ def build_faults(folder, name, text, *compiler):
     source.parent.mkdir(parents=True, exist_ok=True)
     source.write_text(text)
     subprocess.run(["sh", KEEP_LOG, *compiler, "-c", source, "-o", folder / "it.o"], check=True)
-    entry = {"file": str(source), "output": "it.o"}
+    entry = {"file": str(source), "output": "it.o", "command": " ".join(compiler)}
     (folder / "compile_commands.json").write_text(json.dumps([entry]))
     return "\n".join(check_kernels.build_faults(folder))
 
@@ -136,11 +137,25 @@ def test_faults_in_real_compiler_output_are_found(tmp_path):
     assert "(C75" in found
     assert "the build has no Blackwell kernel" in found
 
+    assert "\n".join(check_kernels.build_faults(tmp_path)) == found  # From the kept findings.
+    assert any("spills" in fault for fault in check_kernels.build_faults(tmp_path, tmp_path))
+    assert not list(check_kernels.build_faults(tmp_path, tmp_path / "another operation"))
+    assert "spills" not in build_faults(tmp_path, "bad.cu", "__global__ void mended() {}", "nvcc")
 
-@pytest.mark.parametrize(("linkage", "is_fault"), [("inline", True), ("static", False)])
-def test_wide_code_must_not_be_linkable_from_other_files(tmp_path, linkage, is_fault):
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86-64")
+@pytest.mark.parametrize(
+    ("linkage", "flag", "is_fault"),
+    [
+        ("inline", "-mavx2", True),
+        ("inline", "-mavx512f", True),
+        ("static", "-mavx2", False),
+        ("inline", "-msse2", False),
+    ],
+)
+def test_wide_code_must_not_be_linkable_from_other_files(tmp_path, linkage, flag, is_fault):
     source = f"{linkage} int helper() {{ return 1; }} int entry() {{ return helper(); }}"
-    found = build_faults(tmp_path, "cpu/simd/avx2.cpp", source, "c++")
+    found = build_faults(tmp_path, "simd.cpp", source, "c++", flag)
     assert ("helper()" in found) == is_fault
 
 

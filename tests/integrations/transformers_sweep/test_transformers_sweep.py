@@ -1,6 +1,6 @@
 """Every type of model that uses transformers' attention or experts interface, against `eager`.
 
-    pytest tests/integrations/transformers/test_transformers_sweep.py -k "llama4 or gpt_oss"
+    ./run test transformers_sweep -k "llama4 or gpt_oss"
 
 A case counts if `eager` can run it. Ours must then match, or raise the adapter's own error.
 """

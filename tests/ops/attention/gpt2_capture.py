@@ -1,7 +1,7 @@
 """Captures GPT-2's Q, K and V on 1024 tokens of text. Their logits are far wilder than random ones.
 
-For a machine that is offline, `python tests/ops/attention/gpt2_capture.py FILE` saves the wildest heads
-of every layer in under 16 MB, and TILEWRIGHT_GPT2_CAPTURE=FILE makes the tests read them.
+For a machine that is offline, `python tests/ops/attention/gpt2_capture.py FILE` saves the wildest
+heads of every layer in under 16 MB, and TILEWRIGHT_GPT2_CAPTURE=FILE makes the tests read them.
 """
 
 import sys
