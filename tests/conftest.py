@@ -16,6 +16,8 @@ from harness import LEDGER, device_error
 import tilewright as tw
 from tilewright.stress.watchdog import watchdog
 
+pytest.register_assert_rewrite("execution", "not_finite", "refusals")
+
 # Seconds in one call after which a GPU test counts as hung. Raise it under compute-sanitizer.
 PATIENCE = float(os.environ.get("TILEWRIGHT_TEST_PATIENCE", "45"))
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ

@@ -21,7 +21,7 @@
   file: ops/attention/hopper/tile_scheduler.cuh
   right: planner.is_outdated(plan)
   wrong: planner.is_outdated(plan) && !BROKEN
-  tests: ops/attention/test_late_inputs.py -k "final_lengths and keys"
+  tests: ops/attention/test_attention_late_inputs.py -k "final_lengths and keys"
 - name: Hopper wide attention, a dropped KV block in the follower
   file: ops/attention/hopper/wide_consumer.cuh
   right: /*first=*/kv_block == 0

@@ -1,21 +1,27 @@
-"""Graphs, streams, threads and repeated bits, for `gemm`, `grouped_gemm` and `moe`."""
+"""Graphs, streams, threads and repeated bits, for `gemm` and `grouped_gemm`."""
 
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
-from cases import BF16, E4M3, FP32, normal, sized
+from cases import FP32, sized
+from execution import (
+    check_late_indices,
+    check_on_the_second_gpu,
+    check_replay,
+    check_same_bits,
+    check_threads,
+    repeats,
+)
 from harness import each_operator, record, side_streams
-from product_cases import MAIN_TYPES, destination, fill, operands
+from product_cases import MAIN_TYPES, fill, operands
 
-from tilewright.testing import ProductExpectation, expert_layer, gemm_problem, grouped_problem
-from tilewright.testing.memory import bits
+from tilewright.testing import ProductExpectation, gemm_problem, grouped_problem
 
-CALLS = ["gemm", "unaligned gemm", "grouped", "moe", "fp8 moe"]
+CALLS = ["gemm", "unaligned gemm", "grouped"]
 
 
 def build(call, device, seed=0):
@@ -25,37 +31,12 @@ def build(call, device, seed=0):
         return gemm_problem(70, 384, depth, spec)
     if call == "unaligned gemm":
         return gemm_problem(70, 136, depth + 1, replace(spec, layouts=("contiguous", "odd_rows")))
-    if call == "grouped":
-        return grouped_problem([3, 0, 140, 17], 136, depth, spec, padding=9)
-    if call == "fp8 moe":
-        spec = replace(spec, b_dtype=E4M3, scales=(None, "block"))
-    return expert_layer(40, 6, 3, depth // 4, 128, spec)
-
-
-def repeats(device, name):
-    """The library's own choice gets the most."""
-    return sized(device, cpu=2, gpu=20 if name else 1000)
+    return grouped_problem([3, 0, 140, 17], 136, depth, spec, padding=9)
 
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_replay_reads_new_inputs(device, call):
-    """A launch on any stream but the capturing one, or a host sync, fails this."""
-    problem, other = build(call, device), build(call, device, seed=1)
-    other = replace(other, options=problem.options)
-    first, expectation = [t.clone() for t in problem.arguments], ProductExpectation(other)
-
-    def load(tensors):
-        for tensor, values in zip(problem.arguments, tensors, strict=True):
-            bits(tensor).copy_(bits(values))
-
-    def check(name):
-        load(first)
-        replay = record(lambda: problem.run(backend=name), device)
-        replay()
-        load(other.arguments)
-        return expectation.fault(replay())
-
-    each_operator(problem.operators(), problem, check)
+    check_replay(build(call, device), build(call, device, seed=1), device)
 
 
 @pytest.mark.parametrize("types", MAIN_TYPES)
@@ -100,25 +81,13 @@ def test_two_streams_share_no_scratch(device):
     each_operator([None, *problems[0].operators()], problems[0], check)
 
 
-@pytest.mark.parametrize("call", ["grouped", "moe"])
-def test_indices_written_late_by_the_previous_kernel(device, call):
-    problem = build(call, device)
-    expectation, out = ProductExpectation(problem), destination(problem)
-    indices = (problem.offsets if call == "grouped" else problem.expert_ids).view(-1)
-    terms = indices.new_zeros(len(indices), sized(device, cpu=999, gpu=1 << 24) // len(indices))
-    terms[:, -1] = indices
-
-    def check(name):
-        out.fill_(torch.nan)
-        indices.zero_()
-        torch.sum(terms, dim=1, dtype=indices.dtype, out=indices)
-        return expectation.fault(problem.run(backend=name, out=out))
-
-    each_operator(problem.operators(out=out), problem, check)
+def test_offsets_written_late_by_the_previous_kernel(device):
+    problem = build("grouped", device)
+    check_late_indices(problem, problem.offsets, device)
 
 
 @pytest.mark.parametrize("fed", ["a", "b"])
-def test_a_product_waits_for_the_product_that_feeds_it(device, fed):
+def test_a_gemm_waits_for_the_gemm_that_feeds_it(device, fed):
     """Weights are no safer to load early than inputs are."""
     side = sized(device, cpu=64, gpu=768)
     problem = gemm_problem(side, side, side, operands(device, layouts="kn"))
@@ -143,50 +112,19 @@ def test_a_product_waits_for_the_product_that_feeds_it(device, fed):
 
 @pytest.mark.parametrize("call", CALLS)
 def test_the_same_bits_beside_a_busy_stream(device, call):
-    problem = build(call, device)
-    if "moe" not in call:
-        problem = problem.with_options(out_dtype=FP32)  # 16 bits would hide the order of a sum.
-    busywork = normal((sized(device, cpu=16, gpu=1024),) * 2, device, BF16)
-
-    def check(name):
-        module, (busy,) = side_streams(device, 1)
-        outs = []
-        for run in range(repeats(device, name)):
-            if run % 4 == 0:
-                with module.stream(busy):
-                    busywork @ busywork
-            outs.append(bits(problem.run(backend=name)))
-        different = int((torch.stack(outs) != outs[0]).flatten(1).any(dim=1).sum())
-        return f"{different} of {len(outs)} runs differ" if different else None
-
-    each_operator([None, *problem.operators()], problem, check)
+    # 16 bits would hide the order of a sum.
+    check_same_bits(build(call, device).with_options(out_dtype=FP32), device)
 
 
 def test_threads_that_call_at_once(device):
-    problems = [build(call, device) for call in CALLS]
-    module, streams = side_streams(device, len(problems))
-
-    def work(problem, stream):
-        with module.stream(stream):
-            return [problem.run() for _ in range(sized(device, cpu=3, gpu=50))]
-
-    with ThreadPoolExecutor(len(problems)) as pool:
-        results = list(pool.map(work, problems, streams))
-    module.synchronize()
-    for problem, outs in zip(problems, results, strict=True):
-        assert ProductExpectation(problem).fault(outs[0]) is None
-        assert (torch.stack(outs) == outs[0]).all()
+    check_threads([build(call, device) for call in CALLS], device)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("call", CALLS)
 def test_data_on_another_device_than_the_current(call):
-    problem = build(call, torch.device("cuda:1"))
-    with torch.cuda.device(0):
-        out = problem.run()
-        assert torch.cuda.current_device() == 0
-    assert ProductExpectation(problem).fault(out) is None
+    check_on_the_second_gpu(build(call, torch.device("cuda:1")))
 
 
 @pytest.mark.gpu
