@@ -15,7 +15,7 @@ from tilewright import cli
 from tilewright.judge.suite import load_suite
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
+PAGES = [DOCS.parent / "README.md", DOCS.parent / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 OPTIONS = (
     "scale=None, window=None, softcap=None, sinks=None, alibi_slopes=None, "
     "batch_invariant=False, out=None, return_lse=False, backend=None"
@@ -83,7 +83,7 @@ def anchors_in(page):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(DOCS.parent)))
 def test_every_link_leads_somewhere(page):
     for link in re.findall(r"\]\((?!https?:)([^) ]+)\)", page.read_text(encoding="utf-8")):
         name, _, anchor = link.partition("#")
