@@ -67,10 +67,12 @@ struct Boundaries {
     return damage;
   }
 
-  /// If the segments before the damage overlap those after it, none can be trusted.
+  /// One wrong value casts doubt on at most two boundaries, and the segments on either side of
+  /// those do not overlap. Anything worse leaves none to be trusted.
   [[nodiscard]] TW_HOST_DEVICE Damage spread(Damage damage) const {
-    const bool overlap = end_of(damage.first - 1) > end_of(damage.last + 1);
-    return overlap ? Damage{.first = 0, .last = count - 1} : damage;
+    const bool is_local =
+        damage.last - damage.first <= 1 && end_of(damage.first - 1) <= end_of(damage.last + 1);
+    return is_local || count == 0 ? damage : Damage{.first = 0, .last = count - 1};
   }
 };
 

@@ -7,8 +7,22 @@
 
 namespace tilewright::ptx {
 
-/// Loads 1, 2 or 4 bytes, or with 0 none, under predicates. The compiler would branch around them.
-TW_DEVICE std::uint32_t load_or(const void* address, int bytes, std::uint32_t otherwise) {
+/// A load under a predicate. The compiler would branch around it.
+TW_DEVICE float load_or(const float* address, bool condition, float otherwise) {
+  asm volatile(
+      "{\n"
+      ".reg .pred condition;\n"
+      "setp.ne.b32 condition, %2, 0;\n"
+      "@condition ld.global.f32 %0, [%1];\n"
+      "}"
+      : "+f"(otherwise)
+      : "l"(address), "r"(static_cast<int>(condition)));
+  return otherwise;
+}
+
+/// The same for 1, 2 or 4 bytes, which become the low bits of the result. With 0 it loads nothing.
+TW_DEVICE float load_bits_or(const void* address, int bytes, float otherwise) {
+  std::uint32_t bits = __float_as_uint(otherwise);
   asm volatile(
       "{\n"
       ".reg .pred one, two, four;\n"
@@ -19,9 +33,9 @@ TW_DEVICE std::uint32_t load_or(const void* address, int bytes, std::uint32_t ot
       "@two ld.global.u16 %0, [%1];\n"
       "@four ld.global.u32 %0, [%1];\n"
       "}"
-      : "+r"(otherwise)
+      : "+r"(bits)
       : "l"(address), "r"(bytes));
-  return otherwise;
+  return __uint_as_float(bits);
 }
 
 }  // namespace tilewright::ptx

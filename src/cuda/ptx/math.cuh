@@ -37,6 +37,12 @@ TW_DEVICE float tanh(float x) {
   return y;
 }
 
+/// To between -limit and limit. fminf() and fmaxf() would turn NaN into one of those.
+TW_DEVICE float clamp_keeping_nan(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+f"(x) : "f"(limit), "f"(-limit));
+  return x;
+}
+
 /// A word's two low bytes, or its two high ones, each extended by its sign to 16 bits.
 TW_DEVICE std::uint32_t sign_extend_bytes(std::uint32_t word, bool high) {
   std::uint32_t pair;

@@ -82,7 +82,7 @@ TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const Attention
   if (problem.softcap != 0.0F) {
     // The quarters keep the reciprocal of the largest float from being flushed to zero.
     const float quotient = scale * 0.25F * ptx::reciprocal(0.25F * problem.softcap);
-    const float inner = clamp(quotient, -FLT_MAX, FLT_MAX);  // Unlike fminf, it keeps NaN.
+    const float inner = ptx::clamp_keeping_nan(quotient, FLT_MAX);
     TW_UNROLL for (int i = 0; i < Keys / 4; ++i) {
       scores.at(half, i) = problem.softcap * ptx::tanh(scores.at(half, i) * inner);
     }

@@ -79,13 +79,15 @@ struct AttentionProblem {
 
   /// Whether request() has had nothing to clamp.
   [[nodiscard]] TW_HOST_DEVICE bool is_as_stored(int index, const Request& request) const {
-    const auto spans = [index](const Indices& starts, int start, int length) {
-      return starts.at(index) == start && starts.at(index + 1) == start + length;
-    };
     if (layout == KvLayout::kDense) return true;
-    return spans(cu_seqlens_q, request.q_start, request.q_len) &&
-           (layout == KvLayout::kPaged ? kv_lens.at(index) == request.kv_len
-                                       : spans(cu_seqlens_k, request.kv_start, request.kv_len));
+    // There is no branch between the loads, so they overlap.
+    const bool paged = layout == KvLayout::kPaged;
+    const Indices& keys = paged ? kv_lens : cu_seqlens_k;
+    const std::int64_t kv_start = keys.at(index);
+    const std::int64_t kv_end = keys.at(paged ? index : index + 1);
+    return (cu_seqlens_q.at(index) == request.q_start) &
+           (cu_seqlens_q.at(index + 1) == request.q_start + request.q_len) &
+           (paged | (kv_start == request.kv_start)) & (kv_end == request.kv_start + request.kv_len);
   }
 
   // Packed rows fall into batch + 2 segments: padding, the requests, and padding again.

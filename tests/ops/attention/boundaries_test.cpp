@@ -52,6 +52,7 @@ TEST(Boundaries, OnlyTheRowsAroundAWrongOneAreLost) {
   EXPECT_EQ(poisoned_rows({-1, 2, 4}, 9), std::pair(0, 2));
   EXPECT_EQ(poisoned_rows({0, 2, 10}, 9), std::pair(2, 9));
   EXPECT_EQ(poisoned_rows({0, 4, 6, 8, 0, 2, 4}, 9), std::pair(0, 9));
+  EXPECT_EQ(poisoned_rows({0, -1, 4, 6, 17, 8}, 9), std::pair(0, 9));
 }
 
 TEST(Boundaries, ASegmentThatIsKeptIsRight) {

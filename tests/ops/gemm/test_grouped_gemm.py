@@ -170,7 +170,7 @@ def test_weights_of_more_than_2_to_the_31_values(device):
         ([100, 2**32 + 200, 250, 300], range(100, 250)),
         ([100, *[200] * 40, -1, *[250] * 40, 300], range(200, 250)),
     ],
-    ids=lambda value: str(value[:4]),
+    ids=lambda value: str(value)[:30],
 )
 @pytest.mark.parametrize("types", [*MAIN_TYPES, "int8"])
 def test_wrong_offsets(device, types, offsets, lost):

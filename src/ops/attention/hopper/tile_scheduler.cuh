@@ -34,7 +34,9 @@ class TileScheduler {
     // The previous kernel seldom writes the lengths. So plan while it runs (PDL), and then check.
     Planner planner(params_, storage_.planning);
     TW_NO_UNROLL for (bool guesses = starts_at_once();; guesses = false) {
-      if (!guesses) planner.find_faults();
+      if (!guesses) [[unlikely]] {
+        planner.find_faults();
+      }
       const Planner::Result plan = planner.run();
       const bool drafted = draft_first_tile(plan);
       const Tile& tile = storage_.ring.tiles[0];
@@ -42,7 +44,9 @@ class TileScheduler {
         if constexpr (C.transport != Transport::kTma) prefetch_keys<C>(params_, tile, plan.counts);
         ptx::pdl_wait();
         ptx::invalidate_l1();
-        if (planner.is_outdated(plan)) continue;
+        if (planner.is_outdated(plan)) [[unlikely]] {
+          continue;
+        }
       }
       if (starts_at_once() && drafted) publish(0, tile);
       __syncwarp();

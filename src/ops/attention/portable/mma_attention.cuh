@@ -100,7 +100,8 @@ class MmaAttention {
   /// Results pass through shared memory, which turns a fragment's pairs into whole chunks.
   TW_DEVICE void store() {
     __syncthreads();
-    const float output_scale = plan_.output_scale(tile_);
+    const float unscaled = tile_.poisoned ? NAN : 1.0F;
+    const float output_scale = kConfig.general ? plan_.output_scale(tile_) : unscaled;
     for_each_row([&](int f, int half, int row) {
       const float factor = finish_row(softmax_[f].total(half, softmax_scale_), row) * output_scale;
       TW_UNROLL for (int i = 0; i < kValueDim / 4; i += 2) {

@@ -22,7 +22,8 @@ __global__ void __launch_bounds__(Attention::kThreads, Attention::kCtasPerSm)
     attention_kernel(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(128) std::byte shared[];
   auto& memory = reinterpret_cast<Attention::Shared&>(shared);
-  const Damage damage = cta_find_damage(plan.problem);
+  const bool dense = plan.problem.layout == KvLayout::kDense;
+  const Damage damage = dense ? Damage{} : cta_find_damage(plan.problem);
   if (threadIdx.x == 0) memory.tile = plan.tile(plan.first_cta + blockIdx.x, damage);
   __syncthreads();
   if (memory.tile.rows == 0) return;

@@ -144,7 +144,8 @@ __global__ void __launch_bounds__(32 * kWarps, kCtasPerSm)
   // The attention kernel opens the tile counter once the plan is complete. Acquiring that flag
   // makes the plan visible, so under PDL rows can be looked up while that kernel still runs.
   const Flag planned(job.plan->tile_counter.open, job.token);
-  if (!planned.is_raised()) ptx::pdl_wait();
+  if (threadIdx.x == 0 && !planned.is_raised()) ptx::pdl_wait();
+  __syncthreads();
   // With warps to spare, narrow slices let each read four splits at once. That makes the order of
   // the sums depend on the batch.
   const int narrow_tasks =

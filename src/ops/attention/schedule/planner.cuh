@@ -108,7 +108,9 @@ class Planner {
   [[nodiscard]] TW_DEVICE Request read(int index) const {
     const AttentionProblem& problem = job_.problem;
     if (index >= problem.batch) return {};
-    if (faults_.exist && problem.is_poisoned(index + 1, faults_.damage)) return {};
+    if (faults_.exist) [[unlikely]] {
+      if (problem.is_poisoned(index + 1, faults_.damage)) return {};
+    }
     return problem.request(index);
   }
 

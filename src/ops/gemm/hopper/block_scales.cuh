@@ -110,12 +110,15 @@ class BlockScales {
   }
 
   /// The bits as they are stored. The host has made sure that offsets within a tile fit 32 bits.
+  template <bool Narrow>
   [[nodiscard]] TW_DEVICE float load(const OperandScale& scale, const std::byte* start, int mn,
                                      int k_block) const {
-    const int offset = (mn * static_cast<int>(scale.mn)) +
-                       (min(k_block, last_k_block_) * static_cast<int>(scale.k));
-    return __uint_as_float(ptx::load_or(start + (std::int64_t{offset} * scale.bytes),
-                                        bytes_of(scale), __float_as_uint(1.0F)));
+    const auto k = static_cast<int>(scale.k);
+    const int offset = (mn * static_cast<int>(scale.mn)) + (min(k_block, last_k_block_) * k);
+    if constexpr (Narrow) {
+      return ptx::load_bits_or(start + (std::int64_t{offset} * scale.bytes), bytes_of(scale), 1.0F);
+    }
+    return ptx::load_or(reinterpret_cast<const float*>(start) + offset, k != 0, 1.0F);
   }
 
   /// Widens bf16 or e8m0. It is apart from the loads, so that nothing waits for them too early.
@@ -130,15 +133,24 @@ class BlockScales {
   }
 
   TW_DEVICE void fetch(int first) {
+    if (params_.has_narrow_scales) [[unlikely]] {
+      return fetch</*Narrow=*/true>(first);
+    }
+    fetch</*Narrow=*/false>(first);
+  }
+
+  template <bool Narrow>
+  TW_DEVICE void fetch(int first) {
     const GemmProblem& problem = params_.problem;
     const int lane = ptx::fresh_lane_index();
-    next_.b = load(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
+    next_.b =
+        load<Narrow>(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
     TW_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         const int row = min(warp_tile_.warp_row(2 * slab, 0) + fragment_row(lane, half), last_row_);
         TW_UNROLL for (int four = 0; four < kFours; ++four) {
           next_.a[slab][half][four] =
-              load(problem.a_scale, a_, row, first + (4 * four) + (lane & 3));
+              load<Narrow>(problem.a_scale, a_, row, first + (4 * four) + (lane & 3));
         }
       }
     }

@@ -39,8 +39,8 @@ class Epilogue {
   TW_DEVICE void apply_tensor_scale(const Tile& tile, Accumulators<C>& acc) const {
     const auto of = [&](const OperandScale& scale) {
       const int bytes = is_for_epilogue(scale) ? scale.bytes : 0;
-      return decode_scale(
-          ptx::load_or(scale.address(tile.batch, 0, 0), bytes, __float_as_uint(1.0F)), bytes);
+      const float bits = ptx::load_bits_or(scale.address(tile.batch, 0, 0), bytes, 1.0F);
+      return decode_scale(__float_as_uint(bits), bytes);
     };
     const float factor = problem_.alpha * of(problem_.b_scale) * of(problem_.a_scale);
     acc.for_each([&](float& value, int, int) { value *= factor; });
@@ -127,7 +127,7 @@ class Epilogue {
   [[nodiscard]] TW_DEVICE Broadcast scales(const Tile& tile, const OperandScale& scale) const {
     if (!is_for_epilogue(scale)) return gather<Across>(tile, [](int) { return 1.0F; });
     Broadcast vector = gather<Across>(tile, [&](int mn) {
-      return __uint_as_float(ptx::load_or(scale.address(tile.batch, mn, 0), scale.bytes, 0));
+      return ptx::load_bits_or(scale.address(tile.batch, mn, 0), scale.bytes, 0.0F);
     });
     if (params_.has_narrow_scales) [[unlikely]] {
       TW_UNROLL for (int i = 0; i < 2 * C.subtiles; ++i) {
