@@ -31,5 +31,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   tilewright_add_instruction_set(tilewright_avx512 kAvx512 ${avx2_flags}
     -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512
     # GCC 12 warns about the undefined lanes in its own intrinsics.
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>)
 endif()

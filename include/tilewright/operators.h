@@ -32,11 +32,11 @@ struct OperatorDescription {
   std::string backend;   ///< "hopper", "portable", "cpu" or "reference".
   int tile_rows = 0;     ///< In attention, queries.
   int tile_columns = 0;  ///< In attention, keys.
-  int tile_depth = 0;    ///< In a product: the K of one stage. On Hopper, fp8 has twice as much.
+  int tile_depth = 0;    ///< In a GEMM: the K of one stage. On Hopper, fp8 has twice as much.
   int stages = 1;        ///< Buffers in the pipeline that loads tiles.
-  int cluster = 1;       ///< Blocks that share their loads.
-  int band = 1;          ///< In a product: tiles are taken in bands of this many rows of tiles.
-  int splits = 1;        ///< In a product: the most blocks that share a tile's K.
+  int cluster = 1;       ///< CTAs that share their loads.
+  int band = 1;          ///< In a GEMM: the rows of tiles in a raster group.
+  int splits = 1;        ///< In a GEMM: the most CTAs that share a tile under split-K.
   std::size_t workspace_bytes = 0;
 };
 
@@ -44,7 +44,7 @@ struct OperatorDescription {
 TILEWRIGHT_API std::vector<std::string> target_names();
 
 /// The operators that support these arguments, fastest first: the call itself would run the first.
-/// For `moe` they are those that can run both products, in their order for the first.
+/// For `moe` they are those that can run both GEMMs, in their order for the first.
 /// Wrong arguments throw InvalidArgument, as they do in the call.
 TILEWRIGHT_API std::vector<OperatorDescription> get_operators(const AnyArguments& arguments,
                                                               const Context& context = {},

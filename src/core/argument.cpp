@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
+#include <limits>
 #include <string>
 #include <variant>
 
@@ -160,6 +161,13 @@ Argument Call::input(const char* name, const TensorView& view) const {
   const Argument argument(name, view, first_);
   for (int index = 0; index < output_count_; ++index) outputs_[index].require_apart_from(argument);
   return argument;
+}
+
+float finite_float(const char* name, double value) {
+  if (std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
+    reject(name, " is ", value, ", but must be finite in float32");
+  }
+  return static_cast<float>(value);
 }
 
 HeadScale validate_scale(const Call& call, const char* name, const Scale& scale, ScaleRule rule) {

@@ -102,6 +102,9 @@ class Call {
   int output_count_ = 0;
 };
 
+/// Throws unless the number is finite in fp32.
+float finite_float(const char* name, double value);
+
 /// How a quantisation scale may vary, and whether the call divides by it.
 struct ScaleRule {
   int batch = -1;  ///< -1 if the call has no requests.

@@ -18,7 +18,7 @@ enum class Backend : std::uint8_t { kHopper, kPortable, kCpu, kReference };
 struct Target {
   int sm = 0;             ///< Compute capability, such as 90; 0 for the CPU.
   int processors = 1;     ///< SMs, or CPU threads.
-  int shared_memory = 0;  ///< The most that one block may use, in bytes.
+  int shared_memory = 0;  ///< The most that one CTA may use, in bytes.
 };
 
 struct OperatorInfo {
@@ -26,9 +26,9 @@ struct OperatorInfo {
   Backend backend = Backend::kReference;
   int tile_rows = 0, tile_columns = 0;  ///< In attention: queries and keys.
   int stages = 1, cluster = 1;
-  int tile_depth = 0;  ///< In a product: how much of K one stage holds.
-  int band = 1;        ///< In a product: tiles are taken in bands of this many rows of tiles.
-  int splits = 1;      ///< In a product: the most blocks that share a tile's K.
+  int tile_depth = 0;  ///< In a GEMM: how much of K one stage holds.
+  int band = 1;        ///< In a GEMM: the rows of tiles in a raster group.
+  int splits = 1;      ///< In a GEMM: the most CTAs that share a tile under split-K.
 };
 
 /// What a launch needs besides its problem. The target's device is already current.

@@ -1,5 +1,5 @@
-// The short kernels around a product run in chains, where a launch takes as long as the work. So
-// each is scheduled while its predecessor still runs, and lets its successor do the same.
+// Programmatic dependent launch (PDL) for short kernels, whose launch takes as long as their work.
+// Each is scheduled while the kernel before it still runs, and lets the next one do the same.
 #pragma once
 
 #include <cstdint>
@@ -23,8 +23,8 @@ void launch_with_pdl(void (*kernel)(Params), LaunchShape shape, const Launch& la
   launch_kernel(kernel, shape, launch, params);
 }
 
-inline LaunchShape grid_of(std::int64_t blocks, int threads) {
-  return {.grid = dim3(static_cast<unsigned>(blocks)), .threads = threads};
+inline LaunchShape grid_of(std::int64_t ctas, int threads) {
+  return {.grid = dim3(static_cast<unsigned>(ctas)), .threads = threads};
 }
 
 }  // namespace tilewright::cuda

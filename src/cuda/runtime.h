@@ -19,10 +19,10 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = 0;
   int cluster = 1;
-  /// Deals blocks to the GPCs in turn, as happens to clusters (sm_90 and later). Otherwise they
+  /// Deals CTAs to the GPCs in turn, as happens to clusters (sm_90 and later). Otherwise they
   /// fill one GPC after another.
   bool spreads = false;
-  /// Lets the kernel start while its predecessor in the stream drains (sm_90 and later). It must
+  /// PDL: the kernel may start while the one before it drains (sm_90 and later). It must
   /// then write no global memory before ptx::pdl_wait(), and trust none that it read.
   bool pdl = false;
 };

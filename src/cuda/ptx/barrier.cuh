@@ -8,7 +8,7 @@
 
 namespace tilewright::ptx {
 
-/// The address of the same place in the shared memory of another block of the cluster.
+/// The address of the same place in the shared memory of another CTA of the cluster.
 TW_DEVICE std::uint32_t address_in_cta(const void* pointer, int rank) {
   std::uint32_t address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
@@ -81,12 +81,12 @@ class Mbarrier {
                  : "memory");
   }
 
-  /// Arrives on this barrier's twin in another block.
+  /// Arrives on this barrier's twin in another CTA.
   TW_DEVICE void arrive_in_cta(int rank, bool condition) {
     arrive_at(address_in_cta(this, rank), condition);
   }
 
-  /// Copies words to the same place in any block of the cluster, as one arrival on this barrier's
+  /// Copies words to the same place in any CTA of the cluster, as one arrival on this barrier's
   /// twin there. Unlike plain stores, it needs no fence.
   template <int Count>
   TW_DEVICE void send_to_cta(int rank, void* place, const int4 (&words)[Count]) {

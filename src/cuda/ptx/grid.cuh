@@ -1,4 +1,4 @@
-// Dependent launch: a kernel may set itself up while its predecessor in the stream drains.
+// Programmatic dependent launch (PDL): a kernel sets itself up while the one before it drains.
 // Before sm_90 kernels never overlap, and only prefetch() does anything.
 #pragma once
 
@@ -13,14 +13,14 @@ TW_DEVICE void pdl_wait() {
 #endif
 }
 
-/// Empties L1, where a read ahead of the predecessor's end may have left values that are now stale.
+/// Empties L1, where a read before pdl_wait() may have left values that are now stale.
 TW_DEVICE void invalidate_l1() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.acquire.gpu;" ::: "memory");
 #endif
 }
 
-/// Once every block has called this or ended, a successor that starts early may be scheduled.
+/// Once every CTA has called this or ended, the next kernel may start, if it is launched with PDL.
 TW_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");

@@ -1,4 +1,4 @@
-// The warp-level tensor-core product of sm_80 and later.
+// The warp-level tensor-core MMA of sm_80 and later.
 #pragma once
 
 #include <cuda_bf16.h>

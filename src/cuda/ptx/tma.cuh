@@ -60,7 +60,8 @@ TW_DEVICE void tma_prefetch(const CUtensorMap& map, Corner corner) {
                : "memory");
 }
 
-/// One read fills the same place, and counts on the same barrier, in every block of the cluster.
+/// Multicast: one read fills the same place, and counts on the same barrier, in every CTA of the
+/// cluster.
 template <int Cluster>
 TW_DEVICE void tma_multicast(std::uint32_t to, const CUtensorMap& map, Corner corner,
                              Mbarrier& full) {

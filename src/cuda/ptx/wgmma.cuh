@@ -1,4 +1,4 @@
-// Warpgroup instructions (sm_90a): the asynchronous 64 x N product, and register budgets.
+// Warpgroup instructions (sm_90a): the asynchronous 64 x N MMA, and register budgets.
 #pragma once
 
 #include <cstdint>

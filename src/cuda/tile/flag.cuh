@@ -1,4 +1,4 @@
-// A signal from one block to another, in a workspace that nobody has cleared.
+// A signal from one CTA to another, in a workspace that nobody has cleared.
 //
 // A flag is raised when it holds the launch's token: 64 random bits, which leftovers match once in
 // 2^64 times. Its last reader lowers it, so a graph can replay the launch with the same token.

@@ -50,7 +50,7 @@ struct Accumulator {
   }
 };
 
-/// The left operand of a product, as pairs of 16-bit values. Each run of four pairs feeds one
+/// The A operand of an MMA, as pairs of 16-bit values. Each run of four pairs feeds one
 /// instruction, over 16 columns.
 template <int Columns>
 struct FragmentA {

@@ -1,4 +1,4 @@
-// How warps with different roles wait for each other.
+// How the producers and consumers of a warp-specialised kernel wait for each other.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ struct RingCursor {
   }
 };
 
-/// Guards a ring of buffers: a slot is `full` once loaded, and `free` once all have read it.
+/// Guards a ring of buffers: a slot is `full` once loaded, and `empty` once all have read it.
 template <int Stages>
 struct StageBarriers {
   ptx::Mbarrier full[Stages];
@@ -43,7 +43,7 @@ class Pipeline {
   TW_DEVICE Pipeline(Buffer (&buffers)[Stages], StageBarriers<Stages>& barriers)
       : buffers_(buffers), barriers_(barriers) {}
 
-  /// The producer waits for a free buffer, starts loads that count on full(), and advances.
+  /// The producer waits for an empty buffer, starts loads that count on full(), and advances.
   TW_DEVICE Buffer& wait_until_empty() {
     barriers_.empty[cursor_.slot].wait(cursor_.parity ^ 1);
     return buffers_[cursor_.slot];
@@ -63,14 +63,14 @@ class Pipeline {
     return buffers_[cursor_.slot];
   }
 
-  /// Counts one reader for a warpgroup, in every block that multicasts into the buffer.
+  /// Counts one reader for a warpgroup, in every CTA that multicasts into the buffer.
   template <int Cluster>
   TW_DEVICE void release(int warp) {
-    const bool speaks = lane_index() == 0 && warp < Cluster;
+    const bool arrives = lane_index() == 0 && warp < Cluster;
     if constexpr (Cluster == 1) {
-      barriers_.empty[cursor_.slot].arrive(speaks);
+      barriers_.empty[cursor_.slot].arrive(arrives);
     } else {
-      barriers_.empty[cursor_.slot].arrive_in_cta(warp % Cluster, speaks);
+      barriers_.empty[cursor_.slot].arrive_in_cta(warp % Cluster, arrives);
     }
     advance();
   }
@@ -81,8 +81,9 @@ class Pipeline {
   RingCursor<Stages> cursor_;
 };
 
-/// Warpgroups use the tensor cores in a fixed rotation, so that one's products always run beside
-/// another's softmax. Left alone they fall into step. All must take equally many turns.
+/// Ping-pong scheduling, for any number of warpgroups: they use the tensor cores in a fixed
+/// rotation, so that one's MMAs run beside another's softmax. Left alone, they would multiply at
+/// the same time. All must wait() and pass() equally often.
 template <int Groups>
 class PingPong {
  public:
@@ -91,15 +92,17 @@ class PingPong {
   }
 
   TW_DEVICE void wait() {
-    if constexpr (Groups > 1) ptx::named_sync(kFirstTurn + group_, 2 * kWarpgroupThreads);
+    if constexpr (Groups > 1) ptx::named_sync(kFirstBarrier + group_, 2 * kWarpgroupThreads);
   }
   TW_DEVICE void pass() {
     const int next = group_ + 1 == Groups ? 0 : group_ + 1;
-    if constexpr (Groups > 1) ptx::named_arrive(kFirstTurn + next, 2 * kWarpgroupThreads);
+    if constexpr (Groups > 1) ptx::named_arrive(kFirstBarrier + next, 2 * kWarpgroupThreads);
   }
 
   /// Gathers this group's four warps.
-  TW_DEVICE void sync_group() { ptx::named_sync(kFirstTurn + Groups + group_, kWarpgroupThreads); }
+  TW_DEVICE void sync_group() {
+    ptx::named_sync(kFirstBarrier + Groups + group_, kWarpgroupThreads);
+  }
 
   /// Takes up the last pass, so that no barrier is left half full.
   TW_DEVICE void close() {
@@ -107,7 +110,7 @@ class PingPong {
   }
 
  private:
-  static constexpr int kFirstTurn = 1;
+  static constexpr int kFirstBarrier = 1;
 
   int group_;
 };

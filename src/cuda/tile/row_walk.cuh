@@ -21,17 +21,17 @@ class RowWalk {
   }
 
   [[nodiscard]] LaunchShape shape() const {
-    constexpr std::int64_t kMostBlocks = 1 << 20;
-    const auto blocks = ceil_div<std::int64_t>(rows_, kThreads >> shift_);
-    return {.grid = dim3(static_cast<unsigned>(min(blocks, kMostBlocks))), .threads = kThreads};
+    constexpr std::int64_t kMostCtas = 1 << 20;
+    const auto ctas = ceil_div<std::int64_t>(rows_, kThreads >> shift_);
+    return {.grid = dim3(static_cast<unsigned>(min(ctas, kMostCtas))), .threads = kThreads};
   }
 
   /// Calls visit(row) for each row of which the thread has a part.
   template <class Visit>
   TW_DEVICE void for_each_row(Visit visit) const {
-    const std::int64_t block_rows = kThreads >> shift_;
-    TW_NO_UNROLL for (std::int64_t row = (blockIdx.x * block_rows) + (threadIdx.x >> shift_);
-                      row < rows_; row += gridDim.x * block_rows) {
+    const std::int64_t cta_rows = kThreads >> shift_;
+    TW_NO_UNROLL for (std::int64_t row = (blockIdx.x * cta_rows) + (threadIdx.x >> shift_);
+                      row < rows_; row += gridDim.x * cta_rows) {
       visit(row);
     }
   }

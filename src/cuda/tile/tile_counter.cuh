@@ -1,4 +1,4 @@
-// Hands out rising numbers to the workers of one launch, from a workspace that may hold anything.
+// The atomic counter of a dynamic persistent tile scheduler, in a workspace that may hold anything.
 // A whole warp of each worker calls open(), join(), next() as often as it likes, and leave().
 #pragma once
 
@@ -13,10 +13,10 @@ class TileCounter {
   TW_DEVICE TileCounter(TileCounterWords& words, std::uint64_t token, int workers)
       : words_(words), open_(words.open, token), workers_(workers) {}
 
-  /// Only after the previous kernel has ended. Whoever joins also sees block 0's earlier writes.
+  /// Only after the previous kernel has ended. Whoever joins also sees CTA 0's earlier writes.
   TW_DEVICE void open() const {
     if (blockIdx.x == 0 && lane_index() == 0) {
-      words_.claimed = words_.finished = 0;
+      words_.taken = words_.finished = 0;
       open_.raise();
     }
     __syncwarp();
@@ -24,9 +24,9 @@ class TileCounter {
 
   TW_DEVICE void join() const { open_.wait(/*pause_ns=*/200); }
 
-  /// The first numbers are the workers' own, so that each can start without a claim.
+  /// The first numbers are the workers' own, so that each can start without the counter.
   [[nodiscard]] TW_DEVICE int next() const {
-    return workers_ + uniform(lane_index() == 0 ? atomicAdd(&words_.claimed, 1) : 0);
+    return workers_ + uniform(lane_index() == 0 ? atomicAdd(&words_.taken, 1) : 0);
   }
 
   TW_DEVICE void leave() const {

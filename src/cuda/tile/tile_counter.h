@@ -1,4 +1,4 @@
-// The words in a workspace through which workers claim their tiles. claims.cuh uses them.
+// The words in a workspace through which workers take their tiles. tile_counter.cuh uses them.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@ namespace tilewright::cuda {
 
 struct TileCounterWords {
   std::uint64_t open = 0;  ///< A flag: the two counts have been cleared.
-  int claimed = 0;
+  int taken = 0;
   int finished = 0;  ///< Workers.
 };
 

@@ -1,4 +1,4 @@
-// Products of whole tiles by a warpgroup: four warps, with 16 rows each. They run in the
+// MMAs of whole tiles by a warpgroup: four warps, with 16 rows each. They run in the
 // background, and their registers are not to be touched until finish() names them.
 #pragma once
 
@@ -16,8 +16,8 @@ inline constexpr int kWarpgroupRows = 64;
 /// The shuffle tells the compiler that all lanes agree, which frees the uniform registers for use.
 TW_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-/// A left operand in shared memory, with a copy of its first `Held` columns in registers. wgmma
-/// reads shared memory anew for every product, so holding what is used often saves power.
+/// An A operand in shared memory, with a copy of its first `Held` columns in registers. wgmma
+/// reads shared memory anew for every MMA, so holding what is used often saves power.
 template <int Columns, int Held>
 class HeldOperandA {
  public:
@@ -73,7 +73,7 @@ TW_DEVICE void multiply(FragmentA<K>& a, const SharedTile<K, N>& b, Accumulator<
   halved ? issue(0, K / 32) : issue(0, K / 16);
 }
 
-/// Waits for all but the latest `Pending` products. `result` is that of the last one to end.
+/// Waits for all but the latest `Pending` MMAs. `result` is that of the last one to end.
 template <int Pending, int N>
 TW_DEVICE void finish(Accumulator<N>& result) {
   ptx::wgmma_wait<Pending>();

@@ -1,8 +1,6 @@
 #include "ops/gemm/scales.h"
 
 #include <bit>
-#include <cmath>
-#include <limits>
 #include <variant>
 
 #include "core/overlap.h"
@@ -108,13 +106,6 @@ OperandScale block_scales(const Matrix& scales) {
           .k = scales.row,
           .mn_shift = std::countr_zero(unsigned{kScaleBlock}),
           .bytes = size_of(scales.dtype)};
-}
-
-float finite_float(const char* name, double value) {
-  if (std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
-    reject(name, " is ", value, ", but must be finite in float32");
-  }
-  return static_cast<float>(value);
 }
 
 }  // namespace tilewright

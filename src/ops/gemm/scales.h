@@ -20,7 +20,4 @@ void add_scales(GemmProblem& problem, const Call& call, const Scale& a_scale, co
 /// Describes a tensor of b's block scales, by (batch, scale block along K, scale block along N).
 OperandScale block_scales(const Matrix& scales);
 
-/// Throws unless the number is finite in fp32.
-float finite_float(const char* name, double value);
-
 }  // namespace tilewright

@@ -35,15 +35,15 @@ static void score(const Panel& panel, const KvBlock& keys, float* scores) {
     return;
   }
   const auto chunk = [&](int d) {
-    return Product{.scalars = keys.data + d,
-                   .scalar_row = keys.stride,
-                   .scalar_step = 1,
-                   .vectors = panel.queries + (d * panel.width),
-                   .result = scores,
-                   .vector_step = panel.width,
-                   .result_row = panel.width,
-                   .rows = keys.keys,
-                   .depth = min(panel.chunk, keys.dim - d)};
+    return MicroGemm{.scalars = keys.data + d,
+                     .scalar_row = keys.stride,
+                     .scalar_step = 1,
+                     .vectors = panel.queries + (d * panel.width),
+                     .result = scores,
+                     .vector_step = panel.width,
+                     .result_row = panel.width,
+                     .rows = keys.keys,
+                     .k = min(panel.chunk, keys.dim - d)};
   };
   multiply<Update::kReplace>(chunk(0), panel.width);
   for (int d = panel.chunk; d < keys.dim; d += panel.chunk)
@@ -61,7 +61,7 @@ static void accumulate(const Panel& panel, const KvBlock& values, const float* w
                                       .vector_step = values.stride,
                                       .result_row = values.stride,
                                       .rows = panel.rows,
-                                      .depth = values.keys,
+                                      .k = values.keys,
                                       .rescale = panel.rescale.data()},
                                      values.dim - d);
     }
@@ -75,7 +75,7 @@ static void accumulate(const Panel& panel, const KvBlock& values, const float* w
                                      .vector_step = panel.width,
                                      .result_row = panel.width,
                                      .rows = values.dim,
-                                     .depth = values.keys,
+                                     .k = values.keys,
                                      .rescale = panel.rescale.data()},
                                     panel.width);
 }

@@ -20,32 +20,32 @@ static void add_outer_products(const Slice& a, const Slice& b, float* acc, int s
   alignas(Vector) std::array<float, std::size_t{kPanelK} * kWidth> panel;
   for (int column = 0; column < b.columns; column += kWidth) {
     const int columns = min(kWidth, b.columns - column);
-    Product product{.scalars = a.data,
-                    .scalar_row = a.stride,
-                    .scalar_step = 1,
-                    .vectors = b.data + column,
-                    .result = acc + column,
-                    .vector_step = b.stride,
-                    .result_row = stride,
-                    .rows = a.rows,
-                    .depth = b.rows};
+    MicroGemm gemm{.scalars = a.data,
+                   .scalar_row = a.stride,
+                   .scalar_step = 1,
+                   .vectors = b.data + column,
+                   .result = acc + column,
+                   .vector_step = b.stride,
+                   .result_row = stride,
+                   .rows = a.rows,
+                   .k = b.rows};
     if (a.rows > kFewRows) {  // Packed, a panel stays in the L1 cache while all of a passes.
       for (int k = 0; k < b.rows; ++k) {
         for (int v = 0; v < kPanelVectors; ++v) {
           const int lane = v * kLanes;
           if (lane < columns)
-            store(load(product.vectors + (k * b.stride) + lane), &panel[(k * kWidth) + lane]);
+            store(load(gemm.vectors + (k * b.stride) + lane), &panel[(k * kWidth) + lane]);
         }
       }
-      product.vectors = panel.data();
-      product.vector_step = kWidth;
+      gemm.vectors = panel.data();
+      gemm.vector_step = kWidth;
     } else {  // Prefetch the next slice, in case b is still where the caller keeps it.
       for (int k = b.rows; k < 2 * b.rows; ++k) {
         for (int lane = 0; lane < kWidth; lane += kMaxLanes)
-          __builtin_prefetch(product.vectors + (k * b.stride) + lane);
+          __builtin_prefetch(gemm.vectors + (k * b.stride) + lane);
       }
     }
-    multiply<Update::kAdd>(product, columns);
+    multiply<Update::kAdd>(gemm, columns);
   }
 }
 
