@@ -3,4 +3,7 @@
 A suite is a module here that defines `SUITE` (see `suite.py`), with its shapes in `workloads/`.
 """
 
-SUITES = ("attention", "paged", "gemm", "grouped", "moe")
+from pathlib import Path
+
+_WORKLOADS = Path(__file__).parent / "workloads"
+SUITES = tuple(sorted(path.stem.removesuffix("_cpu") for path in _WORKLOADS.glob("*_cpu.yaml")))

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from tilewright.testing import Expectation, ProductExpectation
 from tilewright.testing.invocation import Invocation
 
 Call = Callable[[], torch.Tensor]
@@ -73,12 +72,17 @@ def ours(
     return [Contender(label, calls, operators[0])]
 
 
+class Judge(Protocol):
+    def fault(self, out: torch.Tensor, /, *, strict: bool) -> str | None:
+        """What is wrong with a result, or None."""
+
+
 @dataclass(frozen=True)
 class Case:
     """A shape with its inputs made. The first contender is the one that others are compared to."""
 
     contenders: Sequence[Contender]
-    expectation: Callable[[], Expectation | ProductExpectation]  # Of a sample of the first call.
+    expectation: Callable[[], Judge]  # Of a sample of the first call.
 
     def fault(self, contender: Contender, out: torch.Tensor) -> str | None:
         """Peers are held to the accuracy rule alone. Outside the sample, all must be finite."""

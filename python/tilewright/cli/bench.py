@@ -42,9 +42,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         type=_suite,
-        default=[SUITES[0]],
+        default=["attention"],
         metavar="SUITE",
-        help=f"any of {', '.join(_ALL_SUITES)} (default: {SUITES[0]})",
+        help=f"any of {', '.join(_ALL_SUITES)} (default: attention)",
     )
     add_list("--only", "run only these rows: names, patterns such as 'llama-*', or groups")
     add_list("--peers", "time only these peers, or 'none'")

@@ -159,3 +159,7 @@ def merge(dice: Dice) -> Trial:
         lse = (4 * dice.normal(lse_shape)).where(dice.uniform(lse_shape, 0, 1) < 0.8, -math.inf)
         parts += [guarded(dice.normal(shape, spec.dtype), layout), guarded(lse)]
     return merge_trial(*parts)
+
+
+INDEXED = (packed, paged, cache_write)
+DRAWS = (*INDEXED, dense, merge, paged, dense)  # The calls with the most kernels come up twice.

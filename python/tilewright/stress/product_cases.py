@@ -139,3 +139,7 @@ def quantize(dice: Dice) -> Trial:
     x = guarded((dice.normal(shape) * sizes.exp2()).to(dice.pick(*FLOATS)), dice.pick(*_ANY_LAYOUT))
     block = dice.pick((1, 128), (dice.pick(1, 128, -1), dice.pick(1, 128, -1)))
     return quantize_trial(x, block, dice.pick(E4M3, E4M3, E5M2))
+
+
+INDEXED = (grouped, moe)
+DRAWS = (*INDEXED, gemm, quantize, gemm, grouped)  # The calls with the most kernels come up twice.

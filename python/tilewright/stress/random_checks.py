@@ -1,12 +1,13 @@
 """The checks on random cases: their results, and what corrupt index tensors do to them."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from tilewright.stress import attention_cases, product_cases
 from tilewright.stress.dice import Dice
 from tilewright.stress.session import Session
 from tilewright.testing.invocation import Invocation
@@ -15,19 +16,13 @@ from tilewright.testing.trials import Trial, stray_writes
 
 Draw = Callable[[Dice], Trial]
 
-INDEXED = (
-    attention_cases.packed,
-    attention_cases.paged,
-    attention_cases.cache_write,
-    product_cases.grouped,
-    product_cases.moe,
-)
-DRAWS = (
-    *INDEXED,
-    *(attention_cases.dense, attention_cases.merge, product_cases.gemm, product_cases.quantize),
-    # The calls with the most kernels come up twice.
-    *(attention_cases.paged, attention_cases.dense, product_cases.gemm, product_cases.grouped),
-)
+# A module named *_cases lists its DRAWS, and among them those that are INDEXED by a tensor.
+_MODULES = [
+    importlib.import_module(f"tilewright.stress.{path.stem}")
+    for path in sorted(Path(__file__).parent.glob("*_cases.py"))
+]
+DRAWS: tuple[Draw, ...] = tuple(draw for module in _MODULES for draw in module.DRAWS)
+INDEXED: tuple[Draw, ...] = tuple(draw for module in _MODULES for draw in module.INDEXED)
 _CASES_A_CORRUPTION = 10
 
 
