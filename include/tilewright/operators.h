@@ -17,6 +17,7 @@
 #include "tilewright/context.h"
 #include "tilewright/export.h"
 #include "tilewright/gemm.h"
+#include "tilewright/rms_norm.h"
 // IWYU pragma: end_exports
 
 namespace tilewright {
@@ -25,7 +26,7 @@ namespace tilewright {
 using AnyArguments =
     std::variant<AttentionArguments, VarlenAttentionArguments, PagedAttentionArguments,
                  WriteKvCacheArguments, MergeAttentionArguments, GemmArguments,
-                 GroupedGemmArguments, MoeArguments, QuantizeArguments>;
+                 GroupedGemmArguments, MoeArguments, QuantizeArguments, RmsNormArguments>;
 
 struct OperatorDescription {
   std::string name;      ///< The back end's name, a dot, and more.

@@ -19,6 +19,7 @@ __all__ = [
     "moe",
     "paged_attention",
     "quantize",
+    "rms_norm",
     "supported_operators",
     "varlen_attention",
     "workspace_size",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from tilewright._ops.merge import merge_attention
     from tilewright._ops.moe import moe
     from tilewright._ops.quantize import quantize
+    from tilewright._ops.rms_norm import rms_norm
 else:
 
     def __getattr__(name):

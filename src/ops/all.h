@@ -8,5 +8,6 @@
 #include "ops/merge/op.h"
 #include "ops/moe/op.h"
 #include "ops/quantize/op.h"
+#include "ops/rms_norm/op.h"
 #include "tilewright/operators.h"
 // IWYU pragma: end_exports

@@ -1,0 +1,223 @@
+// RMS norm on any GPU. A row's threads hold it in registers between the sum of its squares and the
+// scaling, so memory is read once. How a row is summed depends on its width alone, so its bits do
+// not depend on the batch.
+#include <bit>
+#include <cstdint>
+#include <memory>
+#include <type_traits>
+
+#include "core/divisor.h"
+#include "cuda/pdl.cuh"
+#include "cuda/tile/chunk.cuh"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/row_walk.cuh"
+#include "ops/rms_norm/op.h"
+
+namespace tilewright::cuda {
+namespace {
+
+constexpr int kHeld = 2;  ///< Chunks in each thread's registers.
+constexpr int kLeastThreads = 128;
+constexpr int kMostThreads = 1024;  ///< A row wider than they can hold is read twice.
+
+struct NormParams {
+  RmsNormProblem problem;
+  Divisor rows;
+  int row_shift;  ///< log2 of the threads that share a row.
+};
+
+/// One thread's part of a row: every `threads_`-th chunk. x is of Element, and so are the other
+/// tensors unless they are `Mixed`.
+template <class Element, bool Mixed>
+class RowPart {
+ public:
+  explicit TW_DEVICE RowPart(const NormParams& params)
+      : problem_(params.problem), threads_(1 << params.row_shift) {
+    const auto index = static_cast<int>((blockIdx.x * (blockDim.x >> params.row_shift)) +
+                                        (threadIdx.x >> params.row_shift));
+    batch_ = index / params.rows;
+    row_ = index % params.rows;
+    width_ = batch_ < problem_.batch ? problem_.columns : 0;  // Spare threads still join the sum.
+  }
+
+  TW_DEVICE void normalise() const {
+    // Passes run from the row's end, so the first one's values are still held after the sum.
+    const int pass = kHeld * threads_ * kChunkSize;
+    Other values[kHeld], weights[kHeld];
+    float squares = 0.0F;
+    TW_NO_UNROLL for (int first = (problem_.columns - 1) & -pass; first >= 0; first -= pass) {
+      squares += load_input(values, weights, first);
+    }
+
+    const float mean = sum_over_row(squares) / static_cast<float>(problem_.columns);
+    const float factor = rsqrtf(mean + problem_.eps);
+    TW_NO_UNROLL for (int first = 0;;) {
+      store_output(values, weights, factor, first);
+      if ((first += pass) >= width_) break;
+      load(values, adds() ? problem_.residual : problem_.x, first);
+      load(weights, problem_.weight, first);
+    }
+  }
+
+  /// Into L2, which is safe while the previous kernel may still write them.
+  TW_DEVICE void prefetch_weights() const {
+    const Matrix& weight = problem_.weight;
+    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
+      if (weight.data == nullptr || blockIdx.x != 0 || count(0, i) <= 0) continue;
+      ptx::prefetch(static_cast<const std::byte*>(weight.data) +
+                    (offset(weight, 0, i) * size_of(weight.dtype)));
+    }
+  }
+
+ private:
+  using Values = float[kChunkSize];
+  using Other = Chunk<std::conditional_t<Mixed, float, Element>>;
+
+  [[nodiscard]] TW_DEVICE bool adds() const { return problem_.residual.data != nullptr; }
+
+  // Of the thread's i-th chunk, in the pass that starts at column `first`.
+  [[nodiscard]] TW_DEVICE int column(int first, int i) const {
+    return first +
+           (((i * threads_) + (static_cast<int>(threadIdx.x) & (threads_ - 1))) * kChunkSize);
+  }
+  [[nodiscard]] TW_DEVICE int count(int first, int i) const { return width_ - column(first, i); }
+  [[nodiscard]] TW_DEVICE std::int64_t offset(const Matrix& matrix, int first, int i) const {
+    return matrix.offset(batch_, row_, column(first, i));
+  }
+
+  /// What does not exist reads as zeros.
+  template <class Stored>
+  TW_DEVICE void load(Chunk<Stored> (&chunks)[kHeld], const Matrix& matrix, int first) const {
+    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
+      if (matrix.data == nullptr || count(first, i) <= 0) {
+        chunks[i] = {};
+      } else if constexpr (Mixed && std::is_same_v<Stored, float>) {
+        Values values;
+        load_floats(values, matrix, offset(matrix, first, i), count(first, i));
+        chunks[i] = Chunk<float>::from(values);
+      } else {
+        chunks[i] = Chunk<Stored>::load(matrix, offset(matrix, first, i), count(first, i));
+      }
+    }
+  }
+
+  /// Returns the values as they were rounded.
+  TW_DEVICE Other store(Values& values, const Matrix& matrix, int first, int i) const {
+    if constexpr (Mixed) {
+      if (matrix.dtype == DType::kFloat16) Chunk<Half>::from(values).to(values);
+      if (matrix.dtype == DType::kBFloat16) Chunk<BFloat16>::from(values).to(values);
+      store_floats(values, matrix, offset(matrix, first, i), count(first, i));
+    } else {
+      Other::from(values).store(matrix, offset(matrix, first, i), count(first, i));
+    }
+    return Other::from(values);
+  }
+
+  /// x, or the residual with x added to it in place. Returns the sum of the squares.
+  TW_DEVICE float load_input(Other (&inputs)[kHeld], Other (&weights)[kHeld], int first) const {
+    Chunk<Element> x[kHeld];
+    load(x, problem_.x, first);
+    load(inputs, problem_.residual, first);
+    load(weights, problem_.weight, first);
+    float squares = 0.0F;
+    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
+      Values values, residuals;
+      x[i].to(values);
+      if (adds() && count(first, i) > 0) {
+        inputs[i].to(residuals);
+        TW_UNROLL for (int j = 0; j < kChunkSize; ++j) values[j] += residuals[j];
+        store(values, problem_.residual, first, i).to(values);
+      }
+      inputs[i] = Other::from(values);
+      TW_UNROLL for (const float value : values) squares = fmaf(value, value, squares);
+    }
+    return squares;
+  }
+
+  /// A row of more than one warp's threads has whole warps, which meet in shared memory.
+  [[nodiscard]] TW_DEVICE float sum_over_row(float sum) const {
+    __shared__ float warp_sums[kMostThreads / 32];
+    const auto add_lanes = [&](int lanes) {
+      TW_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
+        if (distance < lanes) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+      }
+    };
+    add_lanes(threads_);
+    const int warps = threads_ / 32;
+    if (warps <= 1) return sum;
+    const auto warp = static_cast<int>(threadIdx.x / 32);
+    if (lane_index() == 0) warp_sums[warp] = sum;
+    __syncthreads();
+    sum = warp_sums[(warp & -warps) + (lane_index() & (warps - 1))];
+    add_lanes(warps);
+    return sum;
+  }
+
+  TW_DEVICE void store_output(const Other (&inputs)[kHeld], const Other (&weights)[kHeld],
+                              float factor, int first) const {
+    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
+      if (count(first, i) <= 0) continue;
+      Values values, scales;
+      inputs[i].to(values);
+      weights[i].to(scales);
+      TW_UNROLL for (int j = 0; j < kChunkSize; ++j) {
+        values[j] = values[j] * factor * (scales[j] + problem_.weight_offset);
+      }
+      store(values, problem_.out, first, i);
+    }
+  }
+
+  const RmsNormProblem& problem_;
+  int threads_;
+  int batch_, row_, width_;
+};
+
+template <class Element, bool Mixed>
+__global__ void __launch_bounds__(kMostThreads)
+    rms_norm_kernel(const __grid_constant__ NormParams params) {
+  const RowPart<Element, Mixed> part(params);
+  part.prefetch_weights();
+  pdl_prologue();
+  part.normalise();
+}
+
+template <class Element>
+auto kernel_for(const RmsNormProblem& problem) {
+  const auto differs = [&](const Matrix& other) {
+    return other.data != nullptr && other.dtype != problem.x.dtype;
+  };
+  const bool mixed = differs(problem.weight) || differs(problem.residual) || differs(problem.out);
+  return mixed ? rms_norm_kernel<Element, true> : rms_norm_kernel<Element, false>;
+}
+
+class RmsNormOperator final : public RowOperator<RmsNormProblem> {
+ public:
+  RmsNormOperator() : RowOperator({.name = "portable.rms_norm", .backend = Backend::kPortable}) {}
+
+  [[nodiscard]] double cost(const RmsNormProblem& problem,
+                            const Target& /*target*/) const override {
+    const int passes = problem.residual.data != nullptr ? 4 : 2;
+    return microseconds_to_move(1.0 * passes * problem.batch * problem.rows * problem.columns *
+                                size_of(problem.x.dtype));
+  }
+
+  void run(const RmsNormProblem& problem, const Launch& launch) const override {
+    const unsigned wanted = min(ceil_div(problem.columns, kHeld * kChunkSize), kMostThreads);
+    const int shift = std::countr_zero(std::bit_ceil(wanted));
+    const int threads = max(1 << shift, kLeastThreads);
+    auto* kernel = kernel_for<float>(problem);
+    if (problem.x.dtype == DType::kFloat16) kernel = kernel_for<Half>(problem);
+    if (problem.x.dtype == DType::kBFloat16) kernel = kernel_for<BFloat16>(problem);
+    launch_with_pdl(
+        kernel, grid_of(ceil_div(problem.batch * problem.rows, threads >> shift), threads), launch,
+        {.problem = problem, .rows = Divisor(problem.rows), .row_shift = shift});
+  }
+};
+
+}  // namespace
+
+void add_portable_operators(OperatorList<RmsNormProblem>& list) {
+  list.push_back(std::make_unique<RmsNormOperator>());
+}
+
+}  // namespace tilewright::cuda
