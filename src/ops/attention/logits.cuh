@@ -32,8 +32,9 @@ struct QueryRow {
 
 namespace detail {
 
-/// Folds a row of the mask into the logits with combine(logit, stored value).
-template <class Stored, int Keys, class Combine>
+/// Folds a row of the mask into the logits with combine(logit, value). Of each stored value, it
+/// loads the most significant bytes that fill a `Loaded`.
+template <class Stored, class Loaded = Stored, int Keys, class Combine>
 TW_DEVICE void apply_mask_row(Accumulator<Keys>& logits, int half, const AttentionProblem& problem,
                               const QueryRow& row, int first_key, Combine combine) {
   const Strided& mask = problem.mask;
@@ -42,9 +43,9 @@ TW_DEVICE void apply_mask_row(Accumulator<Keys>& logits, int half, const Attenti
       static_cast<const Stored*>(mask.data) + mask.offset(row.request, row.head, row.query, key);
   const std::uint32_t exists = values_left_of(lane_index(), problem.kv_rows - first_key);
   TW_UNROLL for (int i = 0; i < Keys / 4; ++i) {
-    const Stored stored =
-        (exists & (1U << i)) != 0 ? __ldg(pair + (i % 2 * mask.column)) : Stored{};
-    logits.at(half, i) = combine(logits.at(half, i), stored);
+    const auto* top = reinterpret_cast<const Loaded*>(pair + (i % 2 * mask.column) + 1) - 1;
+    const Loaded loaded = (exists & (1U << i)) != 0 ? __ldg(top) : Loaded{};
+    logits.at(half, i) = combine(logits.at(half, i), loaded);
     if (i % 2 == 1) pair += 8 * mask.column;
   }
 }
@@ -61,8 +62,11 @@ TW_DEVICE void apply_mask(Accumulator<Keys>& logits, int half, const AttentionPr
     apply_mask_row<float>(logits, half, problem, row, first_key,
                           [](float x, float bias) { return x + bias; });
   } else if (dtype == DType::kFloat64) {
-    apply_mask_row<double>(logits, half, problem, row, first_key,
-                           [](float x, double bias) { return x + narrow(bias); });
+    // A row of whole doubles would spill registers, and 21 bits are ample for 16-bit results.
+    // Rounding towards zero keeps a finite value finite.
+    apply_mask_row<double, int>(logits, half, problem, row, first_key, [](float x, int high) {
+      return x + __double2float_rz(__hiloint2double(high, 0));
+    });
   } else {
     apply_mask_row<std::uint16_t>(
         logits, half, problem, row, first_key, [dtype](float x, std::uint16_t bits) {
