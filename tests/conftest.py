@@ -12,6 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import pytest
 import torch
 from harness import LEDGER, device_error
+from quick import quick_selection
 
 import tilewright as tw
 from tilewright.stress.watchdog import watchdog
@@ -93,6 +94,19 @@ def ledger(request, tmp_path_factory):
     request.node.user_properties.append(("casualties", str(LEDGER.casualties)))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the CPU's costliest cases")
+    parser.addoption(
+        "--full", action="store_false", dest="quick", default=False, help="undo --quick"
+    )
+
+
+@pytest.hookimpl(trylast=True)  # After -k and -m, so that a narrow selection runs whole.
+def pytest_collection_modifyitems(config, items):
+    if config.option.quick:
+        items[:] = quick_selection(items)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -106,7 +120,9 @@ def pytest_runtest_logfinish(nodeid):
         pytest.exit(f"{nodeid} lost the CUDA context: {error}", returncode=1)
 
 
-def pytest_terminal_summary(terminalreporter):
+def pytest_terminal_summary(terminalreporter, config):
+    if config.option.quick:
+        terminalreporter.line("A quick run. --full adds any slow tests and mixes of parameters.")
     counts, files = Counter(), set()
     for report in terminalreporter.stats.get("", []):
         if getattr(report, "when", None) == "teardown":

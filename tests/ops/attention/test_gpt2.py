@@ -10,6 +10,8 @@ from harness import verify
 
 from tilewright.testing import Problem
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="session")
 def layers():
