@@ -1,4 +1,4 @@
-"""Exact, fast attention and matrix products for LLM inference. docs/api.md is the reference.
+"""Exact, fast attention and GEMM for LLM inference. docs/api.md is the reference.
 
 The calls, and torch with them, load on first use, so that the command line starts at once.
 """

@@ -15,7 +15,7 @@ from tilewright import cli
 from tilewright.judge.suite import load_suite
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = [DOCS.parent / "README.md", DOCS.parent / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
+PAGES = sorted([*DOCS.parent.glob("*.md"), *DOCS.rglob("*.md")])
 OPTIONS = (
     "scale=None, window=None, softcap=None, sinks=None, alibi_slopes=None, "
     "batch_invariant=False, out=None, return_lse=False, backend=None"

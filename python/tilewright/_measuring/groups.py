@@ -1,4 +1,4 @@
-"""Uneven groups for a grouped product, as a router makes them."""
+"""Uneven groups for a grouped GEMM, as a router makes them."""
 
 from functools import cache
 

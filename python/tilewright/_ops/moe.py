@@ -41,7 +41,7 @@ def moe(
             128 x 128 block.
         interleaved: The rows of `w_gate_up` go gate, up, gate, up.
         silu_alpha: SiLU becomes x * sigmoid(silu_alpha * x).
-        backend: Restricts the choice of kernel for the two products.
+        backend: Restricts the choice of kernel for the two GEMMs.
 
     Returns:
         The output [T, H].

@@ -17,7 +17,7 @@ def usual_output(a: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Gemm:
-    """A product. With groups, `m` counts the rows of them all."""
+    """A GEMM. With groups, `m` counts the rows of them all."""
 
     m: int
     n: int

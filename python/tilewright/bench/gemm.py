@@ -1,4 +1,4 @@
-"""The dense product suite, beside cuBLAS as torch calls it."""
+"""The dense GEMM suite, beside cuBLAS as torch calls it."""
 
 from dataclasses import dataclass
 from functools import partial

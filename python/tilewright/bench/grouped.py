@@ -1,4 +1,4 @@
-"""The grouped product suite, beside torch's `_grouped_mm`."""
+"""The grouped GEMM suite, beside torch's `_grouped_mm`."""
 
 from dataclasses import dataclass
 from functools import partial

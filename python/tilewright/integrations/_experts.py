@@ -1,4 +1,4 @@
-"""An expert layer in any form: one `moe` call where that fits, and two grouped products if not."""
+"""An expert layer in any form: one `moe` call where that fits, and two grouped GEMMs if not."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -80,9 +80,9 @@ def run_experts(
     weights: Tensor,
     finish: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Tensor:
-    """`activate` maps rows of the first product to rows of the second's input.
+    """`activate` maps rows of the first GEMM to rows of the second's input.
 
-    `finish` maps rows of the second product, and their experts' ids, to the rows to be weighted.
+    `finish` maps rows of the second GEMM, and their experts' ids, to the rows to be weighted.
     """
     by_block = not isinstance(up.rounding, Tensor) and up.rounding == BLOCKS
     if not isinstance(activate, Gate) or not by_block or finish is not None:
@@ -116,7 +116,7 @@ def _in_steps(
 ) -> Tensor:
     experts = len(up.weight)
     known = (ids >= 0) & (ids < experts)
-    # Other ids sort past the last group, where a grouped product gives zeros.
+    # Other ids sort past the last group, where a grouped GEMM gives zeros.
     by_expert, order = ids.where(known, experts).flatten().sort(stable=True)
     every_expert = torch.arange(experts, dtype=ids.dtype, device=ids.device)
     offsets = torch.searchsorted(by_expert, every_expert, right=True)

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import torch
 
+from tilewright._type_names import type_named
 from tilewright.judge.devices import Device
 from tilewright.judge.errors import EntryError
 from tilewright.judge.suite import Case, Suite
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _TOLERANCE = 1e-2
 _ROW_TOLERANCES = {torch.float16: 0.01, torch.bfloat16: 0.02}
 _CHUNK_ELEMENTS = 1 << 26
@@ -47,7 +47,7 @@ def probes(suite: Suite) -> list[tuple[str, Case, Pattern]]:
 
 def view(buffer: torch.Tensor, case: Case) -> torch.Tensor:
     """The start of a shared buffer, as one of a case's tensors."""
-    return buffer[: case.tensor_bytes].view(_DTYPES[case.dtype]).view(case.shape)
+    return buffer[: case.tensor_bytes].view(getattr(torch, type_named(case.dtype))).view(case.shape)
 
 
 class Table:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from tilewright._files import read_yaml
+from tilewright._type_names import short_name, type_named
 from tilewright.judge.errors import JudgeError
 
 _BUILT_IN = Path(__file__).with_name("suites")
-_DTYPES = {"fp16": "fp16", "float16": "fp16", "bf16": "bf16", "bfloat16": "bf16"}
+_DTYPES = ("float16", "bfloat16")
 _MOST_BYTES = 1 << 18
 _MOST_ELEMENTS = 1 << 32
 _MOST_CALLS = 10_000
@@ -101,11 +102,13 @@ def _parse_case(where: str, item: object) -> Case:
     causal, dtype = fields.get("causal", False), fields.get("dtype", "fp16")
     if not isinstance(causal, bool):
         raise ValueError(f"{where}: causal must be true or false")
-    if not isinstance(dtype, str) or dtype.lower() not in _DTYPES:
-        raise ValueError(f"{where}: dtype must be fp16 or bf16")
+    try:
+        dtype = short_name(type_named(str(dtype), _DTYPES))
+    except ValueError:
+        raise ValueError(f"{where}: dtype must be fp16 or bf16") from None
     sm_scale = _positive(fields.get("sm_scale", 0.5), f"{where}: sm_scale")
     std = _positive(fields.get("std", 0.5), f"{where}: std")
-    return Case(tuple(shape), causal, _DTYPES[dtype.lower()], sm_scale, std)
+    return Case(tuple(shape), causal, dtype, sm_scale, std)
 
 
 def _mapping(value: object, where: str, keys: Collection[str]) -> dict[str, Any]:

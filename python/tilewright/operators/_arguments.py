@@ -75,7 +75,7 @@ class GroupedGemmArguments(_ProductArguments, call=grouped_gemm):
 
 
 class MoeArguments(Arguments, call=moe):
-    """For `moe`. An operator runs both of its products."""
+    """For `moe`. An operator runs both of its GEMMs."""
 
 
 class AttentionArguments(Arguments, call=attention):

@@ -84,7 +84,7 @@ def _repeat(
 
 def repeats(session: Session) -> str:
     module = torch.get_device_module(session.device)
-    # On an H100 this product outlasts the host's work for one repeat, so its stream is never idle.
+    # On an H100 this GEMM outlasts the host's work for one repeat, so its stream is never idle.
     side = 3072 if session.device.type == "cuda" else 16
     busy, busywork = module.Stream(), torch.ones(side, side, dtype=BF16, device=session.device)
 

@@ -1,4 +1,4 @@
-"""Random mixtures of sizes, layouts, types and options, for products and expert layers."""
+"""Random mixtures of sizes, layouts, types and options, for GEMMs and expert layers."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,11 +1,11 @@
-"""The accuracy rule for products and expert layers, as a check that says where a result is wrong.
+"""The accuracy rule for GEMMs and expert layers, as a check that says where a result is wrong.
 
 The rule: against fp64, at most twice the largest error of plain PyTorch in the output's type, plus
 `2 * eps * max|exact| + 1e-6`. A tensor core cuts its sums short where fp32 would round them, for
 PyTorch as for us, so on a GPU that loss is allowed too. It matters only in an fp32 output.
 
 In 16 bits the rule is some 2% of the largest value, enough to hide a lost term. So a strict check
-also holds each value of a product to fp32 sums that are rounded once.
+also holds each value of a GEMM to fp32 sums that are rounded once.
 """
 
 import math
@@ -33,7 +33,7 @@ class _Answer(NamedTuple):
 
 
 class ProductExpectation:
-    """The right answer to a product or an expert layer, worked out once."""
+    """The right answer to a GEMM or an expert layer, worked out once."""
 
     @torch.no_grad()
     def __init__(self, problem: Product | ExpertLayer, rows: Sequence[int] | None = None) -> None:

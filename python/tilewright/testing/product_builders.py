@@ -1,4 +1,4 @@
-"""Seeded random products and expert layers, in poisoned memory, with results of about 1 in size."""
+"""Seeded random GEMMs and expert layers, in poisoned memory, with results of about 1 in size."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

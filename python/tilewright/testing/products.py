@@ -16,7 +16,7 @@ SCALE_BLOCK = 128
 
 @dataclass(frozen=True)
 class Product(Invocation):
-    """A dense or batched product, or with `offsets` a grouped one."""
+    """A dense or batched GEMM, or with `offsets` a grouped one."""
 
     a: torch.Tensor
     b: torch.Tensor

@@ -78,7 +78,7 @@ def _product(size: Gemm, source: _Source, bias: bool) -> Product:
         deep, wide = (-(-extent // SCALE_BLOCK) for extent in (size.k, size.n))
         options["a_scale"] = source.scales(size.m, deep)
         options["b_scale"] = source.scales(*groups, deep, wide)
-    if bias:  # A grouped product has only one form of bias: a row for each group.
+    if bias:  # A grouped GEMM has only one form of bias: a row for each group.
         dtype = "float32" if size.out.startswith("float8") else size.out
         options["bias"] = source.tensor(dtype, *((*groups, size.n) if groups else (size.m, 1)))
     ends = source.indices([*accumulate(group_sizes(size.groups, size.m))]) if groups else None
@@ -193,7 +193,7 @@ def _columns_of(product: Product, columns: slice) -> Product:
 
 
 def peer_of(call: Call, out: Tensor) -> Callable[[], object] | None:
-    """The same dense product through torch, which on a GPU calls cuBLAS. It may yet refuse."""
+    """The same dense GEMM through torch, which on a GPU calls cuBLAS. It may yet refuse."""
     if not isinstance(call, Product) or call.offsets is not None or "a_scale" in call.options:
         return None
     a, b, bias = call.a, call.b, call.options.get("bias")

@@ -1,6 +1,6 @@
 # The shapes of `tilewright bench gemm` on a GPU.
 
-# Squares, a product with a ragged K, and the linear layers of Llama 3 8B at various batch sizes.
+# Squares, a GEMM with a ragged K, and the linear layers of Llama 3 8B at various batch sizes.
 - {name: square-1k, group: bf16, m: 1024, n: 1024, k: 1024}
 - {name: square-2k, group: bf16, m: 2048, n: 2048, k: 2048}
 - {name: square-4k, group: bf16, m: 4096, n: 4096, k: 4096}

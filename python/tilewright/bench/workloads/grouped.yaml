@@ -1,6 +1,6 @@
 # The shapes of `tilewright bench grouped` on a GPU.
 
-# A narrow product, then the experts of Qwen3-30B, Mixtral, DeepSeek-V3 and gpt-oss.
+# A narrow GEMM, then the experts of Qwen3-30B, Mixtral, DeepSeek-V3 and gpt-oss.
 - {name: narrow-12, group: bf16, groups: 12, rows: 8192, n: 128, k: 512}
 - {name: qwen3-up-decode, group: bf16, groups: 128, rows: 256, n: 1536, k: 2048}
 - {name: qwen3-up-mid, group: bf16, groups: 128, rows: 4096, n: 1536, k: 2048}

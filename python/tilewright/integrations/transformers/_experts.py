@@ -1,7 +1,7 @@
 """The function that a model's experts call.
 
 A layer is one `moe` call if a probe shows that to be the same thing. Otherwise its own gate and
-norm are called around two grouped products, so an unknown gate costs time, not correctness.
+norm are called around two grouped GEMMs, so an unknown gate costs time, not correctness.
 """
 
 import ctypes

@@ -23,7 +23,7 @@ _WIDTH, _TOKENS = 8, 12
 def fusable_gate(module: Any) -> Gate | None:
     """The gate with which `moe` computes this layer, if that is certain.
 
-    Raises if the layer is not two products around an activation, with at most a norm after them.
+    Raises if the layer is not two GEMMs around an activation, with at most a norm after them.
     """
     # A new thread is free of the caller's autocast, default device and tracing modes.
     with ThreadPoolExecutor(1) as thread:
@@ -93,7 +93,7 @@ def _small_layer(module: Any, random: torch.Generator) -> tuple[Any, tuple[Tenso
             vars(layer)[name] = _WIDTH
 
     x = torch.randn(_TOKENS, hidden, generator=random) * torch.logspace(-1, 2, _TOKENS)[:, None]
-    # As the first product's rows grow, their weights shrink, so that every token counts.
+    # As the first GEMM's rows grow, their weights shrink, so that every token counts.
     weights = torch.rand(_TOKENS, 2, generator=random) / x.square().mean(1, keepdim=True)
     return layer, (x, torch.tensor([0, experts - 1]).repeat(_TOKENS, 1), weights)
 

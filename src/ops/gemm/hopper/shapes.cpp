@@ -67,7 +67,7 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
   if (!float8 && size_of(problem.a.dtype) != 2) return "takes float16, bfloat16 or float8 operands";
   if (problem.k == 0) return "needs K above 0";
   if (shape.swap_ab && (float8 || problem.grouped || !has_tma_output(problem))) {
-    return "takes dense 16-bit products whose output has aligned 16-bit rows";
+    return "takes dense 16-bit GEMMs whose output has aligned 16-bit rows";
   }
   const bool halves = problem.gate.layout == Gate::Layout::kHalves;
   if (Operand::b(problem).mn_major()) {
@@ -86,7 +86,7 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
   }
   if (problem.grouped && shape.splits > 1) return "does not split the K of groups";
   if (float8 && shape.rows > kSubtile && shape.consumers() == 1) return "is too narrow for float8";
-  if (shape.tall() && (float8 || problem.grouped)) return "takes dense 16-bit products";
+  if (shape.tall() && (float8 || problem.grouped)) return "takes dense 16-bit GEMMs";
   if (target.processors < shape.cluster) return "needs two SMs";
 
   constexpr std::int64_t kMost = 1 << 30;
