@@ -18,6 +18,8 @@
 #include "tilewright/export.h"
 #include "tilewright/gemm.h"
 #include "tilewright/rms_norm.h"
+#include "tilewright/rope.h"
+#include "tilewright/route.h"
 // IWYU pragma: end_exports
 
 namespace tilewright {
@@ -26,7 +28,8 @@ namespace tilewright {
 using AnyArguments =
     std::variant<AttentionArguments, VarlenAttentionArguments, PagedAttentionArguments,
                  WriteKvCacheArguments, MergeAttentionArguments, GemmArguments,
-                 GroupedGemmArguments, MoeArguments, QuantizeArguments, RmsNormArguments>;
+                 GroupedGemmArguments, MoeArguments, QuantizeArguments, RmsNormArguments,
+                 RopeArguments, RouteArguments>;
 
 struct OperatorDescription {
   std::string name;      ///< The back end's name, a dot, and more.

@@ -20,6 +20,8 @@ __all__ = [
     "paged_attention",
     "quantize",
     "rms_norm",
+    "rope",
+    "route",
     "supported_operators",
     "varlen_attention",
     "workspace_size",
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
     from tilewright._ops.moe import moe
     from tilewright._ops.quantize import quantize
     from tilewright._ops.rms_norm import rms_norm
+    from tilewright._ops.rope import rope
+    from tilewright._ops.route import route
 else:
 
     def __getattr__(name):

@@ -9,5 +9,7 @@
 #include "ops/moe/op.h"
 #include "ops/quantize/op.h"
 #include "ops/rms_norm/op.h"
+#include "ops/rope/op.h"
+#include "ops/route/op.h"
 #include "tilewright/operators.h"
 // IWYU pragma: end_exports

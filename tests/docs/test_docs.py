@@ -39,7 +39,8 @@ def test_the_examples_run(page):
     "call",
     [
         *(tw.attention, tw.varlen_attention, tw.paged_attention, tw.write_kv_cache),
-        *(tw.merge_attention, tw.gemm, tw.grouped_gemm, tw.moe, tw.quantize, tw.rms_norm),
+        *(tw.merge_attention, tw.gemm, tw.grouped_gemm, tw.moe, tw.quantize),
+        *(tw.rms_norm, tw.rope, tw.route),
     ],
 )
 def test_the_signatures_are_the_real_ones(call):

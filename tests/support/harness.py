@@ -138,6 +138,12 @@ def verify_trial(trial):
     each_operator(trial.operators(), trial, trial.fault)
 
 
+def verify_with_reference(trial):
+    on_cpu = trial.problem.tensors()[0].is_cpu
+    names = trial.operators() + (trial.operators(backend="reference") if on_cpu else [])
+    each_operator(names, trial, trial.fault)
+
+
 def rows_fault(out, rows):
     """Whether each of these rows holds its one value throughout, to within rounding."""
     packed = out.transpose(1, 2).flatten(0, 1) if out.dim() == 4 else out

@@ -10,7 +10,7 @@ import torch
 
 from tilewright.testing.invocation import Invocation
 
-Call = Callable[[], torch.Tensor]
+Call = Callable[[], Any]  # As a rule, it returns the output.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,15 +69,16 @@ def corrupt(indices: Tensor, dice: Dice) -> None:
 
 def _corruption_fault(trial: Trial, backend: str, seed: str) -> str | None:
     """The call may raise or give nonsense. It must write nowhere else, and spare the next call."""
-    dice = Dice(seed, trial.problem.arguments[0].device)
+    dice = Dice(seed, trial.problem.tensors()[0].device)
     indices = some_indices(trial.problem, dice)
     original, outputs = indices.clone(), trial.new_outputs()
+    before = [bits(tensor).clone() for tensor in outputs.values()]
     corrupt(indices, dice)
     try:
         with poisoned_allocations():
             trial.run(backend, outputs)
     except ValueError:
-        if not all((bits(tensor) == -1).all() for tensor in outputs.values()):
+        if not all(map(torch.equal, map(bits, outputs.values()), before)):
             return "a refused call wrote to its output"
     finally:
         indices.copy_(original)

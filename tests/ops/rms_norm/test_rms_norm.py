@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from cases import BF16, E4M3, FP16, FP32, label, normal
-from harness import each_operator, record
+from harness import record, verify_with_reference
 
 import tilewright as tw
 from tilewright.stress.dice import Dice
@@ -14,12 +14,6 @@ from tilewright.testing.memory import AWKWARD_LAYOUTS, guarded
 from tilewright.testing.rms_norm import rms_norm_trial
 
 FLOATS = [FP16, BF16, FP32]
-
-
-def verify(trial):
-    on_cpu = trial.problem.arguments[0].is_cpu
-    names = trial.operators() + (trial.operators(backend="reference") if on_cpu else [])
-    each_operator(names, trial, trial.fault)
 
 
 def inputs(device, shape=(5, 200), dtype=BF16):
@@ -44,7 +38,7 @@ def test_known_values(device):
 @pytest.mark.parametrize("width", [1, 7, 16, 128, 129, 576, 2880, 4096, 16384, 16392, 40001])
 def test_widths(device, width, adds):
     x, weight, residual = inputs(device, (19, width))
-    verify(rms_norm_trial(x, weight, residual=residual if adds else None))
+    verify_with_reference(rms_norm_trial(x, weight, residual=residual if adds else None))
 
 
 @pytest.mark.parametrize("other", FLOATS, ids=label)
@@ -52,29 +46,29 @@ def test_widths(device, width, adds):
 @pytest.mark.parametrize("width", [200, 17000])
 def test_types(device, width, dtype, other):
     x, weight, residual = inputs(device, (3, width), dtype)
-    verify(rms_norm_trial(x, weight.to(other), weight_offset=1.0))
-    verify(rms_norm_trial(x, weight, residual=residual.to(other)))
-    verify(rms_norm_trial(x, None, out_dtype=other))
+    verify_with_reference(rms_norm_trial(x, weight.to(other), weight_offset=1.0))
+    verify_with_reference(rms_norm_trial(x, weight, residual=residual.to(other)))
+    verify_with_reference(rms_norm_trial(x, None, out_dtype=other))
 
 
 @pytest.mark.parametrize("layout", ["padded", "transposed", *AWKWARD_LAYOUTS])
 def test_heads_in_any_layout(device, layout):
     x, weight, residual = inputs(device, (7, 3, 64))
     weight = guarded(weight, "every_other_column")
-    verify(rms_norm_trial(guarded(x, layout), weight, residual=residual))
-    verify(rms_norm_trial(x, weight, residual=residual, layout=layout))
+    verify_with_reference(rms_norm_trial(guarded(x, layout), weight, residual=residual))
+    verify_with_reference(rms_norm_trial(x, weight, residual=residual, layout=layout))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_random_cases(device, seed):
-    verify(rms_norm(Dice(f"rms_norm {seed}", device)))
+    verify_with_reference(rms_norm(Dice(f"rms_norm {seed}", device)))
 
 
 def test_squares_that_overflow_fp16_and_rows_that_are_not_finite(device):
     x, weight, _ = inputs(device, dtype=FP16)
     x[0] *= 10000
     x[1, 5], x[3, 199] = math.nan, math.inf
-    verify(rms_norm_trial(x, weight))
+    verify_with_reference(rms_norm_trial(x, weight))
     assert tw.rms_norm(x, weight).isfinite().all(dim=1).tolist() == [True, False, True, False, True]
 
 
