@@ -68,12 +68,19 @@ void launch_kernel(const void* kernel, const LaunchShape& shape, const Launch& l
   static const auto kLaunch =
       reinterpret_cast<PFN_cuLaunchKernelEx_v11060>(driver_function("cuLaunchKernelEx"));
 
-  std::array<CUlaunchAttribute, 2> attributes{};
+  std::array<CUlaunchAttribute, 3> attributes{};
   unsigned count = 0;
   if (shape.cluster > 1 || shape.spreads) {
     CUlaunchAttribute& cluster = attributes[count++];
     cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     cluster.value.clusterDim = {.x = static_cast<unsigned>(shape.cluster), .y = 1, .z = 1};
+  }
+  if (shape.cluster > 1) {
+    // By default, a pair that could fit on one SM does not start on SMs whose neighbours are busy.
+    // It would then wait for as long as another stream's kernel holds most of the GPU.
+    CUlaunchAttribute& policy = attributes[count++];
+    policy.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE;
+    policy.value.clusterSchedulingPolicyPreference = CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING;
   }
   if (shape.pdl && launch.target.sm >= 90) {
     CUlaunchAttribute& early = attributes[count++];
