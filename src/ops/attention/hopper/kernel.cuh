@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig
     if (warpgroup == 0) {
       produce<C, Loader>(params, storage, warp);
     } else if constexpr (C.widens()) {
-      run_widener<C, Element>(params, storage, warp);
+      run_widener<C, Element>(params, storage);
     }
   } else if constexpr (C.wide()) {
     WideConsumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();

@@ -114,7 +114,7 @@ struct Storage {
   }
 
   TW_DEVICE void init_barriers() {
-    constexpr int kWideningWarps = 2;
+    constexpr int kWideningWarps = 4;
     constexpr int kWriters = C.widens() ? kWideningWarps : C.loading_lanes();
     constexpr int kKeyReaders = C.values_in_keys ? C.consumers : C.warpgroup_tiles();
     ring.init();

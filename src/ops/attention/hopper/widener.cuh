@@ -9,11 +9,15 @@
 
 namespace tilewright::cuda::hopper {
 
-/// A thread takes whole rows, which under the swizzle avoids bank conflicts.
-template <class Element, bool IsE4M3, class Narrow, class Wide>
-TW_DEVICE void widen_row(const Narrow& from, Wide& to, int row) {
+/// A warp's threads take the same columns of different rows, which under the swizzle avoids bank
+/// conflicts.
+template <int Keys, class Element, bool IsE4M3, class Narrow, class Wide>
+TW_DEVICE void widen_own_part(const Narrow& from, Wide& to) {
+  constexpr int kColumns = Narrow::kColumns * Keys / kWarpgroupThreads;
   constexpr int kBatch = 4;  // Loads in flight.
-  TW_NO_UNROLL for (int first = 0; first < Narrow::kColumns; first += 8 * kBatch) {
+  const int row = threadIdx.x % Keys;
+  const int begin = threadIdx.x % kWarpgroupThreads / Keys * kColumns;
+  TW_NO_UNROLL for (int first = begin; first < begin + kColumns; first += 8 * kBatch) {
     uint4 stored[kBatch];
     TW_UNROLL for (int i = 0; i < kBatch; ++i) stored[i] = from.chunk(row, first + (8 * i));
     TW_UNROLL for (int i = 0; i < kBatch; ++i) {
@@ -23,39 +27,36 @@ TW_DEVICE void widen_row(const Narrow& from, Wide& to, int row) {
   }
 }
 
-/// The work of two warps, for K or for V.
 template <Config C, class Element, class Narrow, class Wide>
-TW_DEVICE void widen_kv_blocks(const Params& params, TileRing& ring,
-                               Pipeline<Narrow, C.stages> from, Pipeline<Wide, C.stages> to) {
-  constexpr int kThreads = 64;
-  const bool is_e4m3 = params.problem.k.dtype == DType::kFloat8E4M3;
-  for_each_tile(ring, [&](const Tile& tile, unsigned) {
-    TW_NO_UNROLL for (int kv_block = tile.kv_blocks; kv_block > 0; --kv_block) {
-      const Narrow& narrow = from.wait_until_full();
-      Wide& wide = to.wait_until_empty();
-      TW_NO_UNROLL for (int row = threadIdx.x % kThreads; row < C.keys; row += kThreads) {
-        is_e4m3 ? widen_row<Element, true>(narrow, wide, row)
-                : widen_row<Element, false>(narrow, wide, row);
-      }
-      ptx::fence_async_proxy();
-      __syncwarp();
-      from.template release<1>(/*warp=*/0);  // Both warps arrive, each as one reader.
-      to.full().arrive(lane_index() == 0);
-      to.advance();
-    }
-  });
+TW_DEVICE void widen_kv_block(bool is_e4m3, Pipeline<Narrow, C.stages>& from,
+                              Pipeline<Wide, C.stages>& to) {
+  const Narrow& narrow = from.wait_until_full();
+  Wide& wide = to.wait_until_empty();
+  is_e4m3 ? widen_own_part<C.keys, Element, true>(narrow, wide)
+          : widen_own_part<C.keys, Element, false>(narrow, wide);
+  ptx::fence_async_proxy();
+  __syncwarp();
+  from.template release<1>(/*warp=*/0);  // Every warp arrives, each as one reader.
+  to.full().arrive(lane_index() == 0);
+  to.advance();
 }
 
+/// All four warps share each block, as K in bf16 is far more work than V, which is always fp16.
 template <Config C, class Element>
-TW_DEVICE void run_widener(const Params& params, Storage<C>& storage, int warp) {
-  // V is the lighter work, so it shares a warp scheduler with the consumer warp that decode uses.
-  if (warp < 2) {
-    widen_kv_blocks<C, Half>(params, storage.ring, storage.arriving_values(),
-                             Pipeline(storage.v, storage.v_barriers));
-  } else {
-    widen_kv_blocks<C, Element>(params, storage.ring, storage.arriving_keys(),
-                                Pipeline(storage.k, storage.k_barriers));
-  }
+TW_DEVICE void run_widener(const Params& params, Storage<C>& storage) {
+  // A lone consumer has no ping-pong to cover a wait, so it gets the next K before this V.
+  constexpr int kValueLag = C.consumers == 1 ? 1 : 0;
+  const bool is_e4m3 = params.problem.k.dtype == DType::kFloat8E4M3;
+  auto narrow_keys = storage.arriving_keys();
+  auto narrow_values = storage.arriving_values();
+  Pipeline keys(storage.k, storage.k_barriers);
+  Pipeline values(storage.v, storage.v_barriers);
+  for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
+    TW_NO_UNROLL for (int step = 0; step < tile.kv_blocks + kValueLag; ++step) {
+      if (step < tile.kv_blocks) widen_kv_block<C, Element>(is_e4m3, narrow_keys, keys);
+      if (step >= kValueLag) widen_kv_block<C, Half>(is_e4m3, narrow_values, values);
+    }
+  });
 }
 
 }  // namespace tilewright::cuda::hopper
