@@ -19,11 +19,13 @@ struct InstructionSet {
 
   template <class Loops = Kernels>
   [[nodiscard]] const Loops& loops() const {
+    // NOLINTBEGIN(clang-diagnostic-undefined-var-template): each simd.cpp defines its own.
 #ifdef __x86_64__
     if (isa == Isa::kAvx512) return Compiled<Loops, Isa::kAvx512>::kLoops;
     if (isa == Isa::kAvx2) return Compiled<Loops, Isa::kAvx2>::kLoops;
 #endif
     return Compiled<Loops, Isa::kBaseline>::kLoops;
+    // NOLINTEND(clang-diagnostic-undefined-var-template)
   }
 
   template <class Loops>

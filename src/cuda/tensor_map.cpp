@@ -3,7 +3,6 @@
 #include <string>
 
 #include "cuda/device.h"
-#include "cuda/tile/shared_tile.cuh"
 #include "tilewright/error.h"
 
 namespace tilewright::cuda {
@@ -15,7 +14,8 @@ CUtensorMap make_tensor_map(std::uintptr_t address, int columns,
       driver_function("cuTensorMapEncodeTiled"));
   std::array<cuuint64_t, 5> sizes{static_cast<cuuint64_t>(columns)};
   std::array<cuuint64_t, 4> strides{};
-  std::array<cuuint32_t, 5> box{static_cast<cuuint32_t>(kPanelRowBytes / element_bytes)};
+  constexpr int kSwizzleBytes = 128;  // A box is one panel of a SharedTile wide.
+  std::array<cuuint32_t, 5> box{static_cast<cuuint32_t>(kSwizzleBytes / element_bytes)};
   constexpr std::array<cuuint32_t, 5> kEveryElement{1, 1, 1, 1, 1};
   for (std::size_t i = 0; i < axes.size(); ++i) {
     sizes[i + 1] = static_cast<cuuint64_t>(axes[i].size);

@@ -132,10 +132,11 @@ std::vector<Form> cpu_forms() {
                                    set.kernels_with<cpu::AttentionLoops>()](auto* stage) -> Stage {
       return [=](const Inputs& inputs, Matrix& result) { stage(kernels, inputs, result); };
     };
-    forms.push_back({.name = "cpu." + std::string(set.name),
-                     .qk = with_kernels(qk),
-                     .softmax = with_kernels(softmax),
-                     .pv = with_kernels(pv)});
+    Form& form = forms.emplace_back();
+    form.name = "cpu." + std::string(set.name);
+    form.qk = with_kernels(qk);
+    form.softmax = with_kernels(softmax);
+    form.pv = with_kernels(pv);
   }
   return forms;
 }

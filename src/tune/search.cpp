@@ -11,11 +11,8 @@
 #include "ops/gemm/op.h"
 #include "tilewright/tuning.h"
 #include "tune/race.h"
+#include "tune/stopwatch.h"
 #include "tune/tiling.h"
-
-#if TILEWRIGHT_WITH_CUDA
-#include "tune/cuda/stopwatch.h"
-#endif
 
 namespace tilewright {
 namespace {

@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "core/operator.h"
+
 namespace tilewright::tune {
 
 /// Launches of one kernel, back to back.
@@ -22,3 +24,13 @@ Stopwatch cpu_stopwatch(bool flush_instruction_cache);
 double median(std::vector<double> values);
 
 }  // namespace tilewright::tune
+
+namespace tilewright::cuda {
+
+/// For laps that launch into `launch.stream`, whose device must be current whenever this is used.
+tune::Stopwatch stopwatch(const Launch& launch, bool flush_instruction_cache);
+
+/// Enqueues a kernel that runs through more code than any SM's instruction caches hold.
+void evict_instructions(const Launch& launch);
+
+}  // namespace tilewright::cuda

@@ -49,7 +49,7 @@ class _InPlaceCase(Case):
         return super().fault(contender, self.turned)
 
 
-def _by_torch(q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor, interleaved: bool) -> None:
+def _by_torch(interleaved: bool, q: Tensor, k: Tensor, positions: Tensor, cos_sin: Tensor) -> None:
     cos, sin = cos_sin[positions, None].to(q.dtype).chunk(2, dim=-1)
     for x in (q, k):
         a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
@@ -70,7 +70,7 @@ def _prepare(shape: RopeShape, lineup: Lineup, sets: int) -> Case:
     ]
     contenders = lineup.ours(problems)
     if lineup.peers:
-        calls = [partial(_by_torch, *each.arguments, **options) for each in problems]
+        calls = [partial(_by_torch, shape.interleaved, *each.arguments) for each in problems]
         contenders.append(Contender("torch", calls))
     original = joined[0].clone()
     expectation = cache(lambda: RopeExpectation(original, positions, table, shape.interleaved))

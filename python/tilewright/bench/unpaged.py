@@ -1,6 +1,6 @@
 """Peers for paged attention. torch has no kernel that reads pages, so they get a copy without."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, groupby
 
@@ -50,7 +50,7 @@ def _uniform(
     def by_request(tokens: Tensor) -> Tensor:
         return tokens.view(len(requests), -1, *tokens.shape[1:]).transpose(1, 2)
 
-    def as_tokens(call: Call) -> Tensor:
+    def as_tokens(call: Callable[[], Tensor]) -> Tensor:
         return call().transpose(1, 2).flatten(0, 1)  # A view, as the output is laid out like q.
 
     inputs = [

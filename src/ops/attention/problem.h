@@ -85,9 +85,11 @@ struct AttentionProblem {
     const Indices& keys = paged ? kv_lens : cu_seqlens_k;
     const std::int64_t kv_start = keys.at(index);
     const std::int64_t kv_end = keys.at(paged ? index : index + 1);
-    return (cu_seqlens_q.at(index) == request.q_start) &
-           (cu_seqlens_q.at(index + 1) == request.q_start + request.q_len) &
-           (paged | (kv_start == request.kv_start)) & (kv_end == request.kv_start + request.kv_len);
+    const std::int64_t differences =
+        (cu_seqlens_q.at(index) ^ request.q_start) |
+        (cu_seqlens_q.at(index + 1) ^ (request.q_start + request.q_len)) |
+        (paged ? 0 : kv_start ^ request.kv_start) | (kv_end ^ (request.kv_start + request.kv_len));
+    return differences == 0;
   }
 
   // Packed rows fall into batch + 2 segments: padding, the requests, and padding again.

@@ -53,7 +53,8 @@ class RowPart {
     const float factor = rsqrtf(mean + problem_.eps);
     TW_NO_UNROLL for (int first = 0;;) {
       store_output(values, weights, factor, first);
-      if ((first += pass) >= width_) break;
+      first += pass;
+      if (first >= width_) break;
       load(values, adds() ? problem_.residual : problem_.x, first);
       load(weights, problem_.weight, first);
     }

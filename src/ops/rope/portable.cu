@@ -31,16 +31,14 @@ TW_DEVICE Angles load_angles(const RopeProblem& problem, std::int64_t position, 
   const std::int64_t cos_at = table.offset(0, count > 0 ? position : 0, pair);
   const std::int64_t sin_at = cos_at + (problem.pairs * table.column);
   Angles angles;
-  const auto load_as = [&]<class Stored>() {
-    const auto cos = Chunk<Stored>::load(table, cos_at, count);
-    const auto sin = Chunk<Stored>::load(table, sin_at, count);
+  const auto convert = [&](const auto& cos, const auto& sin) {
     cos.to(angles.cos);
     sin.to(angles.sin);
   };
   if (count > 0 && table.dtype == DType::kFloat32) {
-    load_as.template operator()<float>();
+    convert(Chunk<float>::load(table, cos_at, count), Chunk<float>::load(table, sin_at, count));
   } else if (count > 0 && table.dtype == problem.q.dtype) {
-    load_as.template operator()<Element>();
+    convert(Chunk<Element>::load(table, cos_at, count), Chunk<Element>::load(table, sin_at, count));
   } else {
     TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
       angles.cos[i] = i < count ? load_float(table, cos_at + (i * table.column)) : NAN;

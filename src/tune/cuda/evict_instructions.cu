@@ -1,7 +1,7 @@
 // No instruction invalidates the instruction caches, so they are filled with other code instead.
 // The largest of them, above L2, holds 128 KiB.
 #include "cuda/runtime.h"
-#include "tune/cuda/stopwatch.h"
+#include "tune/stopwatch.h"
 
 namespace tilewright::cuda {
 namespace {

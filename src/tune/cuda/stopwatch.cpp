@@ -1,6 +1,6 @@
 // Each lap becomes a graph, with its events inside, so that no time of the host's is counted. While
 // one graph runs, the next is being built, and the GPU stays busy.
-#include "tune/cuda/stopwatch.h"
+#include "tune/stopwatch.h"
 
 #include <cuda_runtime_api.h>
 
