@@ -36,13 +36,22 @@ TEST_P(Gemms, EveryTermOfTheEpilogue) {
                     {44, 0, 92, 52}));
 }
 
-TEST_P(Gemms, NoKLeavesTheBiasAndNoBetaLeavesCUnread) {
+TEST_P(Gemms, NoKLeavesTheBiasAndABetaOfZeroLeavesCUnread) {
   EXPECT_TRUE(gives(GemmArguments{.a = t.poisoned(kFloat16, {2, 0}),
                                   .b = t.poisoned(kFloat16, {0, 2}),
                                   .out = t.poisoned(kFloat16, {2, 2}),
                                   .bias = t.of(kFloat16, {2, 1}, {3, 4}),
-                                  .c = t.poisoned(kFloat16, {2, 2})},
+                                  .c = t.poisoned(kFloat16, {2, 2}),
+                                  .beta = 0},
                     {3, 3, 4, 4}));
+}
+
+TEST_P(Gemms, CIsAddedUnlessBetaIsSet) {
+  EXPECT_TRUE(gives(GemmArguments{.a = t.of(kFloat16, {1, 1}, {2}),
+                                  .b = t.of(kFloat16, {1, 1}, {3}),
+                                  .out = t.poisoned(kFloat16, {1, 1}),
+                                  .c = t.of(kFloat16, {1, 1}, {10})},
+                    {16}));
 }
 
 TEST_P(Gemms, EmptyGroupsAndRowsPastTheLast) {
