@@ -61,6 +61,15 @@ struct Gate {
   float up_offset = 0.0F;
 };
 
+/// An RMS norm of a's rows, before the product. See RmsNormArguments.
+struct RowNorm {
+  Matrix weight;  ///< By column. Null if there is no norm.
+  float eps = 0.0F;
+  float weight_offset = 0.0F;
+
+  [[nodiscard]] TW_HOST_DEVICE bool exists() const { return weight.data != nullptr; }
+};
+
 /// out = activation(alpha * scales * a b + bias + beta * c), or that through a gate.
 ///
 /// a and b are both fp16, both bf16, both fp32, each e4m3 or e5m2, or both int8. out is fp16, bf16,
@@ -88,7 +97,8 @@ struct GemmProblem {
 
   float alpha = 1.0F, beta = 0.0F;
   Activation activation = Activation::kNone;
-  Gate gate;  ///< Only in grouped GEMMs.
+  Gate gate;     ///< Never with c.
+  RowNorm norm;  ///< Only in dense GEMMs of fp16, bf16 or fp32.
 
   [[nodiscard]] TW_HOST_DEVICE bool gated() const { return gate.layout != Gate::Layout::kNone; }
   [[nodiscard]] TW_HOST_DEVICE int out_columns() const { return gated() ? columns / 2 : columns; }
