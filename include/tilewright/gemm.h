@@ -25,6 +25,13 @@ struct GemmArguments {
   Activation activation = Activation::kNone;
   Scale a_scale = 1.0F;  ///< One value, [M,1] or [M,ceil(K/128)].
   Scale b_scale = 1.0F;  ///< One value, [1,N] or [ceil(K/128),ceil(N/128)].
+  /// b has N = 2I columns, gates first, and out has I: activation(gate) * up. alpha, the scales and
+  /// the bias apply before that. There is no c.
+  bool gated = false;
+  /// [K]. a's rows first go through `rms_norm`. a is then fp16, bf16 or fp32, and has no scale.
+  std::optional<TensorView> norm_weight;
+  double norm_eps = 1e-6;
+  double norm_offset = 0.0;  ///< Added to norm_weight.
 };
 
 /// Each run of a's rows is multiplied by its own matrix. Rows past the last run are zeros.

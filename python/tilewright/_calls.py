@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, cast, get_args
 
 import torch  # noqa: F401 (for defaults in _SOURCE, such as a dtype)
@@ -37,6 +37,7 @@ def operation(
     autocast: Policy | None = None,
     defaults: Mapping[str, Callable[[Given], float]] | None = None,
     batch_of_one: bool = False,
+    added: Sequence[str] = (),
 ) -> Callable[[Function], Function]:
     """Gives a function the body of the operation that has its name, and defines torch's operator.
 
@@ -47,12 +48,14 @@ def operation(
         autocast: What torch.autocast does to the operands. By default, nothing.
         defaults: For a number that may be None, but not in torch's schema: what None means.
         batch_of_one: `out` may have a leading 1 or lack it, whatever a new output would.
+        added: Parameters that are newer than torch's operator, oldest first. They end its schema,
+            with their defaults, so that a program which was saved without them still runs.
     """
 
     def define(stub: Function) -> Function:
         signature = _spell_out(inspect.signature(stub))
         made = Operation(
-            stub.__name__, signature, autocast or lower(), defaults or {}, batch_of_one
+            stub.__name__, signature, autocast or lower(), defaults or {}, batch_of_one, added
         )
         _torch_ops.define(made)
         function = _compile(made)

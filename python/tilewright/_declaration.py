@@ -1,7 +1,7 @@
 """An operation as Python sees it. Its fields come from its declaration in src/ops/NAME/op.h."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +40,7 @@ class Operation:
         autocast: Policy,
         defaults: Mapping[str, Callable[[Given], float]],
         batch_of_one: bool,
+        added: Sequence[str],
     ) -> None:
         self.name, self.signature = name, signature
         self.autocast, self.defaults, self.batch_of_one = autocast, defaults, batch_of_one
@@ -63,6 +64,10 @@ class Operation:
         never_none = dict.fromkeys(defaults, Kind.NUMBER)
         self.schema = inputs | never_none | {"backend": Kind.NAME} | out_dtype | flags
         """The parameters of torch's operator, in order."""
+        self.added = {name: signature.parameters[name].default for name in added}
+        """Those that end the schema, with their defaults."""
+        for late in added:
+            self.schema[late] = self.schema.pop(late)
 
         ours, theirs = signature.parameters.keys(), self.parameters.keys()
         if unmatched := (ours - theirs) | (theirs - ours - {"out", "out_dtype"}):

@@ -120,23 +120,28 @@ def _to_schema(operation: Operation, given: Given) -> list[Any]:
 
 
 def _from_schema(operation: Operation, values: Sequence[Any]) -> Given:
+    """torch leaves out the last values, if they are the defaults."""
     remaining, given = iter(values), {}
     for name, kind in operation.schema.items():
-        given[name] = next(remaining)
-        if kind is Kind.SCALE and (number := next(remaining)) is not None:
+        given[name] = next(remaining, operation.added.get(name))
+        if kind is Kind.SCALE and (number := next(remaining, None)) is not None:
             if given[name] is not None:
                 raise ValueError(f"{name} and {name}_value are both given, but only one may be")
             given[name] = number
     return given | {"out": given.get("out_dtype")}
 
 
+def _declaration_of(operation: Operation, name: str) -> str:
+    text = operation.schema[name].schema.format(name)
+    if name in operation.written:
+        text = text.replace("Tensor", f"Tensor({name}!)")
+    if name in operation.added:
+        text = ", ".join(f"{part}={operation.added[name]!r}" for part in text.split(", "))
+    return text
+
+
 def _schema_of(operation: Operation) -> str:
-    parameters = (
-        kind.schema.format(name).replace("Tensor", f"Tensor({name}!)")
-        if name in operation.written
-        else kind.schema.format(name)
-        for name, kind in operation.schema.items()
-    )
+    parameters = (_declaration_of(operation, name) for name in operation.schema)
     return f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(operation.outputs))})"
 
 

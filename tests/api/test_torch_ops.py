@@ -1,6 +1,7 @@
 """The calls under torch's compiler, tracers and autograd give what they give eagerly."""
 
 import itertools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -125,7 +126,9 @@ def test_the_schemas_that_saved_programs_rely_on_stay():
     assert tw.attention  # Looking a call up defines the operators.
     for line in (Path(__file__).parent / "data" / "schemas.txt").read_text().splitlines():
         name = line.removeprefix("tilewright::").partition("(")[0]
-        assert str(getattr(torch.ops.tilewright, name).default._schema) == line
+        schema = str(getattr(torch.ops.tilewright, name).default._schema)
+        # Later parameters follow the released ones, and each has a default.
+        assert re.sub(r"(, [^,=]+=[^,)]+)+\) ->", ") ->", schema) == line
 
 
 def test_an_operator_takes_a_scale_in_one_form_only():

@@ -8,7 +8,11 @@ from tilewright._calls import operation
 from tilewright._parameters import Scale
 
 
-@operation(lower("a", "b"), defaults={"beta": lambda given: 0.0 if given["c"] is None else 1.0})
+@operation(
+    lower("a", "b"),
+    defaults={"beta": lambda given: 0.0 if given["c"] is None else 1.0},
+    added=("gated", "norm_weight", "norm_eps", "norm_offset"),
+)
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -20,6 +24,10 @@ def gemm(
     activation: str | None = None,
     a_scale: Scale | None = None,
     b_scale: Scale | None = None,
+    gated: bool = False,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    norm_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     backend: str | None = None,
@@ -36,6 +44,10 @@ def gemm(
         a_scale: Stored value x scale = true value. One value, [M, 1] or [M, ceil(K / 128)].
         b_scale: One value, [1, N] or [ceil(K / 128), ceil(N / 128)].
             Scales by block may be fp32, bf16 or e8m0, and the others are fp32.
+        gated: b has N = 2I columns, gates first, and the output has I: activation(gate) * up.
+            `alpha`, the scales and `bias` apply before that. There is no `c`.
+        norm_weight: [K]. a's rows first go through `rms_norm`, with `norm_eps` as its `eps` and
+            `norm_offset` as its `weight_offset`. a is then fp16, bf16 or fp32, and has no scale.
         out_dtype: By default a's type, but bfloat16 for fp8 and int32 for int8.
         out: Receives the output, in place of a new tensor.
         backend: Restricts the choice of kernel to one back end or one operator, by name.

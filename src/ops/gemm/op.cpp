@@ -3,6 +3,7 @@
 #include "dispatch/dispatch.h"
 #include "dispatch/recent_choices.h"
 #include "dispatch/tuned_choices.h"
+#include "ops/gemm/norm.h"
 
 namespace tilewright {
 
@@ -14,6 +15,20 @@ void grouped_gemm(const GroupedGemmArguments& arguments, const Context& context)
   dispatch(validate(arguments), arguments.a.device, context);
 }
 
+void list_cpu_gemms(OperatorList<GemmProblem>& list) {
+  add_with_norm_pass(list, cpu::add_operators);
+}
+
+#if TILEWRIGHT_WITH_CUDA
+void list_portable_gemms(OperatorList<GemmProblem>& list) {
+  add_with_norm_pass(list, cuda::add_portable_operators);
+}
+
+void list_hopper_gemms(OperatorList<GemmProblem>& list) {
+  add_with_norm_pass(list, cuda::add_hopper_operators);
+}
+#endif
+
 GemmProblem with_a_row(GemmProblem problem) {
   problem.rows = max(problem.rows, 1);
   return problem;
@@ -24,7 +39,7 @@ const Operator<GemmProblem>*& recent_choice(const GemmProblem& problem, const Ta
       .problem = problem, .target = target, .shares_memory = problem.c.data == problem.out.data};
   GemmProblem& p = question.problem;
   recent::keep_alignment(p.a.data, p.b.data, p.out.data, p.bias.data, p.c.data, p.a_scale.data,
-                         p.b_scale.data, p.offsets.data, p.row_weights);
+                         p.b_scale.data, p.offsets.data, p.row_weights, p.norm.weight.data);
   return recent::look_up<16>(question);  // One layer of a model may pose ten different GEMMs.
 }
 

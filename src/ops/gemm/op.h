@@ -11,12 +11,12 @@ namespace tilewright {
 class DeviceScope;
 
 /// Row-major, whatever the operands are: [M,N], after the batch of `batched` if that has one.
-inline OutputLayout gemm_output(const TensorView& a, const TensorView& b,
-                                const TensorView& batched) {
+inline OutputLayout gemm_output(const TensorView& a, const TensorView& b, const TensorView& batched,
+                                bool gated = false) {
   const DType dtype = widened(a.dtype);
   if (a.rank < 2 || b.rank < 2) return {dtype, a};
   const Extent m{&a, a.rank - 2};
-  const Extent n{&b, b.rank - 1};
+  const Extent n{&b, b.rank - 1, gated ? 2 : 1};
   return batched.rank == 3 ? OutputLayout(dtype, {{&batched, 0}, m, n})
                            : OutputLayout(dtype, {m, n});
 }
@@ -36,10 +36,14 @@ struct Op<GemmArguments> {
     visit(kInput, "activation", a.activation);
     visit(kInput, "a_scale", a.a_scale);
     visit(kInput, "b_scale", a.b_scale);
+    visit(kInput, "gated", a.gated);
+    visit(kInput, "norm_weight", a.norm_weight);
+    visit(kInput, "norm_eps", a.norm_eps);
+    visit(kInput, "norm_offset", a.norm_offset);
     visit(kInput, "out_dtype", OutputType{});
     visit(kOutput, "out", a.out, [&] {
       const bool b_leads = a.b.rank == 3 && (a.a.rank != 3 || a.a.shape[0] == 1);
-      return gemm_output(a.a, a.b, b_leads ? a.b : a.a);
+      return gemm_output(a.a, a.b, b_leads ? a.b : a.a, a.gated);
     });
   }
 };
@@ -81,9 +85,14 @@ void add_portable_operators(OperatorList<GemmProblem>& list);
 void add_hopper_operators(OperatorList<GemmProblem>& list);
 }  // namespace cuda
 
+// Each back end's whole list. The operators above know nothing of a norm; these all take one.
+void list_cpu_gemms(OperatorList<GemmProblem>& list);
+void list_portable_gemms(OperatorList<GemmProblem>& list);
+void list_hopper_gemms(OperatorList<GemmProblem>& list);
+
 template <>
 inline constexpr Backends<GemmProblem> kBackends<GemmProblem>{
-    reference::run, cpu::add_operators, cuda::add_portable_operators, cuda::add_hopper_operators};
+    reference::run, list_cpu_gemms, list_portable_gemms, list_hopper_gemms};
 
 inline bool has_empty_output(const GemmProblem& p) {
   return p.batch == 0 || p.rows == 0 || p.columns == 0;

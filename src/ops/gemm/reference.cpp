@@ -31,11 +31,20 @@ double activate(const GemmProblem& p, double x) {
   return x;
 }
 
+/// What the norm divides a row of a by.
+double rms_of(const GemmProblem& p, int batch, int row) {
+  double squares = 0;
+  for (int k = 0; k < p.k; ++k) squares += load(p.a, batch, row, k) * load(p.a, batch, row, k);
+  return std::sqrt((squares / p.k) + p.norm.eps);
+}
+
 /// One element, before the activation.
 double linear(const GemmProblem& p, int batch, int row, int column) {
+  const double rms = p.norm.exists() ? rms_of(p, batch, row) : 1;
   double sum = 0;
   for (int k = 0; k < p.k; ++k) {
-    const double a = load(p.a, batch, row, k) * p.a_scale.at(batch, row, k / kScaleBlock);
+    double a = load(p.a, batch, row, k) * p.a_scale.at(batch, row, k / kScaleBlock);
+    if (p.norm.exists()) a = a / rms * (load(p.norm.weight, 0, 0, k) + p.norm.weight_offset);
     const double b = load(p.b, batch, k, column) * p.b_scale.at(batch, column, k / kScaleBlock);
     sum += a * b;
   }

@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <span>
 #include <utility>
+#include <variant>
 
 #include "core/argument.h"
 #include "core/reject.h"
 #include "dispatch/device_scope.h"
 #include "ops/gemm/activation.h"
+#include "ops/gemm/norm.h"
 #include "ops/gemm/op.h"
 #include "ops/gemm/scales.h"
 
@@ -95,11 +97,30 @@ void add_c(GemmProblem& problem, const Argument& c, const Argument& out) {
 
 void require_exact_arithmetic(const GemmArguments& arguments, double beta) {
   constexpr const char* kReason = " for an int32 output: ask for a float out_dtype";
+  if (arguments.gated) reject("gated is true, but must be false", kReason);
   if (arguments.alpha != 1) reject("alpha is ", arguments.alpha, ", but must be 1", kReason);
   if (beta != 0 && beta != 1) reject("beta is ", beta, ", but must be 0 or 1", kReason);
   if (arguments.activation != Activation::kNone && arguments.activation != Activation::kRelu) {
     reject("activation is \"", name_of(arguments.activation), "\", but must be none or \"relu\"",
            kReason);
+  }
+}
+
+void add_gate(GemmProblem& problem, const GemmArguments& arguments) {
+  if (problem.columns % 2 != 0) {
+    reject("b has shape ", shape_of(arguments.b),
+           ", but must have an even number of columns, as gated is true: [K,2I]");
+  }
+  if (arguments.c) reject("c is given, but must be left out, as gated is true");
+  problem.gate.layout = Gate::Layout::kHalves;
+}
+
+void add_norm(GemmProblem& problem, const Call& call, const GemmArguments& arguments) {
+  problem.norm =
+      validate_norm(call, arguments.norm_weight, arguments.norm_eps, arguments.norm_offset, "[K]");
+  const float* a_scale = std::get_if<float>(&arguments.a_scale);
+  if (arguments.norm_weight && (a_scale == nullptr || *a_scale != 1)) {
+    reject("a_scale is given, but must be left out, as norm_weight is given");
   }
 }
 
@@ -142,11 +163,14 @@ GemmProblem validate(const GemmArguments& arguments, Purpose purpose) {
     reject("b has shape ", shape_of(b.view()), ", but must hold 1 or L = ", problem.batch,
            " matrices, as a has shape ", shape_of(a.view()));
   }
+  if (arguments.gated) add_gate(problem, arguments);
   if (a.rank() == 3 || b.rank() == 3) {
-    out.require_shape({problem.batch, problem.rows, problem.columns}, "[L,M,N]");
+    out.require_shape({problem.batch, problem.rows, problem.out_columns()},
+                      problem.gated() ? "[L,M,I]" : "[L,M,N]");
   } else {
-    out.require_shape({problem.rows, problem.columns}, "[M,N]");
+    out.require_shape({problem.rows, problem.out_columns()}, problem.gated() ? "[M,I]" : "[M,N]");
   }
+  add_norm(problem, call, arguments);
 
   problem.activation = known_activation(arguments.activation);
   const double beta = arguments.beta.value_or(arguments.c ? 1 : 0);
