@@ -13,6 +13,7 @@
 #include <vector>
 
 // IWYU pragma: begin_exports
+#include "tilewright/append_attention.h"
 #include "tilewright/attention.h"
 #include "tilewright/context.h"
 #include "tilewright/export.h"
@@ -27,9 +28,9 @@ namespace tilewright {
 /// The list of operations.
 using AnyArguments =
     std::variant<AttentionArguments, VarlenAttentionArguments, PagedAttentionArguments,
-                 WriteKvCacheArguments, MergeAttentionArguments, GemmArguments,
-                 GroupedGemmArguments, MoeArguments, QuantizeArguments, RmsNormArguments,
-                 RopeArguments, RouteArguments>;
+                 AppendAttentionArguments, WriteKvCacheArguments, MergeAttentionArguments,
+                 GemmArguments, GroupedGemmArguments, MoeArguments, QuantizeArguments,
+                 RmsNormArguments, RopeArguments, RouteArguments>;
 
 struct OperatorDescription {
   std::string name;      ///< The back end's name, a dot, and more.

@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "OperatorChoice",
+    "append_attention",
     "attention",
     "gemm",
     "grouped_gemm",
@@ -31,6 +32,7 @@ __all__ = [
 if TYPE_CHECKING:
     from tilewright._discovery import OperatorChoice, supported_operators, workspace_size
     from tilewright._native import load_tuning
+    from tilewright._ops.append_attention import append_attention
     from tilewright._ops.attention import attention, paged_attention, varlen_attention
     from tilewright._ops.gemm import gemm, grouped_gemm
     from tilewright._ops.kv_cache import write_kv_cache

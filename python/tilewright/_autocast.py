@@ -27,11 +27,11 @@ def promote(first: str, second: str) -> Policy:
     return lambda given, _: {} if given[first].dtype == given[second].dtype else widest
 
 
-def follow(operand: str, cache: str) -> Policy:
+def follow(*operands: str, cache: str) -> Policy:
     """To the type of a cache, which is too large to cast; to autocast's, if that is fp8."""
-    return lambda given, dtype: {
-        operand: given[cache].dtype if given[cache].dtype in _CASTABLE else dtype
-    }
+    return lambda given, dtype: dict.fromkeys(
+        operands, given[cache].dtype if given[cache].dtype in _CASTABLE else dtype
+    )
 
 
 def cast(policy: Policy, given: Given, convert: Callable[..., Tensor] = Tensor.to) -> Given:

@@ -2,6 +2,7 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "ops/append_attention/op.h"
 #include "ops/attention/op.h"
 #include "ops/gemm/op.h"
 #include "ops/kv_cache/op.h"

@@ -31,6 +31,7 @@ struct AppendAttentionProblem {
   AttentionProblem attention;  ///< Paged. Its q is the caller's, before the transform.
   Strided new_k, new_v;        ///< By (head, token), in q's type.
   HeadTransform transform;
+  bool batch_invariant = false;  ///< As attention's, where dispatch looks for it.
 };
 
 }  // namespace tilewright
