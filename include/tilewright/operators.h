@@ -21,6 +21,7 @@
 #include "tilewright/rms_norm.h"
 #include "tilewright/rope.h"
 #include "tilewright/route.h"
+#include "tilewright/routed_moe.h"
 // IWYU pragma: end_exports
 
 namespace tilewright {
@@ -30,7 +31,7 @@ using AnyArguments =
     std::variant<AttentionArguments, VarlenAttentionArguments, PagedAttentionArguments,
                  AppendAttentionArguments, WriteKvCacheArguments, MergeAttentionArguments,
                  GemmArguments, GroupedGemmArguments, MoeArguments, QuantizeArguments,
-                 RmsNormArguments, RopeArguments, RouteArguments>;
+                 RmsNormArguments, RopeArguments, RouteArguments, RoutedMoeArguments>;
 
 struct OperatorDescription {
   std::string name;      ///< The back end's name, a dot, and more.

@@ -23,6 +23,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "route",
+    "routed_moe",
     "supported_operators",
     "varlen_attention",
     "workspace_size",
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from tilewright._ops.gemm import gemm, grouped_gemm
     from tilewright._ops.kv_cache import write_kv_cache
     from tilewright._ops.merge import merge_attention
-    from tilewright._ops.moe import moe
+    from tilewright._ops.moe import moe, routed_moe
     from tilewright._ops.quantize import quantize
     from tilewright._ops.rms_norm import rms_norm
     from tilewright._ops.rope import rope

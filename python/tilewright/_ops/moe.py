@@ -46,3 +46,50 @@ def moe(
     Returns:
         The output [T, H].
     """
+
+
+@operation(lower("x", "w_gate_up", "w_down"))
+def routed_moe(
+    x: Tensor,
+    logits: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    routing_bias: Tensor | None = None,
+    groups: int | None = None,
+    top_groups: int | None = None,
+    routing_scale: float = 1.0,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    norm_offset: float = 0.0,
+    residual: Tensor | None = None,
+    activation: str | None = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
+    interleaved: bool = False,
+    limit: float | None = None,
+    silu_alpha: float = 1.0,
+    up_offset: float = 0.0,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """residual + moe(rms_norm(x), route(logits)), in one call. It takes the options of all three.
+
+    Args:
+        x: [T, H].
+        logits: [T, E].
+        routing_bias, routing_scale: The `bias` and `scale` of `route`.
+        norm_weight: [H]. Without it there is no norm.
+        norm_eps, norm_offset: The `eps` and `weight_offset` of `rms_norm`.
+        residual: [T, H], added in fp32 before the output is rounded. It is only read, and may be
+            `x` or `out`.
+        backend: Restricts the choice of kernel to one back end or one operator, by name.
+
+    Returns:
+        The output [T, H].
+    """

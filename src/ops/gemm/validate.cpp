@@ -1,4 +1,6 @@
 // The rules for the arguments of dense, batched and grouped GEMMs.
+#include "ops/gemm/validate.h"
+
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -74,13 +76,6 @@ void add_bias(GemmProblem& problem, const Argument& bias) {
   problem.bias = addend(problem, bias);
 }
 
-bool same_elements(const Argument& first, const Argument& second) {
-  const Matrix a = first.matrix();
-  const Matrix b = second.matrix();
-  return a.data == b.data && a.dtype == b.dtype && a.batch == b.batch && a.row == b.row &&
-         a.column == b.column;
-}
-
 void add_c(GemmProblem& problem, const Argument& c, const Argument& out) {
   bool broadcasts = c.rank() <= out.rank();
   for (int back = 0; back < c.rank(); ++back) {
@@ -90,7 +85,7 @@ void add_c(GemmProblem& problem, const Argument& c, const Argument& out) {
     reject("c has shape ", shape_of(c.view()), ", but must broadcast to the output's ",
            shape_of(out.view()));
   }
-  if (!same_elements(c, out)) out.require_apart_from(c);
+  require_same_or_apart(out, c);
   const Matrix matrix = addend(problem, c);
   if (problem.beta != 0) problem.c = matrix;
 }
@@ -148,6 +143,14 @@ void stack_batch(GemmProblem& p) {
 }
 
 }  // namespace
+
+void require_same_or_apart(const Argument& out, const Argument& addend) {
+  const Matrix a = out.matrix();
+  const Matrix b = addend.matrix();
+  const bool same = a.data == b.data && a.dtype == b.dtype && a.batch == b.batch &&
+                    a.row == b.row && a.column == b.column;
+  if (!same) out.require_apart_from(addend);
+}
 
 GemmProblem validate(const GemmArguments& arguments, Purpose purpose) {
   Call call("a", arguments.a, purpose);

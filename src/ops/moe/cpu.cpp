@@ -82,6 +82,10 @@ void combine_token(const CombineProblem& problem, const Kernels& kernels, std::i
       kernels.read(row_of(problem.rows, problem.rows.offset(0, row, column), count), terms.data());
       add_multiple(weight_of(problem.weights, token, k), terms.data(), sums.data(), count);
     }
+    if (const Matrix& residual = problem.residual; residual.data != nullptr) {
+      kernels.read(row_of(residual, residual.offset(0, token, column), count), terms.data());
+      add_multiple(1.0F, terms.data(), sums.data(), count);
+    }
     kernels.write(sums.data(), row_of(problem.out, problem.out.offset(0, token, column), count));
   }
 }

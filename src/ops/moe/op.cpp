@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "dispatch/discovery.h"
+#include "dispatch/recent_choices.h"
 #include "ops/moe/plan.h"
+#include "ops/moe/routed_plan.h"
 
 namespace tilewright {
 
@@ -31,6 +33,41 @@ std::vector<std::string> list_refusals(const MoeProblem& problem, const Setting&
 
 std::size_t workspace_bytes(const MoeProblem& problem, const Setting& setting) {
   return MoePlan(problem, setting).workspace_size();
+}
+
+void routed_moe(const RoutedMoeArguments& arguments, const Context& context) {
+  dispatch(validate(arguments), arguments.x.device, context);
+}
+
+void cpu::add_operators(OperatorList<RoutedMoeProblem>& list) {
+  add_steps_operator(list, Backend::kCpu);
+}
+
+#if TILEWRIGHT_WITH_CUDA
+void cuda::add_portable_operators(OperatorList<RoutedMoeProblem>& list) {
+  add_steps_operator(list, Backend::kPortable);
+}
+
+void cuda::add_hopper_operators(OperatorList<RoutedMoeProblem>& list) {
+  add_steps_operator(list, Backend::kHopper);
+}
+#endif
+
+const Operator<RoutedMoeProblem>*& recent_choice(const RoutedMoeProblem& problem,
+                                                 const Target& target) {
+  const CombineProblem& combine = problem.layer.combine;
+  recent::Question<RoutedMoeProblem> question{
+      .problem = problem,
+      .target = target,
+      .shares_memory = combine.residual.data == combine.out.data};
+  RoutedMoeProblem& p = question.problem;
+  recent::keep_alignment(p.route.logits.data, p.route.bias.data, p.norm.weight.data,
+                         p.layer.gather.x.data, p.layer.combine.residual.data,
+                         p.layer.combine.out.data);
+  for (GemmProblem* gemm : {&p.layer.up, &p.layer.down}) {
+    recent::keep_alignment(gemm->b.data, gemm->bias.data, gemm->b_scale.data);
+  }
+  return recent::look_up<4>(question);
 }
 
 }  // namespace tilewright

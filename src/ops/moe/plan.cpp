@@ -19,13 +19,32 @@ MoePlan::MoePlan(const MoeProblem& problem, const Setting& setting) {
   };
   up_ = choose(steps.up, setting);
   down_ = choose(steps.down, setting);
-  // The reference is a specification only if every step is its own.
-  Setting routing = setting;
-  if (!setting.backend.starts_with(name_of(Backend::kReference))) routing.backend = {};
+  const Setting routing = for_other_steps(setting);
   gather_ = choose(steps.gather, routing);
   quantize_ = choose(steps.quantize, routing);
   combine_ = choose(steps.combine, routing);
   if (combine_ != nullptr) workspace_size_ = MoeSteps::kAlignment + steps.bytes + scratch;
+}
+
+Setting MoePlan::for_other_steps(Setting setting) {
+  if (!setting.backend.starts_with(name_of(Backend::kReference))) setting.backend = {};
+  return setting;
+}
+
+bool MoePlan::has_gemms_of(std::string_view backend) const {
+  const auto belongs = [&](const auto* gemm) {
+    return gemm == nullptr || is_allowed(gemm->info(), backend);
+  };
+  return belongs(up_) && belongs(down_);
+}
+
+double MoePlan::cost(const MoeProblem& problem, const Target& target) const {
+  const MoeSteps steps(problem, kStandIn);
+  const auto cost = [&](const auto* chosen, const auto& step) {
+    return chosen != nullptr ? chosen->cost(step, target) : 0;
+  };
+  return cost(gather_, steps.gather) + cost(up_, steps.up) + cost(quantize_, steps.quantize) +
+         cost(down_, steps.down) + cost(combine_, steps.combine);
 }
 
 void MoePlan::run(const MoeProblem& problem, Launch launch) const {

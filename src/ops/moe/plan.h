@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 #include "core/operator.h"
 #include "dispatch/dispatch.h"
@@ -19,6 +20,12 @@ class MoePlan {
   /// The back end that is named restricts the two GEMMs. Throws if a step has no operator.
   MoePlan(const MoeProblem& problem, const Setting& setting);
 
+  /// For the steps that are not GEMMs. They follow only the reference, which is a specification
+  /// only if every step is its own.
+  static Setting for_other_steps(Setting setting);
+
+  [[nodiscard]] bool has_gemms_of(std::string_view backend) const;
+  [[nodiscard]] double cost(const MoeProblem& problem, const Target& target) const;
   [[nodiscard]] std::size_t workspace_size() const { return workspace_size_; }
 
   void run(const MoeProblem& problem, Launch launch) const;

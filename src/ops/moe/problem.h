@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "ops/gemm/problem.h"
+#include "ops/route/problem.h"
 
 namespace tilewright {
 
@@ -23,14 +24,15 @@ struct GatherProblem {
   float* row_weights = nullptr;  ///< If not null, it receives the weights in the rows' order.
 };
 
-/// out[token] = the sum of weight * rows[row_of_choice], in fp32 and in the order of k. A choice
-/// with no row adds nothing, whatever its weight.
+/// out[token] = the sum of weight * rows[row_of_choice], in fp32 and in the order of k, and then
+/// the residual. A choice with no row adds nothing, whatever its weight.
 struct CombineProblem {
   int tokens = 0, top_k = 0, hidden = 0;
   const std::int32_t* row_of_choice = nullptr;
-  Matrix weights;  ///< Any float type, by (token, k). Null if the rows are weighted already.
-  Matrix rows;     ///< out's type. Each row is contiguous and starts at a multiple of 16 bytes.
-  Matrix out;      ///< fp16, bf16 or fp32, by (token, column).
+  Matrix weights;   ///< Any float type, by (token, k). Null if the rows are weighted already.
+  Matrix rows;      ///< out's type. Each row is contiguous and starts at a multiple of 16 bytes.
+  Matrix out;       ///< fp16, bf16 or fp32, by (token, column).
+  Matrix residual;  ///< Likewise. Null if there is none. It may be exactly out.
 };
 
 /// A validated layer, with all that the caller gave. What passes between its steps has no memory
@@ -39,6 +41,15 @@ struct MoeProblem {
   GatherProblem gather;
   GemmProblem up, down;
   CombineProblem combine;
+};
+
+/// A layer that normalises and routes its own tokens. The choices and their weights have no memory
+/// yet, in `route` or in `layer`, and `layer.gather.x` is x before the norm.
+struct RoutedMoeProblem {
+  RouteProblem route;
+  RowNorm norm;
+  MoeProblem layer;
+  int gpu = 0;  ///< The index of the device, whose tuning the GEMMs follow.
 };
 
 }  // namespace tilewright

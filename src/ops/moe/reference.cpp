@@ -61,7 +61,7 @@ void run(const CombineProblem& problem) {
             problem.weights.data != nullptr ? load(problem.weights, 0, token, k) : 1;
         if (row >= 0) sum += weight * load(problem.rows, 0, row, column);
       }
-      store(problem.out, 0, token, column, sum);
+      store(problem.out, 0, token, column, sum + load(problem.residual, 0, token, column));
     }
   }
 }

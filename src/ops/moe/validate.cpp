@@ -1,4 +1,4 @@
-// The rules for the arguments of moe.
+// The rules for the arguments of moe and routed_moe.
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -9,8 +9,11 @@
 #include "core/argument.h"
 #include "core/reject.h"
 #include "ops/gemm/activation.h"
+#include "ops/gemm/norm.h"
 #include "ops/gemm/scales.h"
+#include "ops/gemm/validate.h"
 #include "ops/moe/op.h"
+#include "ops/route/validate.h"
 
 namespace tilewright {
 namespace {
@@ -78,20 +81,12 @@ Gate gate_of(const MoeOptions& options) {
   return gate;
 }
 
-}  // namespace
-
-MoeProblem validate(const MoeArguments& arguments, Purpose purpose) {
-  Call call("x", arguments.x, purpose);
+/// All of a layer but its choices and their weights. x is [T,H], and T * top_k fits an int.
+MoeProblem describe_layer(const Call& call, const Argument& out, const auto& arguments, int top_k) {
   const Argument& x = call.first();
-  const Argument out = call.output("out", arguments.out);
   const Argument gate_up = call.input("w_gate_up", arguments.w_gate_up);
   const Argument down = call.input("w_down", arguments.w_down);
-  const Argument ids = call.input("expert_ids", arguments.expert_ids);
-  const Argument weights = call.input("expert_weights", arguments.expert_weights);
-
-  x.require_rank(2, "[T,H]");
   gate_up.require_rank(3, "[E,2I,H]");
-  ids.require_rank(2, "[T,top_k]");
   const int tokens = x.size(0);
   const int hidden = x.size(1);
   const int experts = gate_up.size(0);
@@ -101,54 +96,102 @@ MoeProblem validate(const MoeArguments& arguments, Purpose purpose) {
            ", but must have an even number of rows: [E,2I,H]");
   }
   down.require_shape({experts, hidden, gate_up.size(1) / 2}, "[E,H,I]");
-  ids.require_shape({tokens, ids.size(1)}, "[T,top_k]");
-  if (std::int64_t{tokens} * ids.size(1) > kMaxLength) {
-    reject("expert_ids has shape ", shape_of(ids.view()), ", but must hold at most ", kMaxLength,
-           " ids");
-  }
-  weights.require_shape_of(ids);
   out.require_shape_of(x);
 
   x.require_type(kComputeTypes);
   gate_up.require_type(std::array{x.dtype(), kFloat8E4M3, kFloat8E5M2}, ", given x's dtype");
   down.require_type_of(gate_up);
-  weights.require_type(
-      std::array{kFloat16, kBFloat16, kFloat32, kFloat64, kFloat8E4M3, kFloat8E5M2});
   out.require_type(kComputeTypes);
 
-  const int top_k = experts == 0 ? 0 : ids.size(1);  // With no experts, no choice counts.
-  MoeProblem problem{.gather = {.tokens = tokens,
-                                .top_k = top_k,
-                                .experts = experts,
-                                .hidden = hidden,
-                                .expert_ids = ids.indices(),
-                                .x = x.matrix()},
-                     .up = describe_gemm(call, gate_up,
-                                         {.bias = arguments.gate_up_bias,
-                                          .scale = arguments.gate_up_scale,
-                                          .bias_name = "gate_up_bias",
-                                          .bias_layout = "[E,2I]",
-                                          .scale_name = "gate_up_scale",
-                                          .scale_layout = "[E,ceil(2I/128),ceil(H/128)]"},
-                                         tokens * top_k),
-                     .down = describe_gemm(call, down,
-                                           {.bias = arguments.down_bias,
-                                            .scale = arguments.down_scale,
-                                            .bias_name = "down_bias",
-                                            .bias_layout = "[E,H]",
-                                            .scale_name = "down_scale",
-                                            .scale_layout = "[E,ceil(H/128),ceil(I/128)]"},
-                                           tokens * top_k),
-                     .combine = {.tokens = tokens,
-                                 .top_k = top_k,
-                                 .hidden = hidden,
-                                 .weights = weights.matrix(),
-                                 .out = out.matrix()}};
+  if (experts == 0) top_k = 0;  // With no experts, no choice counts.
+  MoeProblem problem{
+      .gather =
+          {.tokens = tokens, .top_k = top_k, .experts = experts, .hidden = hidden, .x = x.matrix()},
+      .up = describe_gemm(call, gate_up,
+                          {.bias = arguments.gate_up_bias,
+                           .scale = arguments.gate_up_scale,
+                           .bias_name = "gate_up_bias",
+                           .bias_layout = "[E,2I]",
+                           .scale_name = "gate_up_scale",
+                           .scale_layout = "[E,ceil(2I/128),ceil(H/128)]"},
+                          tokens * top_k),
+      .down = describe_gemm(call, down,
+                            {.bias = arguments.down_bias,
+                             .scale = arguments.down_scale,
+                             .bias_name = "down_bias",
+                             .bias_layout = "[E,H]",
+                             .scale_name = "down_scale",
+                             .scale_layout = "[E,ceil(H/128),ceil(I/128)]"},
+                            tokens * top_k),
+      .combine = {.tokens = tokens, .top_k = top_k, .hidden = hidden, .out = out.matrix()}};
   problem.up.activation = known_activation(arguments.options.activation);
   problem.up.gate = gate_of(arguments.options);
   // Rounding to e4m3 magnifies the last bits of bf16, so we keep to those of an unfused layer.
   problem.up.gate.bfloat16_steps = is_fp8(gate_up.dtype()) && x.dtype() == DType::kBFloat16;
   return problem;
+}
+
+Matrix residual_of(const Argument& residual, const Argument& out) {
+  residual.require_shape_of(out);
+  residual.require_type(kComputeTypes);
+  require_same_or_apart(out, residual);
+  return residual.matrix();
+}
+
+}  // namespace
+
+MoeProblem validate(const MoeArguments& arguments, Purpose purpose) {
+  Call call("x", arguments.x, purpose);
+  const Argument& x = call.first();
+  const Argument out = call.output("out", arguments.out);
+  const Argument ids = call.input("expert_ids", arguments.expert_ids);
+  const Argument weights = call.input("expert_weights", arguments.expert_weights);
+  x.require_rank(2, "[T,H]");
+  ids.require_rank(2, "[T,top_k]");
+  ids.require_shape({x.size(0), ids.size(1)}, "[T,top_k]");
+  if (std::int64_t{x.size(0)} * ids.size(1) > kMaxLength) {
+    reject("expert_ids has shape ", shape_of(ids.view()), ", but must hold at most ", kMaxLength,
+           " ids");
+  }
+  weights.require_shape_of(ids);
+  weights.require_type(
+      std::array{kFloat16, kBFloat16, kFloat32, kFloat64, kFloat8E4M3, kFloat8E5M2});
+
+  MoeProblem problem = describe_layer(call, out, arguments, ids.size(1));
+  problem.gather.expert_ids = ids.indices();
+  problem.combine.weights = weights.matrix();
+  return problem;
+}
+
+RoutedMoeProblem validate(const RoutedMoeArguments& arguments, Purpose purpose) {
+  Call call("x", arguments.x, purpose);
+  const Argument& x = call.first();
+  const Argument out = call.output("out", arguments.out);
+  const Argument logits = call.input("logits", arguments.logits);
+  x.require_rank(2, "[T,H]");
+  const RouteProblem route = describe_routing(call, logits,
+                                              {.top_k = arguments.top_k,
+                                               .scoring = arguments.scoring,
+                                               .renormalize = arguments.renormalize,
+                                               .bias = arguments.routing_bias,
+                                               .groups = arguments.groups,
+                                               .top_groups = arguments.top_groups,
+                                               .scale = arguments.routing_scale},
+                                              "routing_bias", "routing_scale");
+  if (std::int64_t{x.size(0)} * route.top_k > kMaxLength) {
+    reject("top_k is ", route.top_k, ", but the ", x.size(0), " tokens must make at most ",
+           kMaxLength, " choices");
+  }
+  MoeProblem layer = describe_layer(call, out, arguments, route.top_k);
+  logits.require_shape({layer.gather.tokens, layer.gather.experts}, "[T,E]");
+  if (arguments.residual) {
+    layer.combine.residual = residual_of(Argument("residual", *arguments.residual, x), out);
+  }
+  return {.route = route,
+          .norm = validate_norm(call, arguments.norm_weight, arguments.norm_eps,
+                                arguments.norm_offset, "[H]"),
+          .layer = layer,
+          .gpu = arguments.x.device.index};
 }
 
 }  // namespace tilewright

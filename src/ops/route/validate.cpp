@@ -1,4 +1,6 @@
 // The rules for the arguments of route.
+#include "ops/route/validate.h"
+
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -29,9 +31,9 @@ void set_groups(const RouteArguments& arguments, RouteProblem& problem) {
 
 }  // namespace
 
-RouteProblem validate(const RouteArguments& arguments, Purpose purpose) {
-  Call call("logits", arguments.logits, purpose);
-  const Argument& logits = call.first();
+RouteProblem describe_routing(const Call& call, const Argument& logits,
+                              const RouteArguments& arguments, const char* bias_name,
+                              const char* scale_name) {
   logits.require_rank(2, "[T,E]");
   logits.require_type(kComputeTypes);
   if (logits.size(1) < 1 || logits.size(1) > kMaxRoutedExperts) {
@@ -46,7 +48,7 @@ RouteProblem validate(const RouteArguments& arguments, Purpose purpose) {
                        .experts = logits.size(1),
                        .scoring = arguments.scoring,
                        .renormalize = arguments.renormalize,
-                       .scale = finite_float("scale", arguments.scale),
+                       .scale = finite_float(scale_name, arguments.scale),
                        .logits = logits.matrix()};
   set_groups(arguments, problem);
   const int competing = problem.top_groups * problem.group_size;
@@ -56,20 +58,27 @@ RouteProblem validate(const RouteArguments& arguments, Purpose purpose) {
   }
   problem.top_k = static_cast<int>(arguments.top_k);
 
-  const auto output = [&](const char* name, const TensorView& view, DType dtype) {
-    const Argument tensor = call.output(name, view);
-    tensor.require_shape({problem.tokens, problem.top_k}, "[T,top_k]");
-    tensor.require_type(std::array{dtype});
-    return tensor.matrix();
-  };
-  problem.ids = output("ids", arguments.ids, DType::kInt32);
-  problem.weights = output("weights", arguments.weights, DType::kFloat32);
   if (arguments.bias) {
-    const Argument bias = call.input("bias", *arguments.bias);
+    const Argument bias = call.input(bias_name, *arguments.bias);
     bias.require_shape({problem.experts}, "[E]");
     bias.require_type(kComputeTypes);
     problem.bias = bias.matrix();
   }
+  return problem;
+}
+
+RouteProblem validate(const RouteArguments& arguments, Purpose purpose) {
+  Call call("logits", arguments.logits, purpose);
+  const Argument ids = call.output("ids", arguments.ids);
+  const Argument weights = call.output("weights", arguments.weights);
+  RouteProblem problem = describe_routing(call, call.first(), arguments, "bias", "scale");
+  const auto choices = [&](const Argument& tensor, DType dtype) {
+    tensor.require_shape({problem.tokens, problem.top_k}, "[T,top_k]");
+    tensor.require_type(std::array{dtype});
+    return tensor.matrix();
+  };
+  problem.ids = choices(ids, DType::kInt32);
+  problem.weights = choices(weights, DType::kFloat32);
   return problem;
 }
 

@@ -27,6 +27,10 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
     const std::int32_t* own_rows = problem.row_of_choice + (token * problem.top_k);
     params.walk.for_each_chunk(problem.hidden, [&](std::int64_t column) {
       const auto count = static_cast<int>(problem.hidden - column);
+      float residual[kChunkSize] = {};
+      if (problem.residual.data != nullptr) {
+        load_floats(residual, problem.residual, problem.residual.offset(0, token, column), count);
+      }
       float sums[kChunkSize] = {};
       TW_NO_UNROLL for (int first = 0; first < problem.top_k; first += kBatch) {
         int rows[kBatch];
@@ -47,6 +51,7 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
           TW_UNROLL for (int i = 0; i < kChunkSize; ++i) sums[i] = fmaf(weight, terms[i], sums[i]);
         }
       }
+      TW_UNROLL for (int i = 0; i < kChunkSize; ++i) sums[i] += residual[i];
       Chunk<Element>::from(sums).store(problem.out, problem.out.offset(0, token, column), count);
     });
   });
