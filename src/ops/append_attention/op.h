@@ -68,7 +68,7 @@ inline constexpr Backends<AppendAttentionProblem> kBackends<AppendAttentionProbl
     .reference = reference::run,
     .cpu = add_two_step_operators<Device::Kind::kCpu>,
     .portable = add_two_step_operators<Device::Kind::kCuda>,
-    .hopper = nullptr,
+    .hopper = cuda::add_hopper_operators,
 };
 
 inline bool has_empty_output(const AppendAttentionProblem& p) {

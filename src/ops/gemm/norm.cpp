@@ -34,17 +34,17 @@ const Operator<RmsNormProblem>& operator_for(const NormPass& pass, const Target&
 
 class WithNormPass final : public Operator<GemmProblem> {
  public:
-  explicit WithNormPass(std::unique_ptr<const Operator> gemm)
-      : Operator(gemm->info()), gemm_(std::move(gemm)) {}
+  WithNormPass(std::unique_ptr<const Operator> gemm, FusesNorm fuses)
+      : Operator(gemm->info()), gemm_(std::move(gemm)), fuses_(fuses) {}
 
   [[nodiscard]] std::string_view refusal(const GemmProblem& problem,
                                          const Target& target) const override {
-    if (!problem.norm.exists()) return gemm_->refusal(problem, target);
+    if (!needs_pass(problem)) return gemm_->refusal(problem, target);
     return gemm_->refusal(NormSteps(problem).product, target);
   }
 
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
-    if (!problem.norm.exists()) return gemm_->cost(problem, target);
+    if (!needs_pass(problem)) return gemm_->cost(problem, target);
     const NormSteps steps(problem);
     return operator_for(steps.pass, target).cost(steps.pass.problem(), target) +
            gemm_->cost(steps.product, target);
@@ -52,13 +52,13 @@ class WithNormPass final : public Operator<GemmProblem> {
 
   [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,
                                            const Target& target) const override {
-    if (!problem.norm.exists()) return gemm_->workspace_size(problem, target);
+    if (!needs_pass(problem)) return gemm_->workspace_size(problem, target);
     const NormSteps steps(problem);
     return NormPass::kAlignment + steps.pass.bytes() + gemm_->workspace_size(steps.product, target);
   }
 
   void run(const GemmProblem& problem, const Launch& launch) const override {
-    if (!problem.norm.exists()) {
+    if (!needs_pass(problem)) {
       gemm_->run(problem, launch);
       return;
     }
@@ -67,12 +67,17 @@ class WithNormPass final : public Operator<GemmProblem> {
     const NormSteps steps(problem, base);
     Launch rest = launch;
     rest.workspace = reinterpret_cast<void*>(base + steps.pass.bytes());
-    operator_for(steps.pass, launch.target).run(steps.pass.problem(), rest);
+    steps.pass.run(rest);
     gemm_->run(steps.product, rest);
   }
 
  private:
+  [[nodiscard]] bool needs_pass(const GemmProblem& problem) const {
+    return problem.norm.exists() && (fuses_ == nullptr || !fuses_(problem));
+  }
+
   std::unique_ptr<const Operator> gemm_;
+  FusesNorm fuses_;
 };
 
 }  // namespace
@@ -120,10 +125,14 @@ NormPass::NormPass(const RowNorm& norm, const Matrix& x, int batch, int rows, in
   bytes_ = round_up<std::size_t>(pitch * rows * batch * size_of(x.dtype), kAlignment);
 }
 
-void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add) {
+void NormPass::run(const Launch& launch) const {
+  operator_for(*this, launch.target).run(problem_, launch);
+}
+
+void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add, FusesNorm fuses) {
   OperatorList<GemmProblem> plain;
   add(plain);
-  for (auto& gemm : plain) list.push_back(std::make_unique<WithNormPass>(std::move(gemm)));
+  for (auto& gemm : plain) list.push_back(std::make_unique<WithNormPass>(std::move(gemm), fuses));
 }
 
 }  // namespace tilewright

@@ -26,6 +26,8 @@ class NormPass {
   NormPass(const RowNorm& norm, const Matrix& x, int batch, int rows, int columns,
            std::uintptr_t base);
 
+  void run(const Launch& launch) const;
+
   [[nodiscard]] const RmsNormProblem& problem() const { return problem_; }
   [[nodiscard]] std::size_t bytes() const { return bytes_; }  ///< A multiple of kAlignment.
 
@@ -34,8 +36,10 @@ class NormPass {
   std::size_t bytes_;
 };
 
-/// Lists the operators that `add` does, under the same names. Given a norm, each first runs a
-/// NormPass into its workspace.
-void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add);
+using FusesNorm = bool (*)(const GemmProblem&);
+
+/// Lists the operators that `add` does, under the same names. Given a norm that they do not
+/// fuse, they first run a NormPass into their workspace.
+void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add, FusesNorm fuses = nullptr);
 
 }  // namespace tilewright

@@ -26,6 +26,7 @@ void list_portable_gemms(OperatorList<GemmProblem>& list) {
 
 void list_hopper_gemms(OperatorList<GemmProblem>& list) {
   add_with_norm_pass(list, cuda::add_hopper_operators);
+  add_with_norm_pass(list, cuda::add_skinny_operators, cuda::skinny_gemm::fuses_norm);
 }
 #endif
 

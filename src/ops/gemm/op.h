@@ -83,6 +83,11 @@ void add_operators(OperatorList<GemmProblem>& list);
 namespace cuda {
 void add_portable_operators(OperatorList<GemmProblem>& list);
 void add_hopper_operators(OperatorList<GemmProblem>& list);
+void add_skinny_operators(OperatorList<GemmProblem>& list);
+namespace skinny_gemm {
+/// Whether the skinny kernel's mainloop can apply the problem's norm.
+bool fuses_norm(const GemmProblem& problem);
+}
 }  // namespace cuda
 
 // Each back end's whole list. The operators above know nothing of a norm; these all take one.

@@ -1,0 +1,38 @@
+// Distributed shared memory (DSMEM): stores into another CTA of the cluster. Each store counts its
+// bytes on an mbarrier there, so the receiver needs no fence and the sender need not stay alive.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace tilewright::ptx {
+
+/// A buffer and its barrier in one CTA of the cluster, named by their twins in this one.
+class RemoteBuffer {
+ public:
+  TW_DEVICE RemoteBuffer(const float* buffer, const Mbarrier& barrier, int rank)
+      : buffer_(address_in_cta(buffer, rank)), barrier_(address_in_cta(&barrier, rank)) {}
+
+  TW_DEVICE void store(int index, float value) const {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
+                 :
+                 : "r"(buffer_ + (4 * index)), "f"(value), "r"(barrier_)
+                 : "memory");
+  }
+
+  TW_DEVICE void store(int index, float4 values) const {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+        " [%0], {%1, %2, %3, %4}, [%5];"
+        :
+        : "r"(buffer_ + (4 * index)), "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w),
+          "r"(barrier_)
+        : "memory");
+  }
+
+ private:
+  std::uint32_t buffer_, barrier_;
+};
+
+}  // namespace tilewright::ptx

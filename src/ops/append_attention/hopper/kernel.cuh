@@ -1,0 +1,90 @@
+// A decode step's attention in one launch: the heads' norm, RoPE, the cache write, split-KV
+// attention and its combine. With few requests this is a chain of latencies, so the kernel is short,
+// makes no plan, and is small enough to start beside the GEMM before it and the one after it.
+//
+// A cluster takes one token's query heads of one KV head, and each of its warps every so-manyth
+// block of keys. docs/kernels/step.md explains the design.
+#pragma once
+
+#include "cuda/ptx/grid.cuh"
+#include "ops/append_attention/hopper/combine.cuh"
+
+namespace tilewright::cuda::decode {
+
+/// The previous kernel seldom writes the lengths, pages or old keys. So fetch those into L2 while it
+/// runs (PDL): nothing can go stale there, and a wrong guess costs only time.
+template <int Dim>
+TW_DEVICE void prefetch_blocks(const Params& params, const Pack& pack, const Query& guess) {
+  const Strided& cache = lane_index() < kBlockKeys ? params.attention.k : params.attention.v;
+  const int step = params.partials() * kBlockKeys;
+  int key = first_own_key(pack, guess);
+  TW_NO_UNROLL for (int n = 0; n < params.early_blocks && key < guess.keys.end; ++n, key += step) {
+    const Slot slot = slots_of_block(params, pack, guess, key);
+    TW_UNROLL for (int chunk = 0; chunk < Dim / kChunkSize; chunk += 8) {
+      if (slot != kNoSlot) ptx::prefetch(static_cast<const uint4*>(cache.data) + slot + chunk);
+    }
+  }
+}
+
+template <class Element, int Dim>
+__global__ void __maxnreg__(Dim <= 64 ? 96 : Dim <= 128 ? 144 : 255)
+    decode_kernel(const __grid_constant__ Params params) {
+  __shared__ Queries<Element, Dim> queries;
+  __shared__ __align__(16) Inbox inbox;
+  extern __shared__ __align__(16) float outputs[];
+  const Pack pack(params);
+  const NewTokens<Element, Dim> new_tokens(params, pack);
+  const Combine<Element, Dim> combine(params, pack, inbox, outputs);
+
+  if (params.k_trigger == 1) ptx::pdl_launch_dependents();
+  if (threadIdx.x == 0) combine.open();
+  __syncwarp();
+  ptx::cluster_sync_after_init();
+  if (pack.warp == 0) new_tokens.prefetch_tables();
+
+  // One loop for the guess and for the truth, so that the second finds its instructions cached.
+  Query query;
+  TW_NO_UNROLL for (bool guesses = true;; guesses = false) {
+    query = Query::find(params, pack.token);
+    if (!guesses) break;
+    prefetch_blocks<Dim>(params, pack, query);
+    if (params.k_trigger == 2 && query.keys.size() <= params.handoff_blocks * params.partials() * kBlockKeys) ptx::pdl_launch_dependents();
+    ptx::pdl_wait();
+    ptx::invalidate_l1();
+  }
+
+  const int step = params.partials() * kBlockKeys;
+  const int end = query.keys.end;
+  const int handoff = end - (params.handoff_blocks * step);
+  int key = first_own_key(pack, query);
+  const Slot first_slots = slots_of_block(params, pack, query, key);
+  Slot slots = slots_of_block(params, pack, query, key + step);
+  if (query.keys.begin >= handoff) ptx::pdl_launch_dependents();
+
+  // A first block of old keys travels while the new tokens are turned.
+  WarpAttention<Element, Dim> attention(params);
+  const auto load_first_block = [&] {
+    attention.load_keys(first_slots);
+    attention.load_values(first_slots);
+  };
+  const bool is_old = key + kBlockKeys <= query.first_new_key;
+  if (key < end && is_old) load_first_block();
+  new_tokens.run(query, queries);
+  __syncthreads();
+  if (key < end && !is_old) load_first_block();
+
+  TW_NO_UNROLL for (; key < end; key += step) {
+    const bool goes_on = key + step < end;
+    const Slot later_slots = slots_of_block(params, pack, query, key + (2 * step));
+    if (key >= handoff) ptx::pdl_launch_dependents();
+    attention.score(queries);
+    if (goes_on) attention.load_keys(slots);
+    attention.accumulate(end - key);
+    if (goes_on) attention.load_values(slots);
+    slots = later_slots;
+  }
+  combine.send(attention.finish(query.kind == Query::kPoisoned));
+  combine.finish(query);
+}
+
+}  // namespace tilewright::cuda::decode
