@@ -178,3 +178,22 @@ def test_bad_suite_is_explained(tmp_path, text, message):
     (tmp_path / "suite.yaml").write_text(text)
     with pytest.raises(JudgeError, match=message):
         load_suite(str(tmp_path / "suite.yaml"), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("least", "most", "label"),
+    [
+        (0, 39, "Fail"),
+        (40, 59, "Pass"),
+        (60, 79, "Good"),
+        (80, 99, "Very good"),
+        (100, 250, "Excellent"),
+    ],
+)
+def test_only_the_summary_labels_the_grade(least, most, label):
+    for grade in (least, most):
+        cases = [Outcome("test", LONG, error=None if n < grade else "wrong") for n in range(40)]
+        timing = Outcome("shape", LONG, reference_seconds=max(grade - 40, 0), entry_seconds=60)
+        result = Result("entry.py", 40, cases=cases, timings=[timing])
+        assert report.summary(result).endswith(f"] {grade}  {label}")
+        assert label not in str((report.verdict(result), report.details(result)))

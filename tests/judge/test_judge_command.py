@@ -71,7 +71,7 @@ def test_full_grading_writes_the_released_keys(folder):
     for shape in details["perf_details"]:
         assert shape["ratio"] == pytest.approx(shape["ref_time_us"] / shape["student_time_us"])
     last_line = (folder / "judge.log").read_text().splitlines()[-1]
-    assert "█" in last_line and last_line.endswith(f"] {line['score']}")
+    assert "█" in last_line and f"] {line['score']}  " in last_line
 
 
 @pytest.mark.slow

@@ -10,6 +10,8 @@ from tilewright.judge.results import Outcome, Result
 
 UNFINISHED = "unfinished"
 _BAR_WIDTH = 40
+# The least grade of each band. Correctness alone earns 40, and the reference 100.
+_LABELS = ((100, "Excellent"), (80, "Very good"), (60, "Good"), (40, "Pass"), (0, "Fail"))
 
 
 def case_line(outcome: Outcome) -> str:
@@ -105,6 +107,8 @@ def summary(result: Result) -> str:
     if not result.finished:
         return "\n".join(_remarks(result))
     filled = min(_BAR_WIDTH, result.grade * _BAR_WIDTH // 100)
+    bar = "█" * filled + "░" * (_BAR_WIDTH - filled)
+    label = next(label for least, label in _LABELS if result.grade >= least)
     passed = f"{result.tests_passed} of {result.tests_total} tests passed"
     return "\n".join(
         [
@@ -112,7 +116,7 @@ def summary(result: Result) -> str:
             f"Summary of {result.path}",
             f"  Correctness  {result.correctness_grade:g} / 40 ({passed})",
             f"  Performance  {result.performance_grade:g} (the reference earns 60)",
-            f"  Grade        [{'█' * filled}{'░' * (_BAR_WIDTH - filled)}] {result.grade}",
+            f"  Grade        [{bar}] {result.grade}  {label}",
         ]
     )
 
