@@ -34,9 +34,9 @@ LEAST = {
     "left-padded": 235,
     "right-padded": 235,
     "cached": 185,
-    "packed": 175,
-    "packed with a cache": 120,
-    "packed by bounds": 155,
+    "packed": 180,
+    "packed with a cache": 175,
+    "packed by bounds": 175,
 }
 # Their results take in the states at padding, which each implementation fills in its own way.
 READS_PADDING = ("diffusion_gemma", "kolibri1_1", "videoprism_text_model")
@@ -60,13 +60,7 @@ def spies():
 
         return mock.patch.object(owner, name, counted)
 
-    def attend(*args, **keywords):
-        counts["bounds"] += "cu_seq_lens_q" in keywords
-        return ours(*args, **keywords)
-
-    ours = AttentionInterface()["tilewright"]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(AttentionInterface._global_mapping, tilewright=attend))
         for interface, names in KERNELS.items():
             stack.enter_context(spy(interface, "get_interface", interface))
             for name in names:
@@ -129,9 +123,15 @@ def packed(inputs, model, padding=0, bounded=False, **options):
     return states(model(input_ids=ids, position_ids=positions, **options), mask.bool())
 
 
-def alone(inputs, model):
-    texts = inputs["input_ids"][:1].split(TEXTS, dim=1)
-    return torch.cat([states(model(input_ids=x), torch.ones_like(x).bool()) for x in texts])
+def alone(inputs, model, masked=False):
+    results = []
+    for ids in inputs["input_ids"][:1].split(TEXTS, dim=1):
+        positions, ones = torch.arange(ids.shape[1])[None], torch.ones_like(ids)
+        output = model(
+            input_ids=ids, position_ids=positions, attention_mask=ones if masked else None
+        )
+        results.append(states(output, ones.bool()))
+    return torch.cat(results)
 
 
 def error(found, wanted):
@@ -159,22 +159,20 @@ def packed_cases(model, inputs, eager):
     text = torch.arange(len(TEXTS)).repeat_interleave(torch.tensor(TEXTS))
     same = text[:, None] == text
 
-    def parted_by(seen):
-        mask = torch.where(seen, 0.0, -1e30)[None, None]
-        found = attempt(functools.partial(packed, inputs, attention_mask=mask), model)
-        return found is not None and error(found, apart) < TOLERANCE
-
-    parts = error(eager, apart) < TOLERANCE
-    causal = parts or parted_by(same.tril())
-    cases = {"packed": (functools.partial(packed, inputs, use_cache=False), [eager, apart])}
-    if causal or parted_by(same):
-        bounded = functools.partial(packed, inputs, padding=2, bounded=True)
-        cases["packed by bounds"] = (bounded, [apart])
-    if causal:
-        # A model that shows position_ids to neither its mask nor its attention stays as `eager`.
-        right = [apart] if parts else [apart, eager]
-        cases["packed"] = (functools.partial(packed, inputs, use_cache=False), right)
-        cases["packed with a cache"] = (functools.partial(packed, inputs), right)
+    masks = (torch.where(seen, 0.0, -1e30)[None, None] for seen in (same.tril(), same))
+    masked = [attempt(functools.partial(packed, inputs, attention_mask=x), model) for x in masks]
+    parted = [eager, *(found for found in masked if found is not None)]
+    uncached = functools.partial(packed, inputs, use_cache=False)
+    if min(error(found, apart) for found in parted) >= TOLERANCE:
+        # A convolution, say, joins them too, or the model takes no mask that could show it.
+        return {"packed": (uncached, [apart, *parted])}
+    # It has a mask, and some models are causal only when they have one.
+    bounded = functools.partial(packed, inputs, padding=2, bounded=True)
+    cases = {
+        "packed": (uncached, [apart]),
+        "packed with a cache": (functools.partial(packed, inputs), [apart]),
+        "packed by bounds": (bounded, [alone(inputs, model, masked=True)]),
+    }
     return {name: pair for name, pair in cases.items() if attempt(pair[0], model) is not None}
 
 
@@ -219,11 +217,11 @@ def run_ours(model, case, right):
         calls = sum(counts[name] for name in names)
         if calls < counts[interface]:
             return f"FAILED: {counts[interface]} layers made {calls} calls of {names}"
-    if getattr(case, "keywords", {}).get("bounded") and not counts["bounds"]:
-        return "the model keeps the bounds from its attention"
+    if not counts[AttentionInterface] and getattr(case, "func", None) is packed:
+        return "its attention is its own"
     off = [error(found, wanted) for wanted in right]
     if not off[0] <= TOLERANCE:
-        return "matched the second" if min(off) <= TOLERANCE else f"FAILED: off by {off[0]:.2g}"
+        return "matched another" if min(off) <= TOLERANCE else f"FAILED: off by {off[0]:.2g}"
     return "matched" if counts.total() else "matched without us"
 
 

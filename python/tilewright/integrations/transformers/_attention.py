@@ -10,6 +10,7 @@ from tilewright.integrations._arguments import UnsupportedError, autocast
 from tilewright.integrations._spans import as_rows
 from tilewright.integrations.transformers._batching import paged_attention_forward
 from tilewright.integrations.transformers._keywords import HARMLESS, check_keywords
+from tilewright.integrations.transformers._marks import marks_for
 from tilewright.integrations.transformers._mask import LazyMask, combine
 from tilewright.integrations.transformers._modeling import has_eager_attention
 from tilewright.integrations.transformers._packing import (
@@ -53,7 +54,11 @@ def attention_forward(
         query, key, value = autocast(query, key, value)
     batch, _, queries, _ = query.shape
     keys = key.shape[2]
-    bounds = None
+    sizes, bounds = (batch, queries, keys), None
+    if queries > 1 and cu_seq_lens_q is None and cu_seq_lens_k is None:
+        marks = marks_for(getattr(module, "config", None))
+        if marks is not None:
+            cu_seq_lens_q, cu_seq_lens_k = marks.for_layer(attention_mask, sizes)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         given = [x.to(query.device) for x in (cu_seq_lens_q, cu_seq_lens_k) if x is not None]
         bounds = (given[0], given[-1])
@@ -65,7 +70,7 @@ def attention_forward(
             check_selection(chosen, attention_mask, q_bounds, extras.get("position_ids"))
         bias = combine(chosen, bias, query.dtype)
 
-    sizes, biased = (batch, queries, keys), bias is not None
+    biased = bias is not None
     if attention_mask is None:
         pattern = _implied_pattern(module, queries, keys, extras)
     elif isinstance(attention_mask, LazyMask):

@@ -1,8 +1,8 @@
 """Keeps the texts of a packed batch apart, whatever else its mask hides.
 
 A collator marks the texts by `position_ids` that restart at 0, or by their bounds, `cu_seq_lens_q`
-and `cu_seq_lens_k`. Most models show the positions to their mask. The bounds, and the positions of
-other models, reach only the attention layers.
+and `cu_seq_lens_k`. Positions part the texts as the mask is made. The bounds, and positions that a
+model shows only to its layers, part them in the attention layers.
 """
 
 from dataclasses import replace

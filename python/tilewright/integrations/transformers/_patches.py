@@ -1,4 +1,4 @@
-"""Wraps four functions of transformers, where its interfaces do not reach.
+"""Wraps five functions of transformers, where its interfaces do not reach.
 
 Each wrapper leaves models under any other implementation as they were.
 """
@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from transformers import PreTrainedModel, masking_utils
 from transformers.generation.continuous_batching import (
     ContinuousBatchingManager,
@@ -15,16 +16,17 @@ from transformers.generation.continuous_batching import (
 )
 
 from tilewright.integrations.transformers._batching import layer_of_allocator
+from tilewright.integrations.transformers._marks import NAMES, marks_for, note_marks
 from tilewright.integrations.transformers._packing import mask_of_restarts
 
-_NAMES = ("tilewright", "paged|tilewright")
 # Where models update the paged cache themselves, attention has no "paged|" name.
 _MODELS_UPDATE_THE_CACHE = hasattr(PagedAttentionCache, "_create_allocator")
 
 
 @cache
 def patch_transformers() -> None:
-    _wrap(masking_utils, "_preprocess_mask_arguments", _part_texts_despite_a_cache)
+    _wrap(masking_utils, "_preprocess_mask_arguments", _part_texts)
+    _wrap(PreTrainedModel, "_check_and_adjust_attn_implementation", _watch_calls)
     _wrap(PreTrainedModel, "set_attn_implementation", _reach_copied_configs)
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _stay_for_batching)
     if _MODELS_UPDATE_THE_CACHE:
@@ -41,20 +43,33 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
-def _part_texts_despite_a_cache(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """transformers looks for packed texts in `position_ids` only if there is no cache."""
+def _part_texts(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """transformers looks for packed texts only with no cache, in positions that it is shown."""
     found = stock(*args, **kwargs)
     early_exit, padding, packed, queries, keys, q_offset, kv_offset = found
-    if early_exit or padding is not None or queries == 1 or len(args) < 5:
+    if early_exit or queries == 1 or len(args) < 5 or args[0]._attn_implementation not in NAMES:
         return found
-    config, embeddings, _, past, position_ids = args[:5]
-    if past is None or position_ids is None or config._attn_implementation not in _NAMES:
+    config, embeddings, _, past, positions = args[:5]
+    shown = padding is None and positions is not None and positions.shape[1:] == (queries,)
+    crosses = len(args) > 6 and args[6] is not None  # The keys are an encoder's states.
+    marks = None if crosses else marks_for(config)
+    noted = None if marks is None else marks.for_mask(len(embeddings), queries)
+    positions = positions if shown else noted
+    if positions is None or (shown and past is None):
         return found
-    if position_ids.shape[1:] != (queries,):
-        return found
-    positions = position_ids.to(embeddings.device).expand(len(embeddings), -1)
+    positions = positions.to(embeddings.device).expand(len(embeddings), -1)
     texts = mask_of_restarts(positions, q_offset, kv_offset + keys)
+    if padding is not None:  # The model has made one of its own.
+        texts = texts * pad(padding, (0, kv_offset + keys - padding.shape[1]))
     return early_exit, texts, packed, queries, keys, q_offset, kv_offset
+
+
+def _watch_calls(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Every model passes through here as it is built, and as its implementation is set."""
+    name = stock(model, *args, **kwargs)
+    if name in NAMES:
+        note_marks(type(model))
+    return name
 
 
 def _reach_copied_configs(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> None:
@@ -62,10 +77,12 @@ def _reach_copied_configs(stock: Callable[..., Any], model: Any, *args: Any, **k
     before = model.config._attn_implementation
     stock(model, *args, **kwargs)
     after = model.config._attn_implementation
-    if before in _NAMES or after in _NAMES:
+    if before in NAMES or after in NAMES:
         for part in model.modules():
             if isinstance(part, PreTrainedModel) and type(part.config) is type(model.config):
                 part.config._attn_implementation_internal = after
+            if isinstance(part, PreTrainedModel) and part.config._attn_implementation in NAMES:
+                note_marks(type(part))
 
 
 def _stay_for_batching(
@@ -73,7 +90,7 @@ def _stay_for_batching(
 ) -> None:
     """generate_batch would switch to flash-attn, or refuse a name that is not its own."""
     name = model.config._attn_implementation
-    if name not in _NAMES:
+    if name not in NAMES:
         stock(manager, model, *args, **kwargs)
     elif name == "tilewright" and not _MODELS_UPDATE_THE_CACHE:
         model.set_attn_implementation("paged|tilewright")
@@ -94,7 +111,7 @@ def _leave_keys_in_place(
         "FullAttentionCacheAllocator",
         "SlidingAttentionCacheAllocator",
     )
-    if not plain or cache.config._attn_implementation not in _NAMES:
+    if not plain or cache.config._attn_implementation not in NAMES:
         return stock(cache, key_states, value_states, layer_idx, kwargs)
     new = (key_states, value_states)
     kwargs["paged_layer"] = layer_of_allocator(allocator, layer_idx, new, kwargs)

@@ -73,7 +73,7 @@ def recognise(
     own_keys = q_offset - kv_offset + q_length
     if pattern.causal and q_length <= own_keys <= kv_length:
         pattern.keys = own_keys
-    elif pattern.causal or groupings or (pattern.window != (-1, -1) and own_keys != kv_length):
+    elif pattern.causal or (own_keys != kv_length and (groupings or pattern.window != (-1, -1))):
         return None
 
     if padding is not None:
