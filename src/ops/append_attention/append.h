@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/declaration.h"
+#include "core/divisor.h"
 #include "core/host_device.h"
 #include "ops/append_attention/problem.h"
 
@@ -18,35 +19,30 @@ struct Slot {
   int row = 0;
 };
 
-/// One head of one token: what is read, what is done to it, and where the result goes.
-struct HeadMove {
-  const Strided *source, *destination;
-  std::int64_t from, to;  ///< Offsets of the first dim.
-  int width;
-  const Matrix* norm;  ///< Null if there is none.
-  int pairs;
-  float scale;
-  bool is_stored;
+/// The heads of q, k or v: where they come from, what is done to them, and where they go.
+struct HeadGroup {
+  Strided source, destination;
+  Matrix norm;
+  HeadScale scale;
+  int first_head = 0;  ///< A token's heads are numbered through the three groups.
+  int width = 0;
+  int pairs = 0;
 };
 
 struct AppendProblem {
-  AttentionProblem attention;
-  Strided new_k, new_v;
-  HeadTransform transform;
+  static constexpr int kQueries = 0, kKeys = 1, kValues = 2;
 
-  Strided q_copy;  ///< Null if nothing transforms q.
+  AttentionProblem attention;
+  HeadTransform transform;
+  HeadGroup groups[3];  ///< kQueries has no heads if nothing transforms them.
+  int heads = 0;
+  Divisor page_size;
   /// On a GPU, attention reads its lengths from here. See checked_length().
   std::int32_t* checked_lengths = nullptr;
 
-  // A token's heads are numbered through q, if it is copied, then k, then v.
-
-  [[nodiscard]] TW_HOST_DEVICE int first_key_head() const {
-    return q_copy.data != nullptr ? attention.heads : 0;
+  [[nodiscard]] TW_HOST_DEVICE int group_of(int head) const {
+    return int{head >= groups[kKeys].first_head} + int{head >= groups[kValues].first_head};
   }
-  [[nodiscard]] TW_HOST_DEVICE int first_value_head() const {
-    return first_key_head() + attention.kv_heads;
-  }
-  [[nodiscard]] TW_HOST_DEVICE int heads() const { return first_value_head() + attention.kv_heads; }
 
   /// A request with fewer keys than new tokens gets -1, for which attention makes its rows NaN.
   [[nodiscard]] TW_HOST_DEVICE int checked_length(int request) const {
@@ -54,43 +50,19 @@ struct AppendProblem {
     return length < attention.request(request).q_len ? -1 : length;
   }
 
-  /// For a token that lies between the request's boundaries.
-  [[nodiscard]] TW_HOST_DEVICE Slot slot(int request, int token) const {
-    const Request rows = attention.request(request);
-    if (attention.kv_lens.at(request) > attention.kv_rows || rows.kv_len < rows.q_len) return {};
-    const int key = rows.position(token - rows.q_start);
+  /// For a token of a request whose tokens end at `end`, and whose `length` has been checked.
+  [[nodiscard]] TW_HOST_DEVICE Slot slot(int request, int token, int end, int length) const {
+    const int key = length - (end - token);
     return {.request = request,
-            .page = attention.page(request, key / attention.page_size),
-            .row = key % attention.page_size};
+            .page = attention.page(request, key / page_size),
+            .row = key % page_size};
   }
 
-  [[nodiscard]] TW_HOST_DEVICE HeadMove move(int token, int head, const Slot& slot) const {
-    const auto if_given = [](const Matrix& norm) { return norm.data != nullptr ? &norm : nullptr; };
-    if (head < first_key_head()) {
-      return {.source = &attention.q,
-              .destination = &q_copy,
-              .from = attention.q.offset(0, head, token),
-              .to = q_copy.offset(0, head, token),
-              .width = attention.dim,
-              .norm = if_given(transform.q_norm),
-              .pairs = transform.pairs,
-              .scale = 1.0F,
-              .is_stored = true};
-    }
-    const bool is_key = head < first_value_head();
-    const int kv_head = head - (is_key ? first_key_head() : first_value_head());
-    const Strided& source = is_key ? new_k : new_v;
-    const Strided& cache = is_key ? attention.k : attention.v;
-    const HeadScale& scale = is_key ? attention.k_scale : attention.v_scale;
-    return {.source = &source,
-            .destination = &cache,
-            .from = source.offset(0, kv_head, token),
-            .to = cache.offset(slot.page, kv_head, slot.row),
-            .width = is_key ? attention.dim : attention.value_dim,
-            .norm = is_key ? if_given(transform.k_norm) : nullptr,
-            .pairs = is_key ? transform.pairs : 0,
-            .scale = slot.page >= 0 ? scale.at(slot.request, kv_head) : 1.0F,
-            .is_stored = slot.page >= 0};
+  /// Where a token's first head starts in a group's destination.
+  [[nodiscard]] TW_HOST_DEVICE std::int64_t destination_of(int group, int token,
+                                                           const Slot& slot) const {
+    const Strided& tensor = groups[group].destination;
+    return group == kQueries ? tensor.offset(0, 0, token) : tensor.offset(slot.page, 0, slot.row);
   }
 
   /// What is rounded into the cache. A finite value bound for fp8 must not overflow on the way.
@@ -100,6 +72,22 @@ struct AppendProblem {
         size_of(attention.k.dtype) == 1 && std::fabs(value) <= FLT_MAX && scale != 0;
     return saturates ? clamp(quotient, -FLT_MAX, FLT_MAX) : quotient;
   }
+};
+
+/// One head of one token.
+struct HeadMove {
+  TW_HOST_DEVICE HeadMove(const AppendProblem& problem, int token, int head, const Slot& slot)
+      : group(problem.groups[problem.group_of(head)]) {
+    const int own = head - group.first_head;
+    from = group.source.offset(0, own, token);
+    to = problem.destination_of(problem.group_of(head), token, slot) +
+         (own * group.destination.head);
+    scale = group.scale.at(slot.request, own);
+  }
+
+  const HeadGroup& group;
+  std::int64_t from, to;  ///< Offsets of its first dim.
+  float scale;
 };
 
 namespace reference {

@@ -12,17 +12,17 @@ namespace {
 
 using Line = std::array<float, kMaxDim>;
 
-void normalise(Line& head, const HeadMove& move, const HeadTransform& transform,
+void normalise(Line& head, const HeadGroup& group, const HeadTransform& transform,
                const Kernels& kernels) {
   double squares = 0;
 #pragma omp simd reduction(+ : squares)
-  for (int d = 0; d < move.width; ++d) squares += double{head[d]} * head[d];
+  for (int d = 0; d < group.width; ++d) squares += double{head[d]} * head[d];
   const auto factor =
-      static_cast<float>(1 / std::sqrt((squares / move.width) + transform.norm_eps));
+      static_cast<float>(1 / std::sqrt((squares / group.width) + transform.norm_eps));
   Line weights;
-  kernels.read(row_of(*move.norm, 0, move.width), weights.data());
+  kernels.read(row_of(group.norm, 0, group.width), weights.data());
 #pragma omp simd
-  for (int d = 0; d < move.width; ++d) {
+  for (int d = 0; d < group.width; ++d) {
     head[d] = head[d] * factor * (weights[d] + transform.norm_offset);
   }
 }
@@ -49,22 +49,24 @@ void append_token(const AppendProblem& problem, const Kernels& kernels, int requ
         row_of(table, table.offset(0, transform.positions.at(token), 0), 2 * transform.pairs),
         cos_sin.data());
   }
-  const Slot slot = problem.slot(request, token);
+  const Request rows = problem.attention.request(request);
+  const Slot slot = problem.slot(request, token, rows.q_start + rows.q_len, rows.kv_len);
   Line head;
-  for (int index = 0; index < problem.heads(); ++index) {
-    const HeadMove move = problem.move(token, index, slot);
-    kernels.read(row_of(*move.source, move.from, move.width), head.data());
-    if (move.norm != nullptr) normalise(head, move, transform, kernels);
-    rotate(head, cos_sin, move.pairs, transform.interleaved);
+  for (int index = 0; index < problem.heads; ++index) {
+    const HeadMove move(problem, token, index, slot);
+    const HeadGroup& group = move.group;
+    kernels.read(row_of(group.source, move.from, group.width), head.data());
+    if (group.norm.data != nullptr) normalise(head, group, transform, kernels);
+    rotate(head, cos_sin, group.pairs, transform.interleaved);
     if (move.scale != 1) {
-      for (int d = 0; d < move.width; ++d) head[d] = problem.scaled(head[d], move.scale);
+      for (int d = 0; d < group.width; ++d) head[d] = problem.scaled(head[d], move.scale);
     }
-    kernels.write(head.data(), row_of(*move.destination, move.to, move.width));
+    kernels.write(head.data(), row_of(group.destination, move.to, group.width));
   }
 }
 
 double steps(const AppendProblem& problem) {
-  return 3.0 * problem.attention.q_rows * problem.heads() * problem.attention.dim;
+  return 3.0 * problem.attention.q_rows * problem.heads * problem.attention.dim;
 }
 
 void compute(const AppendProblem& problem, const Kernels& kernels, int threads) {

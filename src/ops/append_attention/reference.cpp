@@ -13,27 +13,28 @@ namespace tilewright::reference {
 namespace {
 
 void move_head(const HeadTransform& transform, const HeadMove& move, int token) {
-  std::vector<double> head(move.width);
+  const HeadGroup& group = move.group;
+  std::vector<double> head(group.width);
   double squares = 0;
-  for (int d = 0; d < move.width; ++d) {
-    head[d] = host::load(*move.source, move.from + (d * move.source->column));
+  for (int d = 0; d < group.width; ++d) {
+    head[d] = host::load(group.source, move.from + (d * group.source.column));
     squares += head[d] * head[d];
   }
-  if (move.norm != nullptr) {
-    const double rms = std::sqrt((squares / move.width) + transform.norm_eps);
-    for (int d = 0; d < move.width; ++d) {
-      head[d] = head[d] / rms * (load(*move.norm, 0, 0, d) + transform.norm_offset);
+  if (group.norm.data != nullptr) {
+    const double rms = std::sqrt((squares / group.width) + transform.norm_eps);
+    for (int d = 0; d < group.width; ++d) {
+      head[d] = head[d] / rms * (load(group.norm, 0, 0, d) + transform.norm_offset);
     }
   }
-  for (int pair = 0; pair < move.pairs; ++pair) {
+  for (int pair = 0; pair < group.pairs; ++pair) {
     const auto position = static_cast<int>(transform.positions.at(token));
     const int first = transform.interleaved ? 2 * pair : pair;
-    rotate_pair(head[first], head[first + (transform.interleaved ? 1 : move.pairs)],
+    rotate_pair(head[first], head[first + (transform.interleaved ? 1 : group.pairs)],
                 load(transform.cos_sin, 0, position, pair),
-                load(transform.cos_sin, 0, position, move.pairs + pair));
+                load(transform.cos_sin, 0, position, group.pairs + pair));
   }
-  for (int d = 0; d < move.width; ++d) {
-    host::store(*move.destination, move.to + (d * move.destination->column), head[d] / move.scale);
+  for (int d = 0; d < group.width; ++d) {
+    host::store(group.destination, move.to + (d * group.destination.column), head[d] / move.scale);
   }
 }
 
@@ -42,10 +43,11 @@ void move_head(const HeadTransform& transform, const HeadMove& move, int token) 
 void run(const AppendProblem& problem) {
   for (int request = 0; request < problem.attention.batch; ++request) {
     const Request rows = problem.attention.request(request);
-    for (int token = rows.q_start; token < rows.q_start + rows.q_len; ++token) {
-      const Slot slot = problem.slot(request, token);
-      for (int head = 0; head < problem.heads(); ++head) {
-        move_head(problem.transform, problem.move(token, head, slot), token);
+    const int end = rows.q_start + rows.q_len;
+    for (int token = rows.q_start; token < end; ++token) {
+      const Slot slot = problem.slot(request, token, end, rows.kv_len);
+      for (int head = 0; head < problem.heads; ++head) {
+        move_head(problem.transform, HeadMove(problem, token, head, slot), token);
       }
     }
   }

@@ -98,6 +98,10 @@ AppendAttentionProblem validate(const AppendAttentionArguments& arguments, Purpo
   if (attention.heads < attention.kv_heads) {
     reject("q has no heads, but must have at least k_cache's ", attention.kv_heads);
   }
+  if (attention.heads + (std::int64_t{2} * attention.kv_heads) > kMaxLength) {
+    reject("q has ", attention.heads, " heads, but with k's and v's must have at most ",
+           kMaxLength);
+  }
   add_outputs(call, arguments);
 
   const auto new_rows = [&](const char* name, const TensorView& view, int dim, const char* layout) {

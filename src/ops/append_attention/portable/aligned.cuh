@@ -71,15 +71,14 @@ class TokenPart {
     Chunk<Element> chunks[kThreadHeads][2];
     TW_UNROLL for (int i = 0; i < kThreadHeads; ++i) load(chunks[i], token, head(i));
     const std::int64_t position = turns() ? transform_.positions.at(token) : -1;
-    const int request = find_request(problem_.attention, token);
-
     Factors<Element> angles[2];
     const Matrix& table = transform_.cos_sin;
     if (transform_.in_table(position)) {
       angles[0].load(table, (position * table.row) + pair_);
       angles[1].load(table, (position * table.row) + transform_.pairs + pair_);
     }
-    const Slot slot = find_slot(problem_, request, token);
+    const Slot slot = find_slot(problem_, token);
+    const int heads = heads_to_move(problem_, slot);
     float cos[kChunkSize], sin[kChunkSize];
     angles[0].to(cos, table.dtype);
     angles[1].to(sin, table.dtype);
@@ -89,11 +88,11 @@ class TokenPart {
       chunks[i][0].to(values[0]);
       chunks[i][1].to(values[1]);
       const float factor = has_norms() ? norm_factor(values) : 1.0F;  // The whole warp joins in.
-      if (head(i) >= problem_.heads()) continue;
-      const HeadMove move = problem_.move(token, head(i), slot);
-      if (!move.is_stored) continue;
-      if (move.norm != nullptr) normalise(values, factor, *move.norm);
-      if (pair_ < move.pairs) rotate(values, cos, sin);
+      if (head(i) >= heads) continue;
+      const HeadMove move(problem_, token, head(i), slot);
+      if (has_norms() && move.group.norm.data != nullptr)
+        normalise(values, factor, move.group.norm);
+      if (pair_ < move.group.pairs) rotate(values, cos, sin);
       store(values, move);
     }
   }
@@ -112,11 +111,12 @@ class TokenPart {
 
   /// What does not exist reads as zeros.
   TW_DEVICE void load(Chunk<Element> (&chunks)[2], int token, int head) const {
-    const HeadMove move = problem_.move(token, head, {});
-    const Element* row = static_cast<const Element*>(move.source->data) + move.from;
+    const HeadGroup& group = problem_.groups[problem_.group_of(head)];
+    const Element* row = static_cast<const Element*>(group.source.data) +
+                         group.source.offset(0, head - group.first_head, token);
     TW_UNROLL for (int half = 0; half < 2; ++half) {
       chunks[half] = {};
-      if (head < problem_.heads() && columns_[half] < move.width) {
+      if (head < problem_.heads && columns_[half] < group.width) {
         chunks[half] = *reinterpret_cast<const Chunk<Element>*>(row + columns_[half]);
       }
     }
@@ -163,9 +163,9 @@ class TokenPart {
   }
 
   TW_DEVICE void store(Values& values, const HeadMove& move) const {
-    const Strided& tensor = *move.destination;
+    const Strided& tensor = move.group.destination;
     TW_UNROLL for (int half = 0; half < 2; ++half) {
-      if (columns_[half] >= move.width) continue;
+      if (columns_[half] >= move.group.width) continue;
       const auto store_as = [&]<class Stored>(Stored* data) {
         *reinterpret_cast<Chunk<Stored>*>(data + move.to + columns_[half]) =
             Chunk<Stored>::from(values[half]);
@@ -191,7 +191,7 @@ class TokenPart {
 };
 
 template <class Element, bool Quantises>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, Quantises ? 5 : 6)
     aligned_kernel(const __grid_constant__ AlignedParams params) {
   if (begin_token(params.problem)) TokenPart<Element, Quantises>(params).append(token_of_cta());
 }

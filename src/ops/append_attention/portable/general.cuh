@@ -31,25 +31,26 @@ TW_DEVICE void store_float(const Strided& tensor, std::int64_t offset, float val
 TW_DEVICE void move_head(const AppendProblem& problem, const HeadMove& move,
                          std::int64_t position) {
   const HeadTransform& transform = problem.transform;
+  const HeadGroup& group = move.group;
   const auto read = [&](int dim) {
-    return load_float(*move.source, move.from + (dim * move.source->column));
+    return load_float(group.source, move.from + (dim * group.source.column));
   };
   float factor = 1.0F;
-  if (move.norm != nullptr) {
+  if (group.norm.data != nullptr) {
     float squares = 0.0F;
-    TW_NO_UNROLL for (int dim = lane_index(); dim < move.width; dim += 32) {
+    TW_NO_UNROLL for (int dim = lane_index(); dim < group.width; dim += 32) {
       const float value = read(dim);
       squares += value * value;
     }
     TW_UNROLL for (int step = 1; step < 32; step *= 2) {
       squares += __shfl_xor_sync(kAllLanes, squares, step);
     }
-    factor = rsqrtf((squares / static_cast<float>(move.width)) + transform.norm_eps);
+    factor = rsqrtf((squares / static_cast<float>(group.width)) + transform.norm_eps);
   }
   const auto normalised = [&](int dim) {
-    if (move.norm == nullptr) return read(dim);
+    if (group.norm.data == nullptr) return read(dim);
     return read(dim) * factor *
-           (load_float(*move.norm, dim * move.norm->column) + transform.norm_offset);
+           (load_float(group.norm, dim * group.norm.column) + transform.norm_offset);
   };
   const auto angle = [&](int column) {
     const Matrix& table = transform.cos_sin;
@@ -57,35 +58,35 @@ TW_DEVICE void move_head(const AppendProblem& problem, const HeadMove& move,
                                         : NAN;
   };
   const auto write = [&](int dim, float value) {
-    store_float(*move.destination, move.to + (dim * move.destination->column),
+    store_float(group.destination, move.to + (dim * group.destination.column),
                 move.scale != 1.0F ? problem.scaled(value, move.scale) : value);
   };
 
-  TW_NO_UNROLL for (int pair = lane_index(); pair < move.pairs; pair += 32) {
+  TW_NO_UNROLL for (int pair = lane_index(); pair < group.pairs; pair += 32) {
     const int first = transform.interleaved ? 2 * pair : pair;
-    const int second = first + (transform.interleaved ? 1 : move.pairs);
+    const int second = first + (transform.interleaved ? 1 : group.pairs);
     float a = normalised(first);
     float b = normalised(second);
-    rotate_pair(a, b, angle(pair), angle(move.pairs + pair));
+    rotate_pair(a, b, angle(pair), angle(group.pairs + pair));
     write(first, a);
     write(second, b);
   }
-  TW_NO_UNROLL for (int dim = (2 * move.pairs) + lane_index(); dim < move.width; dim += 32) {
+  TW_NO_UNROLL for (int dim = (2 * group.pairs) + lane_index(); dim < group.width; dim += 32) {
     write(dim, normalised(dim));
   }
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 8)
     general_kernel(const __grid_constant__ AppendProblem problem) {
   if (!begin_token(problem)) return;
   const int token = token_of_cta();
   const HeadTransform& transform = problem.transform;
   const std::int64_t position = transform.pairs > 0 ? transform.positions.at(token) : -1;
-  const Slot slot = find_slot(problem, find_request(problem.attention, token), token);
+  const Slot slot = find_slot(problem, token);
+  const int heads = heads_to_move(problem, slot);
   TW_NO_UNROLL for (auto head = static_cast<int>((blockIdx.y * kWarps) + (threadIdx.x / 32));
-                    head < problem.heads(); head += gridDim.y * kWarps) {
-    const HeadMove move = problem.move(token, head, slot);
-    if (move.is_stored) move_head(problem, move, position);
+                    head < heads; head += gridDim.y * kWarps) {
+    move_head(problem, HeadMove(problem, token, head, slot), position);
   }
 }
 

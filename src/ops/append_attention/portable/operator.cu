@@ -1,4 +1,5 @@
 // The append step on any GPU: which of its two kernels takes a problem.
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <memory>
@@ -25,20 +26,18 @@ bool is_chunked(const Strided& tensor) {
 }
 
 bool fits_aligned_kernel(const AppendProblem& problem) {
-  const AttentionProblem& attention = problem.attention;
-  const HeadTransform& transform = problem.transform;
   const auto fits = [&](const Matrix& factors) {
     return factors.data == nullptr ||
-           ((factors.dtype == attention.q.dtype || factors.dtype == DType::kFloat32) &&
+           ((factors.dtype == problem.attention.q.dtype || factors.dtype == DType::kFloat32) &&
             factors.column == 1 && factors.row % kChunkSize == 0 &&
             starts_a_chunk(factors.data, factors.dtype));
   };
-  return size_of(attention.q.dtype) == 2 && attention.dim <= 32 * kThreadDims &&
-         problem.heads() <= kMostParts &&
-         (attention.dim | attention.value_dim | transform.pairs) % kChunkSize == 0 &&
-         (problem.q_copy.data == nullptr || is_chunked(attention.q)) && is_chunked(problem.new_k) &&
-         is_chunked(problem.new_v) && is_chunked(attention.k) && is_chunked(attention.v) &&
-         fits(transform.cos_sin) && fits(transform.q_norm) && fits(transform.k_norm);
+  const auto group_fits = [&](const HeadGroup& group) {
+    return is_chunked(group.source) && is_chunked(group.destination) && fits(group.norm) &&
+           (group.width | group.pairs) % kChunkSize == 0 && group.width <= 32 * kThreadDims;
+  };
+  return size_of(problem.attention.q.dtype) == 2 && problem.heads <= kMostParts &&
+         fits(problem.transform.cos_sin) && std::ranges::all_of(problem.groups, group_fits);
 }
 
 template <class Element>
@@ -54,14 +53,14 @@ class AppendOperator final : public RowOperator<AppendProblem> {
 
   [[nodiscard]] double cost(const AppendProblem& problem, const Target& /*target*/) const override {
     const AttentionProblem& attention = problem.attention;
-    return microseconds_to_move(2.0 * attention.q_rows * problem.heads() * attention.dim *
+    return microseconds_to_move(2.0 * attention.q_rows * problem.heads * attention.dim *
                                 size_of(attention.q.dtype));
   }
 
   void run(const AppendProblem& problem, const Launch& launch) const override {
     const AttentionProblem& attention = problem.attention;
     const auto shape_for = [&](int cta_heads) {
-      const int parts = min(ceil_div(problem.heads(), cta_heads), kMostParts);
+      const int parts = min(ceil_div(problem.heads, cta_heads), kMostParts);
       return LaunchShape{.grid = dim3(attention.q_rows + 1, parts), .threads = kThreads};
     };
     if (!fits_aligned_kernel(problem)) {

@@ -48,7 +48,7 @@ TW_DEVICE void prefetch_for_decode(const AppendProblem& problem, int token) {
   prefetch_row(transform.k_norm, 0, attention.dim);
   if (transform.in_table(position)) prefetch_row(transform.cos_sin, position, 2 * transform.pairs);
   if (length > 0 && length <= attention.kv_rows) {
-    const int column = (static_cast<int>(length) - 1) / attention.page_size;
+    const int column = (static_cast<int>(length) - 1) / problem.page_size;
     ptx::prefetch(address_of(attention.block_table, token, column));
   }
 }
@@ -70,20 +70,41 @@ TW_DEVICE bool begin_token(const AppendProblem& problem) {
   return false;
 }
 
-/// For a whole CTA. It is -1 for padding, and for a token whose request cannot be trusted.
-TW_DEVICE int find_request(const AttentionProblem& attention, int token) {
-  const Boundaries boundaries = attention.query_boundaries();
-  const Damage damage = cta_find_damage(boundaries);
-  int segment = 0;
-  TW_NO_UNROLL for (int first = 0; first < boundaries.count; first += kThreads) {
-    const int own = first + static_cast<int>(threadIdx.x);
-    segment += __syncthreads_count(boundaries.end_of(own, damage) <= token);
+/// For a whole CTA, with a thread to each request. Padding has no slot, nor has a token whose
+/// request is wrong. The other requests do not overlap, so at most one thread finds it.
+TW_DEVICE Slot find_slot(const AppendProblem& problem, int token) {
+  const AttentionProblem& attention = problem.attention;
+  bool is_damaged = false;
+  const auto search = [&](Damage damage) {
+    Slot slot;
+    TW_NO_UNROLL for (auto request = static_cast<int>(threadIdx.x); request < attention.batch;
+                      request += kThreads) {
+      const std::int64_t begin = attention.cu_seqlens_q.at(request);
+      const std::int64_t end = attention.cu_seqlens_q.at(request + 1);
+      const std::int64_t length = attention.kv_lens.at(request);
+      if (begin < 0 || end < begin || end > attention.q_rows) {
+        is_damaged = true;
+      } else if (begin <= token && token < end && end - begin <= length &&
+                 length <= attention.kv_rows && !damage.touches(request + 1)) {
+        slot = problem.slot(request, token, static_cast<int>(end), static_cast<int>(length));
+      }
+    }
+    return slot;
+  };
+  Slot own = search({});
+  if (__syncthreads_or(is_damaged) != 0) [[unlikely]] {
+    own = search(warp_find_damage(attention.query_boundaries()));
   }
-  return attention.is_padding(segment) || damage.touches(segment) ? -1 : segment - 1;
+
+  __shared__ int3 found;
+  if (own.page >= 0) found = {own.request, own.page, own.row};
+  if (__syncthreads_or(own.page >= 0) == 0) return {};
+  return {.request = found.x, .page = found.y, .row = found.z};
 }
 
-TW_DEVICE Slot find_slot(const AppendProblem& problem, int request, int token) {
-  return request < 0 ? Slot{} : problem.slot(request, token);
+/// A token with no slot has only its queries.
+TW_DEVICE int heads_to_move(const AppendProblem& problem, const Slot& slot) {
+  return slot.page >= 0 ? problem.heads : problem.groups[AppendProblem::kKeys].first_head;
 }
 
 }  // namespace tilewright::cuda::append
