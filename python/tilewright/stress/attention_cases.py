@@ -23,7 +23,7 @@ def _length(dice: Dice) -> int:
     return dice.pick(near_edge, near_edge, dice.between(1, 16), dice.between(1, 450))
 
 
-def _spec(dice: Dice) -> Spec:
+def draw_spec(dice: Dice) -> Spec:
     multiple, odd = 8 * dice.between(1, 32), (dice.between(1, 300), dice.between(1, 300))
     dims = dice.pick(*_USUAL_DIMS * 2, *[(multiple, multiple)] * 3, odd, dice.pick(*_WIDE_DIMS))
     ratio = dice.pick(1, 1, 2, 3, 4, 7, 8, 16, 48)
@@ -53,7 +53,7 @@ def _lengths(dice: Dice, heads: int, *, ragged: bool) -> tuple[list[int], list[i
     return [q_len for q_len, _ in requests], [kv_len for _, kv_len in requests]
 
 
-def _options(dice: Dice, batch: int, heads: int) -> dict[str, Any]:
+def draw_options(dice: Dice, batch: int, heads: int) -> dict[str, Any]:
     options = {
         "causal": True,
         "scale": dice.pick(0.03, 0.2, -0.1),
@@ -74,7 +74,7 @@ def _mask(dice: Dice, shape: list[int]) -> Tensor:
     return keep if dtype == torch.bool else dice.normal(shape, dtype).where(keep, -math.inf)
 
 
-def _scales(dice: Dice, spec: Spec, *names: str) -> dict[str, Any]:
+def draw_scales(dice: Dice, spec: Spec, *names: str) -> dict[str, Any]:
     def scale() -> Tensor | float | None:
         by_head = dice.uniform([spec.kv_heads or spec.heads], 0.3, 1.5)
         choices: list[Tensor | float | None] = [None, 0.75, by_head[:1], by_head]
@@ -83,7 +83,7 @@ def _scales(dice: Dice, spec: Spec, *names: str) -> dict[str, Any]:
     return {f"{name}_scale": scale() for name in names} if dice.chance(0.5) else {}
 
 
-def _page_size(dice: Dice) -> int:
+def draw_page_size(dice: Dice) -> int:
     return dice.pick(1, 3, 16, 16, 32, 48, 64, 128, 256)
 
 
@@ -93,9 +93,9 @@ def _destination(dice: Dice, spec: Spec) -> dict[str, Any]:
 
 
 def dense(dice: Dice) -> Trial:
-    spec = _spec(dice)
+    spec = draw_spec(dice)
     q_lens, kv_lens = _lengths(dice, spec.heads, ragged=False)
-    options = _options(dice, len(q_lens), spec.heads)
+    options = draw_options(dice, len(q_lens), spec.heads)
     if dice.chance(0.35):
         options["mask"] = _mask(dice, [len(q_lens), spec.heads, q_lens[0], kv_lens[0]])
     problem = dense_problem(len(q_lens), q_lens[0], kv_lens[0], spec, **options)
@@ -103,33 +103,33 @@ def dense(dice: Dice) -> Trial:
 
 
 def packed(dice: Dice) -> Trial:
-    spec = _spec(dice)
+    spec = draw_spec(dice)
     lengths = _lengths(dice, spec.heads, ragged=True)
-    options = _options(dice, len(lengths[0]), spec.heads)
+    options = draw_options(dice, len(lengths[0]), spec.heads)
     problem = packed_problem(*lengths, spec, padding=dice.pick(0, 0, 3, 70), **options)
     return attention_trial(problem, **_destination(dice, spec))
 
 
 def paged(dice: Dice) -> Trial:
-    spec = _spec(dice)
+    spec = draw_spec(dice)
     q_lens, kv_lens = _lengths(dice, spec.heads, ragged=True)
     problem = paged_problem(
         q_lens,
         kv_lens,
         spec,
-        page_size=_page_size(dice),
+        page_size=draw_page_size(dice),
         pool=dice.pick(*POOLS if (spec.value_dim or 0) <= spec.dim else POOLS[:-1]),
         cache_dtype=None if spec.dtype == FP32 else dice.pick(None, None, E4M3, E5M2),
         padding=dice.pick(0, 0, 3, 70),
-        **_options(dice, len(q_lens), spec.heads),
-        **_scales(dice, spec, "q", "k", "v", "out"),
+        **draw_options(dice, len(q_lens), spec.heads),
+        **draw_scales(dice, spec, "q", "k", "v", "out"),
     )
     return attention_trial(problem, **_destination(dice, spec))
 
 
 def cache_write(dice: Dice) -> Trial:
-    spec = _spec(dice)
-    pages, page_size = dice.between(1, 12), _page_size(dice)
+    spec = draw_spec(dice)
+    pages, page_size = dice.between(1, 12), draw_page_size(dice)
     empty = paged_problem(
         [0],
         [0],
@@ -145,11 +145,11 @@ def cache_write(dice: Dice) -> Trial:
         for cache in (empty.k, empty.v)
     )
     indices = torch.tensor(slots, dtype=spec.index_dtype, device=dice.device)
-    return cache_write_trial(k, v, indices, (empty.k, empty.v), **_scales(dice, spec, "k", "v"))
+    return cache_write_trial(k, v, indices, (empty.k, empty.v), **draw_scales(dice, spec, "k", "v"))
 
 
 def merge(dice: Dice) -> Trial:
-    spec, rows = _spec(dice), _length(dice)
+    spec, rows = draw_spec(dice), _length(dice)
     heads, dim = min(spec.heads, 8), min(spec.dim, 512)
     shape, lse_shape = dice.pick(
         ([2, heads, rows, dim], [2, heads, rows]), ([rows, heads, dim], [heads, rows])

@@ -98,6 +98,7 @@ class Expectation:
 
         plain_error = (plain.view(out.dtype).double() - exact).abs().max()
         rule = 2 * plain_error + 2 * stored.eps * peak.max() + 1e-6
+        rule = rule + (2 * self._query_error() * rows.value_peak)[..., None] / scale.abs()
         if not self._compare("out", got, exact, row_bound.minimum(rule) if strict else rule):
             return None
         return self._compare("out", got, exact, rule) or self._compare(
@@ -123,7 +124,11 @@ class Expectation:
         error = 4 * torch.finfo(torch.float32).eps * size
         if self._problem.options.get("softcap") and self._problem.q.dtype != torch.float32:
             error += _FAST_TANH_ERROR * rows.logit_peak
-        return error
+        return error + self._query_error()
+
+    def _query_error(self) -> torch.Tensor | float:
+        """How far each row's logits may move, if the kernel works out q for itself."""
+        return 0.0
 
     def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
         assert self._answer is not None
