@@ -55,6 +55,11 @@ def linear(x, weight, bias):
     return (tw.gemm(x, weight.T, bias=bias, alpha=0.5, activation="gelu", b_scale=2.0),)
 
 
+def feed_forward(x, weight, norm):
+    options = {"norm_weight": norm, "norm_eps": 0.25, "norm_offset": 1.0}
+    return (tw.gemm(x, weight.T, gated=True, activation="silu", **options),)
+
+
 def accumulate(x, weight, out):
     return (tw.gemm(x, weight.T, c=out, beta=1.0, out=out) + 1,)
 
@@ -65,6 +70,11 @@ def grouped(x, weights, offsets):
 
 def experts(x, w_gate_up, w_down, ids, shares):
     return (tw.moe(x, w_gate_up, w_down, ids, shares, limit=7.0, interleaved=True),)
+
+
+def routed(x, logits, w_gate_up, w_down, norm):
+    options = {"scoring": "sigmoid", "norm_weight": norm, "residual": x}
+    return (tw.routed_moe(x, logits, w_gate_up, w_down, 2, **options),)
 
 
 def round_to_fp8(x):
@@ -96,12 +106,14 @@ def arguments(function, rows, where="cpu"):
         grouped: (x, weights, starts),
         experts: (x, weights, normal(3, 32, 24), ids, normal(rows, 2)),
         round_to_fp8: (normal(rows, 200),),
+        feed_forward: (x, weights[0].clone(), normal(32)),
+        routed: (x, normal(rows, 3), weights, normal(3, 32, 24), normal(32)),
     }[function]
     return [tensor.to(where) for tensor in tensors]
 
 
 ATTENTION = [dense, varlen, paged, merge, into_out]
-PRODUCTS = [linear, accumulate, grouped, experts, round_to_fp8]
+PRODUCTS = [linear, feed_forward, accumulate, grouped, experts, routed, round_to_fp8]
 each_function = pytest.mark.parametrize("function", [write, *ATTENTION, *PRODUCTS])
 
 
@@ -129,6 +141,21 @@ def test_the_schemas_that_saved_programs_rely_on_stay():
         schema = str(getattr(torch.ops.tilewright, name).default._schema)
         # Later parameters follow the released ones, and each has a default.
         assert re.sub(r"(, [^,=]+=[^,)]+)+\) ->", ") ->", schema) == line
+
+
+def test_gemm_takes_the_arguments_of_a_saved_program():
+    x, weight, _ = arguments(linear, 7)
+    wanted = tw.gemm(x, weight.T)
+    assert torch.ops.tilewright.gemm(x, weight.T, None, None, 1.0, 0.0, *[None] * 7).equal(wanted)
+
+
+def test_a_gated_output_has_half_of_a_symbolic_width():
+    graph = make_fx(lambda a, b: tw.gemm(a, b, gated=True) + 1, tracing_mode="symbolic")
+    graph = graph(torch.ones(3, 5), torch.ones(5, 8))
+    (result,) = graph.graph.output_node().args
+    width = result.meta["val"].shape[1].node.expr
+    assert width.subs(*width.free_symbols, 14) == 7
+    assert graph(torch.ones(3, 5), torch.ones(5, 14)).equal(torch.full((3, 7), 26.0))
 
 
 def test_an_operator_takes_a_scale_in_one_form_only():

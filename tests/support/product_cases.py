@@ -45,6 +45,14 @@ def term(problem, shape, dtype=FP32, layout="contiguous", seed=1):
     return guarded((values * 1000 if dtype == INT32 else values).to(dtype), layout)
 
 
+def with_norm(problem, dtype=None, **options):
+    """Whatever the offset, the factors lie around 1. By default they have the input's type."""
+    x = problem.arguments[0]
+    factors = normal(x.shape[-1:], x.device, seed=3) / 4 + 1
+    weight = (factors - options.get("norm_offset", 0)).to(dtype or x.dtype)
+    return problem.with_options(norm_weight=guarded(weight), **options)
+
+
 def fill(tensor, values):
     """Works in fp8 too. The values are a number, or a tensor that broadcasts."""
     bits(tensor).copy_(bits(torch.as_tensor(values).to(tensor.device).to(tensor.dtype)))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tilewright.stress.dice import BF16, E4M3, E5M2, FLOATS, FP16, FP32, Dice
-from tilewright.testing import Operands, expert_layer, gemm_problem, grouped_problem
+from tilewright.testing import Operands, expert_layer, gemm_problem, grouped_problem, routed_layer
 from tilewright.testing.memory import AWKWARD_LAYOUTS, PITCHED_LAYOUTS, guarded
 from tilewright.testing.problem import is_fp8
 from tilewright.testing.product_builders import SCALES
@@ -84,7 +84,47 @@ def gemm(dice: Dice) -> Trial:
         {"c": _term(dice, problem.out_shape), "beta": dice.random.uniform(-2, 2)},
         {"activation": dice.pick(*ACTIVATIONS)},
     )
+    if n % 2 == 0 and "c" not in options and dice.chance(0.5):
+        options["gated"] = True
     return product_trial(problem.with_options(**options), _out_layout(dice))
+
+
+def _layer_term(dice: Dice, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Mostly as a model holds it, since the fused kernels take no other."""
+    return guarded(dice.normal(shape, dtype)) if dice.chance(0.8) else _term(dice, shape)
+
+
+def _norm(dice: Dice, width: int, dtype: torch.dtype) -> dict[str, Any]:
+    offset = dice.pick(0.0, 1.0)
+    weight = _layer_term(dice, (width,), dtype).div_(4).add_(1 - offset)
+    return {
+        "norm_weight": weight,
+        "norm_eps": dice.pick(1e-6, 1e-5, 0.5),
+        "norm_offset": offset,
+    }
+
+
+def linear(dice: Dice) -> Trial:
+    """A model's linear layer at a decoding step, with the norm before it and what follows it."""
+    m = dice.between(1, dice.pick(8, 70))
+    # The rule compares two largest errors, which says little unless there are many values.
+    step = dice.pick(2, 16, 16, 16)
+    n = step * dice.between(256 // step, dice.sized(cpu=450, gpu=6000) // step)
+    k = dice.pick(1, 8, 8, 8) * _extent(dice, dice.sized(cpu=64, gpu=640))
+    operands = Operands(
+        dtype=dice.pick(BF16, BF16, FP16, FP16, FP32),
+        device=dice.device,
+        layouts=("pitched", "pitched_columns") if dice.chance(0.7) else _layouts(dice),
+        seed=dice.seed(),
+    )
+    options = _some_of(
+        dice,
+        _norm(dice, k, operands.dtype),
+        {"bias": _layer_term(dice, [n], operands.dtype)},
+        dice.pick({"gated": True}, {"c": _layer_term(dice, (m, n), operands.dtype)}),
+        {"activation": dice.pick(*ACTIVATIONS)},
+    )
+    return product_trial(gemm_problem(m, n, k, operands, **options), _out_layout(dice))
 
 
 def grouped(dice: Dice) -> Trial:
@@ -103,11 +143,7 @@ def grouped(dice: Dice) -> Trial:
     return product_trial(problem, _out_layout(dice))
 
 
-def moe(dice: Dice) -> Trial:
-    tokens = _extent(dice, dice.pick(4, dice.sized(cpu=40, gpu=600)))
-    experts = dice.between(1, dice.sized(cpu=6, gpu=20))
-    # The rule compares two largest errors, which says little unless there are many values.
-    hidden, width = (63 + _extent(dice, dice.sized(cpu=200, gpu=500)) for _ in range(2))
+def _experts(dice: Dice, experts: int, hidden: int, width: int) -> tuple[Operands, dict[str, Any]]:
     operands = Operands(
         dtype=dice.pick(BF16, BF16, FP16, FP32),
         device=dice.device,
@@ -117,19 +153,50 @@ def moe(dice: Dice) -> Trial:
     )
     if dice.chance(0.3):
         operands = replace(operands, b_dtype=dice.pick(E4M3, E4M3, E5M2), scales=(None, "block"))
-    options = _some_of(
+    return operands, _some_of(
         dice,
-        {"gate_up_bias": _term(dice, (experts, 2 * width))},
-        {"down_bias": _term(dice, (experts, hidden))},
+        {"gate_up_bias": _layer_term(dice, (experts, 2 * width), operands.dtype)},
+        {"down_bias": _layer_term(dice, (experts, hidden), operands.dtype)},
         {"interleaved": True},
         {"limit": 1.5, "up_offset": 1.0},
         {"silu_alpha": 1.702} if dice.chance(0.5) else {"activation": dice.pick(*ACTIVATIONS)},
     )
+
+
+def moe(dice: Dice) -> Trial:
+    tokens = _extent(dice, dice.pick(4, dice.sized(cpu=40, gpu=600)))
+    experts = dice.between(1, dice.sized(cpu=6, gpu=20))
+    # The rule compares two largest errors, which says little unless there are many values.
+    hidden, width = (63 + _extent(dice, dice.sized(cpu=200, gpu=500)) for _ in range(2))
+    operands, options = _experts(dice, experts, hidden, width)
     top_k = dice.between(1, min(experts, 8))
     layer = expert_layer(tokens, experts, top_k, hidden, width, operands, **options)
     if dice.chance(0.3):  # Experts that live on other ranks.
         elsewhere = dice.uniform((tokens, top_k), 0, 1) < 0.4
         layer.expert_ids.masked_fill_(elsewhere, dice.pick(-1, experts, 2**31 - 1))
+    return product_trial(layer, _out_layout(dice))
+
+
+def routed_moe(dice: Dice) -> Trial:
+    tokens = dice.between(1, dice.pick(2, 8, dice.sized(cpu=20, gpu=200)))
+    groups, size = dice.pick(1, 1, 4), dice.between(1, dice.sized(cpu=5, gpu=40))
+    experts, top_groups = groups * size, dice.between(1, groups)
+    step = dice.pick(1, 8, 64, 64)
+    hidden, width = (
+        step * dice.between(128 // step, dice.sized(cpu=192, gpu=640) // step) for _ in range(2)
+    )
+    operands, options = _experts(dice, experts, hidden, width)
+    options |= _some_of(
+        dice,
+        _norm(dice, hidden, operands.dtype),
+        {"residual": _layer_term(dice, (tokens, hidden), operands.dtype)},
+        {"scoring": dice.pick("sigmoid", "sqrtsoftplus")},
+        {"routing_bias": guarded(dice.normal((experts,), dice.pick(*FLOATS)) / 8)},
+        dice.pick({"renormalize": False}, {"routing_scale": 2.5}),
+    )
+    options |= {"groups": groups, "top_groups": top_groups}
+    top_k = dice.between(1, min(top_groups * size, 10))
+    layer = routed_layer(tokens, experts, top_k, hidden, width, operands, **options)
     return product_trial(layer, _out_layout(dice))
 
 
@@ -142,4 +209,5 @@ def quantize(dice: Dice) -> Trial:
 
 
 INDEXED = (grouped, moe)
-DRAWS = (*INDEXED, gemm, quantize, gemm, grouped)  # The calls with the most kernels come up twice.
+# The calls with the most kernels come up twice.
+DRAWS = (*INDEXED, gemm, quantize, gemm, grouped, linear, routed_moe)

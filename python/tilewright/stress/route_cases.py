@@ -4,8 +4,7 @@ from typing import Any
 
 from tilewright.stress.dice import FLOATS, Dice
 from tilewright.testing.memory import AWKWARD_LAYOUTS, guarded
-from tilewright.testing.route import route_trial
-from tilewright.testing.trials import Trial
+from tilewright.testing.trials import Trial, route_trial
 
 
 def route(dice: Dice) -> Trial:

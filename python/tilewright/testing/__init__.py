@@ -17,8 +17,9 @@ from tilewright.testing.product_builders import (
     expert_layer,
     gemm_problem,
     grouped_problem,
+    routed_layer,
 )
-from tilewright.testing.products import ExpertLayer, Product
+from tilewright.testing.products import ExpertLayer, Product, RoutedLayer
 
 __all__ = [
     "Expectation",
@@ -27,6 +28,7 @@ __all__ = [
     "Problem",
     "Product",
     "ProductExpectation",
+    "RoutedLayer",
     "Sample",
     "Spec",
     "dense_problem",
@@ -35,4 +37,5 @@ __all__ = [
     "grouped_problem",
     "packed_problem",
     "paged_problem",
+    "routed_layer",
 ]

@@ -6,24 +6,36 @@ PyTorch as for us, so on a GPU that loss is allowed too. It matters only in an f
 
 In 16 bits the rule is some 2% of the largest value, enough to hide a lost term. So a strict check
 also holds each value of a GEMM to fp32 sums that are rounded once.
+
+A norm leaves a's rows in a's type, so the rule is then for the coarser of that and the output's. A
+kernel may round them before or after it divides by their size, so there is no strict check.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tilewright.testing.accuracy import as_ranges
 from tilewright.testing.problem import is_fp8
-from tilewright.testing.product_oracle import ACTIVATIONS, multiply, rounded, rows_of, run_experts
-from tilewright.testing.products import ExpertLayer, Product
+from tilewright.testing.product_oracle import (
+    activate,
+    multiply,
+    rounded,
+    routing_of,
+    rows_of,
+    run_experts,
+    run_routed,
+)
+from tilewright.testing.products import AnyProduct, ExpertLayer, Product, RoutedLayer
 
 # These are relative to the largest sum.
 _FP32_SUM_ERROR = 2.0**-16  # With room for a fast exponential in the activation.
 _FP8_CORE_ERROR = 2.0**-9  # Hopper keeps about 14 bits through each 128 terms.
 _TERMS_A_TRUNCATION = 16  # Other tensor-core sums lose up to one bit of fp32 this often.
+_STEEPEST_ACTIVATION = 1.13  # GELU's.
 
 
 class _Answer(NamedTuple):
@@ -36,13 +48,15 @@ class ProductExpectation:
     """The right answer to a GEMM or an expert layer, worked out once."""
 
     @torch.no_grad()
-    def __init__(self, problem: Product | ExpertLayer, rows: Sequence[int] | None = None) -> None:
+    def __init__(self, problem: AnyProduct, rows: Sequence[int] | None = None) -> None:
         """Runs the oracle on the values that the tensors hold now, for these rows or for all."""
         self._problem = problem
         self._rows = None if rows is None else sorted(set(rows))
         self._ends = None
         if isinstance(problem, ExpertLayer):
             self._answer = _solve_layer(problem, self._rows)
+        elif isinstance(problem, RoutedLayer):
+            self._answer = _solve_routed(problem, self._rows)
         else:
             self._answer = _solve_product(problem, self._rows)
             self._ends = None if problem.offsets is None else problem.offsets.long().clone()
@@ -106,19 +120,34 @@ def _core_error(operand: Tensor) -> float:
     return torch.finfo(torch.float32).eps * operand.shape[-1] / _TERMS_A_TRUNCATION
 
 
+def _sensitivity(sums: Tensor, options: dict[str, Any]) -> Tensor:
+    """How far each result moves, if each of its sums moves by 1."""
+    if not options.get("gated"):
+        return sums.new_ones(())
+    gate, up = sums.abs().tensor_split(2, dim=-1)
+    return gate + _STEEPEST_ACTIVATION * up
+
+
 def _solve_product(problem: Product, rows: Sequence[int] | None) -> _Answer:
-    dtype, activation = problem.out_dtype, ACTIVATIONS[problem.options.get("activation")]
+    dtype, options = problem.out_dtype, problem.options
     sums = multiply(problem, rows, torch.float64)
     if dtype == torch.int32:
         none = sums.new_zeros(())
-        return _Answer(activation(sums.long().int()).double(), none, none)
+        return _Answer(activate(sums.long().int(), options).double(), none, none)
 
     stored = torch.finfo(dtype)
-    exact = activation(sums).clamp(stored.min, stored.max)
-    plain = activation(multiply(problem, rows, torch.bfloat16 if is_fp8(dtype) else dtype))
-    core_error = _core_error(problem.a) * _peak(sums)
-    rule = _rule(exact, rounded(plain, dtype), dtype) + core_error
-    strict = stored.eps * (exact.abs() + stored.tiny) + _FP32_SUM_ERROR * _peak(sums) + core_error
+    exact = activate(sums, options).clamp(stored.min, stored.max)
+    plain = activate(multiply(problem, rows, torch.bfloat16 if is_fp8(dtype) else dtype), options)
+    plain = rounded(plain, dtype)
+    reach = _peak(sums) * _sensitivity(sums, options)
+    core_error = _core_error(problem.a) * reach
+    if options.get("norm_weight") is not None:
+        coarser = max(dtype, problem.a.dtype, key=lambda each: torch.finfo(each).eps)
+        rule = _rule(exact, plain, coarser) + core_error
+        return _Answer(exact, rule, rule)
+
+    rule = _rule(exact, plain, dtype) + core_error
+    strict = stored.eps * (exact.abs() + stored.tiny) + _FP32_SUM_ERROR * reach + core_error
     if problem.offsets is not None:
         numbers = torch.tensor(range(len(exact)) if rows is None else rows, device=exact.device)
         in_a_group = numbers < (problem.offsets[-1] if len(problem.offsets) else 0)
@@ -126,10 +155,24 @@ def _solve_product(problem: Product, rows: Sequence[int] | None) -> _Answer:
     return _Answer(exact, rule, strict.minimum(rule))
 
 
-def _solve_layer(layer: ExpertLayer, tokens: Sequence[int] | None) -> _Answer:
+def _plain_type(layer: ExpertLayer | RoutedLayer) -> torch.dtype:
     # Any difference in a hidden value may tip its rounding to fp8, as it often does in bf16.
-    dtype = torch.bfloat16 if is_fp8(layer.w_down.dtype) else layer.out_dtype
+    return torch.bfloat16 if is_fp8(layer.w_down.dtype) else layer.out_dtype
+
+
+def _solve_layer(layer: ExpertLayer, tokens: Sequence[int] | None) -> _Answer:
+    dtype = _plain_type(layer)
     exact = run_experts(layer, tokens, torch.float64)
     rule = _rule(exact, run_experts(layer, tokens, dtype), dtype)
     has_an_expert = (exact != 0).any(dim=1, keepdim=True)
     return _Answer(exact, rule, rule * has_an_expert)
+
+
+def _solve_routed(layer: RoutedLayer, tokens: Sequence[int] | None) -> _Answer:
+    dtype = _plain_type(layer)
+    exact = run_routed(layer, tokens, torch.float64)
+    rule = _rule(exact, run_routed(layer, tokens, dtype), dtype)
+    # Where either of two experts is a right choice, any number passes.
+    close_calls = rows_of(routing_of(layer).close_calls[:, None], tokens)
+    rule = torch.where(close_calls, torch.finfo(dtype).max, rule)
+    return _Answer(exact, rule, rule)

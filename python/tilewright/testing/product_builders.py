@@ -1,7 +1,7 @@
 """Seeded random GEMMs and expert layers, in poisoned memory, with results of about 1 in size."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from tilewright.testing.memory import bits, guarded, poisoned
 from tilewright.testing.problem import is_fp8
-from tilewright.testing.products import SCALE_BLOCK, ExpertLayer, Product
+from tilewright.testing.products import SCALE_BLOCK, ExpertLayer, Product, RoutedLayer
 
 # A Python number; a tensor of one value; a value for each row of a or column of b; one a block.
 SCALES = ("number", "tensor", "line", "block")
@@ -134,3 +134,20 @@ def expert_layer(
     ids = source.uniform((tokens, experts), 0, 1).topk(top_k).indices.to(operands.index_dtype)
     shares = source.uniform((tokens, top_k), 0.5, 1.5) / top_k
     return ExpertLayer(x, weights[0], weights[1], guarded(ids), guarded(shares), options)
+
+
+def routed_layer(
+    tokens: int,
+    experts: int,
+    top_k: int,
+    hidden: int,
+    width: int,
+    operands: Operands,
+    **options: Any,
+) -> RoutedLayer:
+    """The same for `routed_moe`. The logits have x's type."""
+    layer = expert_layer(tokens, experts, top_k, hidden, width, operands, **options)
+    source = _Source(replace(operands, seed=operands.seed + 1))
+    logits = source.normal((tokens, experts), operands.dtype, "contiguous", 1.0)
+    options = {"top_k": top_k} | layer.options
+    return RoutedLayer(layer.x, logits, layer.w_gate_up, layer.w_down, options)

@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from tilewright.testing.memory import bits
 from tilewright.testing.problem import is_fp8
-from tilewright.testing.products import SCALE_BLOCK, ExpertLayer, Product
+from tilewright.testing.products import SCALE_BLOCK, ExpertLayer, Product, RoutedLayer
+from tilewright.testing.route import RouteExpectation
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda values: values,
@@ -87,15 +88,36 @@ def _of_group(tensor: Any, group: int, groups: int) -> Any:
     return tensor[group] if varies else tensor
 
 
+def normalised(x: Tensor, options: dict[str, Any], dtype: torch.dtype) -> Tensor:
+    """x after any norm in the options. Unless `dtype` is fp64, it is rounded back to x's type."""
+    if (weight := options.get("norm_weight")) is None:
+        return x
+    values = x.to(torch.promote_types(dtype, torch.float32))
+    mean = values.square().mean(dim=-1, keepdim=True)
+    values = values * (mean + options.get("norm_eps", 1e-6)).rsqrt()
+    values = values * (weight.to(values.dtype) + options.get("norm_offset", 0.0))
+    return values if dtype == torch.float64 else rounded(values, x.dtype)
+
+
+def activate(sums: Tensor, options: dict[str, Any]) -> Tensor:
+    """What a GEMM's activation, and any gate, make of these sums."""
+    activation = ACTIVATIONS[options.get("activation")]
+    if not options.get("gated"):
+        return activation(sums)
+    gate, up = sums.tensor_split(2, dim=-1)
+    return activation(gate) * up
+
+
 def multiply(problem: Product, rows: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
     """These rows, in rising order, of the result before its activation."""
     options = problem.options
-    a = _true_values(rows_of(problem.a, rows), rows_of(options.get("a_scale"), rows), dtype)
+    a = normalised(rows_of(problem.a, rows), options, dtype)
+    a = _true_values(a, rows_of(options.get("a_scale"), rows), dtype)
     b_scale, bias = options.get("b_scale"), options.get("bias")
     if problem.offsets is None:
         out = _matmul(a, _true_values(problem.b, b_scale, dtype))
         out = rounded(out * options.get("alpha", 1.0), dtype)
-        for term, factor in ((bias, 1.0), (options.get("c"), options.get("beta", 0.0))):
+        for term, factor in ((bias, 1.0), (options.get("c"), options.get("beta", 1.0))):
             if term is not None and factor:
                 out = rounded(out + factor * rounded(rows_of(term, rows), dtype), dtype)
         return out
@@ -139,6 +161,24 @@ def run_experts(layer: ExpertLayer, tokens: Sequence[int] | None, dtype: torch.d
         hidden = _gated(project(x[index // ids.shape[1]], "gate_up", expert), options)
         terms[index] = project(hidden, "down", expert) * shares[index]
     return terms.view(*ids.shape, x.shape[1]).sum(dim=1)
+
+
+def routing_of(layer: RoutedLayer) -> RouteExpectation:
+    """For all of its tokens."""
+    names = {"routing_bias": "bias", "routing_scale": "scale"}
+    names |= {name: name for name in ("top_k", "scoring", "renormalize", "groups", "top_groups")}
+    given = {names[k]: v for k, v in layer.options.items() if k in names and v is not None}
+    return RouteExpectation(layer.logits, **given)
+
+
+def run_routed(layer: RoutedLayer, tokens: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
+    """These tokens' results. The routing is fp64's at any precision."""
+    routing, options = routing_of(layer), layer.options
+    x, weights = normalised(layer.x, options, dtype), routing.weights(routing.ids)
+    experts = ExpertLayer(x, layer.w_gate_up, layer.w_down, routing.ids, weights, options)
+    out = run_experts(experts, tokens, dtype)
+    residual = options.get("residual")
+    return out if residual is None else out + rounded(rows_of(residual, tokens), dtype)
 
 
 def _gated(both: Tensor, options: dict[str, Any]) -> Tensor:

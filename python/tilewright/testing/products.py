@@ -1,4 +1,4 @@
-"""The arguments of one call to `gemm`, `grouped_gemm` or `moe`."""
+"""The arguments of one call to `gemm`, `grouped_gemm`, `moe` or `routed_moe`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -37,7 +37,8 @@ class Product(Invocation):
     def out_shape(self) -> tuple[int, ...]:
         """The shape of the output."""
         batch = self.b.shape[:-2] if self.offsets is None else ()
-        return (*(self.a.shape[:-2] or batch), self.a.shape[-2], self.b.shape[-1])
+        columns = self.b.shape[-1] // (2 if self.options.get("gated") else 1)
+        return (*(self.a.shape[:-2] or batch), self.a.shape[-2], columns)
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -48,7 +49,7 @@ class Product(Invocation):
     @property
     def multiplications(self) -> int:
         """The most that the call needs."""
-        return torch.Size(self.out_shape).numel() * self.a.shape[-1]
+        return torch.Size(self.out_shape[:-1]).numel() * self.b.shape[-2:].numel()
 
     def groups(self) -> list[range]:
         """The rows of each group as the offsets are now, which waits for the device."""
@@ -98,3 +99,43 @@ class ExpertLayer(Invocation):
     def multiplications(self) -> int:
         """The most that the call needs."""
         return 3 * self.expert_ids.numel() * self.w_down.shape[1:].numel()
+
+
+@dataclass(frozen=True)
+class RoutedLayer(Invocation):
+    """A call to `routed_moe`, which has `top_k` among its options."""
+
+    x: torch.Tensor
+    logits: torch.Tensor
+    w_gate_up: torch.Tensor
+    w_down: torch.Tensor
+    options: dict[str, Any]
+
+    @property
+    def call(self) -> Callable[..., Any]:
+        """The function that takes these arguments."""
+        return tilewright.routed_moe
+
+    @property
+    def arguments(self) -> tuple[torch.Tensor, ...]:
+        """The positional ones."""
+        return self.x, self.logits, self.w_gate_up, self.w_down
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        """The shape of the output."""
+        return tuple(self.x.shape)
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        """The type of the output."""
+        return self.x.dtype
+
+    @property
+    def multiplications(self) -> int:
+        """The most that the call needs."""
+        top_k: int = self.options["top_k"]
+        return 3 * len(self.x) * top_k * self.w_down.shape[1:].numel()
+
+
+AnyProduct = Product | ExpertLayer | RoutedLayer

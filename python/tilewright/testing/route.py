@@ -1,16 +1,12 @@
 """The right answer to a call of `route`, in fp64."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-import tilewright
 from tilewright.testing.accuracy import as_ranges
-from tilewright.testing.invocation import PlainCall
-from tilewright.testing.trials import Trial
 
 # Biased scores are compared in fp32, which cannot order two that are closer than this, relatively.
 _BLUR = 1e-6
@@ -59,7 +55,20 @@ class RouteExpectation:
         kept = torch.zeros_like(order, dtype=torch.bool).scatter(1, order[:, :top_groups], True)
         ids = _ranking(self._merits)
         competing = ids[kept.gather(1, ids // runs.shape[2])]
-        self.ids = competing.view(len(ids), top_groups * runs.shape[2])[:, :top_k]
+        competing = competing.view(len(ids), top_groups * runs.shape[2])
+        self.ids = competing[:, :top_k]
+
+        edge = self._merits.gather(1, competing[:, top_k - 1 : top_k + 1])
+        gap = edge[:, :1] - edge[:, -1:]
+        self.close_calls = self._groups_are_close | ((gap > 0) & (gap <= self._blur))[:, 0]
+        """The tokens for which fp32 may choose another set of experts."""
+
+    def weights(self, ids: Tensor) -> Tensor:
+        """Those of these choices, in fp64."""
+        scores = self._scores.gather(1, ids)
+        if self._renormalize:
+            scores = scores / scores.sum(dim=1, keepdim=True)
+        return scores * self._scale
 
     def fault(self, ids: Tensor, weights: Tensor) -> str | None:
         """Ids may differ from fp64's only between experts that are nearly tied, but not exactly."""
@@ -76,16 +85,7 @@ class RouteExpectation:
         if not right.all():
             return f"ids are wrong in tokens {as_ranges((~right).nonzero())}"
 
-        exact = self._scores.gather(1, ids)
-        if self._renormalize:
-            exact = exact / exact.sum(dim=1, keepdim=True)
         floor = math.ldexp(abs(self._scale), -120)
-        right = weights.double().isclose(exact * self._scale, 1e-5, floor, equal_nan=True)
+        right = weights.double().isclose(self.weights(ids), 1e-5, floor, equal_nan=True)
         tokens = (~right).any(dim=1).nonzero()
         return f"weights are wrong in tokens {as_ranges(tokens)}" if len(tokens) else None
-
-
-def route_trial(logits: Tensor, top_k: int, **options: Any) -> Trial:
-    """The call allocates both outputs."""
-    problem = PlainCall(tilewright.route, (logits,), {"top_k": top_k, **options})
-    return Trial(problem, RouteExpectation(logits, top_k, **options).fault)

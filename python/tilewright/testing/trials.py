@@ -17,7 +17,8 @@ from tilewright.testing.oracle import Sample
 from tilewright.testing.problem import Problem, is_fp8
 from tilewright.testing.product_accuracy import ProductExpectation
 from tilewright.testing.product_oracle import quantized
-from tilewright.testing.products import ExpertLayer, Product
+from tilewright.testing.products import AnyProduct
+from tilewright.testing.route import RouteExpectation
 
 Outputs = dict[str, Tensor]
 
@@ -68,7 +69,7 @@ def stray_writes(outputs: Outputs) -> str | None:
 
 
 def _new_out(
-    problem: Problem | Product | ExpertLayer, dtype: torch.dtype, layout: str | None
+    problem: Problem | AnyProduct, dtype: torch.dtype, layout: str | None
 ) -> Callable[[], Outputs]:
     if layout is None:
         return dict
@@ -89,7 +90,7 @@ def attention_trial(
 
 
 def product_trial(
-    problem: Product | ExpertLayer,
+    problem: AnyProduct,
     out_layout: str | None = None,
     judge: Callable[[Tensor], str | None] | None = None,
 ) -> Trial:
@@ -130,6 +131,12 @@ def quantize_trial(x: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tri
     values, scale = quantized(x, block, dtype)
     problem = PlainCall(tilewright.quantize, (x,), {"block": block, "dtype": dtype})
     return Trial(problem, partial(_same_values, {"values": values, "scale": scale}))
+
+
+def route_trial(logits: Tensor, top_k: int, **options: Any) -> Trial:
+    """The call allocates both outputs."""
+    problem = PlainCall(tilewright.route, (logits,), {"top_k": top_k, **options})
+    return Trial(problem, RouteExpectation(logits, top_k, **options).fault)
 
 
 def _stored(cache: Tensor, values: Tensor, slots: Tensor, scale: Tensor | float | None) -> Tensor:

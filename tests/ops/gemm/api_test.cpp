@@ -54,6 +54,20 @@ TEST_P(Gemms, CIsAddedUnlessBetaIsSet) {
                     {16}));
 }
 
+TEST_P(Gemms, ANormComesBeforeTheProductAndAGateAfterTheBias) {
+  // The rows become (2, -3) and (2, 3). Their gates are -1 and 5, and their ups 15 and 9.
+  EXPECT_TRUE(gives(GemmArguments{.a = t.of(kBFloat16, {2, 2}, {4, -4, 0.5, 0.5}),
+                                  .b = t.of(kBFloat16, {2, 2}, {1, 1, 1, -1}),
+                                  .out = t.poisoned(kFloat32, {2, 1}),
+                                  .bias = t.of(kFloat32, {2}, {0, 10}),
+                                  .activation = Activation::kRelu,
+                                  .gated = true,
+                                  .norm_weight = t.of(kFloat16, {2}, {1, 2}),
+                                  .norm_eps = 0,
+                                  .norm_offset = 1},
+                    {0, 45}));
+}
+
 TEST_P(Gemms, EmptyGroupsAndRowsPastTheLast) {
   EXPECT_TRUE(gives(GroupedGemmArguments{.a = t.of(kFloat16, {4, 1}, {1, 2, 3, kNan}),
                                          .b = t.of(kFloat16, {4, 1, 1}, {kNan, 10, kNan, 100}),
@@ -72,6 +86,23 @@ TEST_P(Gemms, ExpertsAreSummedByWeightAndStrangersAddNothing) {
                                  .out = t.poisoned(kFloat32, {3, 1}),
                                  .options = {.activation = Activation::kRelu}},
                     {12, -10, 0}));
+}
+
+TEST_P(Gemms, ARoutedLayerNormalisesItsTokensAndAddsThemBack) {
+  // The experts are those above. The tokens become 2 and -2, and each takes one expert.
+  const TensorView x = t.of(kFloat32, {2, 1}, {8, -0.5});
+  EXPECT_TRUE(gives(RoutedMoeArguments{.x = x,
+                                       .logits = t.of(kBFloat16, {2, 2}, {1, 0, 0, 1}),
+                                       .w_gate_up = t.of(kFloat32, {2, 2, 1}, {1, 2, -1, 1}),
+                                       .w_down = t.of(kFloat32, {2, 1, 1}, {3, 5}),
+                                       .top_k = 1,
+                                       .out = t.poisoned(kFloat32, {2, 1}),
+                                       .routing_scale = 0.5,
+                                       .norm_weight = t.of(kFloat32, {1}, {2}),
+                                       .norm_eps = 0,
+                                       .residual = x,
+                                       .options = {.activation = Activation::kRelu}},
+                    {20, -10.5}));
 }
 
 TEST_P(Gemms, QuantizedValuesAndTheirScalesFeedAGemm) {
@@ -142,6 +173,50 @@ TEST(GemmDiscovery, AnExpertLayerAsksOnceForWorkspaceThatIsLinearInTheTokens) {
     return workspace_size(arguments);
   };
   EXPECT_LE(bytes(4096), 4 * bytes(1024));
+}
+
+RoutedMoeArguments routed_layer(Tensors& t) {
+  return {.x = t.normal(kBFloat16, {100, 72}),
+          .logits = t.normal(kFloat32, {100, 4}),
+          .w_gate_up = t.normal(kBFloat16, {4, 16, 72}),
+          .w_down = t.normal(kBFloat16, {4, 72, 8}),
+          .top_k = 2,
+          .out = t.poisoned(kBFloat16, {100, 72}),
+          .norm_weight = t.normal(kBFloat16, {72})};
+}
+
+TEST(GemmDiscovery, CallsOfSeveralStepsAskOnceForTheWorkspaceThatTheyName) {
+  Tensors t;
+  const auto check = [&](const auto& arguments) {
+    std::vector<std::size_t> requests;
+    call(arguments, {.allocate = [&](std::size_t size) {
+           requests.push_back(size);
+           return t.poisoned(kInt8, {static_cast<std::int64_t>(size)}).data;
+         }});
+    EXPECT_EQ(requests, std::vector{workspace_size(arguments)});
+  };
+  const RoutedMoeArguments layer = routed_layer(t);
+  check(layer);
+  check(GemmArguments{.a = layer.x,
+                      .b = t.normal(kBFloat16, {72, 72}),
+                      .out = layer.out,
+                      .norm_weight = layer.norm_weight});
+}
+
+TEST(GemmDiscovery, ARoutedLayerTakesTheBestBackEndThatHasBothOfItsGemms) {
+  Tensors t;
+  RoutedMoeArguments arguments = routed_layer(t);
+  EXPECT_EQ(get_operators(arguments).at(0).name, "cpu.steps");
+  if (build_info().cuda_version.empty()) return;
+  EXPECT_EQ(get_operators(arguments, {}, "80").at(0).name, "portable.steps");
+  EXPECT_EQ(get_operators(arguments, {.backend = "hopper.steps"}, "90a").size(), 1);
+
+  for (TensorView* view : {&arguments.x, &arguments.w_gate_up, &arguments.w_down}) {
+    view->data = nullptr;
+    view->dtype = kFloat32;
+  }
+  EXPECT_EQ(get_operators(arguments, {}, "90a").at(0).name, "portable.steps");
+  EXPECT_FALSE(explain(arguments, {.backend = "hopper.steps"}, "90a").empty());
 }
 
 }  // namespace

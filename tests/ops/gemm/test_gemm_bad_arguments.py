@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from cases import BF16, E4M3, FP16, FP32, FP64
-from product_cases import INT32, operands
+from product_cases import INT32, operands, with_norm
 from refusals import (
     check_backward_raises,
     check_bad_value,
@@ -22,6 +22,8 @@ PROBLEMS = {
     "batch": lambda device: gemm_problem(M, N, K, operands(device), batch=3),
     "fp8": lambda device: gemm_problem(M, N, K, operands(device, "e4m3-blocks")),
     "int8": lambda device: gemm_problem(M, N, K, operands(device, "int8")),
+    "gated": lambda device: gemm_problem(M, N, K, operands(device), gated=True),
+    "normed": lambda device: with_norm(gemm_problem(M, N, K, operands(device))),
     "grouped": lambda device: grouped_problem([1, 2, 3], N, K, operands(device)),
     "fp8 grouped": lambda device: grouped_problem([1, 2, 3], N, K, operands(device, "e4m3-blocks")),
 }
@@ -53,6 +55,19 @@ BAD_VALUES = [
     ("gemm", "activation", "tanh"),
     ("gemm", "a_scale", (M, 3, FP32)),  # Blocks are for fp8.
     ("gemm", "backend", "abacus"),
+    ("gemm", "norm_offset", 1.0),  # With no weight.
+    ("gated", "b", (K, N + 1, BF16)),
+    ("gated", "c", (M, N // 2, BF16)),
+    ("gated", "bias", (N // 2, BF16)),
+    ("gated", "out", (M, N, BF16)),
+    ("normed", "norm_weight", (K + 1, BF16)),
+    ("normed", "norm_weight", (1, K, BF16)),
+    ("normed", "norm_weight", (K, FP64)),
+    ("normed", "norm_eps", -1e-6),
+    ("normed", "norm_eps", math.nan),
+    ("normed", "norm_offset", math.inf),
+    ("normed", "a_scale", 2.0),
+    ("normed", "a_scale", (M, 1, FP32)),
     ("batch", "b", (2, K, N, BF16)),
     ("batch", "out", (M, N, BF16)),
     ("fp8", "b", (K, N, BF16)),
@@ -64,6 +79,8 @@ BAD_VALUES = [
     ("fp8", "b_scale", (2, 3, FP32)),
     ("fp8", "b_scale", (N, 1, FP32)),
     ("fp8", "b_scale", (3, 2, INT32)),
+    ("fp8", "norm_weight", (K, BF16)),
+    ("int8", "norm_weight", (K, BF16)),
     ("int8", "b", (K, N, E4M3)),
     ("int8", "alpha", 0.5),
     ("int8", "activation", "gelu"),
@@ -94,6 +111,9 @@ WRONG_KINDS = [
     ("gemm", "a_scale", "1"),
     ("gemm", "out_dtype", "fp32"),
     ("gemm", "out", "here"),
+    ("gemm", "gated", "yes"),
+    ("gemm", "norm_weight", 1.0),
+    ("normed", "norm_eps", None),
     ("grouped", "offsets", [1, 3, 6]),
 ]
 
@@ -119,6 +139,19 @@ def test_a_c_that_overlaps_the_output_in_part(device):
     memory = problem.a.new_zeros(M + 1, N)
     refuses_then_works(problem, ValueError, "out", c=memory[1:], beta=1.0, out=memory[:-1])
     assert not memory.any()
+
+
+def test_a_norm_weight_inside_the_output(device):
+    problem = with_norm(gemm_problem(M, N, N, operands(device)))
+    out = problem.a.new_ones(M, N)
+    refuses_then_works(problem, ValueError, "norm_weight", norm_weight=out[2], out=out)
+    assert (out == 1).all()
+
+
+def test_an_exact_output_has_no_gate():
+    problem = PROBLEMS["int8"]("cpu")
+    with pytest.raises(ValueError, match="gated is true, but must be false for an int32 output"):
+        problem.run(gated=True)
 
 
 @pytest.mark.gpu

@@ -14,3 +14,8 @@ def test_random_gemm(device, seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_grouped(device, seed):
     verify_random_case(product_cases.grouped, seed, device)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_linear(device, seed):
+    verify_random_case(product_cases.linear, seed, device)

@@ -10,7 +10,8 @@ from harness import record, verify_with_reference
 import tilewright as tw
 from tilewright.stress.dice import Dice
 from tilewright.stress.route_cases import route
-from tilewright.testing.route import RouteExpectation, route_trial
+from tilewright.testing.route import RouteExpectation
+from tilewright.testing.trials import route_trial
 
 each_scoring = pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrtsoftplus"])
 
