@@ -40,7 +40,7 @@ def test_the_examples_run(page):
     [
         *(tw.attention, tw.varlen_attention, tw.paged_attention, tw.write_kv_cache),
         *(tw.merge_attention, tw.gemm, tw.grouped_gemm, tw.moe, tw.quantize),
-        *(tw.rms_norm, tw.rope, tw.route, tw.routed_moe),
+        *(tw.rms_norm, tw.rope, tw.append_attention, tw.route, tw.routed_moe),
     ],
 )
 def test_the_signatures_are_the_real_ones(call):

@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import tilewright

@@ -145,7 +145,7 @@ def append_trial(
     lse: bool = True,
     sample: Sample | None = None,
 ) -> Trial:
-    """Every run starts from the caches as they are now. With no layout, the call allocates `out`."""
+    """Each run starts from the caches as they are now. With no layout, it allocates `out`."""
     expectation = AppendExpectation(problem, sample)
 
     def new_outputs() -> Outputs:

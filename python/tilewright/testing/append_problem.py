@@ -67,9 +67,7 @@ def append_problem(
     norm_dtype: torch.dtype | None = None,
     **keywords: Any,
 ) -> AppendProblem:
-    """Other keywords are those of `paged_problem`, and the call's options.
-
-    Under the contiguous layout, q, k and v are views of one projection. Padding is poison.
+    """Under the contiguous layout, q, k and v are views of one projection. Padding is poison.
 
     Args:
         q_lens: Each request's new tokens.
@@ -79,7 +77,7 @@ def append_problem(
         table_dtype: That of `cos_sin`.
         norms: Which of "q" and "k" have one.
         norm_dtype: That of their weights: by default, q's.
-        keywords: See above.
+        keywords: Those of `paged_problem`, and the call's options.
     """
     paged = paged_problem(q_lens, kv_lens, spec, **keywords)
     generator = torch.Generator(spec.device).manual_seed(spec.seed + 1)

@@ -13,8 +13,15 @@ namespace {
 
 /// One new token after one old key, in a page of three slots. RoPE turns it by a quarter.
 struct Step {
-  std::array<float, 2> q{0, 0}, k{3, 4}, v{10, 20}, out{};
-  std::array<float, 6> k_cache{1, 1, -1, -1, -1, -1}, v_cache{2, 4, -1, -1, -1, -1};
+  using Head = std::array<float, 2>;
+  using Page = std::array<float, 6>;
+
+  // Tuning holds for aligned tensors.
+  alignas(16) Head q{0, 0};
+  alignas(16) Head out{};
+  alignas(16) Page k_cache{1, 1, -1, -1, -1, -1};
+  alignas(16) Page v_cache{2, 4, -1, -1, -1, -1};
+  Head k{3, 4}, v{10, 20};
   std::array<float, 2> cos_sin{0, 1}, weight{1, 2};
   std::array<std::int32_t, 2> starts{0, 1};
   std::int32_t length = 2, page = 0, position = 0;
@@ -41,9 +48,9 @@ TEST(AppendAttention, StoresTheTransformedKeyAndAttendsToIt) {
   for (const char* backend : {"cpu", "reference"}) {
     Step step;
     append_attention(step.arguments(), {.backend = backend});
-    EXPECT_EQ(step.k_cache, (std::array<float, 6>{1, 1, -2, 0.75F, -1, -1}));
-    EXPECT_EQ(step.v_cache, (std::array<float, 6>{2, 4, 10, 20, -1, -1}));
-    EXPECT_EQ(step.out, (std::array<float, 2>{6, 12}));
+    EXPECT_EQ(step.k_cache, (Step::Page{1, 1, -2, 0.75F, -1, -1}));
+    EXPECT_EQ(step.v_cache, (Step::Page{2, 4, 10, 20, -1, -1}));
+    EXPECT_EQ(step.out, (Step::Head{6, 12}));
     EXPECT_EQ(step.k, Step().k);
   }
 }
@@ -57,6 +64,28 @@ TEST(AppendAttention, AsksOnceForTheWorkspaceThatItAnnounces) {
   ASSERT_EQ(blocks.size(), 1);
   EXPECT_EQ(blocks.front().size(), workspace_size(step.arguments()));
   EXPECT_EQ(blocks.front().size(), get_operators(step.arguments()).front().workspace_bytes);
+}
+
+TEST(AppendAttention, FollowsTheTuningOfPagedAttention) {
+  Step step;
+  AppendAttentionArguments arguments = step.arguments();
+  const std::vector untuned = get_operators(arguments);
+  const AttentionShape shape{.heads = 1,
+                             .kv_heads = 1,
+                             .q_len = 1,
+                             .kv_len = 3,
+                             .dim = 2,
+                             .value_dim = 2,
+                             .page_size = 3,
+                             .causal = true,
+                             .dtype = DType::kFloat32};
+  const std::vector<TuningEntry> entries{
+      {.shape = shape, .device = tuning_name(Device::cpu()), .operator_name = untuned.back().name}};
+  EXPECT_TRUE(install_tuning(entries).empty());
+  EXPECT_EQ(get_operators(arguments).front().name, untuned.back().name);
+  arguments.options.batch_invariant = true;
+  EXPECT_EQ(get_operators(arguments).front().name, untuned.front().name);
+  install_tuning({});
 }
 
 TEST(AppendAttention, WritesNothingIfTheLengthLeavesOutTheNewToken) {
