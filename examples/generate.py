@@ -1,4 +1,4 @@
-"""Generates text from a pretrained model, with its attention on tilewright's kernels.
+"""Generates text from a pretrained model, on tilewright's kernels.
 
     python examples/generate.py "Why is the sky blue?" "Name three rivers." --check
 
@@ -11,11 +11,11 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tilewright.integrations.transformers import register
+from tilewright.integrations.transformers import accelerate
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Generates text with tilewright's attention.")
+    parser = argparse.ArgumentParser(description="Generates text on tilewright's kernels.")
     parser.add_argument("prompts", nargs="*", default=["Why is the sky blue?"])
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder"
@@ -24,7 +24,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--max-new-tokens", type=int, default=48)
     parser.add_argument(
-        "--check", action="store_true", help="fail unless eager attention gives the same tokens"
+        "--check",
+        action="store_true",
+        help="fail unless the model's own code gives the same tokens",
     )
     arguments = parser.parse_args()
     if arguments.max_new_tokens < 1:
@@ -36,11 +38,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    register()
     try:
         tokenizer = AutoTokenizer.from_pretrained(arguments.model, padding_side="left")
         model = AutoModelForCausalLM.from_pretrained(
-            arguments.model, dtype=arguments.dtype, attn_implementation="tilewright"
+            arguments.model, dtype=arguments.dtype, attn_implementation="eager"
         ).to(arguments.device)
     except OSError as error:
         sys.exit(f"cannot load {arguments.model}: {error}")
@@ -58,12 +59,13 @@ def main() -> None:
         tokens = model.generate(**inputs, max_new_tokens=arguments.max_new_tokens, do_sample=False)
         return tokens[:, inputs.input_ids.shape[1] :]
 
+    wanted = generate() if arguments.check else None
+    accelerate(model)
     tokens = generate()
     for prompt, answer in zip(arguments.prompts, tokens, strict=True):
         print(f"> {prompt}\n{tokenizer.decode(answer, skip_special_tokens=True)}\n")
-    if arguments.check:
-        model.set_attn_implementation("eager")
-        if not torch.equal(tokens, generate()):
+    if wanted is not None:
+        if not torch.equal(tokens, wanted):
             sys.exit("Eager attention gives other tokens.")
         print(f"Eager attention gives the same {tokens.numel()} tokens.")
 

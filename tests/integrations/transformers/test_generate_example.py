@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from accelerated import work
 from huggingface_hub import snapshot_download
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "generate.py"
@@ -12,7 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.slow
-def test_greedy_tokens_equal_eagers(monkeypatch, capsys, calls):
+def test_greedy_tokens_equal_eagers(monkeypatch, capsys):
     try:
         folder = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
     except OSError:
@@ -20,8 +21,10 @@ def test_greedy_tokens_equal_eagers(monkeypatch, capsys, calls):
     prompts = ["What is the capital of France?", "Count to ten."]
     options = ["--model", folder, "--max-new-tokens", "8", "--check"]
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *prompts, *options])
-    runpy.run_path(str(EXAMPLE), run_name="__main__")
+    with work() as seen:
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
     printed = capsys.readouterr().out
     assert "Paris" in printed
     assert "gives the same 16 tokens" in printed
-    assert len(calls) == 8 * 30  # Each step of each layer, and none of the eager run.
+    # Each step of each layer, and none of the eager run. The padded prefill takes a mask.
+    assert (seen.calls["attention"], seen.calls["append_attention"]) == (30, 7 * 30)

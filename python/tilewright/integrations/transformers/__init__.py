@@ -1,16 +1,17 @@
-"""Our kernels as the attention and experts implementation of Hugging Face transformers."""
+"""Our kernels in Hugging Face transformers: for a whole model, or as its attention and experts."""
 
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
 from transformers.integrations.moe import ExpertsInterface
 
+from tilewright.integrations.transformers._accelerate import accelerate
 from tilewright.integrations.transformers._attention import attention_forward
 from tilewright.integrations.transformers._batching import paged_attention_forward
 from tilewright.integrations.transformers._experts import experts_forward
 from tilewright.integrations.transformers._mask import make_mask
 from tilewright.integrations.transformers._patches import patch_transformers
 
-__all__ = ["register"]
+__all__ = ["accelerate", "register"]
 
 
 def register() -> None:
