@@ -19,7 +19,7 @@ def test_greedy_tokens_equal_eagers(monkeypatch, capsys):
     except OSError:
         pytest.skip(f"cannot download {MODEL}")
     prompts = ["What is the capital of France?", "Count to ten."]
-    options = ["--model", folder, "--max-new-tokens", "8", "--check"]
+    options = ["--model", folder, "--device", "cpu", "--max-new-tokens", "8", "--check"]
     monkeypatch.setattr(sys, "argv", [str(EXAMPLE), *prompts, *options])
     with work() as seen:
         runpy.run_path(str(EXAMPLE), run_name="__main__")
