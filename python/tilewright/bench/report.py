@@ -76,7 +76,7 @@ def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.3g}"
 
 
-def _new_table(words: list[str], numbers: list[str]) -> Table:
+def new_table(words: list[str], numbers: list[str]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for heading in words:
         table.add_column(heading, overflow="fold")
@@ -86,7 +86,7 @@ def _new_table(words: list[str], numbers: list[str]) -> Table:
 
 
 def _table(results: Results) -> Table:
-    table = _new_table(["shape", "contender"], ["us", "TFLOP/s", "GB/s", "of ceiling", "speed-up"])
+    table = new_table(["shape", "contender"], ["us", "TFLOP/s", "GB/s", "of ceiling", "speed-up"])
     for row in results.rows:
         if not row.entries:
             table.add_row(Text(row.shape.name), "FAILED" if row.error else "skipped")
@@ -161,7 +161,7 @@ def show_sweep(everything: list[Results], console: Console) -> None:
                 speedups[name].append(speedup)
             if speedup < _CLIFF:
                 cliffs.append((speedup, _cliff(suite, row, peer)))
-    table = _new_table(["over the best peer"], ["shapes", "geometric mean", "worst", "best"])
+    table = new_table(["over the best peer"], ["shapes", "geometric mean", "worst", "best"])
     for name, values in sorted(speedups.items()):
         figures = statistics.geometric_mean(values), min(values), max(values)
         table.add_row(name, str(len(values)), *(f"{value:.3f}" for value in figures))

@@ -2,11 +2,14 @@
 
 import argparse
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 
 from tilewright.bench import SUITES
 
-_ALL_SUITES = (*SUITES, "sweep", "model")
+_ALL_SUITES = (*SUITES, "sweep", "model", "step")
+_STEP_PARTS = ("peer", "generate", "profile")
+_MOST_TOKENS = 1 << 17
 
 
 def _names(text: str) -> list[str]:
@@ -20,10 +23,24 @@ def milliseconds(text: str) -> float:
     return value
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 1000:
-        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to 1000, not {text}")
+def _count(text: str, most: int = 1000) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= most:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 to {most}, not {text}")
     return int(text)
+
+
+def _counts(text: str) -> list[int]:
+    return [_count(each.strip()) for each in text.split(",")]
+
+
+def _lengths(text: str) -> list[int]:
+    return [_count(each.strip(), _MOST_TOKENS) for each in text.split(",")]
+
+
+def _step_parts(text: str) -> list[str]:
+    if not set(parts := _names(text)) <= set(_STEP_PARTS):
+        raise argparse.ArgumentTypeError(f"must be among {', '.join(_STEP_PARTS)}, not {text!r}")
+    return parts
 
 
 def _suite(text: str) -> str:
@@ -33,10 +50,8 @@ def _suite(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add_list(flag: str, text: str) -> None:
-        parser.add_argument(
-            flag, type=_names, action="extend", default=[], metavar="A,B", help=text
-        )
+    def add_list(flag: str, text: str, parse: Callable[[str], object] = _names) -> None:
+        parser.add_argument(flag, type=parse, action="extend", default=[], metavar="A,B", help=text)
 
     parser.add_argument(
         "suites",
@@ -77,8 +92,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--quick", action="store_true", help="two short timings each: a few percent less exact"
     )
     parser.add_argument(
-        "--layers", type=_count, metavar="N", help="of each model (default: 8; 2 on a CPU)"
+        "--layers", type=_count, metavar="N", help="of each model, in the model and step suites"
     )
+    add_list("--models", "of the step suite (default: llama-8b,llama-1b,qwen3-30b)")
+    add_list("--requests", "in each decode step of the step suite", _counts)
+    add_list("--prefill", "tokens in each prefill of the step suite", _lengths)
+    add_list("--skip", f"parts of the step suite: {', '.join(_STEP_PARTS)}", _step_parts)
     parser.add_argument("--seed", type=int, metavar="N", help="of the sweep's shapes (default: 0)")
     parser.add_argument(
         "--count", type=_count, metavar="N", help="shapes in the sweep (default: 200; 20 on a CPU)"
@@ -96,6 +115,15 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("the sweep runs by itself, and draws its own shapes")
     if "sweep" not in args.suites and (args.seed is not None or args.count):
         raise ValueError("--seed and --count apply only to the sweep")
+    if args.suites == ["step"]:
+        from tilewright.bench.step import command as step
+
+        return step.run(args)
+    if "step" in args.suites:
+        raise ValueError("the step suite runs by itself")
+    for flag in ("models", "requests", "prefill", "skip"):
+        if getattr(args, flag):
+            raise ValueError(f"--{flag} applies only to the step suite")
     if args.suites == ["model"]:
         from tilewright.bench import model
 
@@ -103,7 +131,7 @@ def run(args: argparse.Namespace) -> int:
     if "model" in args.suites:
         raise ValueError("the model suite runs by itself")
     if args.layers:
-        raise ValueError("--layers applies only to the model suite")
+        raise ValueError("--layers applies only to the model and step suites")
     from tilewright.bench import command
 
     return command.run(args)

@@ -1,0 +1,1 @@
+"""`tilewright bench step`: a whole forward pass of an accelerated model, launch by launch."""
