@@ -50,6 +50,7 @@ void cuda::add_portable_operators(OperatorList<RoutedMoeProblem>& list) {
 
 void cuda::add_hopper_operators(OperatorList<RoutedMoeProblem>& list) {
   add_steps_operator(list, Backend::kHopper);
+  add_few_tokens_operator(list);
 }
 #endif
 

@@ -99,6 +99,7 @@ void add_portable_operators(OperatorList<GatherProblem>& list);
 void add_portable_operators(OperatorList<CombineProblem>& list);
 void add_portable_operators(OperatorList<RoutedMoeProblem>& list);
 void add_hopper_operators(OperatorList<RoutedMoeProblem>& list);
+void add_few_tokens_operator(OperatorList<RoutedMoeProblem>& list);
 }  // namespace cuda
 
 template <>

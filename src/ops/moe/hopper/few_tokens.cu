@@ -1,0 +1,152 @@
+// routed_moe for a few tokens, in two launches of the skinny GEMM. policies.cuh says how.
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "cuda/knob.h"
+#include "ops/gemm/hopper/skinny/kernel.cuh"
+#include "ops/gemm/hopper/skinny/plan.h"
+#include "ops/gemm/norm.h"
+#include "ops/moe/hopper/policies.cuh"
+#include "ops/moe/op.h"
+
+namespace tilewright::cuda::skinny_gemm {
+namespace {
+
+constexpr int kMaxTokens = 16;
+constexpr std::size_t kAlignment = NormPass::kAlignment;
+
+/// A matrix whose rows are each a GEMM of the batch.
+Matrix by_batch(Matrix matrix) {
+  matrix.batch = std::exchange(matrix.row, 0);
+  return matrix;
+}
+
+/// One of the two launches.
+struct Step {
+  GemmProblem problem;
+  Operands operands;
+
+  [[nodiscard]] Plan plan(const Target& target) const {
+    std::optional<Plan> best;
+    if (const int forced = knob(operands.segments > 1 ? "M_DOWN" : "M_UP", 0)) return make_plan({forced / 10, forced % 10}, problem, target, operands);
+    for (const Shape& shape : kShapes) {
+      if (shape.splits > target.processors || !has_work_for(shape, problem, operands)) continue;
+      const Plan plan = make_plan(shape, problem, target, operands);
+      if (!best || cost(plan, problem, target) < cost(*best, problem, target)) best = plan;
+    }
+    return *best;
+  }
+
+  template <class Policy>
+  void run(const Policy::Arguments& arguments, bool prefetches, const Launch& launch) const {
+    Plan plan = this->plan(launch.target);
+    if (!prefetches) plan.early_k_blocks = 0;
+    const auto kernel_for = [&]<class Element>(Element /*type*/) {
+      return plan.shape.subtiles == 1 ? skinny_kernel<Element, 16, 1, Policy>
+                                      : skinny_kernel<Element, 16, 2, Policy>;
+    };
+    launch_kernel(problem.a.dtype == DType::kFloat16 ? kernel_for(Half{}) : kernel_for(BFloat16{}),
+                  launch_shape(plan), launch, {make_params(plan, problem, operands), arguments});
+  }
+};
+
+/// The workspace holds the choices, the hidden values, and x after any norm that is not fused.
+struct Steps {
+  explicit Steps(const RoutedMoeProblem& given, std::uintptr_t base = kAlignment)
+      : choices(reinterpret_cast<ChoiceTable*>(base)), up{given.layer.up}, down{given.layer.down} {
+    const RouteProblem& route = given.route;
+    const Matrix& x = given.layer.gather.x;
+    const int width = down.problem.k;
+    Matrix hidden{.data = choices + 1, .batch = width, .column = 1, .dtype = x.dtype};
+    bytes = round_up(sizeof(ChoiceTable) + (std::size_t{2} * route.tokens * route.top_k * width),
+                     kAlignment);
+    for (GemmProblem* gemm : {&up.problem, &down.problem}) {
+      gemm->grouped = false;
+      gemm->rows = 1;
+    }
+
+    up.problem.batch = route.tokens * route.top_k;
+    up.problem.a = by_batch(x);
+    up.problem.out = hidden;
+    up.problem.norm = given.norm;
+    up.operands = {.a_matrices = route.tokens,
+                   .b_matrices = route.experts,
+                   .policy_bytes = ExpertsUp::kSharedBytes};
+    if (given.norm.exists() && !fuses_norm(up.problem)) {
+      norm.emplace(given.norm, x, 1, route.tokens, up.problem.k, base + bytes);
+      bytes += norm->bytes();
+      up.problem.a = by_batch(norm->problem().out);
+      up.problem.norm = {};
+    }
+
+    hidden.batch *= route.top_k;
+    down.problem.batch = route.tokens;
+    down.problem.a = hidden;
+    down.problem.out = by_batch(given.layer.combine.out);
+    down.problem.c = by_batch(given.layer.combine.residual);
+    down.problem.beta = 1;
+    down.operands = {.a_matrices = route.tokens,
+                     .b_matrices = route.experts,
+                     .segments = route.top_k,
+                     .policy_bytes = ExpertsDown::kSharedBytes};
+  }
+
+  ChoiceTable* choices;
+  std::optional<NormPass> norm;
+  Step up, down;
+  std::size_t bytes = 0;
+};
+
+class FewTokensOperator final : public Operator<RoutedMoeProblem> {
+ public:
+  FewTokensOperator() : Operator({.name = "hopper.few_tokens", .backend = Backend::kHopper}) {}
+
+  [[nodiscard]] std::string_view refusal(const RoutedMoeProblem& problem,
+                                         const Target& /*target*/) const override {
+    const RouteProblem& route = problem.route;
+    if (route.tokens > kMaxTokens || route.tokens * route.top_k > kMaxChoices) {
+      return "takes at most 16 tokens, and 128 choices";
+    }
+    if (route.top_k == 0 || route.experts > kMaxExperts || route.groups > kMaxGroups) {
+      return "takes 1 to 256 experts, in at most 32 groups";
+    }
+    const Steps steps(problem);
+    const std::string_view reason = layout_refusal(steps.up.problem, steps.up.operands);
+    return reason.empty() ? layout_refusal(steps.down.problem, steps.down.operands) : reason;
+  }
+
+  [[nodiscard]] double cost(const RoutedMoeProblem& problem, const Target& target) const override {
+    const Steps steps(problem);
+    return skinny_gemm::cost(steps.up.plan(target), steps.up.problem, target) +
+           skinny_gemm::cost(steps.down.plan(target), steps.down.problem, target);
+  }
+
+  [[nodiscard]] std::size_t workspace_size(const RoutedMoeProblem& problem,
+                                           const Target& /*target*/) const override {
+    return kAlignment + Steps(problem).bytes;
+  }
+
+  void run(const RoutedMoeProblem& problem, const Launch& launch) const override {
+    const RouteProblem& route = problem.route;
+    const Steps steps(problem,
+                      round_up(reinterpret_cast<std::uintptr_t>(launch.workspace), kAlignment));
+    if (steps.norm) steps.norm->run(launch);
+    steps.up.run<ExpertsUp>({route, Divisor(route.group_size), Divisor(route.top_k), steps.choices},
+                            /*prefetches=*/false, launch);
+    steps.down.run<ExpertsDown>({steps.choices, route.tokens, route.top_k, route.experts},
+                                /*prefetches=*/true, launch);
+  }
+};
+
+}  // namespace
+}  // namespace tilewright::cuda::skinny_gemm
+
+namespace tilewright::cuda {
+
+void add_few_tokens_operator(OperatorList<RoutedMoeProblem>& list) {
+  list.push_back(std::make_unique<skinny_gemm::FewTokensOperator>());
+}
+
+}  // namespace tilewright::cuda
