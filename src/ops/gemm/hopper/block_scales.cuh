@@ -73,9 +73,7 @@ class BlockScales {
   /// at a tile's end are the next tile's first.
   template <int Runs>
   TW_DEVICE Fetched<Runs> move_to(int first) {
-    if (params_.has_narrow_scales) [[unlikely]] {
-      decode();
-    }
+    if constexpr (C.narrow_scales()) decode();
     Fetched<Runs> fetched;
     TW_UNROLL for (int four = 0; four < kFours; ++four) {
       TW_UNROLL for (int run = 0; run < Runs; ++run) {
@@ -110,12 +108,11 @@ class BlockScales {
   }
 
   /// The bits as they are stored. The host has made sure that offsets within a tile fit 32 bits.
-  template <bool Narrow>
   [[nodiscard]] TW_DEVICE float load(const OperandScale& scale, const std::byte* start, int mn,
                                      int k_block) const {
     const auto k = static_cast<int>(scale.k);
     const int offset = (mn * static_cast<int>(scale.mn)) + (min(k_block, last_k_block_) * k);
-    if constexpr (Narrow) {
+    if constexpr (C.narrow_scales()) {
       return ptx::load_bits_or(start + (std::int64_t{offset} * scale.bytes), bytes_of(scale), 1.0F);
     }
     return ptx::load_or(reinterpret_cast<const float*>(start) + offset, k != 0, 1.0F);
@@ -133,24 +130,16 @@ class BlockScales {
   }
 
   TW_DEVICE void fetch(int first) {
-    if (params_.has_narrow_scales) [[unlikely]] {
-      return fetch</*Narrow=*/true>(first);
-    }
-    fetch</*Narrow=*/false>(first);
-  }
-
-  template <bool Narrow>
-  TW_DEVICE void fetch(int first) {
     const GemmProblem& problem = params_.problem;
     const int lane = ptx::fresh_lane_index();
     next_.b =
-        load<Narrow>(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
+        load(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
     TW_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         const int row = min(warp_tile_.warp_row(2 * slab, 0) + fragment_row(lane, half), last_row_);
         TW_UNROLL for (int four = 0; four < kFours; ++four) {
           next_.a[slab][half][four] =
-              load<Narrow>(problem.a_scale, a_, row, first + (4 * four) + (lane & 3));
+              load(problem.a_scale, a_, row, first + (4 * four) + (lane & 3));
         }
       }
     }

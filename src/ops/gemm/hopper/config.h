@@ -13,7 +13,8 @@ inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpRowsBytes = kWarpRows * kSubtile * 2;  ///< Of their 16-bit output.
 inline constexpr int kMaxStages = 16;
 
-enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8 };
+/// Block scales in bf16 or e8m0 have kernels of their own, so that they cost fp32 scales nothing.
+enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8, kFloat8NarrowScales };
 
 /// A compiled kernel.
 struct Config {
@@ -22,7 +23,8 @@ struct Config {
 
   [[nodiscard]] constexpr bool small() const { return subtiles == 1; }
   [[nodiscard]] constexpr bool tall() const { return subtiles == 5; }
-  [[nodiscard]] constexpr bool float8() const { return input == Input::kFloat8; }
+  [[nodiscard]] constexpr bool narrow_scales() const { return input == Input::kFloat8NarrowScales; }
+  [[nodiscard]] constexpr bool float8() const { return input == Input::kFloat8 || narrow_scales(); }
   /// 16-bit kernels compute the transpose of a tile, with b as wgmma's A. The tile's rows are then
   /// wgmma's N, which we take in steps of 16 and not 64. fp8 cannot: each thread would need the
   /// scales of 64 rows, not of 2.

@@ -27,9 +27,12 @@ class Epilogue {
     if (c.data == nullptr) return;
     const int lane = ptx::fresh_lane_index();
     TW_NO_UNROLL for (int subtile = 0; subtile < C.subtiles; ++subtile) {
-      const int row = row_at(tile, subtile, (kWarpRows * warp_tile_.warp) + (lane / 2));
-      const std::int64_t offset =
-          c.offset(tile.batch, row, column_at(tile, subtile, lane % 2 * kSubtile / 2));
+      // Two lanes to each line of c, which under swap-AB is a column of the tile.
+      const int line = (kWarpRows * warp_tile_.warp) + (lane / 2);
+      const int along = lane % 2 * kSubtile / 2;
+      const bool swap_ab = params_.shape.swap_ab;
+      const std::int64_t offset = c.offset(tile.batch, row_at(tile, subtile, swap_ab ? along : line),
+                                           column_at(tile, subtile, swap_ab ? line : along));
       ptx::prefetch(static_cast<const std::byte*>(c.data) +
                     (offset * (c.dtype == DType::kFloat32 ? 4 : 2)));
     }
@@ -103,6 +106,9 @@ class Epilogue {
   [[nodiscard]] TW_DEVICE int column_at(const Tile& tile, int subtile, int place) const {
     const int first = first_column(params_, tile) + warp_tile_.column(subtile);
     const int shift = params_.sources[kB].mn_shift;
+    if (C.transposes() && params_.gate_store) {  // Its runs of eight, put back in order.
+      place = (place & 7) | ((place & 8) << 2) | ((place & 48) >> 1);
+    }
     const int ups = shift * (place / (kSubtile / 2)) * ((problem_.columns - kSubtile) / 2);
     return min((first >> shift) + place + ups, problem_.columns - 1);
   }

@@ -12,6 +12,7 @@
 
 #include "ops/gemm/hopper/direct_store.cuh"
 #include "ops/gemm/hopper/epilogue.cuh"
+#include "ops/gemm/hopper/gate_store.cuh"
 #include "ops/gemm/hopper/loader.cuh"
 #include "ops/gemm/hopper/mainloop.cuh"
 #include "ops/gemm/hopper/mainloop_fp8.cuh"
@@ -58,6 +59,8 @@ TW_DEVICE void consume(const Params& params, WarpTile<C> warp_tile) {
         }
         if (params.tma_store) [[likely]] {
           tma_store.run(tile, acc);
+        } else if (C.transposes() && params.gate_store) {
+          GateStore<C>(params, warp_tile).run(tile, acc);
         } else {
           direct_store.run(tile, acc);
         }
@@ -98,7 +101,7 @@ __global__ void __maxnreg__((Config{InputType, Subtiles}.registers()))
 
 template <Input InputType>
 auto kernel_with(int subtiles) {
-  if constexpr (InputType != Input::kFloat8) {
+  if constexpr (!Config{InputType}.float8()) {
     if (subtiles == 5) return gemm_kernel<InputType, 5>;
   }
   return subtiles == 1 ? gemm_kernel<InputType, 1> : gemm_kernel<InputType, 4>;

@@ -10,5 +10,6 @@ using Kernel = void (*)(Params);
 Kernel float16_kernel(int subtiles);
 Kernel bfloat16_kernel(int subtiles);
 Kernel float8_kernel(int subtiles);
+Kernel float8_narrow_scales_kernel(int subtiles);
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cuda/tensor_map.h"
+#include "ops/gemm/hopper/shapes.h"
 #include "ops/gemm/repack.h"
 
 namespace tilewright::cuda::hopper_gemm {
@@ -38,6 +39,7 @@ Operand Operand::b(const GemmProblem& problem) {
   std::swap(by_mn.row, by_mn.column);
   Operand b(by_mn, problem.batch, problem.columns, problem.k);
   b.in_halves_ = problem.gate.layout == Gate::Layout::kHalves;
+  b.gate_run_ = gates_in_registers(problem) ? 8 : kSubtile / 2;
   return b;
 }
 
@@ -69,8 +71,10 @@ Source Operand::prepare(const Reading& reading, std::byte* room, const Launch& l
     if (mn_major()) {
       axes[0] = {.size = k_, .stride = bytes(matrix.column), .box = kSubtile};
     } else if (in_halves_) {
-      axes[0] = {.size = mn_ / 2, .stride = bytes(matrix.row), .box = box_mn / 2};
+      axes[0] = {.size = mn_ / 2, .stride = bytes(matrix.row), .box = gate_run_};
       axes[1] = {.size = 2, .stride = bytes(matrix.row) * (mn_ / 2), .box = 2};
+      const int runs = box_mn / (2 * gate_run_);
+      axes[3] = {.size = runs, .stride = bytes(matrix.row) * gate_run_, .box = runs};
     } else {
       axes[0] = {.size = mn_, .stride = bytes(matrix.row), .box = box_mn};
     }

@@ -42,6 +42,7 @@ int stages_of(const Shape& shape) {
 }
 
 Kernel kernel_for(const Config& config) {
+  if (config.narrow_scales()) return float8_narrow_scales_kernel(config.subtiles);
   if (config.float8()) return float8_kernel(config.subtiles);
   return config.input == Input::kFloat16 ? float16_kernel(config.subtiles)
                                          : bfloat16_kernel(config.subtiles);

@@ -44,7 +44,7 @@ struct Reading : Boxing {
 
 /// All that one loader needs.
 struct Source : Reading {
-  int mn_shift = 0;       ///< 1 if a box takes 32 columns from the gates, and 32 from the ups.
+  int mn_shift = 0;       ///< 1 if half a box's columns are gates, and half their ups.
   bool mn_major = false;  ///< M or N is contiguous, and not K.
   bool batched = false;
   CUtensorMap map, last_map;  ///< `last_map` has the shorter box of Boxing.
@@ -72,11 +72,13 @@ struct Plan {
   Reading of_a, of_b;
   bool spreads = false;  ///< CTAs go to the GPCs in turn, for the L2 bandwidth of them all.
   bool out_is_aligned = false;
-  bool tma_store = false;         ///< Tiles leave by TmaStore, and not DirectStore.
+  bool tma_store = false;         ///< Tiles leave by TmaStore,
+  bool gate_store = false;        ///< or by GateStore, or else by DirectStore.
+  bool stages_c = false;          ///< TmaStore adds c.
   bool has_tensor_scale = false;  ///< alpha or scales, and each is one number for a whole GEMM.
   /// Scales, weights or a bias by row or column, and alpha with them.
   bool has_broadcasts = false;
-  bool has_elementwise = false;    ///< c, or an activation.
+  bool has_elementwise = false;    ///< Any other c, or an activation.
   bool has_narrow_scales = false;  ///< In bf16 or e8m0.
   int partial_vectors = 0;  ///< The 16-byte vectors that a thread stores of a split's partial.
 

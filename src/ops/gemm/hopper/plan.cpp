@@ -19,9 +19,22 @@ constexpr int kRowsLostInATile = 48;            ///< A tile's fixed cost, in row
 constexpr double kLoadMicroseconds = 0.8;       ///< From memory to a stage, on an idle card.
 constexpr double kHeadStartMicroseconds = 0.8;  ///< What a split takes to store its partial.
 
+/// c is laid out as an aligned output is, and so can pass through the same staging area.
+bool has_c_like_output(const GemmProblem& problem) {
+  const Matrix& c = problem.c;
+  const Matrix& out = problem.out;
+  const auto is_alike = [](std::int64_t own, std::int64_t of_out) {
+    return of_out == 1 ? own == 1 : own % 8 == 0;
+  };
+  return c.data != nullptr && c.dtype == out.dtype &&
+         reinterpret_cast<std::uintptr_t>(c.data) % 16 == 0 && c.batch % 8 == 0 &&
+         is_alike(c.row, out.row) && is_alike(c.column, out.column);
+}
+
 void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   plan.out_is_aligned = has_aligned_output(problem);
   plan.tma_store = plan.shape.swap_ab || has_tma_output(problem);
+  plan.gate_store = gates_in_registers(problem);
   const auto by_mn = [](const OperandScale& scale) {
     return is_for_epilogue(scale) && scale.mn != 0;
   };
@@ -31,8 +44,9 @@ void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   plan.has_tensor_scale =
       !plan.has_broadcasts &&
       (problem.alpha != 1 || is_for_epilogue(problem.a_scale) || is_for_epilogue(problem.b_scale));
-  plan.has_elementwise =
-      problem.c.data != nullptr || (problem.activation != Activation::kNone && !problem.gated());
+  const bool activates = problem.activation != Activation::kNone && !problem.gated();
+  plan.stages_c = plan.tma_store && !activates && has_c_like_output(problem);
+  plan.has_elementwise = (problem.c.data != nullptr && !plan.stages_c) || activates;
 }
 
 /// Tiles that are lower than the shape allows may fill a wave that would be partly empty. Each

@@ -54,9 +54,18 @@ bool has_tma_output(const GemmProblem& problem) {
          problem.columns % 8 == 0 && !problem.gated();
 }
 
+bool gates_in_registers(const GemmProblem& problem) {
+  return problem.gate.layout == Gate::Layout::kHalves && size_of(problem.a.dtype) == 2 &&
+         size_of(problem.out.dtype) == 2 && has_aligned_output(problem) &&
+         problem.columns % kSubtile == 0;
+}
+
 Config config_for(const Shape& shape, const GemmProblem& problem) {
   const Input half = problem.a.dtype == DType::kFloat16 ? Input::kFloat16 : Input::kBFloat16;
-  return {.input = is_fp8(problem.a.dtype) ? Input::kFloat8 : half,
+  const auto is_narrow = [](const OperandScale& s) { return s.varies_with_k() && s.bytes < 4; };
+  const bool narrow = is_narrow(problem.a_scale) || is_narrow(problem.b_scale);
+  const Input float8 = narrow ? Input::kFloat8NarrowScales : Input::kFloat8;
+  return {.input = is_fp8(problem.a.dtype) ? float8 : half,
           .subtiles = shape.small()  ? 1
                       : shape.tall() ? 5
                                      : 4};

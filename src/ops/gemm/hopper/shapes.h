@@ -23,6 +23,8 @@ GemmProblem as_computed(const Shape& shape, GemmProblem problem);
 bool has_aligned_output(const GemmProblem& problem);
 /// TmaStore can write the output.
 bool has_tma_output(const GemmProblem& problem);
+/// GateStore can.
+bool gates_in_registers(const GemmProblem& problem);
 
 /// The kernel that runs it.
 Config config_for(const Shape& shape, const GemmProblem& problem);

@@ -1,10 +1,18 @@
 // The shared memory in which a consumer stages a subtile on its way out: 16 rows for each warp.
 #pragma once
 
+#include "cuda/tile/element.cuh"
 #include "ops/gemm/hopper/storage.cuh"
 #include "ops/gemm/hopper/warp_tile.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
+
+template <class Element, int Count>
+TW_DEVICE void round_pairs(const float* values, std::uint32_t (&pairs)[Count]) {
+  TW_UNROLL for (int i = 0; i < Count; ++i) {
+    pairs[i] = pack<Element>(values[2 * i], values[(2 * i) + 1]);
+  }
+}
 
 template <Config C>
 class Staging {
