@@ -11,6 +11,7 @@
 #include "cuda/tile/chunk.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/row_walk.cuh"
+#include "cuda/tile/vector_rows.h"
 #include "ops/rms_norm/op.h"
 
 namespace tilewright::cuda {
@@ -26,9 +27,9 @@ struct NormParams {
   int row_shift;  ///< log2 of the threads that share a row.
 };
 
-/// One thread's part of a row: every `threads_`-th chunk. x is of Element, and so are the other
-/// tensors unless they are `Mixed`.
-template <class Element, bool Mixed>
+/// One thread's part of a row: every `threads_`-th chunk. x is of Element. If `Aligned`, so are
+/// the other tensors, each chunk is one vector, and the row takes one pass.
+template <class Element, bool Aligned>
 class RowPart {
  public:
   explicit TW_DEVICE RowPart(const NormParams& params)
@@ -38,6 +39,10 @@ class RowPart {
     batch_ = index / params.rows;
     row_ = index % params.rows;
     width_ = batch_ < problem_.batch ? problem_.columns : 0;  // Spare threads still join the sum.
+    x_ = row_of(problem_.x);
+    out_ = row_of(problem_.out);
+    residual_ = row_of(problem_.residual);
+    weight_ = row_of(problem_.weight);
   }
 
   TW_DEVICE void normalise() const {
@@ -45,24 +50,25 @@ class RowPart {
     const int pass = kHeld * threads_ * kChunkSize;
     Other values[kHeld], weights[kHeld];
     float squares = 0.0F;
-    TW_NO_UNROLL for (int first = (problem_.columns - 1) & -pass; first >= 0; first -= pass) {
+    const int last = Aligned ? 0 : (problem_.columns - 1) & -pass;
+    TW_NO_UNROLL for (int first = last; first >= 0; first -= pass) {
       squares += load_input(values, weights, first);
     }
 
-    const float mean = sum_over_row(squares) / static_cast<float>(problem_.columns);
+    const float mean = quick_quotient(sum_over_row(squares), static_cast<float>(problem_.columns));
     const float factor = rsqrtf(mean + problem_.eps);
     TW_NO_UNROLL for (int first = 0;;) {
       store_output(values, weights, factor, first);
       first += pass;
-      if (first >= width_) break;
-      load(values, adds() ? problem_.residual : problem_.x, first);
-      load(weights, problem_.weight, first);
+      if (Aligned || first >= width_) break;
+      load(values, adds() ? residual_ : x_, first);
+      load(weights, weight_, first);
     }
   }
 
   /// Into L2, which is safe while the previous kernel may still write them.
   TW_DEVICE void prefetch_weights() const {
-    const Matrix& weight = problem_.weight;
+    const Row& weight = weight_;
     TW_UNROLL for (int i = 0; i < kHeld; ++i) {
       if (weight.data == nullptr || blockIdx.x != 0 || count(0, i) <= 0) continue;
       ptx::prefetch(static_cast<const std::byte*>(weight.data) +
@@ -72,7 +78,23 @@ class RowPart {
 
  private:
   using Values = float[kChunkSize];
-  using Other = Chunk<std::conditional_t<Mixed, float, Element>>;
+  using Other = Chunk<std::conditional_t<Aligned, Element, float>>;
+
+  /// Found before the kernel waits for the one before it.
+  struct Row {
+    void* data;
+    std::int64_t column;
+    DType dtype;
+  };
+
+  [[nodiscard]] TW_DEVICE Row row_of(const Matrix& matrix) const {
+    const int bytes = Aligned ? sizeof(Element) : size_of(matrix.dtype);
+    return {static_cast<std::byte*>(matrix.data) + (matrix.offset(batch_, row_, 0) * bytes),
+            Aligned ? 1 : matrix.column, matrix.dtype};
+  }
+  [[nodiscard]] TW_DEVICE Other& vector(const Row& row, int i) const {
+    return *reinterpret_cast<Other*>(static_cast<Element*>(row.data) + column(0, i));
+  }
 
   [[nodiscard]] TW_DEVICE bool adds() const { return problem_.residual.data != nullptr; }
 
@@ -82,34 +104,36 @@ class RowPart {
            (((i * threads_) + (static_cast<int>(threadIdx.x) & (threads_ - 1))) * kChunkSize);
   }
   [[nodiscard]] TW_DEVICE int count(int first, int i) const { return width_ - column(first, i); }
-  [[nodiscard]] TW_DEVICE std::int64_t offset(const Matrix& matrix, int first, int i) const {
-    return matrix.offset(batch_, row_, column(first, i));
+  [[nodiscard]] TW_DEVICE std::int64_t offset(const Row& row, int first, int i) const {
+    return column(first, i) * row.column;
   }
 
   /// What does not exist reads as zeros.
   template <class Stored>
-  TW_DEVICE void load(Chunk<Stored> (&chunks)[kHeld], const Matrix& matrix, int first) const {
+  TW_DEVICE void load(Chunk<Stored> (&chunks)[kHeld], const Row& row, int first) const {
     TW_UNROLL for (int i = 0; i < kHeld; ++i) {
-      if (matrix.data == nullptr || count(first, i) <= 0) {
+      if (row.data == nullptr || count(first, i) <= 0) {
         chunks[i] = {};
-      } else if constexpr (Mixed && std::is_same_v<Stored, float>) {
+      } else if constexpr (Aligned) {
+        chunks[i] = vector(row, i);
+      } else if constexpr (std::is_same_v<Stored, float>) {
         Values values;
-        load_floats(values, matrix, offset(matrix, first, i), count(first, i));
+        load_floats(values, row, offset(row, first, i), count(first, i));
         chunks[i] = Chunk<float>::from(values);
       } else {
-        chunks[i] = Chunk<Stored>::load(matrix, offset(matrix, first, i), count(first, i));
+        chunks[i] = Chunk<Stored>::load(row, offset(row, first, i), count(first, i));
       }
     }
   }
 
   /// Returns the values as they were rounded.
-  TW_DEVICE Other store(Values& values, const Matrix& matrix, int first, int i) const {
-    if constexpr (Mixed) {
-      if (matrix.dtype == DType::kFloat16) Chunk<Half>::from(values).to(values);
-      if (matrix.dtype == DType::kBFloat16) Chunk<BFloat16>::from(values).to(values);
-      store_floats(values, matrix, offset(matrix, first, i), count(first, i));
+  TW_DEVICE Other store(Values& values, const Row& row, int first, int i) const {
+    if constexpr (Aligned) {
+      vector(row, i) = Other::from(values);
     } else {
-      Other::from(values).store(matrix, offset(matrix, first, i), count(first, i));
+      if (row.dtype == DType::kFloat16) Chunk<Half>::from(values).to(values);
+      if (row.dtype == DType::kBFloat16) Chunk<BFloat16>::from(values).to(values);
+      store_floats(values, row, offset(row, first, i), count(first, i));
     }
     return Other::from(values);
   }
@@ -117,9 +141,9 @@ class RowPart {
   /// x, or the residual with x added to it in place. Returns the sum of the squares.
   TW_DEVICE float load_input(Other (&inputs)[kHeld], Other (&weights)[kHeld], int first) const {
     Chunk<Element> x[kHeld];
-    load(x, problem_.x, first);
-    load(inputs, problem_.residual, first);
-    load(weights, problem_.weight, first);
+    load(x, x_, first);
+    load(inputs, residual_, first);
+    load(weights, weight_, first);
     float squares = 0.0F;
     TW_UNROLL for (int i = 0; i < kHeld; ++i) {
       Values values, residuals;
@@ -127,7 +151,7 @@ class RowPart {
       if (adds() && count(first, i) > 0) {
         inputs[i].to(residuals);
         TW_UNROLL for (int j = 0; j < kChunkSize; ++j) values[j] += residuals[j];
-        store(values, problem_.residual, first, i).to(values);
+        store(values, residual_, first, i).to(values);
       }
       inputs[i] = Other::from(values);
       TW_UNROLL for (const float value : values) squares = fmaf(value, value, squares);
@@ -164,19 +188,20 @@ class RowPart {
       TW_UNROLL for (int j = 0; j < kChunkSize; ++j) {
         values[j] = values[j] * factor * (scales[j] + problem_.weight_offset);
       }
-      store(values, problem_.out, first, i);
+      store(values, out_, first, i);
     }
   }
 
   const RmsNormProblem& problem_;
   int threads_;
   int batch_, row_, width_;
+  Row x_, out_, residual_, weight_;
 };
 
-template <class Element, bool Mixed>
+template <class Element, bool Aligned>
 __global__ void __launch_bounds__(kMostThreads)
     rms_norm_kernel(const __grid_constant__ NormParams params) {
-  const RowPart<Element, Mixed> part(params);
+  const RowPart<Element, Aligned> part(params);
   part.prefetch_weights();
   pdl_prologue();
   part.normalise();
@@ -184,11 +209,15 @@ __global__ void __launch_bounds__(kMostThreads)
 
 template <class Element>
 auto kernel_for(const RmsNormProblem& problem) {
-  const auto differs = [&](const Matrix& other) {
-    return other.data != nullptr && other.dtype != problem.x.dtype;
+  const auto fits = [&](const Matrix& matrix) {
+    return matrix.data == nullptr ||
+           (matrix.dtype == problem.x.dtype &&
+            has_vector_rows(matrix.data, matrix.column, {matrix.batch, matrix.row}));
   };
-  const bool mixed = differs(problem.weight) || differs(problem.residual) || differs(problem.out);
-  return mixed ? rms_norm_kernel<Element, true> : rms_norm_kernel<Element, false>;
+  const bool aligned = problem.columns % kChunkSize == 0 &&
+                       problem.columns <= kHeld * kMostThreads * kChunkSize && fits(problem.x) &&
+                       fits(problem.weight) && fits(problem.residual) && fits(problem.out);
+  return aligned ? rms_norm_kernel<Element, true> : rms_norm_kernel<Element, false>;
 }
 
 class RmsNormOperator final : public RowOperator<RmsNormProblem> {
