@@ -12,10 +12,15 @@ from tiny_models import COMMON, VOCABULARY, build, prompts
 from torch import nn
 from transformers import (
     AutoModelForCausalLM,
+    DynamicCache,
+    DynamicLayer,
     Gemma3Config,
     Gemma3ForConditionalGeneration,
     StaticCache,
 )
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 from tilewright.integrations.transformers import accelerate
@@ -115,6 +120,65 @@ def test_a_patched_class_runs_its_own_code(device, ids, monkeypatch):
         assert compare(model, eager, ids) == {"gemm": 1}
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k))
     assert compare(model, eager, ids) == {"gemm": 1}
+
+
+def no_attention(module, q, *args, **kwargs):
+    return q.transpose(1, 2), None
+
+
+def no_mask(**kwargs):
+    return None
+
+
+def negated(cache, keys, values, *args, **kwargs):
+    return keys, -values
+
+
+PATCHES = {
+    "attention": (modeling_llama, "eager_attention_forward", no_attention),
+    "rope": (modeling_llama, "rotate_half", torch.neg),
+    "mask": (modeling_llama, "create_causal_mask", no_mask),
+    "cache": (DynamicCache, "update", negated),
+    "cache's layer": (DynamicLayer, "update", negated),
+}
+
+
+@pytest.mark.parametrize("patched", PATCHES)
+def test_a_patched_function_is_called(device, ids, monkeypatch, patched):
+    model, eager = shared_twins("llama", device)
+    monkeypatch.setattr(*PATCHES[patched])
+    assert not compare(model, eager, ids)["append_attention"]
+
+
+@pytest.mark.parametrize("own", ["attention", "mask", "experts"])
+def test_a_registered_implementation_is_called(device, ids, monkeypatch, own):
+    attention = no_attention if own == "attention" else ALL_ATTENTION_FUNCTIONS["sdpa"]
+    mask = no_mask if own == "mask" else ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "mine", attention)
+    monkeypatch.setitem(ALL_MASK_ATTENTION_FUNCTIONS._global_mapping, "mine", mask)
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, "mine", lambda _, x, *args: x)
+    model, eager = twins("qwen3_moe", device)
+    for each in (model, eager):
+        each.config._attn_implementation = "mine"
+        each.config._experts_implementation = "mine" if own == "experts" else "eager"
+    assert compare(model, eager, ids) == {"gemm": 1}
+
+
+@pytest.mark.parametrize("kind", ["linear", "dynamic"])
+def test_rope_that_does_not_fit_the_heads_is_still_an_error(device, ids, kind):
+    rope = {"rope_type": kind, "rope_theta": 100.0, "factor": 2.0, "partial_rotary_factor": 0.5}
+    for model in twins("llama", device, rope_parameters=rope):
+        with pytest.raises(RuntimeError, match="must match the size"):
+            model(ids)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_a_final_norm_in_fp32_gives_the_type_that_it_gave(device, ids, family):
+    decoders = [each.model.bfloat16() for each in twins(family, device)]
+    for decoder in decoders:
+        decoder.norm.float()
+    found, wanted = (decoder(ids).last_hidden_state.dtype for decoder in decoders)
+    assert found == wanted
 
 
 def test_other_models_are_left_alone(device, ids):
@@ -236,6 +300,8 @@ def test_autocast_and_tracing_run_the_models_own_code(device, ids):
         assert not compare(model, eager, ids)
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert_near(compiled(ids, use_cache=False).logits, eager(ids).logits)
+    exported = torch.export.export(model.model, (ids,), {"use_cache": False}).module()
+    assert_near(exported(ids, use_cache=False)[0], eager.model(ids)[0])
 
 
 def test_gemma_3_with_and_without_images(device, ids):

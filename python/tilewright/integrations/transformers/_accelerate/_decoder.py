@@ -21,7 +21,11 @@ from tilewright.integrations.transformers._accelerate._families import Family, f
 from tilewright.integrations.transformers._accelerate._generate import generation_over
 from tilewright.integrations.transformers._accelerate._layerwise import layer_by_layer
 from tilewright.integrations.transformers._accelerate._overrides import is_overridden
-from tilewright.integrations.transformers._accelerate._plan import Plan, has_stock_rope, read_plan
+from tilewright.integrations.transformers._accelerate._plan import (
+    Plan,
+    has_stock_functions,
+    read_plan,
+)
 from tilewright.integrations.transformers._accelerate._rope import Rope, from_embeddings
 from tilewright.integrations.transformers._accelerate._static import StaticStep, static_layers
 from tilewright.integrations.transformers._accelerate._stock import (
@@ -81,7 +85,7 @@ def decoder_forward(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(mask := kwargs.get("attention_mask"), _Unbuilt):
         kwargs["attention_mask"] = mask.padding
     family, given = family_of(decoder), _by_name(args, kwargs)
-    if family is None or given is None or not _may_use_kernels(decoder, given):
+    if family is None or given is None or not _may_use_kernels(decoder, family, given):
         with layer_by_layer(None):
             return own(decoder, *args, **kwargs)
 
@@ -92,8 +96,7 @@ def decoder_forward(decoder: Any, /, *args: Any, **kwargs: Any) -> Any:
         if call is not None and (run := _whole_step(call)) is not None:
             options = {name: value for name, value in given.items() if name not in _INPUTS}
             return _recorded(decoder, call, run, **options)
-        known = decoder.config._attn_implementation in _TENSOR_MASKS
-        family = family if known and has_stock_rope(decoder, family) else None
+        family = family if decoder.config._attn_implementation in _TENSOR_MASKS else None
     else:
         family = None
     with layer_by_layer(family):
@@ -115,8 +118,10 @@ def _setting(decoder: Any, given: dict[str, Any], name: str, default: Any = Fals
     return given[name] if name in given else getattr(decoder.config, name, default)
 
 
-def _may_use_kernels(decoder: Any, given: dict[str, Any]) -> bool:
+def _may_use_kernels(decoder: Any, family: Family, given: dict[str, Any]) -> bool:
     if not (is_plain_call() and is_stock_code(type(decoder).forward)):
+        return False
+    if not has_stock_functions(decoder, family):
         return False
     if decoder.training and getattr(decoder, "gradient_checkpointing", False):
         return False

@@ -9,10 +9,11 @@ from tilewright.integrations.transformers._accelerate._access import Access, Bat
 from tilewright.integrations.transformers._accelerate._layer import Heads
 from tilewright.integrations.transformers._accelerate._plan import Plan
 from tilewright.integrations.transformers._accelerate._rope import Rope
+from tilewright.integrations.transformers._accelerate._stock import has_stock_update
 
 
 def is_dynamic(cache: Any) -> bool:
-    return type(cache) is DynamicCache and not cache.offloading and "update" not in vars(cache)
+    return type(cache) is DynamicCache and not cache.offloading and has_stock_update(cache)
 
 
 def keys_held(layer: Any) -> int:
@@ -38,7 +39,7 @@ def dynamic_layers(cache: Any, plan: Plan, hidden: Tensor) -> list[Any] | None:
         return None
     for layer, ours, window in zip(layers, plan.layers, plan.windows, strict=True):
         sliding = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window == window != 1
-        if not (sliding or type(layer) is DynamicLayer) or "update" in vars(layer):
+        if not (sliding or type(layer) is DynamicLayer) or not has_stock_update(layer):
             return None
         held, seen = keys_held(layer), layer.get_seq_length()
         if seen != layers[0].get_seq_length() or held > seen:

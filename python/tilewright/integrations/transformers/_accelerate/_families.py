@@ -17,6 +17,8 @@ class Family:
     head_norms: bool = False
     # Norms scale by 1 + weight, and also follow attention and the MLP.
     gemma_norms: bool = False
+    # A norm's result is promoted to its weight's type.
+    norms_promote: bool = True
     softcap: bool = False
     sinks: bool = False
     experts: bool = False
@@ -54,11 +56,17 @@ _FAMILIES = {
         Family("qwen2", "Qwen2", hides_unused_cache=True),
         Family("qwen3", "Qwen3", head_norms=True, hides_unused_cache=True),
         Family("qwen3_moe", "Qwen3Moe", sliding="all", head_norms=True, experts=True),
-        Family("gemma2", "Gemma2", gemma_norms=True, softcap=True),
+        Family("gemma2", "Gemma2", gemma_norms=True, norms_promote=False, softcap=True),
         Family(
-            "gemma3", "Gemma3", "TextModel", head_norms=True, gemma_norms=True, rope_by_type=True
+            "gemma3",
+            "Gemma3",
+            "TextModel",
+            head_norms=True,
+            gemma_norms=True,
+            norms_promote=False,
+            rope_by_type=True,
         ),
-        Family("gpt_oss", "GptOss", sinks=True, experts=True),
+        Family("gpt_oss", "GptOss", norms_promote=False, sinks=True, experts=True),
     )
 }
 

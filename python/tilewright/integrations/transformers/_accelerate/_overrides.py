@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 
@@ -21,6 +22,11 @@ class Override:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Override, (self._module(), self.__name__, self._function)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads it."""
+        return self._function.__code__
 
     @property
     def __signature__(self) -> inspect.Signature:

@@ -6,6 +6,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tilewright.integrations.transformers._accelerate._families import Family
 from tilewright.integrations.transformers._accelerate._layer import (
@@ -30,6 +33,11 @@ from tilewright.integrations.transformers._accelerate._stock import (
 # Takes a layer's number, its rope, its heads, and q, k and v.
 AttendInLayer = Callable[..., Tensor]
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+# Of a family's file, which users patch.
+_FUNCTIONS = (
+    *("apply_rotary_pos_emb", "rotate_half", "eager_attention_forward", "repeat_kv"),
+    *("create_causal_mask", "create_sliding_window_causal_mask"),
+)
 
 
 class Plan(NamedTuple):
@@ -53,12 +61,22 @@ class Plan(NamedTuple):
         return h if hooks else h.view(shape)
 
 
-def has_stock_rope(decoder: Any, family: Family) -> bool:
-    rotary, apply = (
-        decoder._modules.get("rotary_emb"),
-        sys.modules[family.file].apply_rotary_pos_emb,
-    )
-    return stock_name(rotary) == family.stem + "RotaryEmbedding" and is_stock_code(apply)
+def has_stock_functions(decoder: Any, family: Family) -> bool:
+    """Whether rope, the masks, attention and the experts are those that transformers gives it."""
+    config, rotary = decoder.config, decoder._modules.get("rotary_emb")
+    if stock_name(rotary) != family.stem + "RotaryEmbedding":
+        return False
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    if any(2 * len(inverse) != dim for inverse in rotary.buffers()):
+        return False
+    attention = config._attn_implementation or "eager"
+    functions = [
+        *map(vars(sys.modules[family.file]).get, _FUNCTIONS),
+        ALL_ATTENTION_FUNCTIONS.get(attention),
+        ALL_EXPERTS_FUNCTIONS.get(config._experts_implementation) if family.experts else None,
+    ]
+    mask = ALL_MASK_ATTENTION_FUNCTIONS.get(attention)
+    return is_stock_code(mask) and all(map(is_stock_code, filter(None, functions)))
 
 
 def is_stock_layer(module: Any, family: Family) -> bool:
@@ -74,7 +92,7 @@ def read_plan(decoder: Any, family: Family, hidden: Tensor) -> Plan | None:
         return None
     if family.sliding == "by_type" and not _LAYER_TYPES.issuperset(config.layer_types):
         return None
-    if not has_stock_rope(decoder, family) or any(x is not None and x < 1 for x in windows):
+    if any(x is not None and x < 1 for x in windows):
         return None
     layers = []
     for number, module in enumerate(modules):
@@ -94,4 +112,6 @@ def read_plan(decoder: Any, family: Family, hidden: Tensor) -> Plan | None:
         if each.inverse.device != hidden.device or dims != {2 * len(each.inverse)}:
             return None
     norm = read_norm(decoder.norm, family)
+    if norm and family.norms_promote and norm.weight.dtype != hidden.dtype:
+        norm = None
     return Plan(layers, modules, any(map(has_hooks, modules)), windows, kinds, frequencies, norm)

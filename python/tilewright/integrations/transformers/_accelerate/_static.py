@@ -28,7 +28,7 @@ from tilewright.integrations.transformers._accelerate._layer import Heads
 from tilewright.integrations.transformers._accelerate._plan import Plan
 from tilewright.integrations.transformers._accelerate._ring import RingLayer
 from tilewright.integrations.transformers._accelerate._rope import Frequencies, Rope
-from tilewright.integrations.transformers._accelerate._stock import is_capturing
+from tilewright.integrations.transformers._accelerate._stock import has_stock_update, is_capturing
 
 Constant = TypeVar("Constant")
 
@@ -40,14 +40,14 @@ _LONGEST = 1 << 24
 
 def static_layers(cache: Any, plan: Plan, hidden: Tensor) -> list[Any] | None:
     """The cache's layers, if all are plain and fit this step."""
-    if type(cache) is not StaticCache or cache.offloading or "update" in vars(cache):
+    if type(cache) is not StaticCache or cache.offloading or not has_stock_update(cache):
         return None
     layers: list[Any] = cache.layers
     if len(layers) != len(plan.layers):
         return None
     for layer, ours, window in zip(layers, plan.layers, plan.windows, strict=True):
         sliding = type(layer) in (StaticSlidingWindowLayer, RingLayer) and window is not None
-        if not (sliding or type(layer) is StaticLayer) or "update" in vars(layer):
+        if not (sliding or type(layer) is StaticLayer) or not has_stock_update(layer):
             return None
         if layer.is_initialized != layers[0].is_initialized:
             return None

@@ -64,6 +64,11 @@ def stock_name(module: Any) -> str | None:
     return _full_name(kind) if is_stock_code(kind.forward) else None
 
 
+def has_stock_update(cache: Any) -> bool:
+    """Of a cache or one of its layers. Code that compresses or evicts keys patches it."""
+    return "update" not in vars(cache) and is_stock_code(type(cache).update)
+
+
 def is_plain_call() -> bool:
     """Whether nothing traces, transforms or hooks every module."""
     return not (
