@@ -1,5 +1,6 @@
 """`generate` on accelerated models. All but the capture itself also runs on the CPU."""
 
+import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -175,6 +176,30 @@ def test_a_change_in_the_middle_takes_effect(device, change):
         options = {"logits_processor": [meddle], **WITH_LOGITS, **over(cache)}
         results.append(model.generate(**inputs, max_new_tokens=9, **options).logits)
     assert_near(*results)
+
+
+@pytest.mark.parametrize(
+    ("error", "goes_on"),
+    [
+        (torch.OutOfMemoryError("out of memory"), True),
+        (RuntimeError("operation failed due to a previous error during capture"), True),
+        (RuntimeError("an illegal memory access was encountered"), False),
+    ],
+    ids=["memory", "spoiled", "fault"],
+)
+def test_a_failed_capture_hides_no_fault(device, monkeypatch, error, goes_on):
+    def fail(step, device):
+        raise copy.copy(error)  # Its traceback would keep the call alive.
+
+    monkeypatch.setattr(_graphs, "capture", fail)
+    model, eager = shared_twins("llama", device)
+    inputs = {**prompts(device, *PLAIN), "max_new_tokens": 8}
+    if goes_on:
+        with pytest.warns(UserWarning, match="without a CUDA graph"):
+            assert model.generate(**inputs).equal(eager.generate(**inputs))
+    else:
+        with pytest.raises(RuntimeError, match="illegal memory access"):
+            model.generate(**inputs)
 
 
 def test_threads_share_nothing(device):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from accelerated import CACHE, KNOWN, assert_near, over, shared_twins, twins, work
 from tiny_models import VOCABULARY, prompts
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache, StaticCache, StaticSlidingWindowLayer
 
 from tilewright.integrations.transformers import register
 
@@ -96,24 +96,43 @@ DENSE = ["gemm", "append_attention", "gemm", "gemm", "gemm"]
 EXPERT = ["gemm", "append_attention", "gemm", "gemm", "routed_moe"]
 
 
-@pytest.mark.parametrize("positions", [False, True])
+@pytest.mark.parametrize(
+    ("given", "kernels"),
+    [("use_cache", 1), ("cache_position", 1), ("position_ids", 4), ("attention_mask", 9)],
+)
 @pytest.mark.parametrize(
     ("family", "layers"),
     [("llama", DENSE * 2), ("qwen2", DENSE * 2), ("qwen3_moe", DENSE + EXPERT)],
 )
-def test_a_decode_step_is_one_chain_of_our_calls(device, family, layers, positions):
+def test_a_decode_step_is_one_chain_of_our_calls(device, family, layers, given, kernels):
     model, _ = shared_twins(family, device)
     ids = torch.randint(VOCABULARY, (3, 9), device=device)
     cache = StaticCache(model.config, 16)
-    model(ids[:, :8], **over(cache))
-    given = {"position_ids": torch.full((3, 1), 8, device=device)} if positions else {}
-    token = ids[:, 8:].contiguous()
+    values = {
+        "use_cache": True,
+        "cache_position": torch.full((1,), 8, device=device),
+        "position_ids": torch.full((3, 1), 8, device=device),
+        "attention_mask": torch.ones_like(ids),
+    }
+    given, token = {given: values[given]}, ids[:, 8:].contiguous()
+    model(ids[:, :7], **over(cache))
+    model(token, **given, **over(cache))
     with work() as seen:
         model(token, **given, **over(cache))
     chain = [*layers, "rms_norm", "gemm"]
     assert seen.order[-len(chain) :] == chain
     assert seen.order[0] == "torch.embedding"
-    assert len(seen.order[1 : -len(chain)]) == (5 if positions else 2)
+    for_the_window = 15 if family == "qwen2" and "attention_mask" in given else 0
+    assert len(seen.order[1 : -len(chain)]) == kernels + for_the_window
+
+
+def test_a_compiled_step_can_follow_our_prefill(device):
+    model, eager = shared_twins("mistral", device)
+    ids, cache = torch.randint(VOCABULARY, (2, 5), device=device), StaticCache(model.config, 16)
+    model(ids[:, :4], **over(cache))
+    assert type(cache.layers[0]) is StaticSlidingWindowLayer
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert_near(compiled(ids[:, 4:], **over(cache)).logits, eager(ids).logits[:, 4:])
 
 
 @pytest.mark.parametrize("static", [False, True])

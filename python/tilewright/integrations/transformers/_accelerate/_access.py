@@ -12,6 +12,7 @@ from torch import Tensor
 import tilewright as tw
 from tilewright.integrations.transformers._accelerate._layer import Heads
 from tilewright.integrations.transformers._accelerate._rope import Rope
+from tilewright.integrations.transformers._accelerate._stock import is_capturing
 
 
 class Batch:
@@ -22,12 +23,22 @@ class Batch:
         counting = torch.arange(size * queries + 1, dtype=torch.int32, device=device)
         self.tokens, self.requests = counting[:-1], counting[:size, None]
         self.cu_seqlens = counting[::queries].contiguous()
-        # Added to the number of keys held: where each request's new keys start, and where they end.
-        self.ends = counting.new_zeros(2, size)
-        self.ends[1].fill_(queries)
+        self._columns: dict[int, Tensor] = {}
+
+    def paged(self, end: Tensor, window: int | None, laps: int = 1) -> "Paged":
+        """Every request has `end` keys, in a page of its own that they go round `laps` times."""
+        table = self.requests.expand(-1, laps)
+        return Paged(self.cu_seqlens, end.expand(self.size), table, window)
 
     def range(self, stop: int) -> Tensor:
         return torch.arange(stop, device=self.device)
+
+    def columns(self, count: int) -> Tensor:
+        """[B,count], with each row counting from 0."""
+        if count in self._columns:
+            return self._columns[count]
+        made = self.range(count).repeat(self.size, 1)
+        return made if is_capturing(self.device) else self._columns.setdefault(count, made)
 
 
 class Paged(NamedTuple):
@@ -128,7 +139,7 @@ def after_known(batch: Batch, held: int, window: int | None, padding: Tensor | N
     """For `held` keys, a number that the host knows. `padding` has a column for each row."""
     end = held + batch.queries
     if padding is None:
-        return Paged(batch.cu_seqlens, batch.ends[1] + held, batch.requests, window)
+        return batch.paged(batch.tokens.new_full((), end), window)
     return Masked(batch.range(end)[held:], padding[:, None, None, :end].bool(), window)
 
 
@@ -148,15 +159,19 @@ def visible_keys(
 
     Key j is in row j % `rows`. `padding` has a column for each key, and a token past it gives NaN.
     """
-    length = padding.shape[1]
-    keys = counting = batch.range(min(length, window or length))
-    if window is not None:
-        first = (held - (window - 1)).clamp(min=0)
-        keys = first + counting
-        padding = padding.index_select(1, keys.clamp(max=length - 1))
-    ranks = padding.logical_and(keys < held).cumsum(1)
-    # The n-th visible key is the first whose rank exceeds n. Past the last comes the token's own.
-    found = torch.searchsorted(ranks, counting.expand_as(ranks).contiguous(), right=True)
-    found = found.minimum(held) if window is None else (found + first).minimum(held) % rows
-    kv_lens = (ranks[:, -1] + 1).masked_fill_(held >= length, -1)
-    return Paged(batch.cu_seqlens, kv_lens, found.add_(batch.requests, alpha=rows), None, True)
+    columns, first = batch.columns(min(rows, window or rows)), None
+    if window is not None and window < padding.shape[1]:
+        first = (held - (window - 1)).clamp_(0, padding.shape[1] - window)
+        held, padding = held - first, padding.gather(1, columns + first)
+    # The last column can only be a token's own, so here it stands for "no more keys".
+    earlier = padding[:, :-1]
+    ranks = torch.ne(earlier, 0, out=held.new_empty(earlier.shape)).cumsum_(1)
+    found = torch.searchsorted(ranks, columns, right=True)  # The n-th is the first of rank n + 1.
+    # For a token past the mask, this is more than the table holds.
+    kv_lens = torch.searchsorted(found, held.expand(batch.size, 1).contiguous()).add_(1)
+    found = found.minimum(held)
+    if first is not None:
+        found.add_(first).remainder_(rows)
+    if batch.size > 1:
+        found.add_(batch.requests, alpha=rows)
+    return Paged(batch.cu_seqlens, kv_lens[:, 0], found, None, True)

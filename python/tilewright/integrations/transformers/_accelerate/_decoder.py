@@ -200,16 +200,20 @@ def _whole_step(call: _Call) -> Callable[[], Tensor] | None:
     """What gives the last hidden state, if every layer and the cache are known."""
     hidden, cache, padding = call.hidden, call.cache, call.padding
     growing = cache is None or is_dynamic(cache)
-    if growing and padding is not None:
-        if padding.shape[1] != hidden.shape[1] + (0 if cache is None else cache.get_seq_length()):
+    generation = generation_over(cache)
+    if padding is not None:
+        if growing and padding.shape[1] != hidden.shape[1] + (
+            cache.get_seq_length() if cache is not None else 0
+        ):
             return None
-        if not is_capturing(hidden.device) and padding.all():
+        # Over a static cache, only `generate` may wait for the device, as it does anyway.
+        if (growing or generation) and not is_capturing(hidden.device) and padding.all():
             padding = None
 
     def read() -> Plan | None:
         return read_plan(call.decoder, call.family, hidden)
 
-    if growing and (generation := generation_over(cache)) is not None:
+    if growing and generation:
         last = generation.step(read, hidden, None if call.recorded else call.positions, padding)
         if last is not None:
             return lambda: last

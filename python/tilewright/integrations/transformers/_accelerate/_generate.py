@@ -28,6 +28,7 @@ RUN_LENGTH, _SHORTEST_RUN, _SHARE = 256, 32, 1 / 32
 # Fewer replays than this do not pay for their capture.
 _FEWEST_REPLAYS = 3
 _ONE_TOKEN_A_STEP = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+_SPOILED = "previous error during capture"  # As CUDA words cudaErrorStreamCaptureInvalidated.
 
 
 def _room(plan: Plan, hidden: Tensor, past: int) -> int:
@@ -95,6 +96,9 @@ class Generation:
             try:
                 run.replay = _graphs.capture(run.step, device)
             except RuntimeError as error:
+                # A graph may lack memory, and another thread may spoil its capture.
+                if not (isinstance(error, torch.OutOfMemoryError) or _SPOILED in str(error)):
+                    raise
                 self._may_capture = False
                 warnings.warn(f"generate goes on without a CUDA graph: {error}", stacklevel=2)
 

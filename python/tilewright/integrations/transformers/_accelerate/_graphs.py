@@ -7,6 +7,7 @@ pass through the step's Python, and the graph's instantiation.
 import gc
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -38,8 +39,11 @@ def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None
                     graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
                     step()
-                finally:
-                    graph.capture_end()
+                except BaseException:
+                    with suppress(RuntimeError):  # It would only say that something went wrong.
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
         finally:
             if collecting:
                 gc.enable()

@@ -133,7 +133,6 @@ class Run:
         """For the layers that held this many keys when the run began."""
         batch = self._batch
         if self._padding is None:
-            kv_lens = torch.add(self._count, batch.ends[1], alpha=held + 1)
-            return Paged(batch.cu_seqlens, kv_lens, batch.requests, window)
+            return batch.paged(self._count + (held + 1), window)
         padding = self._padding[:, self._past - held :]
         return visible_keys(batch, self._count + held, window, padding, held + self.length)

@@ -16,7 +16,6 @@ from transformers.cache_utils import StaticCache, StaticLayer, StaticSlidingWind
 from tilewright.integrations.transformers._accelerate._access import (
     Access,
     Batch,
-    Paged,
     after_counted,
     after_known,
     new_rows,
@@ -51,7 +50,10 @@ def static_layers(cache: Any, plan: Plan, hidden: Tensor) -> list[Any] | None:
             return None
         if layer.is_initialized != layers[0].is_initialized:
             return None
-        if layer.is_initialized and not holds_like(layer, ours.heads, hidden):
+        if layer.is_initialized and not (
+            holds_like(layer, ours.heads, hidden)
+            and layer.cumulative_length.device == hidden.device
+        ):
             return None
     return layers
 
@@ -97,6 +99,7 @@ class StaticStep:
         size, queries, device = hidden.shape[0], hidden.shape[1], hidden.device
         self.capturing, self.empty = is_capturing(device), not layers[0].is_initialized
         self._adopt(plan, hidden)
+        # The keys held. Once the step is `advancing`, this counts its own too.
         self.past: Tensor = layers[0].cumulative_length
         # A prefill makes the constants of the steps after it, which may be captured at once.
         self.decode = self._constant((size, device), lambda: Batch(size, 1, device))
@@ -106,20 +109,22 @@ class StaticStep:
         self.limit: int = min([rows for rows, _, ring, _ in kinds if not ring], default=_LONGEST)
         if queries > self.limit:
             raise ValueError(self._no_room(0))
-        self.starts, self.ends = self.batch.ends + self.past
         accesses = {kind: self._access(*kind) for kind in set(kinds)}
         self.accesses = [accesses[kind] for kind in kinds]
 
     def _adopt(self, plan: Plan, hidden: Tensor) -> None:
         # A graph may hold the addresses in a cache that we have met before.
         may_move = not self.capturing and self.layers[0] not in _CONSTANTS
+        queries = hidden.shape[1]
         for layer, ours in zip(self.layers, plan.layers, strict=True):
             if self.empty:
                 _allocate(layer, ours.heads, hidden)
             elif may_move and self.padding is not None and not rows_are_pages(layer.keys):
                 for x in (layer.keys, layer.values):
                     x.set_(x.transpose(1, 2).contiguous().transpose(1, 2))
-            if type(layer) is StaticSlidingWindowLayer:
+            if type(layer) is StaticSlidingWindowLayer and (
+                self.capturing or not 1 < queries <= layer.max_cache_len - layer.get_seq_length()
+            ):  # A prefill that fits leaves the layer as one that `torch.compile` can trace.
                 RingLayer.convert(layer)
 
     def _constant(self, key: Hashable, make: Callable[[], Constant]) -> Constant:
@@ -149,8 +154,7 @@ class StaticStep:
             return self._unrolled(rows, window)
         if padding is not None:
             return after_counted(batch, self.past, window, padding)
-        laps = -(-self.limit // rows) if ring else 1
-        return Paged(batch.cu_seqlens, self.ends, batch.requests.expand(-1, laps), window)
+        return batch.paged(self.past, window, -(-self.limit // rows) if ring else 1)
 
     def _unrolled(self, rows: int, window: int | None) -> _Unrolled:
         batch, past, padding = self.batch, self.past, self.padding
@@ -159,7 +163,7 @@ class StaticStep:
         held: int | Tensor
         if padding is None:
             held = past.clamp(max=copied)
-            access = Paged(batch.cu_seqlens, batch.ends[1] + held, batch.requests, window)
+            access = batch.paged(held + batch.queries, window)
         else:  # The mask also hides the rows that come before the first key.
             held, length = copied, padding.shape[1]
             keys = past - held + batch.range(held + batch.queries)
@@ -174,7 +178,7 @@ class StaticStep:
     def tabulated(self, frequencies: Frequencies) -> Rope | None:
         """For one token a request, at the position that follows from the cache's length.
 
-        A prefill gets None, but makes the table.
+        Row n of the table is for the n-th token. A prefill gets None, but makes the table.
         """
         if self.limit == _LONGEST:
             return None
@@ -183,9 +187,9 @@ class StaticStep:
         if self.capturing and key not in _CONSTANTS[self.layers[0]]:
             return None
         table, _ = self._constant(  # Holding `inverse` keeps its id from being reused.
-            key, lambda: (frequencies.cos_sin(self.batch.range(self.limit)), inverse)
+            key, lambda: (frequencies.cos_sin(self.batch.range(self.limit + 1) - 1), inverse)
         )
-        return Rope(self.starts, table) if self.batch.queries == 1 else None
+        return Rope(self.past.expand(self.batch.size), table) if self.batch.queries == 1 else None
 
     @contextmanager
     def advancing(self) -> Iterator[None]:
@@ -200,6 +204,9 @@ class StaticStep:
                 if isinstance(error, ValueError):
                     self._explain(int(self.past), error)
             raise
+        for layer in self.layers:
+            if type(layer) is StaticSlidingWindowLayer:
+                layer.cumulative_length_int += queries
 
     def _explain(self, held: int, error: ValueError) -> None:
         """On the CPU, our calls raise where a GPU gives NaN, but in terms of their own indices."""
