@@ -9,6 +9,7 @@ import pytest
 import torch
 from accelerated import CACHE, KNOWN, assert_near, over, shared_twins, twins, work
 from tiny_models import prompts
+from torch.nn.functional import pad
 from transformers import DynamicCache, StaticCache
 from transformers.generation import BaseStreamer
 
@@ -58,18 +59,18 @@ def assert_same_cache(found, wanted):
 
 
 @pytest.mark.parametrize("rows", [PLAIN, PADDED], ids=["plain", "padded"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", KNOWN)
-def test_greedy_tokens_are_eagers(device, family, rows, runs, replays):
-    inputs = prompts(device, *rows)
-    found, wanted = (
-        model.generate(**inputs, max_new_tokens=15, **WITH_LOGITS)
-        for model in shared_twins(family, device)
-    )
+def test_greedy_tokens_are_eagers(device, family, cache, rows, runs, replays):
+    model, eager = shared_twins(family, device)
+    inputs = {**prompts(device, *rows), "max_new_tokens": 15, **WITH_LOGITS}
+    earlier = set(_generate._GENERATIONS)  # A traceback keeps a call that failed.
+    found, wanted = model.generate(**inputs, cache_implementation=cache), eager.generate(**inputs)
     assert found.sequences.equal(wanted.sequences)
     assert_near(found.logits, wanted.logits)
     assert runs == [6, 6, 2]
     assert len(replays) == 10
-    assert not _generate._GENERATIONS
+    assert _generate._GENERATIONS.keys() <= earlier
 
 
 class Collector(BaseStreamer):
@@ -126,7 +127,7 @@ def test_the_returned_cache_is_the_callers(device):
         ({"num_beams": 2, "cache_implementation": "static"}, False),
         ({"use_cache": False}, False),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, False),
-        ({"cache_implementation": "static", "return_dict_in_generate": True}, False),
+        ({"cache_implementation": "static", "prefill_chunk_size": 3}, True),
         ({"cache_implementation": "static"}, True),
         ({"prefill_chunk_size": 3}, True),
     ],
@@ -149,20 +150,42 @@ def test_an_assistant(device):
     assert model.generate(**inputs, assistant_model=assistant).equal(eager.generate(**inputs))
 
 
-def test_the_callers_static_cache_gets_no_mask(device):
+@pytest.mark.parametrize("rows", [PLAIN, PADDED], ids=["plain", "padded"])
+def test_the_callers_static_cache_goes_on_from_call_to_call(device, rows, replays):
     model, eager = shared_twins("qwen2", device)
-    inputs = {**prompts(device, *PADDED), "max_new_tokens": 6}
+    inputs, cache = prompts(device, *rows), StaticCache(model.config, 32)
+    for _ in range(2):
+        found = model.generate(**inputs, max_new_tokens=7, **over(cache))
+        assert found.equal(eager.generate(**inputs, max_new_tokens=7))
+        assert cache.get_seq_length() == found.shape[1] - 1
+        ids = torch.cat([found, found[:, -2:]], dim=1)
+        mask = pad(inputs["attention_mask"], (0, 9), value=1)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+    assert len(replays) == 2 * 5
+
+
+def test_a_mask_of_ones_is_dropped_over_a_static_cache(device):
+    model, _ = shared_twins("qwen2", device)
     with work() as seen:
-        found = model.generate(**inputs, **over(StaticCache(model.config, 16)))
-    assert found.equal(eager.generate(**inputs))
-    assert seen.calls["append_attention"] == 2 * 5
+        model.generate(**prompts(device, *PLAIN), max_new_tokens=2, cache_implementation="static")
+    assert seen.calls["append_attention"] == 2 * 2
+    assert "torch.searchsorted" not in seen.order
 
 
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_static_cache_that_fills_up_is_an_error(device, beams):
+    model, _ = shared_twins("llama", device)
+    inputs = {**prompts(device, *PLAIN), **over(StaticCache(model.config, 13))}
+    with pytest.raises(ValueError, match="room for 13 tokens and holds 13"):
+        model.generate(**inputs, max_new_tokens=9, num_beams=beams)
+
+
+@pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("change", ["hook", "weight", "cache"])
-def test_a_change_in_the_middle_takes_effect(device, change):
-    inputs, results = prompts(device, *PLAIN), []
-    for model in twins("llama", device):
-        cache = DynamicCache(config=model.config)
+def test_a_change_in_the_middle_takes_effect(device, change, static):
+    inputs, results = {**prompts(device, *PLAIN), "disable_compile": True}, []
+    for model in twins("mistral", device):
+        cache = StaticCache(model.config, 20) if static else DynamicCache(config=model.config)
 
         def meddle(ids, scores, mlp=model.model.layers[0].mlp, cache=cache):
             if ids.shape[1] == 11 and change == "hook":
@@ -189,7 +212,7 @@ def test_a_change_in_the_middle_takes_effect(device, change):
 )
 def test_a_failed_capture_hides_no_fault(device, monkeypatch, error, goes_on):
     def fail(step, device):
-        raise copy.copy(error)  # Its traceback would keep the call alive.
+        raise copy.copy(error)  # Its traceback must not outlive the test.
 
     monkeypatch.setattr(_graphs, "capture", fail)
     model, eager = shared_twins("llama", device)

@@ -27,7 +27,12 @@ from tilewright.integrations.transformers._accelerate._plan import (
     read_plan,
 )
 from tilewright.integrations.transformers._accelerate._rope import Rope, from_embeddings
-from tilewright.integrations.transformers._accelerate._static import StaticStep, static_layers
+from tilewright.integrations.transformers._accelerate._static import (
+    StaticStep,
+    capacity,
+    require_room,
+    static_layers,
+)
 from tilewright.integrations.transformers._accelerate._stock import (
     CACHE,
     has_hooks,
@@ -200,20 +205,19 @@ def _whole_step(call: _Call) -> Callable[[], Tensor] | None:
     """What gives the last hidden state, if every layer and the cache are known."""
     hidden, cache, padding = call.hidden, call.cache, call.padding
     growing = cache is None or is_dynamic(cache)
-    generation = generation_over(cache)
-    if padding is not None:
-        if growing and padding.shape[1] != hidden.shape[1] + (
-            cache.get_seq_length() if cache is not None else 0
-        ):
+    capturing = is_capturing(hidden.device)
+    generation = None if capturing else generation_over(cache)
+    # Over a static cache, only `generate` may wait for the device, as it does anyway.
+    if padding is not None and (growing or generation):
+        if padding.shape[1] != hidden.shape[1] + (0 if cache is None else cache.get_seq_length()):
             return None
-        # Over a static cache, only `generate` may wait for the device, as it does anyway.
-        if (growing or generation) and not is_capturing(hidden.device) and padding.all():
+        if not capturing and padding.all():
             padding = None
 
     def read() -> Plan | None:
         return read_plan(call.decoder, call.family, hidden)
 
-    if growing and generation:
+    if generation:
         last = generation.step(read, hidden, None if call.recorded else call.positions, padding)
         if last is not None:
             return lambda: last
@@ -225,6 +229,8 @@ def _whole_step(call: _Call) -> Callable[[], Tensor] | None:
         fixed = static_layers(cache, plan, hidden)
         if fixed is None:
             return None
+        if generation:  # A GPU would give NaN, and `generate` would pick tokens from it.
+            require_room(capacity(fixed, plan), int(cache.get_seq_length()), hidden.shape[1])
         return lambda: _run(call, plan, StaticStep(fixed, plan, hidden, padding))
     layers = None if cache is None else dynamic_layers(cache, plan, hidden)
     if cache is not None and layers is None:

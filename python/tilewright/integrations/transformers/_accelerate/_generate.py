@@ -12,15 +12,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, StaticCache, masking_utils
+from transformers import masking_utils
 from transformers.generation.configuration_utils import GenerationMode
 
 from tilewright.integrations.transformers._accelerate import _graphs
-from tilewright.integrations.transformers._accelerate._dynamic import dynamic_layers, keys_held
+from tilewright.integrations.transformers._accelerate._dynamic import (
+    dynamic_layers,
+    is_dynamic,
+    keys_held,
+)
 from tilewright.integrations.transformers._accelerate._overrides import override
 from tilewright.integrations.transformers._accelerate._plan import Plan
-from tilewright.integrations.transformers._accelerate._replay import Run, can_replay, tensors_in
-from tilewright.integrations.transformers._accelerate._stock import CACHE, is_capturing
+from tilewright.integrations.transformers._accelerate._replay import (
+    DynamicRun,
+    Run,
+    StaticRun,
+    can_replay,
+    tensors_in,
+)
+from tilewright.integrations.transformers._accelerate._static import capacity, static_layers
+from tilewright.integrations.transformers._accelerate._stock import CACHE
 
 # A run has room for this many tokens. It has fewer if they would add more than a share to the
 # weights' memory, and more if they add less than that share to the cache's.
@@ -39,7 +50,7 @@ def _room(plan: Plan, hidden: Tensor, past: int) -> int:
 
 
 class Generation:
-    """One call of `generate`. It shares no tensor with any other."""
+    """One call of `generate`. It replays steps until the cache holds `longest` tokens."""
 
     def __init__(self, cache: Any, longest: int) -> None:
         self.cache, self.longest, self.thread = cache, longest, threading.get_ident()
@@ -55,9 +66,7 @@ class Generation:
     ) -> Tensor | None:
         """The last hidden state, or None if this step is not one to replay."""
         run, self._run = self._run, None
-        if positions is None or hidden.shape[1] != 1 or torch.is_grad_enabled():
-            return None
-        if is_capturing(hidden.device):
+        if not self.longest or positions is None or hidden.shape[1] != 1 or torch.is_grad_enabled():
             return None
         padded = padding is not None
         if run is not None and run.continues(self.cache.layers, hidden, positions, padded):
@@ -70,19 +79,28 @@ class Generation:
                     run.start(hidden, positions, padding)
                 self._run = run
                 return run.finish()
+            if run.replay is not None:
+                run.abandon()
 
         del run  # Its tensors are then freed one by one, as the next run takes their keys.
         plan = read()
-        layers = plan and can_replay(plan) and dynamic_layers(self.cache, plan, hidden)
-        if not plan or not layers or not all(map(keys_held, layers)):
+        if plan is None or not can_replay(plan):
             return None
-        past = layers[0].get_seq_length()
-        length = min(_room(plan, hidden, past), self.longest - past)
+        growing = is_dynamic(self.cache)
+        layers = (dynamic_layers if growing else static_layers)(self.cache, plan, hidden)
+        if not layers or not all(map(keys_held, layers)):
+            return None
+        past = int(layers[0].get_seq_length())
+        longest = self.longest if growing else min(self.longest, capacity(layers, plan))
+        length = min(_room(plan, hidden, past), longest - past)
         if length < 1:
             return None
-        self._run = Run(plan, layers, length, hidden, positions, padded)
-        self._run.start(hidden, positions, padding)  # Uncaptured, which loads the kernels.
-        return self._run.finish()
+        run = (DynamicRun if growing else StaticRun)(
+            plan, layers, length, hidden, positions, padded
+        )
+        run.start(hidden, positions, padding)  # Uncaptured, which loads the kernels.
+        self._run = run
+        return run.finish()
 
     def _capture(self, run: Run, device: torch.device) -> None:
         if not (self._may_capture and _graphs.can_capture(device)):
@@ -130,22 +148,16 @@ def prepare_cache(
     max_cache_length: int,
 ) -> None:
     config = generation_config
-    seen = model_kwargs.get(CACHE) is not None or config.return_dict_in_generate
-    compiled = config.compile_config is not None or _is_compiled(model)
     type(model)._prepare_cache_for_generation(
         model, config, model_kwargs, generation_mode, batch_size, max_cache_length
     )
     if config is model.generation_config:  # The caller is not `generate`.
         return
-    cache = model_kwargs.get(CACHE)
-    if generation_mode not in _ONE_TOKEN_A_STEP or config.is_assistant:
-        cache = None
-    elif type(cache) is StaticCache and not (seen or compiled or cache.offloading):
-        # It was asked for to get graphs, which a cache that grows has too.
-        cache = DynamicCache(config=model.config.get_text_config(decoder=True))
-        model_kwargs[CACHE] = cache
+    replayed = generation_mode in _ONE_TOKEN_A_STEP and not config.is_assistant
     with _graphs.CAPTURING:
-        _GENERATIONS[id(config)] = Generation(cache, max_cache_length)
+        _GENERATIONS[id(config)] = Generation(
+            model_kwargs.get(CACHE), max_cache_length if replayed else 0
+        )
     # The config is the call's own copy, so it dies when the call ends, in whatever way.
     weakref.finalize(config, _GENERATIONS.pop, id(config), None)
 

@@ -52,10 +52,31 @@ def static_layers(cache: Any, plan: Plan, hidden: Tensor) -> list[Any] | None:
             return None
         if layer.is_initialized and not (
             holds_like(layer, ours.heads, hidden)
+            and layer.keys.shape[2] == layer.max_cache_len
             and layer.cumulative_length.device == hidden.device
         ):
             return None
     return layers
+
+
+def capacity(layers: list[Any], plan: Plan) -> int:
+    """The most tokens that the cache can have seen."""
+    pairs = zip(layers, plan.windows, strict=True)
+    return min(
+        [x.max_cache_len for x, window in pairs if not _is_ring(x, window)], default=_LONGEST
+    )
+
+
+def require_room(limit: int, held: int, queries: int) -> None:
+    if held + queries > limit:
+        raise ValueError(
+            f"the StaticCache has room for {limit} tokens and holds {held}, so it cannot take "
+            f"{queries} more"
+        )
+
+
+def _is_ring(layer: Any, window: int | None) -> bool:
+    return bool(layer.is_sliding and layer.max_cache_len >= window)
 
 
 def _allocate(layer: Any, heads: Heads, hidden: Tensor) -> None:
@@ -98,6 +119,8 @@ class StaticStep:
         self.layers, self.padding = layers, padding
         size, queries, device = hidden.shape[0], hidden.shape[1], hidden.device
         self.capturing, self.empty = is_capturing(device), not layers[0].is_initialized
+        self.limit = capacity(layers, plan)
+        require_room(self.limit, 0, queries)
         self._adopt(plan, hidden)
         # The keys held. Once the step is `advancing`, this counts its own too.
         self.past: Tensor = layers[0].cumulative_length
@@ -106,9 +129,6 @@ class StaticStep:
         self.batch = self.decode if queries == 1 else Batch(size, queries, device)
 
         kinds = [self._kind(*each) for each in zip(layers, plan.windows, strict=True)]
-        self.limit: int = min([rows for rows, _, ring, _ in kinds if not ring], default=_LONGEST)
-        if queries > self.limit:
-            raise ValueError(self._no_room(0))
         accesses = {kind: self._access(*kind) for kind in set(kinds)}
         self.accesses = [accesses[kind] for kind in kinds]
 
@@ -135,10 +155,8 @@ class StaticStep:
         return make() if self.capturing else known.setdefault(key, make())
 
     def _kind(self, layer: Any, window: int | None) -> tuple[int, int | None, bool, bool]:
-        rows = layer.keys.shape[2]
-        ring = layer.is_sliding and rows >= window
         by_key = self.padding is not None and all(map(rows_are_pages, (layer.keys, layer.values)))
-        return rows, window, ring, by_key
+        return layer.max_cache_len, window, _is_ring(layer, window), by_key
 
     def _access(
         self, rows: int, window: int | None, ring: bool, by_key: bool
@@ -211,18 +229,11 @@ class StaticStep:
     def _explain(self, held: int, error: ValueError) -> None:
         """On the CPU, our calls raise where a GPU gives NaN, but in terms of their own indices."""
         end = held + self.batch.queries
-        if end > self.limit:
-            raise ValueError(self._no_room(held)) from error
+        require_room(self.limit, held, self.batch.queries)
         if self.padding is not None and end > (columns := self.padding.shape[1]):
             raise ValueError(
                 f"attention_mask has {columns} columns, but must cover all {end} tokens"
             ) from error
-
-    def _no_room(self, held: int) -> str:
-        return (
-            f"the StaticCache has room for {self.limit} tokens and holds {held}, so it cannot "
-            f"take {self.batch.queries} more"
-        )
 
     def attend(self, number: int, rope: Rope, heads: Heads, *qkv: Tensor) -> Tensor:
         layer = self.layers[number]
