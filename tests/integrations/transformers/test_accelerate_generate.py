@@ -261,3 +261,18 @@ def test_graphs_share_their_memory(replays):
         reserved.append(torch.cuda.memory_reserved())
     assert len(replays) == 6 * 5
     assert reserved[-1] <= reserved[1]
+
+
+@pytest.mark.gpu
+def test_a_steps_error_ends_its_capture():
+    count = torch.zeros((), device="cuda")
+
+    def step(fails):
+        count.add_(1)
+        if fails:
+            raise ValueError("the step's own")
+
+    with pytest.raises(ValueError, match="the step's own"):
+        _graphs.capture(lambda: step(True), count.device)
+    _graphs.capture(lambda: step(False), count.device)()
+    assert count.item() == 1
