@@ -150,16 +150,19 @@ def test_a_patched_function_is_called(device, ids, monkeypatch, patched):
     assert not compare(model, eager, ids)["append_attention"]
 
 
-@pytest.mark.parametrize("own", ["attention", "mask", "experts"])
+@pytest.mark.parametrize("own", ["attention", "one layer's attention", "mask", "experts"])
 def test_a_registered_implementation_is_called(device, ids, monkeypatch, own):
-    attention = no_attention if own == "attention" else ALL_ATTENTION_FUNCTIONS["sdpa"]
+    attention = no_attention if "attention" in own else ALL_ATTENTION_FUNCTIONS["sdpa"]
     mask = no_mask if own == "mask" else ALL_MASK_ATTENTION_FUNCTIONS["sdpa"]
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "mine", attention)
     monkeypatch.setitem(ALL_MASK_ATTENTION_FUNCTIONS._global_mapping, "mine", mask)
     monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, "mine", lambda _, x, *args: x)
     model, eager = twins("qwen3_moe", device)
     for each in (model, eager):
-        each.config._attn_implementation = "mine"
+        first = each.model.layers[0].self_attn
+        if own == "one layer's attention":
+            first.config = copy.deepcopy(first.config)
+        first.config._attn_implementation = "mine"
         each.config._experts_implementation = "mine" if own == "experts" else "eager"
     assert compare(model, eager, ids) == {"gemm": 1}
 

@@ -70,6 +70,10 @@ def has_stock_functions(decoder: Any, family: Family) -> bool:
     if any(2 * len(inverse) != dim for inverse in rotary.buffers()):
         return False
     attention = config._attn_implementation or "eager"
+    for layer in decoder.layers:  # A layer's attention goes by a config that it may not share.
+        own = getattr(layer._modules.get("self_attn"), "config", config)
+        if own is not config and getattr(own, "_attn_implementation", attention) != attention:
+            return False
     functions = [
         *map(vars(sys.modules[family.file]).get, _FUNCTIONS),
         ALL_ATTENTION_FUNCTIONS.get(attention),
