@@ -129,7 +129,8 @@ void NormPass::run(const Launch& launch) const {
   operator_for(*this, launch.target).run(problem_, launch);
 }
 
-void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add, FusesNorm fuses) {
+void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add,
+                        FusesNorm fuses) {
   OperatorList<GemmProblem> plain;
   add(plain);
   for (auto& gemm : plain) list.push_back(std::make_unique<WithNormPass>(std::move(gemm), fuses));

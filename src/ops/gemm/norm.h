@@ -40,6 +40,7 @@ using FusesNorm = bool (*)(const GemmProblem&);
 
 /// Lists the operators that `add` does, under the same names. Given a norm that they do not
 /// fuse, they first run a NormPass into their workspace.
-void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add, FusesNorm fuses = nullptr);
+void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add,
+                        FusesNorm fuses = nullptr);
 
 }  // namespace tilewright

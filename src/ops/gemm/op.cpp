@@ -45,7 +45,9 @@ const Operator<GemmProblem>*& recent_choice(const GemmProblem& problem, const Ta
 }
 
 // The epilogue is left out, so that a size's winner also serves it under a bias or an activation.
+// But with few rows a norm decides the race, as only some operators fuse it.
 TuningKey tuning_key(const GemmProblem& problem, Device device) {
+  constexpr int kFewRows = 64;
   return {problem.rows,
           problem.columns,
           problem.k,
@@ -55,7 +57,8 @@ TuningKey tuning_key(const GemmProblem& problem, Device device) {
           tune::form_of(problem.b),
           tune::form_of(problem.out),
           int{problem.a_scale.varies_with_k() || problem.b_scale.varies_with_k()},
-          tune::number_of(device)};
+          tune::number_of(device),
+          int{problem.norm.exists() && problem.rows <= kFewRows}};
 }
 
 }  // namespace tilewright

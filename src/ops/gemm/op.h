@@ -87,7 +87,7 @@ void add_skinny_operators(OperatorList<GemmProblem>& list);
 namespace skinny_gemm {
 /// Whether the skinny kernel's mainloop can apply the problem's norm.
 bool fuses_norm(const GemmProblem& problem);
-}
+}  // namespace skinny_gemm
 }  // namespace cuda
 
 // Each back end's whole list. The operators above know nothing of a norm; these all take one.

@@ -1,5 +1,5 @@
-// RoPE on any GPU. A thread turns eight pairs, which are two chunks in either layout, of one head or
-// of a few. It asks for them before it follows the token's position into the table, so the two
+// RoPE on any GPU. A thread turns eight pairs, which are two chunks in either layout, of one head
+// or of a few. It asks for them before it follows the token's position into the table, so the two
 // waits overlap.
 #include <cmath>
 #include <cstdint>
@@ -24,7 +24,9 @@ enum class Access : std::uint8_t {
   kManyVectors,  ///< Those of four heads, which share their angles: more bytes in flight.
 };
 
-TW_HOST_DEVICE constexpr int heads_of(Access access) { return access == Access::kManyVectors ? 4 : 1; }
+TW_HOST_DEVICE constexpr int heads_of(Access access) {
+  return access == Access::kManyVectors ? 4 : 1;
+}
 
 struct RopeParams {
   RopeProblem problem;
@@ -173,7 +175,8 @@ class RopeOperator final : public RowOperator<RopeProblem> {
 
   [[nodiscard]] std::string_view refusal(const RopeProblem& problem,
                                          const Target& target) const override {
-    const double chunks = 1.0 * problem.tokens * problem.heads() * ceil_div(problem.pairs, kChunkSize);
+    const double chunks =
+        1.0 * problem.tokens * problem.heads() * ceil_div(problem.pairs, kChunkSize);
     return chunks > kMaxLength ? "turns at most 2^33 pairs" : RowOperator::refusal(problem, target);
   }
 

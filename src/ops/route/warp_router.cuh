@@ -33,9 +33,8 @@ class WarpRouter {
     const bool biased = p.bias.data != nullptr;
     Scores scores{.scoring = p.scoring};
     if (p.scoring == Scoring::kSoftmax && (biased || !p.renormalize)) {
-      scores = softmax_over([&](auto visit) {
-        for_own(p.experts, [&](int i) { visit(logits[i]); });
-      });
+      scores =
+          softmax_over([&](auto visit) { for_own(p.experts, [&](int i) { visit(logits[i]); }); });
     }
     if (biased) {
       float bias[PerLane];

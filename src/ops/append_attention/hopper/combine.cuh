@@ -1,5 +1,6 @@
-// Combines the partial results of all a cluster's warps, with no second launch. Each CTA owns a
-// slice of the dims. Warps store their results straight into the owners' shared memory.
+// Combines the partial results of a cluster's warps, with no second launch: first within each CTA,
+// and then across them. For that each CTA owns a slice of the dims, and the others store theirs
+// straight into its shared memory. A thread takes four dims of a head.
 #pragma once
 
 #include "cuda/ptx/dsmem.cuh"
@@ -7,108 +8,134 @@
 
 namespace tilewright::cuda::decode {
 
-struct Inbox {
-  Denominator denominators[kMaxSplits * kMaxWarps][kPackedHeads];
-  ptx::Mbarrier filled;
+template <int Dim>
+struct CombineStorage {
+  float4 of_splits[kPackedHeads * Dim / 4];  ///< [split, head, dims of the slice]
+  Denominator split_denominators[kMaxSplits][kPackedHeads];
+  Denominator warp_denominators[kMaxWarps][kPackedHeads];
+  ptx::Mbarrier splits_arrived;
 };
 
-/// `outputs` has room for [partial, head, dim of the slice].
+/// Floats from one head's partial result to the next. The padding spreads them over the banks.
+constexpr int partial_pitch(int dim) { return dim + 4; }
+
 template <class Element, int Dim>
 class Combine {
  public:
-  TW_DEVICE Combine(const Params& params, const Pack& pack, Inbox& inbox, float* outputs)
-      : params_(params), pack_(pack), inbox_(inbox), outputs_(outputs) {}
+  /// `of_warps` has room for [warp, head, partial_pitch(Dim)] floats.
+  TW_DEVICE Combine(const Params& params, const Pack& pack, CombineStorage<Dim>& storage,
+                    float4* of_warps)
+      : params_(params), pack_(pack), storage_(storage), of_warps_(of_warps) {}
 
   /// For one thread, before the cluster's first sync.
   TW_DEVICE void open() const {
-    const int bytes = (pack_.heads * slice() * 4) + static_cast<int>(sizeof(inbox_.denominators[0]));
-    inbox_.filled.init(1);
-    inbox_.filled.arrive_expecting(params_.partials() * bytes);
+    storage_.splits_arrived.init(1);
+    storage_.splits_arrived.arrive_expecting(pack_.heads * 4 * (Dim + (2 * params_.splits())));
     ptx::fence_mbarrier_init();
   }
 
-  TW_DEVICE void send(const PartialResult<Dim>& result) const {
-    const int partial = pack_.partial;
-    const int first_head = fragment_column(lane_index(), 0);
-    TW_UNROLL for (int run = 0; run < Dim / 64; ++run) {
-      const int dim = (64 * run) + (lane_index() / 4 * kChunkSize);
-      const ptx::RemoteBuffer owner(outputs_, inbox_.filled, (dim << params_.split_shift) / Dim);
-      TW_UNROLL for (int i = 0; i < 4; ++i) {
-        const int head = i / 2;
-        const float(*pairs)[4] = result.output[run] + (i % 2 * 2);
-        if (first_head + head >= pack_.heads) continue;
-        owner.store(start_of(partial, first_head + head) + (dim & (slice() - 1)) + (i % 2 * 4),
-                    float4{pairs[0][head], pairs[0][2 + head], pairs[1][head], pairs[1][2 + head]});
-      }
+  TW_DEVICE void run(const PartialResult<Dim>& result, const Query& query) const {
+    stage(result);
+    __syncthreads();
+    TW_NO_UNROLL for (int i = threadIdx.x; i < pack_.heads * kVectors; i += blockDim.x) {
+      const int head = i / kVectors;
+      const int vector = i % kVectors;
+      const Merged merged = merge(&storage_.warp_denominators[0][head], params_.warps(),
+                                  of_warps_ + (head * kPitch) + vector, pack_.heads * kPitch);
+      params_.splits() == 1 ? store(query, head, vector, merged) : send(head, vector, merged);
     }
-    if (lane_index() / 4 >= params_.splits()) return;
-    const auto& [first, second] = result.denominators;
-    ptx::RemoteBuffer(&inbox_.denominators[0][0].peak, inbox_.filled, lane_index() / 4)
-        .store(2 * ((partial * kPackedHeads) + first_head),
-               float4{first.peak, first.sum, second.peak, second.sum});
-  }
+    if (params_.splits() == 1) return;
 
-  /// A warp takes a head, and a lane four dims of some of the partial results.
-  TW_DEVICE void finish(const Query& query) const {
-    inbox_.filled.wait(0);
-    const int shift = min(__ffs(slice() / 4) - 1, 5);  // Of the lanes that share a partial result.
-    TW_NO_UNROLL for (int head = pack_.warp; head < pack_.heads; head += params_.warps()) {
-      float peak = -INFINITY;
-      TW_UNROLL for (int i = 0; i < kMaxSplits * kMaxWarps; i += 32) {
-        const int partial = min(i + lane_index(), params_.partials() - 1);
-        peak = fmaxf(peak, inbox_.denominators[partial][head].peak);
-      }
-      TW_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, distance));
-      }
-      TW_NO_UNROLL for (int dim = 4 * (lane_index() & ((1 << shift) - 1)); dim < slice();
-                        dim += 4 * 32) {
-        float sums[5] = {};  // Four dims, and the denominator.
-        _Pragma("unroll 4") for (int partial = lane_index() >> shift; partial < params_.partials();
-                                 partial += 32 >> shift) {
-          const Denominator own = inbox_.denominators[partial][head];
-          const auto four = *reinterpret_cast<const float4*>(outputs_ + start_of(partial, head) + dim);
-          const float terms[5] = {four.x, four.y, four.z, four.w, own.sum};
-          const float weight = exp_below(own.peak, peak);
-          TW_UNROLL for (int i = 0; i < 5; ++i) sums[i] = fmaf(weight, terms[i], sums[i]);
-        }
-        TW_NO_UNROLL for (int distance = 1 << shift; distance < 32; distance *= 2) {
-          TW_UNROLL for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-        }
-        if (lane_index() >> shift == 0) store(query, head, (split_index() * slice()) + dim, peak, sums);
-      }
+    TW_NO_UNROLL for (int i = threadIdx.x; i < pack_.heads * slice(); i += blockDim.x) {
+      const int head = (i << params_.split_shift) / kVectors;
+      storage_.splits_arrived.wait(0);
+      store(query, head, (split_index() * slice()) + (i & (slice() - 1)),
+            merge(&storage_.split_denominators[0][head], params_.splits(), storage_.of_splits + i,
+                  kPackedHeads * slice()));
     }
   }
 
  private:
-  [[nodiscard]] TW_DEVICE int slice() const { return Dim >> params_.split_shift; }
-  [[nodiscard]] TW_DEVICE int start_of(int partial, int head) const {
-    return ((partial * pack_.heads) + head) * slice();
+  static constexpr int kVectors = Dim / 4;
+  static constexpr int kPitch = partial_pitch(Dim) / 4;
+  static_assert(kMaxSplits == kMaxWarps);
+
+  struct Merged {
+    float4 values;
+    Denominator denominator;
+  };
+
+  [[nodiscard]] TW_DEVICE int slice() const { return kVectors >> params_.split_shift; }
+
+  TW_DEVICE void stage(const PartialResult<Dim>& result) const {
+    TW_UNROLL for (int i = 0; i < 2; ++i) {
+      const int head = fragment_column(lane_index(), i);
+      if (head >= pack_.heads) continue;
+      storage_.warp_denominators[pack_.warp][head] = result.denominators[i];
+      float4* to =
+          of_warps_ + (((pack_.warp * pack_.heads) + head) * kPitch) + (lane_index() / 4 * 2);
+      TW_UNROLL for (int half = 0; half < Dim / 32; ++half) {
+        const float (*pairs)[4] = result.output[half / 2] + (half % 2 * 2);
+        to[(half / 2 * 16) + (half % 2)] = {pairs[0][i], pairs[0][2 + i], pairs[1][i],
+                                            pairs[1][2 + i]};
+      }
+    }
   }
 
-  TW_DEVICE void store(const Query& query, int in_pack, int dim, float peak,
-                       const float (&sums)[5]) const {
+  static TW_DEVICE Merged merge(const Denominator* denominators, int count, const float4* values,
+                                int stride) {
+    Denominator parts[kMaxWarps];
+    Merged merged{.denominator = {.peak = -INFINITY}};
+    auto& [peak, sum] = merged.denominator;
+    TW_UNROLL for (int i = 0; i < kMaxWarps; ++i) {
+      parts[i] = i < count ? denominators[i * kPackedHeads] : Denominator{.peak = -INFINITY};
+      peak = fmaxf(peak, parts[i].peak);
+    }
+    TW_UNROLL for (int i = 0; i < kMaxWarps; ++i) {
+      const float weight = exp_below(parts[i].peak, peak);
+      const float4 part = i < count ? values[i * stride] : float4{};
+      float4& own = merged.values;
+      own = {fmaf(weight, part.x, own.x), fmaf(weight, part.y, own.y), fmaf(weight, part.z, own.z),
+             fmaf(weight, part.w, own.w)};
+      sum = fmaf(weight, parts[i].sum, sum);
+    }
+    return merged;
+  }
+
+  TW_DEVICE void send(int head, int vector, const Merged& merged) const {
+    const int owner = (vector << params_.split_shift) / kVectors;
+    const int row = (split_index() * kPackedHeads) + head;
+    const int in_slice = vector & (slice() - 1);
+    ptx::RemoteBuffer(&storage_.of_splits[0].x, storage_.splits_arrived, owner)
+        .store(4 * ((row * slice()) + in_slice), merged.values);
+    if (in_slice >= 2) return;
+    ptx::RemoteBuffer(&storage_.split_denominators[0][0].peak, storage_.splits_arrived, owner)
+        .store((2 * row) + in_slice,
+               in_slice == 0 ? merged.denominator.peak : merged.denominator.sum);
+  }
+
+  TW_DEVICE void store(const Query& query, int in_pack, int vector, const Merged& merged) const {
     const AttentionProblem& problem = params_.attention;
     const int head = pack_.first_head + in_pack;
-    RowTotal total = RowTotal::of({.peak = peak, .sum = sums[4]});
+    RowTotal total = RowTotal::of(merged.denominator);
     if (problem.sinks.data != nullptr && query.kind != Query::kPadding) {
       total.add_sink(load_float(problem.sinks, problem.sinks.offset(0, head)));
     }
     const Rows& out = params_.out;
+    const auto [x, y, z, w] = merged.values;
     uint4* row = static_cast<uint4*>(out.data) + ((head * out.head) + (pack_.token * out.row));
-    reinterpret_cast<uint2*>(row)[static_cast<unsigned>(dim) / 4] = {
-        pack<Element>(sums[0] * total.factor, sums[1] * total.factor),
-        pack<Element>(sums[2] * total.factor, sums[3] * total.factor)};
-    if (problem.lse.data != nullptr && dim == 0) {
+    reinterpret_cast<uint2*>(row)[vector] = {pack<Element>(x * total.factor, y * total.factor),
+                                             pack<Element>(z * total.factor, w * total.factor)};
+    if (problem.lse.data != nullptr && vector == 0) {
       static_cast<float*>(problem.lse.data)[problem.lse.offset(0, head, pack_.token)] =
-          isnan(sums[4]) ? NAN : total.lse;
+          isnan(merged.denominator.sum) ? NAN : total.lse;
     }
   }
 
   const Params& params_;
   const Pack& pack_;
-  Inbox& inbox_;
-  float* outputs_;
+  CombineStorage<Dim>& storage_;
+  float4* of_warps_;
 };
 
 }  // namespace tilewright::cuda::decode

@@ -1,6 +1,7 @@
 // A decode step's attention in one launch: the heads' norm, RoPE, the cache write, split-KV
-// attention and its combine. With few requests this is a chain of latencies, so the kernel is short,
-// makes no plan, and is small enough to start beside the GEMM before it and the one after it.
+// attention and its combine. With few requests this is a chain of latencies, so the kernel is
+// short, makes no plan, and is small enough to start beside the GEMM before it and the one after
+// it.
 //
 // A cluster takes one token's query heads of one KV head, and each of its warps every so-manyth
 // block of keys. docs/kernels/step.md explains the design.
@@ -11,8 +12,8 @@
 
 namespace tilewright::cuda::decode {
 
-/// The previous kernel seldom writes the lengths, pages or old keys. So fetch those into L2 while it
-/// runs (PDL): nothing can go stale there, and a wrong guess costs only time.
+/// The previous kernel seldom writes the lengths, pages or old keys. So fetch those into L2 while
+/// it runs (PDL): nothing can go stale there, and a wrong guess costs only time.
 template <int Dim>
 TW_DEVICE void prefetch_blocks(const Params& params, const Pack& pack, const Query& guess) {
   const Strided& cache = lane_index() < kBlockKeys ? params.attention.k : params.attention.v;
@@ -27,39 +28,39 @@ TW_DEVICE void prefetch_blocks(const Params& params, const Pack& pack, const Que
 }
 
 template <class Element, int Dim>
-__global__ void __maxnreg__(Dim <= 64 ? 96 : Dim <= 128 ? 144 : 255)
+__global__ void __maxnreg__(Dim <= 64    ? 96
+                            : Dim <= 128 ? 144
+                                         : 255)
     decode_kernel(const __grid_constant__ Params params) {
   __shared__ Queries<Element, Dim> queries;
-  __shared__ __align__(16) Inbox inbox;
-  extern __shared__ __align__(16) float outputs[];
+  __shared__ CombineStorage<Dim> storage;
+  extern __shared__ float4 partial_results[];
   const Pack pack(params);
   const NewTokens<Element, Dim> new_tokens(params, pack);
-  const Combine<Element, Dim> combine(params, pack, inbox, outputs);
+  const Combine<Element, Dim> combine(params, pack, storage, partial_results);
 
-  if (params.k_trigger == 1) ptx::pdl_launch_dependents();
   if (threadIdx.x == 0) combine.open();
   __syncwarp();
   ptx::cluster_sync_after_init();
   if (pack.warp == 0) new_tokens.prefetch_tables();
 
   // One loop for the guess and for the truth, so that the second finds its instructions cached.
+  const int step = params.partials() * kBlockKeys;
   Query query;
   TW_NO_UNROLL for (bool guesses = true;; guesses = false) {
     query = Query::find(params, pack.token);
     if (!guesses) break;
     prefetch_blocks<Dim>(params, pack, query);
-    if (params.k_trigger == 2 && query.keys.size() <= params.handoff_blocks * params.partials() * kBlockKeys) ptx::pdl_launch_dependents();
+    if (query.keys.size() <= params.handoff_blocks * step) ptx::pdl_launch_dependents();
     ptx::pdl_wait();
     ptx::invalidate_l1();
   }
 
-  const int step = params.partials() * kBlockKeys;
   const int end = query.keys.end;
   const int handoff = end - (params.handoff_blocks * step);
   int key = first_own_key(pack, query);
   const Slot first_slots = slots_of_block(params, pack, query, key);
   Slot slots = slots_of_block(params, pack, query, key + step);
-  if (query.keys.begin >= handoff) ptx::pdl_launch_dependents();
 
   // A first block of old keys travels while the new tokens are turned.
   WarpAttention<Element, Dim> attention(params);
@@ -83,8 +84,7 @@ __global__ void __maxnreg__(Dim <= 64 ? 96 : Dim <= 128 ? 144 : 255)
     if (goes_on) attention.load_values(slots);
     slots = later_slots;
   }
-  combine.send(attention.finish(query.kind == Query::kPoisoned));
-  combine.finish(query);
+  combine.run(attention.finish(query.kind == Query::kPoisoned), query);
 }
 
 }  // namespace tilewright::cuda::decode

@@ -23,7 +23,8 @@ class NewTokens {
   TW_DEVICE void prefetch_tables() const {
     const Matrix& norm = lane_index() % 2 == 0 ? transform_.q_norm : transform_.k_norm;
     const int column = lane_index() / 2 * 2 * kChunkSize;
-    if (norm.data != nullptr && column < Dim) ptx::prefetch(static_cast<Element*>(norm.data) + column);
+    if (norm.data != nullptr && column < Dim)
+      ptx::prefetch(static_cast<Element*>(norm.data) + column);
     if (lane_index() * kChunkSize >= 2 * transform_.pairs) return;
     const Matrix& table = transform_.cos_sin;
     const int row = clamp(params_.positions.at(pack_.token), 0, transform_.table_rows - 1);
@@ -67,7 +68,8 @@ class NewTokens {
 
   static TW_DEVICE int chunk() { return lane_index() % kChunks; }
   static TW_DEVICE const Vector* own_chunk(const Rows& tensor, int head, int token) {
-    return static_cast<Vector*>(tensor.data) + ((head * tensor.head) + (token * tensor.row) + chunk());
+    return static_cast<Vector*>(tensor.data) +
+           ((head * tensor.head) + (token * tensor.row) + chunk());
   }
 
   /// For a whole warp, of which each kChunks lanes share a row.

@@ -1,10 +1,13 @@
 // Which problems the fused decode kernel takes, how it splits their keys, and its launch.
 #include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
 #include <cstdint>
 #include <memory>
 
-#include "cuda/knob.h"
 #include "cuda/runtime.h"
+#include "cuda/tile/vector_rows.h"
 #include "ops/append_attention/hopper/kernel.cuh"
 #include "ops/append_attention/op.h"
 
@@ -13,18 +16,13 @@ namespace {
 
 constexpr int kMostClusters = 65535;  ///< Along the grid's second axis.
 
-/// Its rows are contiguous, and start at multiples of 16 bytes.
-bool is_aligned(const void* data, std::int64_t column, std::initializer_list<std::int64_t> strides) {
-  return column == 1 && reinterpret_cast<std::uintptr_t>(data) % 16 == 0 &&
-         std::ranges::all_of(strides, [](std::int64_t n) { return n >= 0 && n % kChunkSize == 0; });
-}
 bool is_aligned(const Strided& tensor, DType dtype) {
   return tensor.dtype == dtype &&
-         is_aligned(tensor.data, tensor.column, {tensor.batch, tensor.head, tensor.row});
+         has_vector_rows(tensor.data, tensor.column, {tensor.batch, tensor.head, tensor.row});
 }
 bool is_aligned_or_absent(const Matrix& matrix, DType dtype) {
   return matrix.data == nullptr ||
-         (matrix.dtype == dtype && is_aligned(matrix.data, matrix.column, {matrix.row}));
+         (matrix.dtype == dtype && has_vector_rows(matrix.data, matrix.column, {matrix.row}));
 }
 
 Rows rows_of(const Strided& tensor) {
@@ -33,8 +31,11 @@ Rows rows_of(const Strided& tensor) {
 }
 
 Words words_of(const Indices& indices) {
-  const auto words = [&](std::int64_t n) { return static_cast<std::uint32_t>(indices.wide ? 2 * n : n); };
-  return {static_cast<const std::int32_t*>(indices.data), words(indices.row), words(indices.column), indices.wide};
+  const auto words = [&](std::int64_t n) {
+    return static_cast<std::uint32_t>(indices.wide ? 2 * n : n);
+  };
+  return {static_cast<const std::int32_t*>(indices.data), words(indices.row), words(indices.column),
+          indices.wide};
 }
 
 /// Whether Rows and Words can reach all of each tensor.
@@ -64,10 +65,30 @@ int packs_of(const AttentionProblem& problem) {
 
 /// Lengths are on the device, so the host knows only this bound.
 int most_keys(const AttentionProblem& problem) {
-  return static_cast<int>(std::min(1.0 * problem.kv_rows, 1.0 + problem.band.left + problem.band.right));
+  return static_cast<int>(
+      std::min(1.0 * problem.kv_rows, 1.0 + problem.band.left + problem.band.right));
 }
 
-/// Eight warps keep an SM's share of memory busy. Tokens get as many as there are to go round.
+/// The clusters share out as many warps as run at once, and each gets at least four.
+void split_keys(Params& params, const Target& target) {
+  constexpr double kEarlyBytes = 104 * 1024;  // For each SM.
+  constexpr double kHandoffBytes = 60 * 1024;
+  const AttentionProblem& problem = params.attention;
+  const int clusters = problem.q_rows * params.packs.value();
+  const int warps_on_an_sm = problem.dim == 64 ? 16 : problem.dim == 128 ? 12 : 8;
+  const int warps =
+      std::min({warps_on_an_sm * target.processors / clusters,
+                2 * ceil_div(most_keys(problem), kBlockKeys), kMaxWarps * kMaxSplits});
+  const int shift = std::bit_width(static_cast<unsigned>(max(warps, 4))) - 1;
+  params.warp_shift = min(shift, std::countr_zero(unsigned{kMaxWarps}));
+  params.split_shift = shift - params.warp_shift;
+
+  const double round_bytes =  // For each SM, as each warp takes one block.
+      4.0 * problem.dim * kBlockKeys * params.partials() * clusters / target.processors;
+  params.early_blocks = static_cast<int>(std::lround(kEarlyBytes / round_bytes));
+  params.handoff_blocks = max(static_cast<int>(std::lround(kHandoffBytes / round_bytes)), 1);
+}
+
 Params make_params(const AppendAttentionProblem& given, const Target& target) {
   const AttentionProblem& problem = given.attention;
   Params params{given};
@@ -87,18 +108,7 @@ Params make_params(const AppendAttentionProblem& given, const Target& target) {
   params.page_size = Divisor(problem.page_size);
   params.scale = static_cast<float>(problem.scale);
 
-  const int clusters = problem.q_rows * packs_of(problem);
-  const int room = target.processors * (problem.dim <= 64 ? knob("A_ROOM64", 16) : knob("A_ROOM", 8));
-  const int wanted = min(room / clusters, 2 * ceil_div(most_keys(problem), kBlockKeys));
-  int shift = 2;
-  while (2 << shift <= min(wanted, kMaxWarps * kMaxSplits)) ++shift;
-  params.warp_shift = min(shift, max(knob("A_WARP", 3), shift - 3));
-  params.split_shift = shift - params.warp_shift;
-
-  const double round_bytes = 4.0 * clusters * params.partials() * kBlockKeys * problem.dim;
-  params.early_blocks = static_cast<int>(knob("A_MB", 8) * 1e6 / round_bytes + 0.5);
-  params.handoff_blocks = max(1, static_cast<int>(knob("A_LEAD", 8) * 1e6 / round_bytes + 0.5));
-  params.k_trigger = knob("A_TRIGGER", 0);
+  split_keys(params, target);
   return params;
 }
 
@@ -147,7 +157,8 @@ class DecodeOperator final : public Operator<AppendAttentionProblem> {
         p.k.data == p.v.data || !has_short_offsets(given)) {
       return "needs two caches of one layout, and no tensor over 64 GiB";
     }
-    if (std::int64_t{p.q_rows} * packs_of(p) > kMostClusters) return "takes too few tokens";
+    if (std::int64_t{p.q_rows} * packs_of(p) > kMostClusters)
+      return "takes at most 65,535 packs of heads";
     return target.processors < kMaxSplits ? "needs an SM for each split" : "";
   }
 
@@ -157,26 +168,26 @@ class DecodeOperator final : public Operator<AppendAttentionProblem> {
                             const Target& target) const override {
     constexpr double kLaunchMicroseconds = 3;
     constexpr double kBytesPerMicrosecond = 3.0e6;
-    constexpr double kBlockMicroseconds = 0.8;
-    constexpr double kShareOfSkew = 0.1;
+    constexpr double kBytesPerMicrosecondOfAWarp = 5.5e3;
+    constexpr double kShareOfSkew = 0.05;
     const AttentionProblem& problem = given.attention;
-    const Params params = make_params(given, target);
-    const double keys = most_keys(problem);
-    const double bytes = 4 * keys * problem.dim * problem.q_rows * packs_of(problem);
-    const double alone = keys / kBlockKeys / params.partials() * kBlockMicroseconds;
-    return kLaunchMicroseconds + std::max(bytes / kBytesPerMicrosecond, alone) +
+    const double bytes = 4.0 * most_keys(problem) * problem.dim;  // Of one cluster.
+    const double together = bytes * problem.q_rows * packs_of(problem) / kBytesPerMicrosecond;
+    const double alone =
+        bytes / make_params(given, target).partials() / kBytesPerMicrosecondOfAWarp;
+    return kLaunchMicroseconds + std::max(together, alone) +
            (problem.batch > 1 ? kShareOfSkew * alone : 0);
   }
 
   void run(const AppendAttentionProblem& given, const Launch& launch) const override {
     const AttentionProblem& problem = given.attention;
     const Params params = make_params(given, launch.target);
-    const int heads = min(problem.group_size(), kPackedHeads);
+    const int heads = min(params.group_size, kPackedHeads);
     launch_kernel(problem.q.dtype == DType::kFloat16 ? kernel_for<Half>(problem.dim)
                                                      : kernel_for<BFloat16>(problem.dim),
-                  {.grid = dim3(params.splits(), problem.q_rows * packs_of(problem)),
+                  {.grid = dim3(params.splits(), problem.q_rows * params.packs.value()),
                    .threads = 32 * params.warps(),
-                   .shared_bytes = params.warps() * heads * problem.dim * 4,
+                   .shared_bytes = params.warps() * heads * partial_pitch(problem.dim) * 4,
                    .cluster = params.splits(),
                    .spreads = true,
                    .pdl = true},

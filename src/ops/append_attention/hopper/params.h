@@ -8,7 +8,7 @@
 
 namespace tilewright::cuda::decode {
 
-inline constexpr int kBlockKeys = 16;  ///< A warp takes so many at once: the M of an MMA.
+inline constexpr int kBlockKeys = 16;   ///< A warp takes so many at once: the M of an MMA.
 inline constexpr int kPackedHeads = 8;  ///< Query heads that share those keys: its N.
 inline constexpr int kMaxWarps = 8;
 inline constexpr int kMaxSplits = 8;
@@ -42,7 +42,7 @@ struct Params : AppendAttentionProblem {
   Words cu_seqlens_q, kv_lens, block_table, positions;
   std::uint32_t table_row = 0;  ///< The stride of cos_sin, in runs of eight values.
   int group_size = 1;
-  Divisor packs;              ///< Of query heads, in a token.
+  Divisor packs;  ///< Of query heads, in a token.
   Divisor packs_per_kv_head;
   Divisor page_size;
   int split_shift = 0;  ///< log2 of the CTAs in a cluster, which split the keys.
@@ -50,7 +50,6 @@ struct Params : AppendAttentionProblem {
   float scale = 1.0F;
   int early_blocks = 0;    ///< Each warp prefetches so many while the previous kernel still runs.
   int handoff_blocks = 0;  ///< The next kernel may start when each warp has so many left.
-  int k_trigger = 0;
 
   [[nodiscard]] TW_HOST_DEVICE int splits() const { return 1 << split_shift; }
   [[nodiscard]] TW_HOST_DEVICE int warps() const { return 1 << warp_shift; }

@@ -1,7 +1,8 @@
 // One warp's online softmax over blocks of 16 keys. Both products are transposed, so that the keys
 // fill an MMA's 16 rows and the few heads only its 8 columns:
 //
-//     scores[key, head] = K[key, dim] Q[dim, head]       output[dim, head] += V[dim, key] P[key, head]
+//     scores[key, head] = K[key, dim] Q[dim, head]       output[dim, head] += V[dim, key] P[key,
+//     head]
 //
 // K and V go from the cache straight to registers. A sum over dims may take them in any order, and
 // the output's dims may lie in any order, so each thread simply loads 16 bytes of a row.
@@ -66,7 +67,8 @@ class WarpAttention {
       const uint4& bottom = keys_[1][run];
       const std::uint32_t k[2][4] = {{top.x, bottom.x, top.y, bottom.y},
                                      {top.z, bottom.z, top.w, bottom.w}};
-      TW_UNROLL for (int i = 0; i < 2; ++i) ptx::mma_sync<Element>(sums[i], k[i], q.words + (2 * i));
+      TW_UNROLL for (int i = 0; i < 2; ++i)
+          ptx::mma_sync<Element>(sums[i], k[i], q.words + (2 * i));
     }
     TW_UNROLL for (int i = 0; i < 4; ++i) logits_[i] = (sums[0][i] + sums[1][i]) * params_.scale;
   }

@@ -132,8 +132,7 @@ class BlockScales {
   TW_DEVICE void fetch(int first) {
     const GemmProblem& problem = params_.problem;
     const int lane = ptx::fresh_lane_index();
-    next_.b =
-        load(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
+    next_.b = load(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
     TW_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         const int row = min(warp_tile_.warp_row(2 * slab, 0) + fragment_row(lane, half), last_row_);

@@ -31,8 +31,9 @@ class Epilogue {
       const int line = (kWarpRows * warp_tile_.warp) + (lane / 2);
       const int along = lane % 2 * kSubtile / 2;
       const bool swap_ab = params_.shape.swap_ab;
-      const std::int64_t offset = c.offset(tile.batch, row_at(tile, subtile, swap_ab ? along : line),
-                                           column_at(tile, subtile, swap_ab ? line : along));
+      const std::int64_t offset =
+          c.offset(tile.batch, row_at(tile, subtile, swap_ab ? along : line),
+                   column_at(tile, subtile, swap_ab ? line : along));
       ptx::prefetch(static_cast<const std::byte*>(c.data) +
                     (offset * (c.dtype == DType::kFloat32 ? 4 : 2)));
     }

@@ -4,7 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "cuda/knob.h"
 #include "ops/gemm/hopper/skinny/kernel.cuh"
 #include "ops/gemm/hopper/skinny/plan.h"
 #include "ops/gemm/norm.h"
@@ -29,25 +28,20 @@ struct Step {
   Operands operands;
 
   [[nodiscard]] Plan plan(const Target& target) const {
-    std::optional<Plan> best;
-    if (const int forced = knob(operands.segments > 1 ? "M_DOWN" : "M_UP", 0)) return make_plan({forced / 10, forced % 10}, problem, target, operands);
-    for (const Shape& shape : kShapes) {
-      if (shape.splits > target.processors || !has_work_for(shape, problem, operands)) continue;
-      const Plan plan = make_plan(shape, problem, target, operands);
-      if (!best || cost(plan, problem, target) < cost(*best, problem, target)) best = plan;
-    }
-    return *best;
+    return make_plan(usual_splits(problem, target, operands), problem, target, operands);
+  }
+
+  [[nodiscard]] std::string_view refusal(const Target& target) const {
+    const std::string_view reason = layout_refusal(problem, operands);
+    return reason.empty() ? size_refusal(1, problem, target, operands) : reason;
   }
 
   template <class Policy>
   void run(const Policy::Arguments& arguments, bool prefetches, const Launch& launch) const {
     Plan plan = this->plan(launch.target);
     if (!prefetches) plan.early_k_blocks = 0;
-    const auto kernel_for = [&]<class Element>(Element /*type*/) {
-      return plan.shape.subtiles == 1 ? skinny_kernel<Element, 16, 1, Policy>
-                                      : skinny_kernel<Element, 16, 2, Policy>;
-    };
-    launch_kernel(problem.a.dtype == DType::kFloat16 ? kernel_for(Half{}) : kernel_for(BFloat16{}),
+    launch_kernel(problem.a.dtype == DType::kFloat16 ? skinny_kernel<Half, 16, Policy>
+                                                     : skinny_kernel<BFloat16, 16, Policy>,
                   launch_shape(plan), launch, {make_params(plan, problem, operands), arguments});
   }
 };
@@ -55,12 +49,14 @@ struct Step {
 /// The workspace holds the choices, the hidden values, and x after any norm that is not fused.
 struct Steps {
   explicit Steps(const RoutedMoeProblem& given, std::uintptr_t base = kAlignment)
-      : choices(reinterpret_cast<ChoiceTable*>(base)), up{given.layer.up}, down{given.layer.down} {
+      : choices(reinterpret_cast<Choice*>(base)), up{given.layer.up}, down{given.layer.down} {
     const RouteProblem& route = given.route;
     const Matrix& x = given.layer.gather.x;
     const int width = down.problem.k;
-    Matrix hidden{.data = choices + 1, .batch = width, .column = 1, .dtype = x.dtype};
-    bytes = round_up(sizeof(ChoiceTable) + (std::size_t{2} * route.tokens * route.top_k * width),
+    Matrix hidden{
+        .data = choices + (kMaxTokens * kMaxTopK), .batch = width, .column = 1, .dtype = x.dtype};
+    bytes = round_up((sizeof(Choice) * kMaxTokens * kMaxTopK) +
+                         (std::size_t{2} * route.tokens * route.top_k * width),
                      kAlignment);
     for (GemmProblem* gemm : {&up.problem, &down.problem}) {
       gemm->grouped = false;
@@ -93,7 +89,7 @@ struct Steps {
                      .policy_bytes = ExpertsDown::kSharedBytes};
   }
 
-  ChoiceTable* choices;
+  Choice* choices;
   std::optional<NormPass> norm;
   Step up, down;
   std::size_t bytes = 0;
@@ -104,17 +100,17 @@ class FewTokensOperator final : public Operator<RoutedMoeProblem> {
   FewTokensOperator() : Operator({.name = "hopper.few_tokens", .backend = Backend::kHopper}) {}
 
   [[nodiscard]] std::string_view refusal(const RoutedMoeProblem& problem,
-                                         const Target& /*target*/) const override {
+                                         const Target& target) const override {
     const RouteProblem& route = problem.route;
-    if (route.tokens > kMaxTokens || route.tokens * route.top_k > kMaxChoices) {
-      return "takes at most 16 tokens, and 128 choices";
+    if (route.tokens > kMaxTokens || route.top_k > kMaxTopK) {
+      return "takes at most 16 tokens, with 32 choices each";
     }
     if (route.top_k == 0 || route.experts > kMaxExperts || route.groups > kMaxGroups) {
       return "takes 1 to 256 experts, in at most 32 groups";
     }
     const Steps steps(problem);
-    const std::string_view reason = layout_refusal(steps.up.problem, steps.up.operands);
-    return reason.empty() ? layout_refusal(steps.down.problem, steps.down.operands) : reason;
+    const std::string_view reason = steps.up.refusal(target);
+    return reason.empty() ? steps.down.refusal(target) : reason;
   }
 
   [[nodiscard]] double cost(const RoutedMoeProblem& problem, const Target& target) const override {
@@ -135,7 +131,7 @@ class FewTokensOperator final : public Operator<RoutedMoeProblem> {
     if (steps.norm) steps.norm->run(launch);
     steps.up.run<ExpertsUp>({route, Divisor(route.group_size), Divisor(route.top_k), steps.choices},
                             /*prefetches=*/false, launch);
-    steps.down.run<ExpertsDown>({steps.choices, route.tokens, route.top_k, route.experts},
+    steps.down.run<ExpertsDown>({steps.choices, route.top_k, route.experts},
                                 /*prefetches=*/true, launch);
   }
 };

@@ -4,7 +4,7 @@
 //     up     hidden[choice] = weight[choice] * gate(norm(x[token]) w_gate_up[expert[choice]])
 //     down   out[token] = residual[token] + the sum of hidden[choice] w_down[expert[choice]]
 //
-// Every CTA of the first routes the tokens for itself, which is quicker than to wait for one that
+// Every CTA of the first routes its token for itself, which is quicker than to wait for one that
 // does. In the second, a token's choices are segments of one long K, so the sum is the GEMM's own.
 #pragma once
 
@@ -16,108 +16,119 @@
 
 namespace tilewright::cuda::skinny_gemm {
 
-inline constexpr int kMaxChoices = kConsumerThreads;
+inline constexpr int kMaxTopK = 32;
 inline constexpr int kMaxExperts = 256;
 inline constexpr int kMaxGroups = 32;
 
-/// By choice: token * top_k + k.
-struct ChoiceTable {
-  int experts[kMaxChoices];
-  float weights[kMaxChoices];
+struct Choice {
+  int expert;
+  float weight;
 };
 
-/// A CTA's copy of the table, which the consumer fills and b's loader waits for.
-class SharedChoices {
+/// The choices of a tile's token, in shared memory. b's loader finds them.
+class TokenChoices {
  public:
-  static TW_DEVICE void wait_until_prepared() { sync(); }
+  static constexpr int kSharedBytes = 2048;  ///< All that is static, and its padding.
+
+  static TW_DEVICE void wait_for_choice() { ptx::named_sync(kBarrier, kConsumerThreads + 32); }
 
  protected:
-  static TW_DEVICE ChoiceTable& table() {
-    __shared__ ChoiceTable table;
+  struct Table {
+    int experts[kMaxTopK];
+    float weights[kMaxTopK];
+  };
+
+  static TW_DEVICE Table& table() {
+    __shared__ Table table;
     return table;
   }
-  static TW_DEVICE void sync() { ptx::named_sync(2, kConsumerThreads + 32); }
+  static TW_DEVICE void announce() {
+    __syncwarp();
+    ptx::named_arrive(kBarrier, kConsumerThreads + 32);
+  }
+
+ private:
+  static constexpr int kBarrier = 2;
 };
 
-/// A GEMM of the batch for each choice.
-class ExpertsUp : public SharedChoices {
+/// A GEMM of the batch for each choice: token * top_k + k.
+class ExpertsUp : public TokenChoices {
  public:
   struct Arguments {
     RouteProblem route;
     Divisor group_size, top_k;
-    ChoiceTable* saved;  ///< For the second launch.
+    Choice* saved;  ///< For the second launch.
   };
-  using Scratch = routing::Key[kConsumerThreads / 32][kMaxExperts + kMaxGroups];
-  static constexpr int kSharedBytes = sizeof(ChoiceTable) + sizeof(Scratch);
 
-  explicit TW_DEVICE ExpertsUp(const Arguments& arguments) : arguments_(arguments) {}
+  TW_DEVICE ExpertsUp(const Arguments& arguments, const Tile& tile)
+      : arguments_(arguments),
+        tile_(tile),
+        token_(tile.batch / arguments.top_k),
+        k_(tile.batch % arguments.top_k) {}
 
-  TW_DEVICE void prepare() const {
-    __shared__ Scratch scratch;
+  TW_DEVICE void choose() const {
+    __shared__ routing::Key keys[kMaxExperts + kMaxGroups];
     const RouteProblem& route = arguments_.route;
-    const int warp = uniform(static_cast<int>(threadIdx.x / 32));
-    TW_NO_UNROLL for (int token = warp; token < route.tokens; token += kConsumerThreads / 32) {
-      const int first = token * route.top_k;
-      routing::WarpRouter<kMaxExperts / 32>::route(
-          route, arguments_.group_size, token,
-          {table().experts + first, table().weights + first, scratch[warp]});
+    const routing::Choices choices{table().experts, table().weights, keys};
+    ptx::pdl_wait();
+    route.experts <= kMaxExperts / 2 ? routing::WarpRouter<kMaxExperts / 64>::route(
+                                           route, arguments_.group_size, token_, choices)
+                                     : routing::WarpRouter<kMaxExperts / 32>::route(
+                                           route, arguments_.group_size, token_, choices);
+    announce();
+    if (tile_.first_column == 0 && split_index() == 0 && lane_index() == 0) {
+      arguments_.saved[tile_.batch] = {matrix_of_b(0), output_weight()};
     }
-    sync();
-    const auto choice = static_cast<int>(threadIdx.x);
-    if (worker_index() > 0 || split_index() > 0 || choice >= route.tokens * route.top_k) return;
-    arguments_.saved->experts[choice] = table().experts[choice];
-    arguments_.saved->weights[choice] = table().weights[choice];
   }
 
-  [[nodiscard]] TW_DEVICE int matrix_of_a(int choice) const { return choice / arguments_.top_k; }
-  static TW_DEVICE int matrix_of_b(int choice, int /*segment*/) { return table().experts[choice]; }
-  static TW_DEVICE int guess_matrix_of_b(int /*choice*/, int /*segment*/) { return 0; }
-  static TW_DEVICE float bias_weight(int /*choice*/, int /*segment*/) { return 1.0F; }
-  static TW_DEVICE float output_weight(int choice) { return table().weights[choice]; }
+  [[nodiscard]] TW_DEVICE int matrix_of_a() const { return token_; }
+  [[nodiscard]] TW_DEVICE int matrix_of_b(int /*segment*/) const { return table().experts[k_]; }
+  static TW_DEVICE int guess_matrix_of_b(int /*segment*/) { return 0; }
+  static TW_DEVICE float bias_weight(int /*segment*/) { return 1.0F; }
+  [[nodiscard]] TW_DEVICE float output_weight() const { return table().weights[k_]; }
 
  private:
   const Arguments& arguments_;
+  const Tile& tile_;
+  int token_, k_;
 };
 
 /// A GEMM of the batch for each token, with a segment for each of its choices.
-class ExpertsDown : public SharedChoices {
+class ExpertsDown : public TokenChoices {
  public:
   struct Arguments {
-    const ChoiceTable* saved;
-    int tokens, top_k, experts;
+    const Choice* saved;
+    int top_k, experts;
   };
-  static constexpr int kSharedBytes = sizeof(ChoiceTable);
 
-  explicit TW_DEVICE ExpertsDown(const Arguments& arguments) : arguments_(arguments) {}
+  TW_DEVICE ExpertsDown(const Arguments& arguments, const Tile& tile)
+      : arguments_(arguments),
+        token_(tile.batch),
+        saved_(arguments.saved + (token_ * arguments.top_k)) {}
 
-  TW_DEVICE void prepare() const {
-    const auto choice = static_cast<int>(threadIdx.x);
-    if (choice < arguments_.tokens * arguments_.top_k) {
-      table().experts[choice] = __ldcg(arguments_.saved->experts + choice);
-      table().weights[choice] = __ldcg(arguments_.saved->weights + choice);
+  TW_DEVICE void choose() const {
+    const int k = lane_index();
+    ptx::pdl_wait();
+    if (k < arguments_.top_k) {  // Past L1, where the guesses may have left stale values.
+      table().experts[k] = __ldcg(&saved_[k].expert);
+      table().weights[k] = __ldcg(&saved_[k].weight);
     }
-    sync();
+    announce();
   }
 
-  static TW_DEVICE int matrix_of_a(int token) { return token; }
-  [[nodiscard]] TW_DEVICE int matrix_of_b(int token, int k) const {
-    return table().experts[choice_of(token, k)];
+  [[nodiscard]] TW_DEVICE int matrix_of_a() const { return token_; }
+  static TW_DEVICE int matrix_of_b(int k) { return table().experts[k]; }
+  /// The first launch saves its choices before it lets this one start.
+  [[nodiscard]] TW_DEVICE int guess_matrix_of_b(int k) const {
+    return clamp(saved_[k].expert, 0, arguments_.experts - 1);
   }
-  /// The first launch saved its choices long before it let this one start.
-  [[nodiscard]] TW_DEVICE int guess_matrix_of_b(int token, int k) const {
-    return clamp(arguments_.saved->experts[choice_of(token, k)], 0, arguments_.experts - 1);
-  }
-  [[nodiscard]] TW_DEVICE float bias_weight(int token, int k) const {
-    return table().weights[choice_of(token, k)];
-  }
-  static TW_DEVICE float output_weight(int /*token*/) { return 1.0F; }
+  static TW_DEVICE float bias_weight(int k) { return table().weights[k]; }
+  static TW_DEVICE float output_weight() { return 1.0F; }
 
  private:
-  [[nodiscard]] TW_DEVICE int choice_of(int token, int k) const {
-    return (token * arguments_.top_k) + k;
-  }
-
   const Arguments& arguments_;
+  int token_;
+  const Choice* saved_;
 };
 
 }  // namespace tilewright::cuda::skinny_gemm

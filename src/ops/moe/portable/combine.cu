@@ -27,16 +27,14 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
     const std::int32_t* own_rows = problem.row_of_choice + (token * problem.top_k);
     params.walk.for_each_chunk(problem.hidden, [&](std::int64_t column) {
       const auto count = static_cast<int>(problem.hidden - column);
-      float residual[kChunkSize] = {};
-      if (problem.residual.data != nullptr) {
-        load_floats(residual, problem.residual, problem.residual.offset(0, token, column), count);
-      }
       float sums[kChunkSize] = {};
       TW_NO_UNROLL for (int first = 0; first < problem.top_k; first += kBatch) {
         int rows[kBatch];
         TW_UNROLL for (int k = 0; k < kBatch; ++k) {
           rows[k] = first + k < problem.top_k ? own_rows[first + k] : -1;
         }
+        float weights[kBatch];
+        load_weights(weights, problem.weights, token, first, problem.top_k);
         Chunk<Element> chunks[kBatch];
         TW_UNROLL for (int k = 0; k < kBatch; ++k) {
           if (rows[k] < 0) continue;
@@ -45,13 +43,17 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
         }
         TW_UNROLL for (int k = 0; k < kBatch; ++k) {
           if (rows[k] < 0) continue;
-          const float weight = weight_of(problem.weights, token, first + k);
           float terms[kChunkSize];
           chunks[k].to(terms);
-          TW_UNROLL for (int i = 0; i < kChunkSize; ++i) sums[i] = fmaf(weight, terms[i], sums[i]);
+          TW_UNROLL for (int i = 0; i < kChunkSize; ++i) sums[i] =
+              fmaf(weights[k], terms[i], sums[i]);
         }
       }
-      TW_UNROLL for (int i = 0; i < kChunkSize; ++i) sums[i] += residual[i];
+      if (problem.residual.data != nullptr) {
+        float terms[kChunkSize];
+        load_floats(terms, problem.residual, problem.residual.offset(0, token, column), count);
+        TW_UNROLL for (int i = 0; i < kChunkSize; ++i) sums[i] += terms[i];
+      }
       Chunk<Element>::from(sums).store(problem.out, problem.out.offset(0, token, column), count);
     });
   });

@@ -1,194 +1,134 @@
-// The epilogue. A tile's sums go through shared memory, so that a thread then has eight neighbouring
-// columns of one row. Under split-K that step is also the reduction: the cluster's CTAs own the
-// rows in turn, each split stores its sums straight into their owners, and those add them in order.
+// The epilogue, wholly in registers. The next kernel waits for its every instruction, so all that
+// can be fetched or worked out before the mainloop is.
+//
+// A thread's two rows of wgmma's result lie in two runs of eight columns of b: neighbours, or gates
+// and their ups. Eight rows of a run are one 8x8 matrix, which is transposed for the store.
 #pragma once
 
-#include "cuda/ptx/dsmem.cuh"
+#include <cstdint>
+
+#include "cuda/ptx/transpose.cuh"
 #include "ops/gemm/activation.cuh"
-#include "ops/gemm/hopper/skinny/mainloop.cuh"
+#include "ops/gemm/hopper/skinny/reduction.cuh"
 
 namespace tilewright::cuda::skinny_gemm {
 
-template <class Element, int Rows, Shape S, class Policy>
+template <class Element, int Rows>
 class Epilogue {
  public:
-  using TileSums = Sums<Rows, S.subtiles>;
-
-  /// Before the mainloop, which then hides the read of the first residual.
-  TW_DEVICE Epilogue(const Params& params, const Policy& policy, Tile tile)
-      : params_(params),
-        problem_(params.problem),
-        policy_(policy),
-        batch_(tile.batch),
-        column_((tile.column_tile * out_width()) + in_tile()),
-        c_(load_c(first_own_row())) {}
-
-  TW_DEVICE void run(TileSums& sums) {
-    TW_UNROLL for (float& squares : sums.squares) {
-      squares = sum_across_row(squares);
-      squares += __shfl_xor_sync(kAllLanes, squares, 4);
+  template <class Policy>
+  TW_DEVICE Epilogue(const Params& params, const Tile& tile, const Policy& policy, int warp)
+      : params_(params), problem_(params.problem), reduction_(params, warp) {
+    const int column = tile.first_column + (warp * (problem_.gated() ? 8 : 16));
+    columns_ = reduction_.owns() ? problem_.out_columns() - column : 0;
+    out_ = pair_of(problem_.out, tile.batch, column);
+    weight_ = policy.output_weight();
+    if (problem_.c.data != nullptr) {
+      for_each_pair</*Runs=*/2>(problem_.c, pair_of(problem_.c, tile.batch, column),
+                                [&](std::uint32_t pair, int i) { c_[i] = pair; });
     }
-    params_.shape.splits == 1 ? stage(sums) : exchange(sums);
-    TW_NO_UNROLL for (int own_row = first_own_row(); exists(own_row); own_row += kRowsAtOnce) {
-      const Chunk<Element> c = c_;
-      c_ = load_c(own_row + kRowsAtOnce);
-      finish(own_row, c);
+    if (problem_.bias.data != nullptr) load_bias(policy, column + (lane_index() / 4));
+  }
+
+  TW_DEVICE void run(Sums<Rows>& sums) const {
+    reduction_.run(sums);
+    if (columns_ <= 0) return;
+    float factors[kPerRun];
+    TW_UNROLL for (float& factor : factors) factor = problem_.alpha;
+    if (problem_.norm.exists()) {
+      reduction_.squares_of(factors);
+      TW_UNROLL for (float& factor : factors) {
+        factor = problem_.alpha * rsqrtf(fmaf(factor, params_.inverse_k, problem_.norm.eps));
+      }
     }
+    sums.products.for_each(
+        [&](float& value, int run, int i) { value = fmaf(value, factors[i], bias_[run]); });
+    problem_.gated() ? finish_gated(sums.products) : finish(sums.products.values);
   }
 
  private:
-  using Values = float[kChunkSize];
-  static constexpr int kThreadsInRow = S.subtiles * kSubtile / kChunkSize;
-  static constexpr int kRowsAtOnce = kConsumerThreads / kThreadsInRow;
+  static constexpr int kPerRun = Accumulator<Rows>::kPerRow;  ///< A thread's values.
 
-  static TW_DEVICE int in_tile() { return static_cast<int>(threadIdx.x % kThreadsInRow) * kChunkSize; }
-  static TW_DEVICE int first_own_row() { return static_cast<int>(threadIdx.x / kThreadsInRow); }
-  [[nodiscard]] TW_DEVICE int out_width() const { return params_.width >> (problem_.gated() ? 1 : 0); }
-  [[nodiscard]] TW_DEVICE int row_of(int own_row) const {
-    return (own_row * params_.shape.splits) + split_index();
-  }
-  [[nodiscard]] TW_DEVICE bool exists(int own_row) const {
-    return row_of(own_row) < problem_.rows && in_tile() < out_width() &&
-           column_ < problem_.out_columns();
-  }
-  [[nodiscard]] TW_DEVICE Chunk<Element>& chunk_at(const Matrix& matrix, int own_row) const {
-    return *reinterpret_cast<Chunk<Element>*>(static_cast<Element*>(matrix.data) + column_ +
-                                              matrix.offset(batch_, row_of(own_row), 0));
-  }
-  [[nodiscard]] TW_DEVICE Chunk<Element> load_c(int own_row) const {
-    Chunk<Element> c{};
-    if (problem_.c.data != nullptr && exists(own_row)) c = chunk_at(problem_.c, own_row);
-    return c;
+  /// This thread's pair of a transposed matrix, at the first rows.
+  static TW_DEVICE std::uint32_t* pair_of(const Matrix& matrix, int batch, int column) {
+    Element* row = static_cast<Element*>(matrix.data) + matrix.offset(batch, lane_index() / 4, 0);
+    return reinterpret_cast<std::uint32_t*>(row + column) + (lane_index() % 4);
   }
 
-  [[nodiscard]] TW_DEVICE float* staged() const {
-    return reinterpret_cast<float*>(shared_memory() + params_.shared.sums_start);
-  }
-  [[nodiscard]] TW_DEVICE int start_of(int split, int own_row) const {
-    return ((split * params_.shared.sums_rows) + own_row) * params_.shared.sums_pitch;
-  }
-
-  /// Calls to_row(row) for a function that stores a value in a column of that row.
-  template <class ToRow>
-  TW_DEVICE void scatter(const TileSums& sums, ToRow to_row) const {
-    const int first = static_cast<int>(threadIdx.x / 32 * 16) + fragment_row(lane_index(), 0);
-    TW_UNROLL for (int i = 0; i < Rows / 4; ++i) {
-      const int row = fragment_column(lane_index(), i);
-      if (row >= problem_.rows) break;
-      const auto store = to_row(row);
-      TW_UNROLL for (int j = 0; j < 2 * S.subtiles; ++j) {
-        const int column = first + (j / 2 * kSubtile) + (j % 2 * 8);
-        if (column < params_.width) store(column, sums.products[j / 2].at(j % 2, i));
+  /// Calls visit(pair, index of its 8x8 matrix) wherever the thread's pair exists.
+  template <int Runs, class Visit>
+  TW_DEVICE void for_each_pair(const Matrix& matrix, std::uint32_t* first, Visit visit) const {
+    TW_UNROLL for (int eighth = 0; eighth < Rows / 8; ++eighth, first += 4 * matrix.row) {
+      TW_UNROLL for (int run = 0; run < Runs; ++run) {
+        if (8 * run < columns_ && (8 * eighth) + (lane_index() / 4) < problem_.rows) {
+          visit(first[4 * run], (Runs * eighth) + run);
+        }
       }
     }
-    TW_UNROLL for (int i = 0; i < Rows / 16; ++i) {
-      const int row = TileSums::row_of_squares(i);
-      if (row < problem_.rows && threadIdx.x % 8 == 0) to_row(row)(params_.width, sums.squares[i]);
-    }
   }
 
-  TW_DEVICE void stage(const TileSums& sums) const {
-    sync_consumer();  // The last tile's sums have been read.
-    scatter(sums, [&](int row) {
-      return [to = staged() + start_of(0, row)](int column, float value) { to[column] = value; };
-    });
-    sync_consumer();
-  }
-
-  /// A cluster has only one tile, so the owners' buffers are free.
-  TW_DEVICE void exchange(const TileSums& sums) const {
-    const int splits = params_.shape.splits;
-    const int shift = __ffs(splits) - 1;
-    const int own_rows = (problem_.rows - split_index() + splits - 1) >> shift;
-    ptx::Mbarrier& arrived = barriers().sums;
-    if (threadIdx.x == 0) arrived.arrive_expecting(splits * own_rows * (params_.width + 1) * 4);
-    scatter(sums, [&](int row) {
-      return [owner = ptx::RemoteBuffer(staged(), arrived, row & (splits - 1)),
-              start = start_of(split_index(), row >> shift)](int column, float value) {
-        owner.store(start + column, value);
-      };
-    });
-    arrived.wait(0);
-  }
-
-  TW_DEVICE void finish(int own_row, const Chunk<Element>& c) const {
-    // Under a gate a thread takes two runs of b's columns: gates and ups, or sixteen in turn.
-    const bool interleaved = problem_.gate.layout == Gate::Layout::kInterleaved;
-    const int in_tile_first = interleaved ? 2 * in_tile() : in_tile();
-    const int in_tile_second = in_tile_first + (interleaved ? kChunkSize : out_width());
-
-    Values values = {}, ups = {};
-    float squares = 0.0F;
-    TW_NO_UNROLL for (int split = 0; split < params_.shape.splits; ++split) {
-      const float* row = staged() + start_of(split, own_row);
-      add(values, 1.0F, *reinterpret_cast<const Chunk<float>*>(row + in_tile_first));
-      if (problem_.gated()) {
-        add(ups, 1.0F, *reinterpret_cast<const Chunk<float>*>(row + in_tile_second));
-      }
-      squares += row[params_.width];
-    }
-
-    float factor = problem_.alpha;
-    if (problem_.norm.exists()) {
-      factor *= rsqrtf(quick_quotient(squares, static_cast<float>(problem_.k)) + problem_.norm.eps);
-    }
-    TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
-      values[i] *= factor;
-      ups[i] *= factor;
-    }
-    if (problem_.bias.data != nullptr) {
-      const int first = problem_.gated() ? problem_.gate_column(column_) : column_;
-      add_bias(values, first);
-      if (problem_.gated()) {
-        add_bias(ups, interleaved ? first + kChunkSize : problem_.up_column(column_));
+  /// The four lanes that share a column share out its segments.
+  template <class Policy>
+  TW_DEVICE void load_bias(const Policy& policy, int column) {
+    const bool gated = problem_.gated();
+    const int columns[2] = {gated ? problem_.gate_column(column) : column,
+                            gated ? problem_.up_column(column) : column + 8};
+    TW_NO_UNROLL for (int segment = lane_index() % 4; segment < params_.segments; segment += 4) {
+      const Element* bias = static_cast<const Element*>(problem_.bias.data) +
+                            (policy.matrix_of_b(segment) * problem_.bias.batch);
+      TW_UNROLL for (int run = 0; run < 2; ++run) {
+        if (columns_ <= (gated ? 0 : 8 * run)) continue;
+        bias_[run] += policy.bias_weight(segment) * static_cast<float>(bias[columns[run]]);
       }
     }
+    TW_UNROLL for (float& bias : bias_) bias = sum_across_row(bias);
+  }
 
-    if (problem_.gated()) {
-      if (interleaved) deinterleave(values, ups);
-      apply_gate(problem_, values, ups);
-    } else {
-      add(values, problem_.beta, c);
+  TW_DEVICE void finish(float (&values)[2 * kPerRun]) const {
+    if (problem_.c.data != nullptr) {
+      TW_UNROLL for (int i = 0; i < kPerRun; ++i) {
+        const std::uint32_t pair = ptx::transpose(c_[i]);
+        const auto& terms = reinterpret_cast<const Element(&)[2]>(pair);
+        TW_UNROLL for (int j = 0; j < 2; ++j) {
+          values[(2 * i) + j] += problem_.beta * static_cast<float>(terms[j]);
+        }
+      }
+    }
+    if (problem_.activation != Activation::kNone) [[unlikely]] {
       activate(problem_, values);
     }
-    TW_UNROLL for (float& value : values) value *= policy_.output_weight(batch_);
-    chunk_at(problem_.out, own_row) = Chunk<Element>::from(values);
+    store(values);
   }
 
-  TW_DEVICE void add_bias(Values& values, int column) const {
-    const Matrix& bias = problem_.bias;
-    TW_NO_UNROLL for (int segment = 0; segment < params_.segments; ++segment) {
-      const Element* row =
-          static_cast<Element*>(bias.data) + (policy_.matrix_of_b(batch_, segment) * bias.batch);
-      add(values, policy_.bias_weight(batch_, segment),
-          *reinterpret_cast<const Chunk<Element>*>(row + column));
+  TW_DEVICE void finish_gated(const Accumulator<Rows>& products) const {
+    float gates[kPerRun], ups[kPerRun];
+    TW_UNROLL for (int i = 0; i < kPerRun; ++i) {
+      gates[i] = products.at(0, i);
+      ups[i] = products.at(1, i);
     }
+    apply_gate(problem_, gates, ups);
+    TW_UNROLL for (float& value : gates) value *= weight_;
+    store(gates);
   }
 
-  template <class Stored>
-  static TW_DEVICE void add(Values& values, float weight, Chunk<Stored> chunk) {
-    Values terms;
-    chunk.to(terms);
-    TW_UNROLL for (int i = 0; i < kChunkSize; ++i) values[i] = fmaf(weight, terms[i], values[i]);
-  }
-
-  static TW_DEVICE void deinterleave(Values& first, Values& second) {
-    float both[2 * kChunkSize];
-    TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
-      both[i] = first[i];
-      both[kChunkSize + i] = second[i];
+  template <int Count>
+  TW_DEVICE void store(const float (&values)[Count]) const {
+    std::uint32_t pairs[Count / 2];
+    TW_UNROLL for (int i = 0; i < Count / 2; ++i) {
+      pairs[i] = ptx::transpose(pack<Element>(values[2 * i], values[(2 * i) + 1]));
     }
-    TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
-      first[i] = both[2 * i];
-      second[i] = both[(2 * i) + 1];
-    }
+    for_each_pair<Count / kPerRun>(problem_.out, out_,
+                                   [&](std::uint32_t& pair, int i) { pair = pairs[i]; });
   }
 
   const Params& params_;
   const GemmProblem& problem_;
-  const Policy& policy_;
-  int batch_, column_;  ///< Of the output.
-  Chunk<Element> c_;
+  Reduction<Rows> reduction_;
+  int columns_;  ///< Of the output, from the warp's first on. 0 if another split stores them.
+  std::uint32_t* out_;
+  float weight_;  ///< Of a gated output.
+  std::uint32_t c_[kPerRun] = {};
+  float bias_[2] = {};
 };
 
 }  // namespace tilewright::cuda::skinny_gemm

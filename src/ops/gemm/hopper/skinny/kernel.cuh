@@ -1,19 +1,19 @@
 // The Hopper kernel for skinny GEMMs: up to 64 rows of a, against weights that are read once. Such
 // a GEMM is one link in a decode step's chain of dependent launches (PDL), and what counts is that
-// memory never stands idle between the links. So a CTA takes under half of an SM, the next kernel
-// starts beside it, and that one prefetches its own weights while this one ends:
+// memory never stands idle between the links. So CTAs are small and take one tile each, the next
+// kernel starts beside the last of them, and it prefetches its own weights while they end:
 //
 //     this kernel   | ... mainloop ... | epilogue |
-//     the next one        | prefetch, at memory's rate | mainloop: from L2 at first, and then ...
+//     the next one          | prefetch into L2    | mainloop ...
 //
 // A Policy says which matrices a tile multiplies, and so lets an expert layer share the kernel:
 //
-//     Arguments                            Its part of the launch's parameters.
-//     prepare()                            The consumer's threads call this after pdl_wait(), and
-//     wait_until_prepared()                b's loader this, as a whole warp.
-//     matrix_of_a(batch)
-//     matrix_of_b(batch, segment)          guess_matrix_of_b() may be called before pdl_wait().
-//     bias_weight(batch, segment), output_weight(batch)
+//     Policy(arguments, tile)   `Arguments` is its part of the launch's parameters.
+//     choose()                  For b's loader, as a whole warp, before its first load.
+//     wait_for_choice()         For the consumer.
+//     matrix_of_a()
+//     matrix_of_b(segment)      guess_matrix_of_b(segment) may be called before pdl_wait().
+//     bias_weight(segment), output_weight()
 //
 // docs/kernels/step.md explains the design.
 #pragma once
@@ -29,47 +29,39 @@ struct ParamsFor : Params {
   Policy::Arguments arguments;
 };
 
-template <class Element, int Rows, Shape S, class Policy>
-TW_DEVICE void consume(const Params& params, const Policy& policy) {
-  Mainloop<Element, Rows, S> mainloop(params);
-  ptx::pdl_wait();
-  policy.prepare();
-  TW_NO_UNROLL for (int number = worker_index(); number < params.tiles; number += params.workers) {
-    Epilogue<Element, Rows, S, Policy> epilogue(params, policy, Tile(params, number));
-    Sums<Rows, S.subtiles> sums;
-    mainloop.run(sums, /*is_last_tile=*/number + params.workers >= params.tiles);
-    epilogue.run(sums);
-  }
-}
-
-template <class Element, int Rows, int Subtiles, class Policy>
-__global__ void __launch_bounds__(kThreads, 2)
+template <class Element, int Rows, class Policy>
+__global__ void __maxnreg__(registers_for(Rows))
     skinny_kernel(const __grid_constant__ ParamsFor<Policy> params) {
-  constexpr Shape S{.subtiles = Subtiles};
-  const Policy policy(params.arguments);
-  const int warp = uniform(static_cast<int>(threadIdx.x / 32)) - (kConsumerThreads / 32);
+  constexpr int kLoaderOfB = kConsumerThreads / 32;
+  constexpr int kLoaderOfA = kLoaderOfB + 1;
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
+  const Tile tile(params);
+  const Policy policy(params.arguments, tile);
 
-  if (warp == 0) barriers().init(lane_index());
-  if (warp == 1) {
+  if (warp == kLoaderOfB) barriers().init(lane_index());
+  if (warp == kLoaderOfA) {
     ptx::prefetch_tensor_map(params.b);
     ptx::prefetch_tensor_map(params.a);
     if (params.problem.norm.exists()) ptx::prefetch_tensor_map(params.norm);
     prefetch_norm(params, lane_index());
   }
   __syncwarp();
-  params.shape.splits == 1 ? ptx::cta_sync() : ptx::cluster_sync_after_init();
+  params.splits == 1 ? ptx::cta_sync() : ptx::cluster_sync_after_init();
 
-  if (warp < 0) {
-    consume<Element, Rows, S>(params, policy);
-  } else if (warp == 0) {
-    if (!params.k_early) ptx::pdl_wait();
-    policy.wait_until_prepared();
-    if (ptx::elect()) load_b<S>(params, policy);
-  } else if (warp == 1) {
+  if (warp < kLoaderOfB) {
     ptx::pdl_wait();
-    if (ptx::elect()) load_a<S>(params, policy);
+    policy.wait_for_choice();
+    const Epilogue<Element, Rows> epilogue(params, tile, policy, warp);
+    Sums<Rows> sums;
+    Mainloop<Element, Rows>(params, sums).run(tile.k_blocks.size());
+    epilogue.run(sums);
+  } else if (warp == kLoaderOfB) {
+    policy.choose();
+    if (ptx::elect()) load_b(params, tile, policy);
+  } else if (warp == kLoaderOfA) {
+    if (ptx::elect()) load_a(params, tile, policy);
   } else if (ptx::elect()) {
-    prefetch_b<S>(params, policy);
+    prefetch_b(params, tile, policy);
   }
 }
 

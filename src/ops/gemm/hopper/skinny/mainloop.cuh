@@ -1,10 +1,12 @@
 // The consumer's mainloop. As in the large kernel, wgmma's A is 64 columns of b, and its B is all
 // the rows of a.
 //
-// An RMS norm is x * weight / rms(x). The mainloop multiplies each stage of a by the weights, in
-// place, and sums its squares on the way. The division is the same along a row of the output, so
-// it waits for the epilogue, and no pass over a has to come first. That takes bf16's range.
+// An RMS norm is x * weight / rms(x), and needs no pass of its own. Its weights multiply b, which
+// for that goes through registers. The squares of a are summed while the MMAs run. And the division
+// is the same along a row of the output, so it waits for the epilogue. That takes bf16's range.
 #pragma once
+
+#include <cstdint>
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/tile/chunk.cuh"
@@ -14,95 +16,122 @@
 namespace tilewright::cuda::skinny_gemm {
 
 /// A thread's part of a tile. Eight neighbouring threads share the squares of every 16th row.
-template <int Rows, int Subtiles>
+template <int Rows>
 struct Sums {
-  Accumulator<Rows> products[Subtiles];
-  float squares[Rows / 16];
+  Accumulator<Rows> products;
+  float squares[Rows / 16] = {};
 
-  static TW_DEVICE int row_of_squares(int i) { return (16 * i) + static_cast<int>(threadIdx.x / 8); }
+  static TW_DEVICE int row_of_squares(int i) {
+    return (16 * i) + static_cast<int>(threadIdx.x / 8);
+  }
 };
 
-template <class Element, int Rows, Shape S>
+template <class Element, int Rows>
 class Mainloop {
  public:
-  using TileSums = Sums<Rows, S.subtiles>;
+  TW_DEVICE Mainloop(const Params& params, Sums<Rows>& sums) : params_(params), sums_(sums) {}
 
-  explicit TW_DEVICE Mainloop(const Params& params) : params_(params) {}
+  TW_DEVICE void run(int k_blocks) {
+    ptx::discard(sums_.products.values);
+    if constexpr (!kIsHalf<Element>) {
+      if (params_.problem.norm.exists()) return loop</*Normalises=*/true>(k_blocks);
+    }
+    loop</*Normalises=*/false>(k_blocks);
+  }
 
-  TW_DEVICE void run(TileSums& sums, bool is_last_tile) {
-    const int k_blocks = own_k_blocks(params_).size();
-    const int handoff = is_last_tile ? max(k_blocks - params_.handoff_k_blocks, 0) : -1;
-    TW_UNROLL for (float& squares : sums.squares) squares = 0.0F;
-    TW_UNROLL for (auto& subtile : sums.products) ptx::discard(subtile.values);
+ private:
+  using Panel = SharedTile<kTileColumns, kPanelColumns>;
+  static constexpr int kSteps = kBlockK / 16;  ///< One wgmma each.
+  static constexpr int kStepsInPanel = kSteps / kPanels;
 
+  template <bool Normalises>
+  TW_DEVICE void loop(int k_blocks) {
+    const int handoff = max(k_blocks - params_.handoff_k_blocks, 0);
     int k_block = 0;
     TW_NO_UNROLL do {
       if (k_block == handoff) ptx::pdl_launch_dependents();
       barriers().full[stage_.slot].wait(stage_.parity);
-      if constexpr (!kIsHalf<Element>) {
-        if (params_.problem.norm.exists()) weigh_rows(sums);
+      if constexpr (Normalises) {
+        FragmentA<kBlockK> b = load_weighted();
+        multiply([&](int step) -> const std::uint32_t* { return b.step(step); }, k_block > 0);
+        add_squares();
+      } else {
+        multiply([&](int step) { return describe(b_panel(step), step); }, k_block > 0);
       }
-      multiply(sums, /*add=*/k_block > 0);
       // Memory sets the pace, so a stage is worth more to the loaders than an overlap is to us.
-      TW_UNROLL for (auto& subtile : sums.products) finish<0>(subtile);
+      finish<0>(sums_.products);
+      __syncwarp();
       barriers().empty[stage_.slot].arrive(lane_index() == 0);
       stage_.advance(params_);
     }
     while (++k_block < k_blocks);
   }
 
- private:
-  TW_DEVICE void multiply(TileSums& sums, bool add) const {
-    const SharedLayout& shared = params_.shared;
-    const Descriptor first(ptx::shared_address(stage_.start(params_)), 0);
+  [[nodiscard]] TW_DEVICE std::uint32_t b_panel(int step) const {
+    return ptx::shared_address(stage_.b_panel(params_, step / kStepsInPanel));
+  }
+  [[nodiscard]] TW_DEVICE std::uint32_t a_panel(int step) const {
+    return b_panel(step) + kBPanelBytes;
+  }
+  static TW_DEVICE std::uint64_t describe(std::uint32_t panel, int step) {
+    return Descriptor(panel, 0).at(step % kStepsInPanel * 32);
+  }
+
+  /// b_of(step) is a descriptor, or registers.
+  template <class BOf>
+  TW_DEVICE void multiply(BOf b_of, bool add) const {
     ptx::wgmma_fence();
-    TW_UNROLL for (int step = 0; step < 4 * S.panels(); ++step) {
-      const Descriptor b = first.nth(step / 4, shared.panel_bytes);
-      const Descriptor a = b.nth(1, shared.b_bytes);
-      const int k_bytes = step % 4 * 32;
-      TW_UNROLL for (int subtile = 0; subtile < S.subtiles; ++subtile) {
-        ptx::Wgmma<Rows>::template issue<kIsHalf<Element>, false>(
-            sums.products[subtile].values, b.at((subtile * kSubtile * kPanelRowBytes) + k_bytes),
-            a.at(k_bytes), add || step > 0);
-      }
+    TW_UNROLL for (int step = 0; step < kSteps; ++step) {
+      ptx::Wgmma<Rows>::template issue<kIsHalf<Element>, false>(
+          sums_.products.values, b_of(step), describe(a_panel(step), step), add || step > 0);
     }
     ptx::wgmma_commit();
   }
 
-  TW_DEVICE void weigh_rows(TileSums& sums) const {
-    const GemmProblem& problem = params_.problem;
-    const auto chunk_of = [&](int panel, int row) -> Chunk<Element>& {
-      std::byte* a =
-          stage_.start(params_) + (panel * params_.shared.panel_bytes) + params_.shared.b_bytes;
-      return reinterpret_cast<Chunk<Element>*>(a)[(8 * row) + ((threadIdx.x ^ row) % 8)];
-    };
-    if (TileSums::row_of_squares(0) < problem.rows) {
-      float weights[S.panels()][kChunkSize];
-      TW_UNROLL for (int panel = 0; panel < S.panels(); ++panel) {
-        Chunk<Element>(chunk_of(panel, problem.rows)).to(weights[panel]);
-        TW_UNROLL for (float& weight : weights[panel]) weight += problem.norm.weight_offset;
+  /// b * (weight + offset), with one rounding: the offset is 0 or 1.
+  [[nodiscard]] TW_DEVICE FragmentA<kBlockK> load_weighted() const {
+    const int lane = lane_index();
+    const int in_b = Panel::offset((threadIdx.x / 32 * 16) + (lane & 15), lane >> 4 << 3);
+    const int in_weights = Panel::offset(params_.problem.rows, lane & 24);  // For all eight rows.
+    FragmentA<kBlockK> b;
+    std::uint32_t weights[2 * kSteps];
+    TW_UNROLL for (int step = 0; step < kSteps; ++step) {
+      const int k = step % kStepsInPanel * 16;
+      ptx::load_matrices(b.step(step), b_panel(step) + Panel::shifted(in_b, k));
+      if (step % 2 == 0) {
+        ptx::load_matrices(weights + (2 * step), a_panel(step) + Panel::shifted(in_weights, k));
       }
-      TW_UNROLL for (int i = 0; i < Rows / 16; ++i) {
-        const int row = TileSums::row_of_squares(i);
-        if (row >= problem.rows) break;
-        float values[S.panels()][kChunkSize];
-        TW_UNROLL for (int panel = 0; panel < S.panels(); ++panel) {
-          Chunk<Element>(chunk_of(panel, row)).to(values[panel]);
-        }
-        TW_UNROLL for (int panel = 0; panel < S.panels(); ++panel) {
-          TW_UNROLL for (int j = 0; j < kChunkSize; ++j) {
-            sums.squares[i] = fmaf(values[panel][j], values[panel][j], sums.squares[i]);
-            values[panel][j] *= weights[panel][j];
-          }
-          chunk_of(panel, row) = Chunk<Element>::from(values[panel]);
-        }
-      }
-      ptx::fence_async_proxy();
     }
-    sync_consumer();
+    const auto weigh = [&](auto times) {
+      TW_UNROLL for (int i = 0; i < 4 * kSteps; ++i) {
+        auto& pair = reinterpret_cast<__nv_bfloat162&>(b.pairs[i]);
+        pair = times(pair, reinterpret_cast<__nv_bfloat162&>(weights[i / 2]));
+      }
+    };
+    params_.problem.norm.weight_offset == 0.0F
+        ? weigh([](auto pair, auto weight) { return __hmul2(pair, weight); })
+        : weigh([](auto pair, auto weight) { return __hfma2(pair, weight, pair); });
+    ptx::pin(b.pairs);
+    return b;
+  }
+
+  /// The swizzle only reorders a row's chunks, which a sum does not mind.
+  TW_DEVICE void add_squares() const {
+    TW_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      const auto* a =
+          reinterpret_cast<Chunk<Element>*>(stage_.b_panel(params_, panel) + kBPanelBytes);
+      TW_UNROLL for (int i = 0; i < Rows / 16; ++i) {
+        float values[kChunkSize];
+        Chunk<Element>(a[(i * kConsumerThreads) + threadIdx.x]).to(values);
+        float sum = 0.0F;
+        TW_UNROLL for (const float value : values) sum = fmaf(value, value, sum);
+        sums_.squares[i] += sum;
+      }
+    }
   }
 
   const Params& params_;
+  Sums<Rows>& sums_;
   Stage stage_;
 };
 

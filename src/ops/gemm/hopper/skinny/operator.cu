@@ -1,8 +1,8 @@
 // Lists the skinny GEMMs, and launches them.
+#include <cmath>
 #include <memory>
 #include <string>
 
-#include "cuda/knob.h"
 #include "ops/gemm/hopper/skinny/kernel.cuh"
 #include "ops/gemm/hopper/skinny/plan.h"
 #include "ops/gemm/op.h"
@@ -14,48 +14,36 @@ namespace {
 struct OneMatrix {
   struct Arguments {};
 
-  explicit TW_DEVICE OneMatrix(const Arguments& /*arguments*/) {}
+  TW_DEVICE OneMatrix(const Arguments& /*arguments*/, const Tile& /*tile*/) {}
 
-  static TW_DEVICE void prepare() {}
-  static TW_DEVICE void wait_until_prepared() {}
-  static TW_DEVICE int matrix_of_a(int /*batch*/) { return 0; }
-  static TW_DEVICE int matrix_of_b(int /*batch*/, int /*segment*/) { return 0; }
-  static TW_DEVICE int guess_matrix_of_b(int /*batch*/, int /*segment*/) { return 0; }
-  static TW_DEVICE float bias_weight(int /*batch*/, int /*segment*/) { return 1.0F; }
-  static TW_DEVICE float output_weight(int /*batch*/) { return 1.0F; }
+  static TW_DEVICE void choose() {}
+  static TW_DEVICE void wait_for_choice() {}
+  static TW_DEVICE int matrix_of_a() { return 0; }
+  static TW_DEVICE int matrix_of_b(int /*segment*/) { return 0; }
+  static TW_DEVICE int guess_matrix_of_b(int /*segment*/) { return 0; }
+  static TW_DEVICE float bias_weight(int /*segment*/) { return 1.0F; }
+  static TW_DEVICE float output_weight() { return 1.0F; }
 };
 
-template <class Element, int Subtiles>
-auto kernel_for(int rows) {
-  if (rows <= 16) return skinny_kernel<Element, 16, Subtiles, OneMatrix>;
-  if (rows <= 32) return skinny_kernel<Element, 32, Subtiles, OneMatrix>;
-  return skinny_kernel<Element, kMaxRows, Subtiles, OneMatrix>;
-}
-
 template <class Element>
-auto kernel_for(const Shape& shape, int rows) {
-  return shape.subtiles == 1 ? kernel_for<Element, 1>(rows) : kernel_for<Element, 2>(rows);
-}
-
-/// Such as "hopper.skinny.n64" or "hopper.skinny.n128.split4".
-std::string name_of(const Shape& shape) {
-  std::string name = "hopper.skinny.n" + std::to_string(shape.subtiles * kSubtile);
-  if (shape.splits > 1) name.append(".split").append(std::to_string(shape.splits));
-  return name;
+auto kernel_for(int rows) {
+  if (padded_rows(rows) == 16) return skinny_kernel<Element, 16, OneMatrix>;
+  return padded_rows(rows) == 32 ? skinny_kernel<Element, 32, OneMatrix>
+                                 : skinny_kernel<Element, kMaxRows, OneMatrix>;
 }
 
 class SkinnyOperator final : public Operator<GemmProblem> {
  public:
-  explicit SkinnyOperator(const Shape& shape)
-      : Operator({.name = name_of(shape),
-                  .backend = Backend::kHopper,
-                  .tile_rows = kMaxRows,
-                  .tile_columns = shape.subtiles * kSubtile,
-                  .stages = 4,
-                  .cluster = shape.splits,
-                  .tile_depth = shape.block_k(),
-                  .splits = shape.splits}),
-        shape_(shape) {}
+  explicit SkinnyOperator(int splits)
+      : Operator(
+            {.name = splits == 1 ? "hopper.skinny" : "hopper.skinny.split" + std::to_string(splits),
+             .backend = Backend::kHopper,
+             .tile_rows = kMaxRows,
+             .tile_columns = kTileColumns,
+             .stages = 2,
+             .cluster = splits,
+             .tile_depth = kBlockK,
+             .splits = splits}) {}
 
   [[nodiscard]] std::string_view refusal(const GemmProblem& problem,
                                          const Target& target) const override {
@@ -63,24 +51,23 @@ class SkinnyOperator final : public Operator<GemmProblem> {
       return "takes one dense GEMM of at most 64 rows";
     }
     if (problem.bias.row != 0) return "takes a bias only by column";
-    if (const auto reason = layout_refusal(problem); !reason.empty()) return reason;
-    if (target.processors < shape_.splits) return "needs an SM for each split";
-    return has_work_for(shape_, problem) ? "" : "has too many splits for these sizes";
+    const std::string_view reason = layout_refusal(problem);
+    return reason.empty() ? size_refusal(info().splits, problem, target) : reason;
   }
 
+  /// Other splits than the usual are left to the tuner.
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
-    return skinny_gemm::cost(make_plan(shape_, problem, target), problem, target);
+    const int usual = usual_splits(problem, target);
+    const double usual_cost = skinny_gemm::cost(make_plan(usual, problem, target), problem, target);
+    return usual_cost * (1 + (0.05 * std::abs(std::log2(1.0 * info().splits / usual))));
   }
 
   void run(const GemmProblem& problem, const Launch& launch) const override {
-    const Plan plan = make_plan(shape_, problem, launch.target);
-    launch_kernel(problem.a.dtype == DType::kFloat16 ? kernel_for<Half>(shape_, problem.rows)
-                                                     : kernel_for<BFloat16>(shape_, problem.rows),
+    const Plan plan = make_plan(info().splits, problem, launch.target);
+    launch_kernel(problem.a.dtype == DType::kFloat16 ? kernel_for<Half>(problem.rows)
+                                                     : kernel_for<BFloat16>(problem.rows),
                   launch_shape(plan), launch, {make_params(plan, problem)});
   }
-
- private:
-  Shape shape_;
 };
 
 }  // namespace
@@ -89,8 +76,8 @@ class SkinnyOperator final : public Operator<GemmProblem> {
 namespace tilewright::cuda {
 
 void add_skinny_operators(OperatorList<GemmProblem>& list) {
-  for (const skinny_gemm::Shape& shape : skinny_gemm::kShapes) {
-    list.push_back(std::make_unique<skinny_gemm::SkinnyOperator>(shape));
+  for (int splits = 1; splits <= skinny_gemm::kMaxSplits; splits *= 2) {
+    list.push_back(std::make_unique<skinny_gemm::SkinnyOperator>(splits));
   }
 }
 

@@ -1,7 +1,6 @@
 // What the host decides about a skinny GEMM: whether it can run, how it is cut up, and its cost.
 #pragma once
 
-#include <array>
 #include <string_view>
 
 #include "core/operator.h"
@@ -9,10 +8,6 @@
 #include "ops/gemm/hopper/skinny/params.h"
 
 namespace tilewright::cuda::skinny_gemm {
-
-/// Where two cost the same, the simpler comes first.
-inline constexpr std::array<Shape, 8> kShapes{
-    {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}, {2, 4}, {1, 8}, {2, 8}}};
 
 /// How many matrices a and b hold, if a Policy chooses among them, and what it needs for that.
 struct Operands {
@@ -24,10 +19,14 @@ struct Operands {
 /// An empty view, or the reason why the kernel cannot take these types and layouts.
 std::string_view layout_refusal(const GemmProblem& problem, const Operands& operands = {});
 
-/// Whether each split of the shape would have work.
-bool has_work_for(const Shape& shape, const GemmProblem& problem, const Operands& operands = {});
+/// An empty view, or the reason why the GEMM cannot be cut into tiles of so many splits.
+std::string_view size_refusal(int splits, const GemmProblem& problem, const Target& target,
+                              const Operands& operands = {});
 
-Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& target,
+/// The splits that are quickest in a chain of launches.
+int usual_splits(const GemmProblem& problem, const Target& target, const Operands& operands = {});
+
+Plan make_plan(int splits, const GemmProblem& problem, const Target& target,
                const Operands& operands = {});
 
 /// Microseconds, on the scale of hopper/cost.h.

@@ -11,7 +11,8 @@ namespace tilewright::cuda::skinny_gemm {
 
 struct Barriers {
   ptx::Mbarrier full[kMaxStages], empty[kMaxStages];
-  ptx::Mbarrier sums;  ///< Counts the bytes that the splits send.
+  ptx::Mbarrier sums;      ///< Counts the bytes that the splits send.
+  volatile int requested;  ///< The k-blocks of b that its loader has asked for.
 
   /// For a whole warp.
   TW_DEVICE void init(int lane) {
@@ -20,7 +21,10 @@ struct Barriers {
       full[lane].init(kLoaders);
       empty[lane].init(kConsumerThreads / 32);
     }
-    if (lane == 0) sums.init(1);
+    if (lane == 0) {
+      sums.init(1);
+      requested = 0;
+    }
     ptx::fence_mbarrier_init();
   }
 };
@@ -33,15 +37,14 @@ TW_DEVICE std::byte* shared_memory() {
 
 TW_DEVICE Barriers& barriers() { return *reinterpret_cast<Barriers*>(shared_memory()); }
 
-TW_DEVICE void sync_consumer() { ptx::named_sync(1, kConsumerThreads); }
-
 /// One role's place in the ring of stages.
 struct Stage {
   int slot = 0;
   std::uint32_t parity = 0;
 
-  [[nodiscard]] TW_DEVICE std::byte* start(const Plan& plan) const {
-    return shared_memory() + kBarrierBytes + (slot * plan.shared.stage_bytes);
+  /// The panel of a follows it.
+  [[nodiscard]] TW_DEVICE std::byte* b_panel(const Plan& plan, int panel) const {
+    return shared_memory() + kBarrierBytes + (((kPanels * slot) + panel) * plan.shared.panel_bytes);
   }
   TW_DEVICE void advance(const Plan& plan) {
     if (++slot == plan.shared.stages) {
@@ -51,22 +54,22 @@ struct Stage {
   }
 };
 
-// The grid is (split, worker), and a cluster is one worker's splits.
+// The grid is (split, tile), and a cluster is one tile's splits.
 TW_DEVICE int split_index() { return static_cast<int>(blockIdx.x); }
-TW_DEVICE int worker_index() { return static_cast<int>(blockIdx.y); }
-
-/// This CTA's k-blocks of each tile, counted through all the segments.
-TW_DEVICE Range own_k_blocks(const Plan& plan) {
-  const int first = split_index() * plan.split_k_blocks;
-  return {.begin = first,
-          .end = min(first + plan.split_k_blocks, plan.segments * plan.segment_k_blocks.value())};
-}
+TW_DEVICE int tile_index() { return static_cast<int>(blockIdx.y); }
 
 struct Tile {
-  int batch, column_tile;
+  int batch;
+  int first_column;  ///< Of the output.
+  Range k_blocks;    ///< This split's, counted through all the segments.
 
-  TW_DEVICE Tile(const Plan& plan, int number)
-      : batch(number / plan.column_tiles), column_tile(number % plan.column_tiles) {}
+  explicit TW_DEVICE Tile(const Params& params) : batch(tile_index() / params.column_tiles) {
+    const int width = params.problem.gated() ? kTileColumns / 2 : kTileColumns;
+    const int shift = __ffs(params.splits) - 1;
+    first_column = tile_index() % params.column_tiles * width;
+    k_blocks = {.begin = (split_index() * params.k_blocks()) >> shift,
+                .end = ((split_index() + 1) * params.k_blocks()) >> shift};
+  }
 };
 
 }  // namespace tilewright::cuda::skinny_gemm
