@@ -1,0 +1,118 @@
+"""Expert layers, on `route` and `moe`. vLLM's runner keeps shared experts and collectives."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+import tilewright as tw
+from tilewright.integrations.vllm_plugin._linear import BLOCK
+
+_GATES: dict[str, dict[str, Any]] = {
+    "silu": {"activation": "silu"},
+    "gelu": {"activation": "gelu"},
+    "gelu_tanh": {"activation": "gelu_tanh"},
+    "swigluoai": {"interleaved": True, "limit": 7.0, "silu_alpha": 1.702, "up_offset": 1.0},
+}
+_GATE_SETTINGS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
+
+
+class Experts(FusedMoEMethodBase):
+    def __init__(self, stock: Any, scale_suffix: str | None) -> None:
+        super().__init__(stock.moe)
+        self._stock, self._scale_suffix = stock, scale_suffix
+
+    def create_weights(self, *arguments: Any, **keywords: Any) -> None:
+        self._stock.create_weights(*arguments, **keywords)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """It configures vLLM's kernels and its exchanges of tokens, and neither is in use."""
+        return FUSED_MOE_UNQUANTIZED_CONFIG
+
+    def scales(self, layer: Any) -> tuple[Tensor | None, Tensor | None]:
+        if (suffix := self._scale_suffix) is None:
+            return None, None
+        return getattr(layer, "w13_" + suffix), getattr(layer, "w2_" + suffix)
+
+    def apply(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
+    ) -> Tensor:
+        if layer.expert_map is not None:  # Another rank's expert becomes -1, and adds nothing.
+            topk_ids = layer.expert_map[topk_ids]
+        gate_up_scale, down_scale = self.scales(layer)
+        return tw.moe(
+            x,
+            layer.w13_weight,
+            layer.w2_weight,
+            topk_ids,
+            topk_weights,
+            gate_up_bias=getattr(layer, "w13_bias", None),
+            down_bias=getattr(layer, "w2_bias", None),
+            gate_up_scale=gate_up_scale,
+            down_scale=down_scale,
+            **_GATES[layer.activation.value],
+        )
+
+
+def adopt(runner: Any) -> str | None:
+    """Gives the layer our kernel, or else the reason that it keeps vLLM's."""
+    layer = runner.routed_experts
+    stock, parallel = layer.quant_method, layer.moe_config.moe_parallel_config
+    if parallel.dp_size > 1 or parallel.pcp_size > 1 or parallel.use_all2all_kernels:
+        return "tokens move between ranks"
+    if parallel.enable_eplb:
+        return "load balancing"
+    if layer.activation.value not in _GATES:
+        return f"activation {layer.activation.value}"
+    for name in _GATE_SETTINGS:
+        if getattr(layer, name, None) is not None:
+            return name
+    if layer.apply_router_weight_on_input:
+        return "weights apply to inputs"
+
+    name, suffix = type(stock).__name__, None
+    if name in ("Fp8MoEMethod", "CompressedTensorsW8A8Fp8MoEMethod"):
+        if list(getattr(layer, "weight_block_size", None) or ()) != BLOCK:
+            return "fp8 without 128 x 128 blocks"
+        suffix = "weight_scale_inv" if hasattr(layer, "w13_weight_scale_inv") else "weight_scale"
+        experts, rows, columns = layer.w13_weight.shape
+        blocks = (experts, -(-rows // BLOCK[0]), -(-columns // BLOCK[1]))
+        if rows % (2 * BLOCK[0]) or getattr(layer, "w13_" + suffix).shape != blocks:
+            return "shards that cut fp8 blocks"
+    elif name != "UnquantizedFusedMoEMethod":
+        return name
+    del layer.quant_method  # It may be a module, which only a module could replace.
+    layer._replace_quant_method(Experts(stock, suffix))
+    return None
+
+
+def adopt_router(router: Any) -> str | None:
+    """Gives the router our kernel, or else the reason that it keeps vLLM's."""
+    name = type(router).__name__
+    if name not in ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"):
+        return name
+    if getattr(router, "num_fused_shared_experts", 0):
+        return "shared experts among the routed"
+    if getattr(router, "_hash_indices_table", None) is not None:
+        return "routing by hash"
+    experts, groups = router.global_num_experts, getattr(router, "num_expert_group", 1)
+    if experts > 2048 or experts <= groups or experts % groups:
+        return f"{experts} experts in {groups} groups"
+    router._compute_routing = functools.partial(_route, router)
+    return None
+
+
+def _route(router: Any, x: Tensor, logits: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    ids, weights = tw.route(
+        logits,
+        router.top_k,
+        scoring=router.scoring_func,
+        renormalize=router.renormalize,
+        bias=getattr(router, "e_score_correction_bias", None),
+        groups=getattr(router, "num_expert_group", None),
+        top_groups=getattr(router, "topk_group", None),
+        scale=getattr(router, "routed_scaling_factor", 1.0),
+    )
+    return weights, ids

@@ -1,0 +1,120 @@
+"""Gives a model's layers our kernels as vLLM loads it, if its attention is ours.
+
+vLLM's registries swap a class for every model, flag or no flag, and a model has built some layers
+before it asks for attention. So this wraps the loader's last step instead, which sees the whole
+model with its weights still as the checkpoint has them.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from vllm import envs
+from vllm.config import CompilationMode
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
+from vllm.model_executor.model_loader import base_loader
+
+import tilewright as tw
+from tilewright.integrations.vllm_plugin import _decoder, _experts, _linear, _norms, _rope
+from tilewright.integrations.vllm_plugin._attention import PagedImpl
+from tilewright.integrations.vllm_plugin._mla import LatentImpl, Prefill
+from tilewright.integrations.vllm_plugin._report import Report, logger
+from tilewright.integrations.vllm_plugin._versions import KNOWN, RELEASE, shards_sequences
+
+
+@functools.cache
+def install_hook() -> None:
+    if RELEASE not in KNOWN:
+        logger.warning(
+            "tilewright does not know vLLM %s, and will run only attention. It knows %s.",
+            RELEASE,
+            " and ".join(KNOWN),
+        )
+    finish = base_loader.process_weights_after_loading
+
+    @functools.wraps(finish)
+    def adopt_and_finish(model: nn.Module, model_config: Any, *more: Any, **named: Any) -> Any:
+        _adopt(model, model_config)
+        return finish(model, model_config, *more, **named)
+
+    base_loader.process_weights_after_loading = adopt_and_finish
+
+
+def _adopt(model: nn.Module, model_config: Any) -> None:
+    modules: list[Any] = list(model.modules())
+    ours = [each for each in modules if isinstance(vars(each).get("impl"), PagedImpl | LatentImpl)]
+    if not ours:
+        return
+    config, report = ours[0].impl.vllm_config, Report()
+    for layer in ours:
+        if isinstance(layer.impl, LatentImpl):
+            layer.prefill_backend = Prefill.replacing(layer.prefill_backend)
+        report.add("MLA" if isinstance(layer.impl, LatentImpl) else "attention")
+
+    refusal = None
+    if RELEASE not in KNOWN:
+        refusal = f"vLLM {RELEASE}"
+    elif envs.VLLM_BATCH_INVARIANT:  # Our GEMMs choose their order of sums by the number of rows.
+        refusal = "VLLM_BATCH_INVARIANT"
+
+    def offer(kind: str, adopt: Callable[[Any], str | None], to: Any, but: str | None) -> None:
+        report.add(kind, refusal or but or adopt(to))
+
+    has_head = any(isinstance(each, ParallelLMHead) for each in modules)
+    lora = "LoRA" if config.lora_config else None
+    # That pass finds its places by vLLM's norms, and the runner counts on its having run.
+    sharded = "sequence parallelism" if shards_sequences(config) else None
+    for module in modules:
+        if isinstance(module, LinearBase):
+            offer("linear", _linear.adopt, module, None)
+        elif isinstance(module, ParallelLMHead if has_head else VocabParallelEmbedding):
+            offer("head", _linear.adopt_head, module, None)
+        elif isinstance(module, _norms.KINDS):
+            offer("norm", _norms.adopt, module, sharded)
+        elif isinstance(module, MoERunner):
+            offer("experts", _experts.adopt, module, lora)
+            offer("routing", _experts.adopt_router, module.router, lora)
+
+    fused: set[nn.Module] = set()
+    for stack in modules:
+        if layers := _decoder.layers_of(stack):
+            reason = refusal or lora or _fusion_refusal(config, model_config)
+            reason = reason or _decoder.fuse(stack, config)
+            report.add("unfused layer" if reason else "fused layer", reason, len(layers))
+            fused.update(() if reason else stack.modules())
+    _adopt_ropes([each for each in modules if each not in fused], config, refusal, report)
+
+    logger.info("tilewright %s %s", tw.__version__, report)
+
+
+def _fusion_refusal(config: Any, model_config: Any) -> str | None:
+    """`append_attention` stores by the block table, so it cannot skip a token as a slot of -1 does.
+
+    vLLM needs that for an idle rank's made-up tokens, and for drafts past the longest length.
+    """
+    if config.parallel_config.data_parallel_size > 1:
+        return "data parallelism"
+    speculation = config.speculative_config
+    if speculation is not None and model_config is not speculation.target_model_config:
+        return "draft model"
+    return None
+
+
+def _adopt_ropes(parents: list[Any], config: Any, refusal: str | None, report: Report) -> None:
+    if config.compilation_config.mode != CompilationMode.NONE:
+        # A traced call that writes in place costs copies of q and k.
+        refusal = refusal or "compiled with its neighbours"
+    for parent in parents:
+        for name, rope in list(parent.named_children()):
+            if isinstance(rope, RotaryEmbeddingBase):
+                reason = refusal or (None if _rope.is_table(rope) else type(rope).__name__)
+                if reason is None:
+                    setattr(parent, name, _rope.on_our_kernel(rope))
+                report.add("rope", reason)

@@ -1,0 +1,178 @@
+"""What vLLM's compiler sees of our kernels: one opaque operator for each call.
+
+Those of torch.ops.tilewright would do, but tracing their checks for every layer slows start-up.
+These take a layer's own parameters, and their shapes follow from a line each.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfer_kv_layer
+
+import tilewright as tw
+from tilewright.integrations.vllm_plugin._attention import PagedImpl
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("tilewright_vllm", "DEF")
+ATTENTION = "tilewright_vllm::append_attention"
+"""Like vLLM's own attention, it reads a step's metadata, so piecewise graphs must end at it."""
+
+
+def _operator(
+    fake: Callable[..., Any], writes: Sequence[str] = ()
+) -> Callable[[Function], Function]:
+    """The function becomes an operator while it is traced, and is otherwise called directly."""
+
+    def define(function: Function) -> Function:
+        name = function.__name__
+        _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=writes))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"tilewright_vllm::{name}", fake, lib=_LIBRARY)
+        operator = getattr(torch.ops.tilewright_vllm, name).default
+
+        def call(*arguments: Any) -> Any:
+            return operator(*arguments) if torch.compiler.is_compiling() else function(*arguments)
+
+        return cast(Function, functools.update_wrapper(call, function, ("__doc__",), ()))
+
+    return define
+
+
+def _like_first(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _product(x: Tensor, weight: Tensor, gated: bool, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], len(weight) // (2 if gated else 1)))
+
+
+@_operator(_product)
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    gated: bool,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    norm: Tensor | None,
+    eps: float,
+) -> Tensor:
+    """residual + rms_norm(x) @ weight.T + bias, or SwiGLU of that. Only fp8 weights have `scale`.
+
+    `scale` is [N,1], or has a value for each 128 x 128 block. x is rounded to fp8 to match.
+    """
+    rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+    x_scale = None
+    if scale is not None:
+        if norm is not None:
+            rows, norm = tw.rms_norm(rows, norm, eps=eps), None
+        rows, x_scale = tw.quantize(rows, (1, -1 if len(scale) == len(weight) else 128))
+        scale = scale.T
+    out = tw.gemm(
+        rows.contiguous(),
+        weight.T,
+        bias=bias if type(bias) is Tensor or bias is None else bias.data,
+        c=residual,
+        activation="silu" if gated else None,
+        a_scale=x_scale,
+        b_scale=scale,
+        gated=gated,
+        norm_weight=norm,
+        norm_eps=eps,
+        out_dtype=x.dtype,
+    )
+    return out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
+
+
+@_operator(_like_first)
+def routed_experts(
+    x: Tensor,
+    logits: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    gate_up_scale: Tensor | None,
+    down_scale: Tensor | None,
+    top_k: int,
+    renormalize: bool,
+    residual: Tensor | None,
+    norm: Tensor,
+    eps: float,
+) -> Tensor:
+    """residual + SwiGLU experts of rms_norm(x), chosen by the softmax of `logits`."""
+    return tw.routed_moe(
+        x,
+        logits,
+        w_gate_up,
+        w_down,
+        top_k,
+        renormalize=renormalize,
+        norm_weight=norm,
+        norm_eps=eps,
+        residual=residual,
+        gate_up_scale=gate_up_scale,
+        down_scale=down_scale,
+    )
+
+
+@_operator(_like_first)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    rows = x if x.dim() in (2, 3) else x.reshape(-1, x.shape[-1])
+    out = x.new_empty(x.shape)
+    tw.rms_norm(rows, weight, eps=eps, weight_offset=offset, out=out.view(rows.shape))
+    return out
+
+
+@_operator(_like_first, writes=("residual",))
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """Adds x [T,H] to `residual` in place, and normalises the sum."""
+    return tw.rms_norm(x, weight, eps=eps, residual=residual, out=x.new_empty(x.shape))
+
+
+@_operator(lambda *_: None, writes=("output",))
+@eager_break_during_capture
+@maybe_transfer_kv_layer
+def append_attention(
+    qkv: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    interleaved: bool,
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+    output: Tensor,
+    layer_name: str,
+) -> None:
+    """All that lies between a layer's QKV product and its output product."""
+    step, layer, cache, _ = get_attention_context(layer_name)
+    if step is None:  # vLLM is measuring memory, and has no cache yet.
+        output.zero_()
+        return
+    impl: PagedImpl = layer.impl
+    counts = (impl.num_heads, impl.num_kv_heads, impl.num_kv_heads)
+    q, k, v = qkv.view(-1, sum(counts), impl.head_size).split_with_sizes(counts, dim=1)
+    k_cache, v_cache = impl.caches(cache)
+    tw.append_attention(
+        q,
+        k,
+        v,
+        k_cache,
+        v_cache,
+        step.query_start_loc,
+        step.seq_lens,
+        impl.table(cache, step),
+        positions=positions,
+        cos_sin=cos_sin,
+        interleaved=interleaved,
+        q_norm=q_norm,
+        k_norm=k_norm,
+        norm_eps=eps,
+        out=output.view(q.shape),
+        **impl.options,
+        **impl.scales(layer),
+    )

@@ -1,0 +1,78 @@
+"""The releases of vLLM that the plugin knows, and what differs between them."""
+
+from typing import Any
+
+import vllm
+from torch import nn
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
+
+KNOWN = ("0.26", "0.36")
+RELEASE = ".".join(vllm.__version__.split(".")[:2])
+
+
+class CacheLayout:
+    """A layer's cache is [pages, Hkv, page, 2D]. 0.26 asks the backend, and 0.36 just does that."""
+
+    if hasattr(TritonAttentionBackend, "get_kv_cache_shape"):
+        get_kv_cache_shape = staticmethod(TritonAttentionBackend.get_kv_cache_shape)
+        get_kv_cache_stride_order = staticmethod(TritonAttentionBackend.get_kv_cache_stride_order)
+
+
+def withdraw_quantized_input(linear: nn.Module) -> None:
+    """Tells the layers before this one not to quantise its input for it."""
+    vars(linear).pop("input_quant_key" if RELEASE == "0.26" else "_input_quant_key", None)
+
+
+def shards_sequences(config: Any) -> bool:
+    """Whether a compile pass of 0.26 will deal tokens out among the ranks, around each norm."""
+    return bool(getattr(config.compilation_config.pass_config, "enable_sp", False))
+
+
+def returns_routed_experts(config: Any) -> bool:
+    owner = config.model_config if RELEASE == "0.26" else config.aux_output_config
+    return bool(owner.enable_return_routed_experts)
+
+
+def prefill_chunk(metadata: Any, chunk_idx: int | None = None, chunk: Any = None) -> Any:
+    """The boundaries of the queries and of the keys, in a chunk of an MLA prefill's context."""
+    if chunk is None:
+        return metadata.query_start_loc, metadata.chunked_context.cu_seq_lens[chunk_idx]
+    return chunk.query_start_loc, chunk.cu_seq_lens
+
+
+def _vllm(module: str, *names: str) -> tuple[str, ...]:
+    return tuple(f"vllm.model_executor.models.{module}.{name}" for name in names)
+
+
+def _family(module: str, name: str) -> tuple[str, ...]:
+    return _vllm(module, *(name + part for part in ("Model", "DecoderLayer", "Attention")))
+
+
+def _transformers_family(module: str, name: str) -> tuple[str, ...]:
+    parts = ("Model", "DecoderLayer", "Attention")
+    return tuple(f"transformers.models.{module}.modeling_{module}.{name}{part}" for part in parts)
+
+
+# The classes of a stack, its layers and their attention, whose forward passes `_decoder` restates.
+VLLM_FAMILIES = {
+    _family("llama", "Llama"),
+    _family("mistral", "Mistral"),
+    _family("qwen2", "Qwen2"),
+    _family("qwen3", "Qwen3"),
+    _family("qwen3_moe", "Qwen3Moe"),
+}
+GATED_MLPS = {
+    *_vllm("llama", "LlamaMLP"),
+    *_vllm("mistral", "MistralMLP"),
+    *_vllm("qwen2", "Qwen2MLP"),
+    *_vllm("qwen3", "Qwen3MLP"),
+    *_vllm("qwen3_moe", "Qwen3MoeMLP"),
+}
+(EXPERT_BLOCK,) = _vllm("qwen3_moe", "Qwen3MoeSparseMoeBlock")
+
+# 0.36 serves Llama and Qwen2 from transformers' classes, with its own layers put into them.
+TRANSFORMERS_FAMILIES: set[tuple[str, ...]] = set()
+if RELEASE == "0.36":
+    for _module, _name in (("llama", "Llama"), ("qwen2", "Qwen2")):
+        TRANSFORMERS_FAMILIES.add(_transformers_family(_module, _name))
+        GATED_MLPS.add(f"transformers.models.{_module}.modeling_{_module}.{_name}MLP")

@@ -1,0 +1,61 @@
+"""In place of GPU code that vLLM chooses before the plugin replaces it, or runs beside ours."""
+
+import functools
+from types import SimpleNamespace
+
+import torch
+from vllm import _custom_ops
+from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.quantization import fp8
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
+    compressed_tensors_w8a8_fp8,
+)
+
+from tilewright.integrations.vllm import merge_attn_states
+
+
+class UnusedPrefill(SimpleNamespace):
+    pass
+
+
+def unused_kernel(**_):
+    return SimpleNamespace(input_quant_key=lambda: None)
+
+
+def gather_latents(src_cache, dst, block_table, cu_seq_lens, seq_starts=None, starts=None, **_):
+    page, bounds = src_cache.shape[1], cu_seq_lens.tolist()
+    for request, first in enumerate((starts if seq_starts is None else seq_starts).tolist()):
+        keys = first + torch.arange(bounds[request + 1] - bounds[request])
+        rows = src_cache[block_table[request, keys // page], keys % page]
+        dst[bounds[request] : bounds[request + 1]] = rows
+
+
+class Unpinned(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.pin_memory:
+            return args[0]
+        return function(*args, **{k: v for k, v in (kwargs or {}).items() if k != "pin_memory"})
+
+
+def unpinned(function):
+    def call(*arguments, **keywords):
+        with Unpinned():
+            return function(*arguments, **keywords)
+
+    return call
+
+
+@functools.cache
+def install():
+    FixFunctionalizationPass.__call__ = lambda *_: None  # It is for vLLM's compiled operators.
+    fp8.init_fp8_linear_kernel = compressed_tensors_w8a8_fp8.init_fp8_linear_kernel = unused_kernel
+    fp8.select_fp8_moe_backend = lambda **_: (None, None)
+    mla_attention.get_mla_prefill_backend = lambda *_, **__: UnusedPrefill
+    builder = mla_attention.MLACommonMetadataBuilder
+    builder.build = unpinned(builder.build)
+    mla_attention.merge_attn_states = merge_attn_states
+    mla_attention.mask_empty_context = lambda *_: None  # Ours gives an LSE of -inf there anyway.
+    _custom_ops.gather_and_maybe_dequant_cache = gather_latents
+    if hasattr(mla_attention, "cpu_ops"):
+        mla_attention.cpu_ops.gather_mla_context_cache_cpu = gather_latents
