@@ -108,10 +108,11 @@ def test_every_size(device, types, mix, sizes):
 @each_type
 @pytest.mark.parametrize("k", [8, 200, 2056])
 def test_a_norm_that_needs_no_rounding_loses_no_term(device, types, k):
-    """Rows of one magnitude, a power of two, normalise exactly. So the strict bound applies."""
+    """Rows of one magnitude normalise exactly if it and the weights are powers of two, whichever
+    operand a kernel multiplies by them. So the strict bound applies."""
     plain = layer(device, types, sum(heights(device)), 136, k)
     signs = torch.where(plain.a < 0, -1, 1).to(plain.a.dtype)
-    weight = with_norm(plain).options["norm_weight"]
+    weight = normal((k,), device, seed=1).round().exp2().to(signs.dtype)
     sizes = normal((len(signs), 1), device).round().exp2().to(signs.dtype)
     problem = replace(plain, a=signs * sizes, options={"norm_weight": weight, "norm_eps": 0.0})
     verify_each_height(problem, ProductExpectation(replace(plain, a=signs * weight)))

@@ -80,8 +80,16 @@ void split_keys(Params& params, const Target& target) {
       std::min({warps_on_an_sm * target.processors / clusters,
                 2 * ceil_div(most_keys(problem), kBlockKeys), kMaxWarps * kMaxSplits});
   const int shift = std::bit_width(static_cast<unsigned>(max(warps, 4))) - 1;
-  params.warp_shift = min(shift, std::countr_zero(unsigned{kMaxWarps}));
+  params.warp_shift = min(shift, 3);
   params.split_shift = shift - params.warp_shift;
+
+  // With wide heads, only one CTA of eight warps fits an SM, and large clusters cannot use every
+  // SM. Those that were left over would wait for a second wave.
+  const double sms = target.processors * (params.splits() >= 4 ? 0.9 : 1.0);
+  if (problem.dim >= 128 && params.warps() == kMaxWarps && clusters * params.splits() > sms) {
+    params.warp_shift = 2;
+    if (problem.dim == 128 && params.splits() < kMaxSplits) ++params.split_shift;
+  }
 
   const double round_bytes =  // For each SM, as each warp takes one block.
       4.0 * problem.dim * kBlockKeys * params.partials() * clusters / target.processors;

@@ -1,5 +1,7 @@
 // Lists the skinny GEMMs, and launches them.
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <string>
 
@@ -32,6 +34,20 @@ auto kernel_for(int rows) {
                                  : skinny_kernel<Element, kMaxRows, OneMatrix>;
 }
 
+/// What one launch takes. An operator serves any number of rows, though this one is quick only for
+/// as many as that.
+GemmProblem slice_of(GemmProblem problem, int batch, int first_row) {
+  for (Matrix* matrix : {&problem.a, &problem.b, &problem.out, &problem.bias, &problem.c}) {
+    if (matrix->data == nullptr) continue;
+    const std::int64_t offset = matrix->offset(batch, matrix == &problem.b ? 0 : first_row, 0);
+    matrix->data = static_cast<std::byte*>(matrix->data) + (offset * size_of(matrix->dtype));
+    matrix->batch = 0;
+  }
+  problem.batch = 1;
+  problem.rows = min(problem.rows - first_row, kMaxRows);
+  return problem;
+}
+
 class SkinnyOperator final : public Operator<GemmProblem> {
  public:
   explicit SkinnyOperator(int splits)
@@ -47,26 +63,31 @@ class SkinnyOperator final : public Operator<GemmProblem> {
 
   [[nodiscard]] std::string_view refusal(const GemmProblem& problem,
                                          const Target& target) const override {
-    if (problem.grouped || problem.batch > 1 || problem.rows > kMaxRows) {
-      return "takes one dense GEMM of at most 64 rows";
-    }
+    if (problem.grouped) return "takes dense GEMMs";
     if (problem.bias.row != 0) return "takes a bias only by column";
     const std::string_view reason = layout_refusal(problem);
-    return reason.empty() ? size_refusal(info().splits, problem, target) : reason;
+    return reason.empty() ? size_refusal(info().splits, slice_of(problem, 0, 0), target) : reason;
   }
 
   /// Other splits than the usual are left to the tuner.
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
-    const int usual = usual_splits(problem, target);
-    const double usual_cost = skinny_gemm::cost(make_plan(usual, problem, target), problem, target);
-    return usual_cost * (1 + (0.05 * std::abs(std::log2(1.0 * info().splits / usual))));
+    const GemmProblem slice = slice_of(problem, 0, 0);
+    const int usual = usual_splits(slice, target);
+    const double launches = 1.0 * problem.batch * ceil_div(problem.rows, kMaxRows);
+    return launches * skinny_gemm::cost(make_plan(usual, slice, target), slice, target) *
+           (1 + (0.05 * std::abs(std::log2(1.0 * info().splits / usual))));
   }
 
   void run(const GemmProblem& problem, const Launch& launch) const override {
-    const Plan plan = make_plan(info().splits, problem, launch.target);
-    launch_kernel(problem.a.dtype == DType::kFloat16 ? kernel_for<Half>(problem.rows)
-                                                     : kernel_for<BFloat16>(problem.rows),
-                  launch_shape(plan), launch, {make_params(plan, problem)});
+    for (int batch = 0; batch < problem.batch; ++batch) {
+      for (int row = 0; row < problem.rows; row += kMaxRows) {
+        const GemmProblem slice = slice_of(problem, batch, row);
+        const Plan plan = make_plan(info().splits, slice, launch.target);
+        launch_kernel(slice.a.dtype == DType::kFloat16 ? kernel_for<Half>(slice.rows)
+                                                       : kernel_for<BFloat16>(slice.rows),
+                      launch_shape(plan), launch, {make_params(plan, slice)});
+      }
+    }
   }
 };
 

@@ -59,8 +59,9 @@ std::string_view layout_refusal(const GemmProblem& problem, const Operands& oper
   const DType dtype = problem.a.dtype;
   if (dtype != DType::kFloat16 && dtype != DType::kBFloat16) return "takes float16 or bfloat16";
   if (problem.a_scale.data != nullptr || problem.b_scale.data != nullptr) return "takes no scales";
-  if (problem.k < kChunk || problem.columns == 0 || problem.out_columns() % kChunk != 0) {
-    return "needs K of at least 8, and an output whose width is a multiple of 8";
+  if (problem.k == 0 || problem.columns == 0 || problem.k % kChunk != 0 ||
+      problem.out_columns() % kChunk != 0) {
+    return "needs K and the output's width to be multiples of 8";
   }
   const auto has_aligned_rows = [&](const Matrix& matrix) {
     return matrix.data == nullptr || is_aligned(matrix, matrix.row, matrix.column, dtype);
@@ -94,7 +95,7 @@ std::string_view size_refusal(int splits, const GemmProblem& problem, const Targ
 // as it goes: its short CTAs then fill every SM, and between them read whole rows of b, which
 // memory delivers faster. With more rows, their reductions would cost more than that gains.
 int usual_splits(const GemmProblem& problem, const Target& target, const Operands& operands) {
-  constexpr double kLargeBytes = 40e6;
+  constexpr double kLargeBytes = 60e6;
   constexpr double kEnoughSms = 0.8;
   const int k_blocks = k_blocks_of(problem, operands);
   const auto tiles = static_cast<double>(tiles_of(problem));
