@@ -49,6 +49,19 @@ def test_it_is_the_separate_calls(device):
 
 
 @usual_dims
+@pytest.mark.parametrize("writer", [0, 1])
+@pytest.mark.parametrize(("prefix", "appended"), [(16, 1), (48, 3), (48, 48), (640, 1)])
+def test_a_request_reads_what_another_appends(device, prefix, appended, writer, dim):
+    """As under prefix caching, when two requests with a common start arrive together."""
+    lengths = [(1, prefix + 5), (1, prefix + 5), (2, prefix + 20)]
+    lengths[writer] = (appended, prefix)
+    problem = build(device, lengths, {"dim": dim}, norms="qk")
+    table = problem.indices[2]
+    table[:, : prefix // 16] = table[writer, : prefix // 16].clone()
+    verify_with_reference(append_trial(problem))
+
+
+@usual_dims
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=label)
 @pytest.mark.parametrize("norms", ["", "qk"])
 def test_a_mixed_step(device, norms, dtype, dim):

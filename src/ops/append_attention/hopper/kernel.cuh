@@ -27,20 +27,23 @@ TW_DEVICE void prefetch_blocks(const Params& params, const Pack& pack, const Que
   }
 }
 
+/// Of each thread. An SM then holds 16, 12 or 8 warps, and the first two beside a GEMM's CTA.
+constexpr int registers_for(int dim) { return dim == 64 ? 96 : dim == 128 ? 144 : 255; }
+
 template <class Element, int Dim>
-__global__ void __maxnreg__(Dim <= 64    ? 96
-                            : Dim <= 128 ? 144
-                                         : 255)
+__global__ void __maxnreg__(registers_for(Dim))
     decode_kernel(const __grid_constant__ Params params) {
   __shared__ Queries<Element, Dim> queries;
   __shared__ CombineStorage<Dim> storage;
+  __shared__ OtherTokens others;
   extern __shared__ float4 partial_results[];
   const Pack pack(params);
   const NewTokens<Element, Dim> new_tokens(params, pack);
   const Combine<Element, Dim> combine(params, pack, storage, partial_results);
 
   if (threadIdx.x == 0) combine.open();
-  __syncwarp();
+  others.clear();
+  __syncthreads();
   ptx::cluster_sync_after_init();
   if (pack.warp == 0) new_tokens.prefetch_tables();
 
@@ -68,10 +71,17 @@ __global__ void __maxnreg__(Dim <= 64    ? 96
     attention.load_keys(first_slots);
     attention.load_values(first_slots);
   };
-  const bool is_old = key + kBlockKeys <= query.first_new_key;
+  const bool has_others = params.attention.batch > 1;
+  bool is_old = key + kBlockKeys <= query.first_new_key;
   if (key < end && is_old) load_first_block();
+  if (has_others) others.list(params, pack, query);
   new_tokens.run(query, queries);
   __syncthreads();
+  if (has_others && __syncthreads_or(others.touch(params, query)) != 0) [[unlikely]] {
+    new_tokens.store_all(others);
+    __syncthreads();
+    is_old = false;
+  }
   if (key < end && !is_old) load_first_block();
 
   TW_NO_UNROLL for (; key < end; key += step) {

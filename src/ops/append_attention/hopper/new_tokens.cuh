@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "cuda/ptx/grid.cuh"
-#include "ops/append_attention/hopper/work.cuh"
+#include "ops/append_attention/hopper/shared_pages.cuh"
 
 namespace tilewright::cuda::decode {
 
@@ -35,12 +35,9 @@ class NewTokens {
   /// A CTA stores just those new keys that it will read, so it need not wait for any other. Where
   /// several do so, they store the same bits.
   TW_DEVICE void run(const Query& query, Queries<Element, Dim>& queries) const {
-    const AttentionProblem& problem = params_.attention;
     const int first_key = max(query.first_new_key, query.keys.begin);
     const int rows = pack_.heads + max(query.keys.end - first_key, 0);
-    TW_NO_UNROLL for (int first = pack_.warp * 32 / kChunks; first < rows;
-                      first += static_cast<int>(blockDim.x / kChunks)) {
-      const int row = first + (lane_index() / kChunks);
+    for_each_row(rows, [&](int row) {
       const bool is_query = row < pack_.heads;
       const int key = first_key + row - pack_.heads;
       const int split = ((key - query.keys.begin) / kBlockKeys) >> params_.warp_shift;
@@ -55,10 +52,18 @@ class NewTokens {
                                : own_chunk(params_.k, pack_.kv_head, token),
                       is_query ? transform_.q_norm.data : transform_.k_norm.data, token);
       if (is_query) queries[row][chunk()] = result;
-      if (slot == kNoSlot) continue;
-      static_cast<Vector*>(problem.k.data)[slot + chunk()] = result;
-      static_cast<Vector*>(problem.v.data)[slot + chunk()] = value;
-    }
+      store(slot, result, value);
+    });
+  }
+
+  TW_DEVICE void store_all(const OtherTokens& others) const {
+    const int tokens = params_.attention.q_rows;
+    for_each_row(tokens, [&](int row) {
+      const int token = min(row, tokens - 1);
+      store(others.slot_of(token),
+            transformed(own_chunk(params_.k, pack_.kv_head, token), transform_.k_norm.data, token),
+            *own_chunk(params_.v, pack_.kv_head, token));
+    });
   }
 
  private:
@@ -70,6 +75,21 @@ class NewTokens {
   static TW_DEVICE const Vector* own_chunk(const Rows& tensor, int head, int token) {
     return static_cast<Vector*>(tensor.data) +
            ((head * tensor.head) + (token * tensor.row) + chunk());
+  }
+
+  /// A warp stays whole, so some of its rows may lie past the count.
+  template <class Visit>
+  TW_DEVICE void for_each_row(int count, Visit visit) const {
+    TW_NO_UNROLL for (int first = pack_.warp * 32 / kChunks; first < count;
+                      first += static_cast<int>(blockDim.x / kChunks)) {
+      visit(first + (lane_index() / kChunks));
+    }
+  }
+
+  TW_DEVICE void store(Slot slot, const Vector& key, const Vector& value) const {
+    if (slot == kNoSlot) return;
+    static_cast<Vector*>(params_.attention.k.data)[slot + chunk()] = key;
+    static_cast<Vector*>(params_.attention.v.data)[slot + chunk()] = value;
   }
 
   /// For a whole warp, of which each kChunks lanes share a row.

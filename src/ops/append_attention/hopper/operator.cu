@@ -165,8 +165,9 @@ class DecodeOperator final : public Operator<AppendAttentionProblem> {
         p.k.data == p.v.data || !has_short_offsets(given)) {
       return "needs two caches of one layout, and no tensor over 64 GiB";
     }
-    if (std::int64_t{p.q_rows} * packs_of(p) > kMostClusters)
-      return "takes at most 65,535 packs of heads";
+    if (p.q_rows > kMaxTokens || std::int64_t{p.q_rows} * packs_of(p) > kMostClusters) {
+      return "takes at most 256 tokens, and 65,535 packs of heads";
+    }
     return target.processors < kMaxSplits ? "needs an SM for each split" : "";
   }
 

@@ -12,6 +12,7 @@ inline constexpr int kBlockKeys = 16;   ///< A warp takes so many at once: the M
 inline constexpr int kPackedHeads = 8;  ///< Query heads that share those keys: its N.
 inline constexpr int kMaxWarps = 8;
 inline constexpr int kMaxSplits = 8;
+inline constexpr int kMaxTokens = 256;
 
 // With few requests, the kernel takes as long as one warp's instructions do. So it addresses its
 // tensors through these, whose offsets have 32 bits.

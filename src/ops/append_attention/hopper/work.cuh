@@ -87,11 +87,14 @@ struct Query {
 using Slot = std::uint32_t;
 inline constexpr Slot kNoSlot = ~Slot{0};  ///< Its page is outside the pool.
 
-TW_DEVICE Slot slot_of(const Params& params, const Pack& pack, const Query& query, int key) {
-  const int page = params.block_table.at(query.request, key / params.page_size);
+TW_DEVICE Slot slot_on(const Params& params, const Pack& pack, int page, int key) {
   const Rows& cache = params.cache;
   const Slot in_page = (pack.kv_head * cache.head) + (key % params.page_size * cache.row);
   return page >= 0 && page < params.attention.pages ? (page * cache.page) + in_page : kNoSlot;
+}
+
+TW_DEVICE Slot slot_of(const Params& params, const Pack& pack, const Query& query, int key) {
+  return slot_on(params, pack, params.block_table.at(query.request, key / params.page_size), key);
 }
 
 /// The cluster's warps take blocks of keys in turn. This is where the warp's first one starts.
