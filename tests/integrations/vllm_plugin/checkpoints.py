@@ -4,7 +4,7 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 VOCABULARY = 512
 PLAIN = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -49,6 +49,7 @@ FAMILIES = {
         "num_experts_per_tok": 2,
     },
     "bloom": {},
+    "bert": {"intermediate_size": 256},
     "deepseek_v3": {
         **EXPERTS,
         "num_attention_heads": 16,
@@ -71,7 +72,7 @@ def save(family, folder):
     """Writes the checkpoint, and returns the model. Its weights are exact in bf16."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **(COMMON | FAMILIES[family]))
-    model = AutoModelForCausalLM.from_config(config, **PLAIN)
+    model = (AutoModel if family == "bert" else AutoModelForCausalLM).from_config(config, **PLAIN)
     for name, weight in model.eval().requires_grad_(False).state_dict().items():
         if weight.dim() == 1 or name.endswith("bias"):  # They start as all ones or all zeros.
             weight.add_(torch.randn_like(weight), alpha=2 if "sinks" in name else 0.2)
@@ -85,11 +86,12 @@ def save(family, folder):
 
 def _rounded(weight, rows, columns):
     """fp8 values and a scale for each block of this size. The weight becomes their product."""
-    blocks = weight.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    padded = torch.nn.functional.pad(weight, (0, 0, 0, -len(weight) % rows))
+    blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
     scale = blocks.abs().amax(dim=(1, 3), keepdim=True) / 448
     values = (blocks / scale).to(torch.float8_e4m3fn)
-    blocks.copy_(values.float() * scale)
-    return values.view(weight.shape), scale[:, 0, :, 0]
+    weight.copy_((values.float() * scale).view(padded.shape)[: len(weight)])
+    return values.view(padded.shape)[: len(weight)], scale[:, 0, :, 0]
 
 
 def quantize(folder, scales):
@@ -98,7 +100,7 @@ def quantize(folder, scales):
     rounded = {name: weight.clone() for name, weight in load_file(path).items()}
     tensors = dict(rounded)
     for name, weight in rounded.items():
-        if name.endswith("_proj.weight"):
+        if "_proj" in name and name.endswith(".weight"):
             block = {"block": (128, 128), "channel": (1, weight.shape[1]), "tensor": weight.shape}
             tensors[name], scale = _rounded(weight, *block[scales])
             suffix = "_scale_inv" if scales == "block" else "_scale"

@@ -16,6 +16,7 @@ else:
         GLOO_SOCKET_IFNAME="lo",
         VLLM_CPU_OMP_THREADS_BIND="nobind",
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
+        VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS="60",
         VLLM_HOST_IP="127.0.0.1",
         VLLM_NO_USAGE_STATS="1",
     )

@@ -1,6 +1,7 @@
 """Real vLLM engines on the CPU, and what they log and call."""
 
 import contextlib
+import gc
 import logging
 import os
 from collections import Counter
@@ -61,17 +62,23 @@ class Engine:
 
 @contextlib.contextmanager
 def engine(folder, **options):
-    log, handler = [], logging.Handler()
-    handler.emit = lambda record: log.append(record.getMessage())
-    logging.getLogger("vllm.tilewright").addHandler(handler)
-    eager = (OPTIONS | options)["enforce_eager"]
+    gc.collect()  # Or a forked rank might collect the last engine, and end its own groups with it.
+    log, logger = [], logging.getLogger("vllm.tilewright")
+
+    def note(record):  # A filter, as vLLM removes handlers when it sets up its logging.
+        log.append(record.getMessage())
+        return True
+
+    logger.addFilter(note)
     with contextlib.ExitStack() as stack:
-        stack.callback(logging.getLogger("vllm.tilewright").removeHandler, handler)
+        stack.callback(logger.removeFilter, note)
         stack.callback(cleanup_dist_env_and_memory)
         variables = {"KERNEL_CALLS": str(folder), "VLLM_CACHE_ROOT": str(folder / "cache")}
         stack.enter_context(mock.patch.dict(os.environ, variables))
-        # vLLM would import itself again, to read a model's class, and compile its sampler.
+        # vLLM would import itself again, to read a model's class.
         stack.enter_context(mock.patch.object(registry, "_run_in_subprocess", lambda call: call()))
+        # It would also compile its sampler.
+        eager = (OPTIONS | options)["enforce_eager"]
         stack.enter_context(torch.compiler.set_stance("force_eager" if eager else "default"))
         llm = LLM(str(folder), **(OPTIONS | options))
         stack.callback(llm.llm_engine.engine_core.shutdown)

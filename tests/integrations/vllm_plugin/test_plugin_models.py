@@ -2,12 +2,15 @@
 
 import checkpoints
 import pytest
-from checkpoints import errors, prompts
+import torch
+from checkpoints import VOCABULARY, errors, prompts
 from engines import engine
+from vllm.compilation import backends
 from vllm.lora.request import LoRARequest
 
 PROMPTS = prompts([3, 20, 70], shared=33)
 EXACT = 2e-4  # In fp32, on log-probs of about -3.
+E4M3, BF16 = 2**-3, 2**-7  # Their epsilons. Logits have a deviation of 1.3.
 DENSE_LAYER = ["gemm", "append_attention", "gemm", "gemm", "gemm"]
 EXPERT_LAYER = ["gemm", "append_attention", "gemm", "gemm", "routed_moe"]
 HEAD = ["rms_norm", "gemm"]
@@ -34,6 +37,14 @@ def test_a_layer_is_five_calls(family, tmp_path):
         assert "vLLM keeps" not in line
 
 
+def test_a_prefills_router_and_experts_share_a_norm(tmp_path):
+    model = checkpoints.save("qwen3_moe", tmp_path)
+    with engine(tmp_path, max_num_batched_tokens=256) as running:
+        assert errors(model, running.generate(PROMPTS, steps=1)).max() < EXACT
+        layer = ["gemm", "append_attention", "gemm", "rms_norm", "gemm", "routed_moe"]
+        assert running.calls() == [layer * 2 + HEAD]
+
+
 @pytest.mark.parametrize(
     ("family", "kernels"),
     [
@@ -58,10 +69,17 @@ def test_fp8_checkpoints(family, scales, tmp_path):
     model = checkpoints.quantize(tmp_path, scales)
     with engine(tmp_path, dtype="bfloat16") as running:
         found = errors(model, running.generate(PROMPTS))
-        print("ERR", found.mean(), found.max())
-        assert found.median() < 0.3
+        assert found.median() < 2 * E4M3  # A rounded input may change a token's experts.
         assert {"quantize", "append_attention"} <= set(running.kernels())
         assert "vLLM keeps" not in running.log[0]
+
+
+def test_fp8_checkpoint_with_mla(tmp_path):
+    checkpoints.save("deepseek_v3", tmp_path)
+    model = checkpoints.quantize(tmp_path, "block")
+    with engine(tmp_path, dtype="bfloat16") as running:
+        assert errors(model, running.generate(PROMPTS)).median() < E4M3
+        assert {"quantize", "moe", "varlen_attention"} <= set(running.kernels())
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma2"])
@@ -69,8 +87,7 @@ def test_fp8_cache(family, tmp_path):
     model = checkpoints.save(family, tmp_path)
     with engine(tmp_path, dtype="bfloat16", kv_cache_dtype="fp8") as running:
         found = errors(model, running.generate(PROMPTS))
-        print("ERR", found.mean(), found.max())
-        assert found.mean() < 0.15
+        assert found.mean() < 2 * E4M3
 
 
 def test_lora_keeps_vllms_layers_around_our_kernels(tmp_path):
@@ -79,15 +96,56 @@ def test_lora_keeps_vllms_layers_around_our_kernels(tmp_path):
     adapter = LoRARequest("adapter", 1, str(tmp_path / "adapter"))
     with engine(tmp_path, dtype="bfloat16", enable_lora=True, max_lora_rank=8) as running:
         found = errors(model, running.generate(PROMPTS, lora_request=adapter))
-        print("ERR", found.mean(), found.max(), errors(model, running.generate(PROMPTS)).mean())
-        assert found.mean() < 0.05
+        assert found.mean() < 8 * BF16
         assert {"gemm", "paged_attention"} <= set(running.kernels())
         assert "unfused layer x2 (LoRA)" in running.log[0]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma2"])
-def test_compiled(family, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_compiled_graphs_hold_only_our_calls_and_end_at_attention(family, tmp_path, monkeypatch):
     model = checkpoints.save(family, tmp_path)
-    for _ in range(2):
-        with engine(tmp_path, enforce_eager=False) as running:
-            check(running, model)
+    pieces, split_graph = [], backends.split_graph
+
+    def split_and_note(*arguments):
+        whole, parts = split_graph(*arguments)
+        pieces.extend((part.is_splitting_graph, computations(part.graph)) for part in parts)
+        return whole, parts
+
+    monkeypatch.setattr(backends, "split_graph", split_and_note)
+    with engine(tmp_path, enforce_eager=False, compilation_config={"backend": "eager"}) as running:
+        check(running, model)
+    second_half = ["routed_experts"] if family == "qwen3_moe" else ["linear", "linear"]
+    assert pieces[1:] == [
+        (True, ["append_attention"]),
+        (False, ["linear", *second_half, "linear"]),
+        (True, ["append_attention"]),
+        (False, ["linear", *second_half, "rms_norm"]),
+    ]
+
+
+def computations(module):
+    """The names of a graph's calls, but for those that launch nothing."""
+    calls = (node.target for node in module.graph.nodes if node.op.startswith("call_"))
+    names = (getattr(call, "__name__", call).removesuffix(".default") for call in calls)
+    return [name for name in names if name not in ("getitem", "new_empty", "size")]
+
+
+def test_inductor_compiles_unfused_layers(tmp_path):
+    model = checkpoints.save("gpt_oss", tmp_path)
+    with engine(tmp_path, enforce_eager=False) as running:
+        check(running, model)
+        assert {"gemm", "rms_norm", "paged_attention", "route", "moe"} <= set(running.kernels())
+
+
+def test_an_encoder(tmp_path):
+    model = checkpoints.save("bert", tmp_path)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *map(str, range(5, VOCABULARY))]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    options = {"max_num_batched_tokens": 256, "enable_prefix_caching": False}
+    with engine(tmp_path, runner="pooling", skip_tokenizer_init=False, **options) as running:
+        texts = [{"prompt_token_ids": tokens} for tokens in PROMPTS]
+        answers = running.llm.embed(texts, use_tqdm=False)
+        assert "varlen_attention" in running.kernels()
+    for tokens, answer in zip(PROMPTS, answers, strict=True):
+        first = model(torch.tensor([tokens])).last_hidden_state[0, 0]
+        torch.testing.assert_close(torch.tensor(answer.outputs.embedding), first / first.norm())

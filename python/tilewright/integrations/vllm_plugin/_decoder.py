@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_reduce
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 
 from tilewright.integrations.vllm_plugin import _linear, _norms, _operators, _rope, _versions
 from tilewright.integrations.vllm_plugin._attention import PagedImpl
@@ -52,7 +53,7 @@ def _expert_half(mlp: Any, norm: Any, h: Tensor) -> Tensor:
     gate_up_scale, down_scale = experts.quant_method.scales(experts)
     out = _operators.routed_experts(
         h,
-        _after_norm(mlp.gate, norm, h),
+        mlp.gate.weight,
         experts.w13_weight,
         experts.w2_weight,
         gate_up_scale,
@@ -113,8 +114,16 @@ def _norms_heads(block: Any) -> bool:
     return bool(getattr(block, "qk_norm", hasattr(block, "q_norm")))
 
 
-def _is_product(linear: Any) -> bool:
-    return _linear.is_ours(linear) and getattr(linear, "reduce_results", True)
+def _has_our_products(block: Any, first: str, last: str) -> bool:
+    """The first must leave its output in shards, and the last must sum them."""
+    opening, closing = getattr(block, first, None), getattr(block, last, None)
+    return (
+        isinstance(opening, ColumnParallelLinear)
+        and isinstance(closing, RowParallelLinear)
+        and not opening.gather_output
+        and closing.reduce_results
+        and all(map(_linear.is_ours, (opening, closing)))
+    )
 
 
 def _refusal(stack: Any, layer: Any) -> str | None:
@@ -124,7 +133,7 @@ def _refusal(stack: Any, layer: Any) -> str | None:
         return type(layer).__name__
     if "forward" in vars(layer):
         return "offloaded weights"
-    if not all(_is_product(getattr(block, name, None)) for name in ("qkv_proj", "o_proj")):
+    if not _has_our_products(block, "qkv_proj", "o_proj"):
         return "other linear kernels"
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
     norms += [block.q_norm, block.k_norm] if _norms_heads(block) else []
@@ -144,9 +153,8 @@ def _refusal(stack: Any, layer: Any) -> str | None:
 
 def _second_half(mlp: Any, config: Any) -> Any:
     if _name(mlp) in _versions.GATED_MLPS and getattr(mlp, "expert_gate", None) is None:
-        products = (getattr(mlp, name, None) for name in ("gate_up_proj", "down_proj"))
         activation = getattr(mlp.act_fn, "act", mlp.act_fn)  # It may be wrapped with a quantiser.
-        if type(activation) is SiluAndMul and all(map(_is_product, products)):
+        if type(activation) is SiluAndMul and _has_our_products(mlp, "gate_up_proj", "down_proj"):
             return _gated_half
     if _name(mlp) == _versions.EXPERT_BLOCK and mlp.shared_expert is None:
         experts = mlp.experts.routed_experts
@@ -154,7 +162,7 @@ def _second_half(mlp: Any, config: Any) -> Any:
             isinstance(experts.quant_method, Experts)
             and experts.expert_map is None
             and type(mlp.experts.router).__name__ == "FusedTopKRouter"
-            and _linear.is_ours(mlp.gate)
+            and isinstance(mlp.gate.quant_method, _linear.Linear)
             and not _versions.returns_routed_experts(config)
         ):
             return _expert_half

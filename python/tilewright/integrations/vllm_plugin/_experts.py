@@ -64,6 +64,9 @@ def adopt(runner: Any) -> str | None:
         return "tokens move between ranks"
     if parallel.enable_eplb:
         return "load balancing"
+    for size in ("hidden_dim", "intermediate_size_per_partition"):
+        if getattr(layer.moe_config, size) != getattr(layer.moe_config, f"{size}_unpadded"):
+            return "weights padded for vLLM's kernel"
     if layer.activation.value not in _GATES:
         return f"activation {layer.activation.value}"
     for name in _GATE_SETTINGS:

@@ -62,6 +62,11 @@ def is_ours(layer: nn.Module) -> bool:
     return isinstance(getattr(layer, "quant_method", None), _Product)
 
 
+def has_own_kernels(layer: nn.Module) -> bool:
+    """Whether its forward pass may go round its method, as some routers' do."""
+    return bool(type(layer).forward.__module__ != LinearMethodBase.__module__)
+
+
 def adopt_head(layer: Any) -> str | None:
     """Gives the layer our kernel, or else the reason that it keeps vLLM's."""
     if type(layer.quant_method) is not UnquantizedEmbeddingMethod:

@@ -6,7 +6,6 @@ model with its weights still as the checkpoint has them.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -31,12 +30,6 @@ from tilewright.integrations.vllm_plugin._versions import KNOWN, RELEASE, shards
 
 @functools.cache
 def install_hook() -> None:
-    if RELEASE not in KNOWN:
-        logger.warning(
-            "tilewright does not know vLLM %s, and will run only attention. It knows %s.",
-            RELEASE,
-            " and ".join(KNOWN),
-        )
     finish = base_loader.process_weights_after_loading
 
     @functools.wraps(finish)
@@ -58,40 +51,41 @@ def _adopt(model: nn.Module, model_config: Any) -> None:
             layer.prefill_backend = Prefill.replacing(layer.prefill_backend)
         report.add("MLA" if isinstance(layer.impl, LatentImpl) else "attention")
 
-    refusal = None
     if RELEASE not in KNOWN:
-        refusal = f"vLLM {RELEASE}"
+        known = " and ".join(KNOWN)
+        report.add("all else", f"tilewright does not know vLLM {RELEASE}, only {known}", 0)
     elif envs.VLLM_BATCH_INVARIANT:  # Our GEMMs choose their order of sums by the number of rows.
-        refusal = "VLLM_BATCH_INVARIANT"
+        report.add("all else", "VLLM_BATCH_INVARIANT", 0)
+    else:
+        _adopt_layers(modules, config, model_config, report)
+    logger.info("tilewright %s %s", tw.__version__, report)
 
-    def offer(kind: str, adopt: Callable[[Any], str | None], to: Any, but: str | None) -> None:
-        report.add(kind, refusal or but or adopt(to))
 
-    has_head = any(isinstance(each, ParallelLMHead) for each in modules)
+def _adopt_layers(modules: list[Any], config: Any, model_config: Any, report: Report) -> None:
     lora = "LoRA" if config.lora_config else None
     # That pass finds its places by vLLM's norms, and the runner counts on its having run.
     sharded = "sequence parallelism" if shards_sequences(config) else None
+    linears = {each: _linear.adopt(each) for each in modules if isinstance(each, LinearBase)}
     for module in modules:
-        if isinstance(module, LinearBase):
-            offer("linear", _linear.adopt, module, None)
-        elif isinstance(module, ParallelLMHead if has_head else VocabParallelEmbedding):
-            offer("head", _linear.adopt_head, module, None)
-        elif isinstance(module, _norms.KINDS):
-            offer("norm", _norms.adopt, module, sharded)
+        if isinstance(module, _norms.KINDS):
+            report.add("norm", sharded or _norms.adopt(module))
         elif isinstance(module, MoERunner):
-            offer("experts", _experts.adopt, module, lora)
-            offer("routing", _experts.adopt_router, module.router, lora)
+            report.add("experts", lora or _experts.adopt(module))
+            report.add("routing", lora or _experts.adopt_router(module.router))
 
     fused: set[nn.Module] = set()
     for stack in modules:
         if layers := _decoder.layers_of(stack):
-            reason = refusal or lora or _fusion_refusal(config, model_config)
-            reason = reason or _decoder.fuse(stack, config)
+            reason = lora or _fusion_refusal(config, model_config) or _decoder.fuse(stack, config)
             report.add("unfused layer" if reason else "fused layer", reason, len(layers))
             fused.update(() if reason else stack.modules())
-    _adopt_ropes([each for each in modules if each not in fused], config, refusal, report)
 
-    logger.info("tilewright %s %s", tw.__version__, report)
+    for linear, reason in linears.items():
+        own = linear not in fused and _linear.has_own_kernels(linear)
+        report.add("linear", reason or (type(linear).__name__ if own else None))
+    if model_config.runner_type != "pooling":
+        _adopt_heads(modules, model_config, report)
+    _adopt_ropes([each for each in modules if each not in fused], config, report)
 
 
 def _fusion_refusal(config: Any, model_config: Any) -> str | None:
@@ -107,14 +101,23 @@ def _fusion_refusal(config: Any, model_config: Any) -> str | None:
     return None
 
 
-def _adopt_ropes(parents: list[Any], config: Any, refusal: str | None, report: Report) -> None:
-    if config.compilation_config.mode != CompilationMode.NONE:
-        # A traced call that writes in place costs copies of q and k.
-        refusal = refusal or "compiled with its neighbours"
+def _adopt_heads(modules: list[Any], model_config: Any, report: Report) -> None:
+    """A model with no head of its own multiplies by its embedding."""
+    heads = [each for each in modules if isinstance(each, ParallelLMHead)]
+    wider = "head_dtype" if model_config.head_dtype != model_config.dtype else None
+    for head in heads or [each for each in modules if isinstance(each, VocabParallelEmbedding)][:1]:
+        report.add("head", wider or _linear.adopt_head(head))
+
+
+def _adopt_ropes(parents: list[Any], config: Any, report: Report) -> None:
+    # A traced call that writes in place would cost copies of q and k.
+    compiled = config.compilation_config.mode != CompilationMode.NONE
     for parent in parents:
         for name, rope in list(parent.named_children()):
-            if isinstance(rope, RotaryEmbeddingBase):
-                reason = refusal or (None if _rope.is_table(rope) else type(rope).__name__)
-                if reason is None:
-                    setattr(parent, name, _rope.on_our_kernel(rope))
-                report.add("rope", reason)
+            if not isinstance(rope, RotaryEmbeddingBase):
+                continue
+            if compiled or not _rope.is_table(rope):
+                report.add("rope", "compiled" if compiled else type(rope).__name__)
+            else:
+                setattr(parent, name, _rope.on_our_kernel(rope))
+                report.add("rope")

@@ -1,4 +1,4 @@
-"""What vLLM's compiler sees of our kernels: one opaque operator for each call.
+"""What vLLM's compiler sees of our kernels: opaque operators, of a call or two each.
 
 Those of torch.ops.tilewright would do, but tracing their checks for every layer slows start-up.
 These take a layer's own parameters, and their shapes follow from a line each.
@@ -22,6 +22,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("tilewright_vllm", "DEF")
 ATTENTION = "tilewright_vllm::append_attention"
 """Like vLLM's own attention, it reads a step's metadata, so piecewise graphs must end at it."""
+_FEW_TOKENS = 64
+"""Past this, a norm is a launch of its own, so two calls that need the same one should share it."""
 
 
 def _operator(
@@ -93,7 +95,7 @@ def linear(
 @_operator(_like_first)
 def routed_experts(
     x: Tensor,
-    logits: Tensor,
+    w_router: Tensor,
     w_gate_up: Tensor,
     w_down: Tensor,
     gate_up_scale: Tensor | None,
@@ -101,13 +103,15 @@ def routed_experts(
     top_k: int,
     renormalize: bool,
     residual: Tensor | None,
-    norm: Tensor,
+    norm: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """residual + SwiGLU experts of rms_norm(x), chosen by the softmax of `logits`."""
+    """residual + SwiGLU experts of rms_norm(x), chosen by the softmax of its router's logits."""
+    if len(x) > _FEW_TOKENS:
+        x, norm = tw.rms_norm(x, norm, eps=eps), None
     return tw.routed_moe(
         x,
-        logits,
+        tw.gemm(x, w_router.T, norm_weight=norm, norm_eps=eps),
         w_gate_up,
         w_down,
         top_k,

@@ -8,7 +8,10 @@ logger = init_logger("vllm.tilewright")  # Under "vllm", it follows the server's
 
 
 class Report:
-    """Counts a model's layers by kind: ours, and vLLM's by the reason that they stay so."""
+    """Counts a model's layers by kind: ours, and vLLM's by the reason that they stay so.
+
+    A count of 0 stands for layers that were not counted.
+    """
 
     def __init__(self) -> None:
         self._ours: Counter[str] = Counter()
@@ -23,7 +26,7 @@ class Report:
     def __str__(self) -> str:
         ours = [f"{kind} x{count}" for kind, count in self._ours.items()]
         theirs = [
-            f"{kind} x{count} ({reason})"
+            f"{kind} x{count} ({reason})" if count else f"{kind} ({reason})"
             for kind, reasons in self._theirs.items()
             for reason, count in reasons.items()
         ]

@@ -46,6 +46,7 @@ class Platform(CpuPlatform):
         if mode == CompilationMode.VLLM_COMPILE:
             compilation.mode, compilation.compile_sizes = mode, []
         compilation.custom_ops = ["none"]
+        compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
         if config.parallel_config.world_size == 1:  # One process fewer.
             config.parallel_config.distributed_executor_backend = "uni"
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

@@ -67,5 +67,15 @@ def post_update(mapping, computed, last, bins, sampled, taken, rejected, starts,
 
 
 @supply
+def apply_logit_bias(*_):
+    """Only the warm-up asks for one."""
+
+
+@supply
+def get_prompt_logprobs_token_ids(tokens, *_):
+    return torch.zeros(tokens, dtype=torch.int64)  # The same holds here.
+
+
+@supply
 def gumbel_sample(logits, *_):
     return logits.argmax(-1)

@@ -7,12 +7,25 @@ import torch
 from vllm import _custom_ops
 from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
 from vllm.model_executor.layers.attention import mla_attention
+from vllm.model_executor.layers.fused_moe.router import router_factory
+from vllm.model_executor.layers.fused_moe.runner import moe_runner
 from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     compressed_tensors_w8a8_fp8,
 )
+from vllm.platforms import current_platform
 
 from tilewright.integrations.vllm import merge_attn_states
+
+
+class AsOnGpu:
+    """So that expert layers get a GPU's routers, and stay opaque to the compiler."""
+
+    def is_cpu(self):
+        return False
+
+    def __getattr__(self, name):
+        return getattr(current_platform, name)
 
 
 class UnusedPrefill(SimpleNamespace):
@@ -50,6 +63,7 @@ def unpinned(function):
 def install():
     FixFunctionalizationPass.__call__ = lambda *_: None  # It is for vLLM's compiled operators.
     fp8.init_fp8_linear_kernel = compressed_tensors_w8a8_fp8.init_fp8_linear_kernel = unused_kernel
+    router_factory.current_platform = moe_runner.current_platform = AsOnGpu()
     fp8.select_fp8_moe_backend = lambda **_: (None, None)
     mla_attention.get_mla_prefill_backend = lambda *_, **__: UnusedPrefill
     builder = mla_attention.MLACommonMetadataBuilder
