@@ -82,10 +82,10 @@ def test_fp8_checkpoint_with_mla(tmp_path):
         assert {"quantize", "moe", "varlen_attention"} <= set(running.kernels())
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-def test_fp8_cache(family, tmp_path):
+@pytest.mark.parametrize(("family", "cache"), [("qwen3", "fp8"), ("gemma2", "fp8_e5m2")])
+def test_fp8_cache(family, cache, tmp_path):
     model = checkpoints.save(family, tmp_path)
-    with engine(tmp_path, dtype="bfloat16", kv_cache_dtype="fp8") as running:
+    with engine(tmp_path, dtype="bfloat16", kv_cache_dtype=cache) as running:
         found = errors(model, running.generate(PROMPTS))
         assert found.mean() < 2 * E4M3
 

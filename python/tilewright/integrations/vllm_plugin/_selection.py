@@ -6,6 +6,7 @@ from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 
 from tilewright.integrations.vllm_plugin._report import logger
+from tilewright.integrations.vllm_plugin._versions import KNOWN, RELEASE
 
 
 def __getattr__(name: str) -> Any:
@@ -14,7 +15,8 @@ def __getattr__(name: str) -> Any:
     try:
         return _select(get_current_vllm_config_or_none())
     except ImportError as error:  # vLLM would report its type, and not its cause.
-        raise RuntimeError(f"tilewright's plugin cannot be loaded: {error}") from error
+        message = f"tilewright's plugin, which knows vLLM {' and '.join(KNOWN)}, cannot load"
+        raise RuntimeError(f"{message} in {RELEASE}: {error}") from error
 
 
 def _select(config: Any) -> Any:
