@@ -116,9 +116,10 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const __grid_constant__ 
 
   const std::int64_t position = problem.positions.at(token);
   Chunk<Element> chunks[kHeads][2];
-  TW_UNROLL for (int i = 0; i < 2 * kHeads; ++i) {
-    const HeadPart& part = parts[i / 2];
-    chunks[i / 2][i % 2] = load<Element, How>(part, i % 2 * apart * part.column, counts[i % 2]);
+  TW_UNROLL for (int h = 0; h < kHeads; ++h) {
+    TW_UNROLL for (int i = 0; i < 2; ++i) {
+      chunks[h][i] = load<Element, How>(parts[h], i * apart * parts[h].column, counts[i]);
+    }
   }
   const Angles angles = load_angles<Element, How>(problem, position, pair);
 

@@ -16,9 +16,6 @@ struct CombineStorage {
   ptx::Mbarrier splits_arrived;
 };
 
-/// Floats from one head's partial result to the next. The padding spreads them over the banks.
-constexpr int partial_pitch(int dim) { return dim + 4; }
-
 template <class Element, int Dim>
 class Combine {
  public:

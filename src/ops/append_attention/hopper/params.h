@@ -14,6 +14,13 @@ inline constexpr int kMaxWarps = 8;
 inline constexpr int kMaxSplits = 8;
 inline constexpr int kMaxTokens = 256;
 
+/// Where a key's row starts in either cache, in chunks of 16 bytes.
+using Slot = std::uint32_t;
+inline constexpr Slot kNoSlot = ~Slot{0};  ///< Its page is outside the pool.
+
+/// Floats from one head's partial result to the next. The padding spreads them over the banks.
+constexpr int partial_pitch(int dim) { return dim + 4; }
+
 // With few requests, the kernel takes as long as one warp's instructions do. So it addresses its
 // tensors through these, whose offsets have 32 bits.
 
@@ -57,5 +64,8 @@ struct Params : AppendAttentionProblem {
   /// The cluster's warps, which each have a partial result.
   [[nodiscard]] TW_HOST_DEVICE int partials() const { return splits() << warp_shift; }
 };
+
+using Kernel = void (*)(Params);
+Kernel kernel_for(DType dtype, int dim);
 
 }  // namespace tilewright::cuda::decode

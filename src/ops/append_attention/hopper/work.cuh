@@ -83,10 +83,6 @@ struct Query {
   }
 };
 
-/// Where a key's row starts in either cache, in chunks of 16 bytes.
-using Slot = std::uint32_t;
-inline constexpr Slot kNoSlot = ~Slot{0};  ///< Its page is outside the pool.
-
 TW_DEVICE Slot slot_on(const Params& params, const Pack& pack, int page, int key) {
   const Rows& cache = params.cache;
   const Slot in_page = (pack.kv_head * cache.head) + (key % params.page_size * cache.row);

@@ -109,8 +109,8 @@ class Mainloop {
       }
     };
     params_.problem.norm.weight_offset == 0.0F
-        ? weigh([](auto pair, auto weight) { return __hmul2(pair, weight); })
-        : weigh([](auto pair, auto weight) { return __hfma2(pair, weight, pair); });
+        ? weigh([](const auto& pair, const auto& weight) { return __hmul2(pair, weight); })
+        : weigh([](const auto& pair, const auto& weight) { return __hfma2(pair, weight, pair); });
     ptx::pin(b.pairs);
     return b;
   }

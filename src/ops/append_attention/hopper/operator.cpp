@@ -8,13 +8,14 @@
 
 #include "cuda/runtime.h"
 #include "cuda/tile/vector_rows.h"
-#include "ops/append_attention/hopper/kernel.cuh"
+#include "ops/append_attention/hopper/params.h"
 #include "ops/append_attention/op.h"
 
 namespace tilewright::cuda::decode {
 namespace {
 
 constexpr int kMostClusters = 65535;  ///< Along the grid's second axis.
+constexpr int kChunk = 8;             ///< Elements in 16 bytes.
 
 bool is_aligned(const Strided& tensor, DType dtype) {
   return tensor.dtype == dtype &&
@@ -26,7 +27,7 @@ bool is_aligned_or_absent(const Matrix& matrix, DType dtype) {
 }
 
 Rows rows_of(const Strided& tensor) {
-  const auto chunks = [](std::int64_t n) { return static_cast<std::uint32_t>(n / kChunkSize); };
+  const auto chunks = [](std::int64_t n) { return static_cast<std::uint32_t>(n / kChunk); };
   return {tensor.data, chunks(tensor.batch), chunks(tensor.head), chunks(tensor.row)};
 }
 
@@ -43,7 +44,7 @@ bool has_short_offsets(const AppendAttentionProblem& given) {
   const AttentionProblem& p = given.attention;
   const auto fits = [](std::int64_t offset) { return offset >= 0 && offset < kNoSlot; };
   const auto rows_fit = [&](const Strided& tensor, int pages, int heads, int rows) {
-    return fits(tensor.offset(pages - 1, heads - 1, rows - 1, p.dim) / kChunkSize);
+    return fits(tensor.offset(pages - 1, heads - 1, rows - 1, p.dim) / kChunk);
   };
   const auto words_fit = [&](const Indices& indices, int rows, int columns = 0) {
     return fits(indices.row) && fits(indices.column) &&
@@ -56,7 +57,7 @@ bool has_short_offsets(const AppendAttentionProblem& given) {
          rows_fit(p.k, p.pages, p.kv_heads, p.page_size) && words_fit(p.cu_seqlens_q, p.batch) &&
          words_fit(p.kv_lens, p.batch) && words_fit(transform.positions, p.q_rows) &&
          words_fit(p.block_table, p.batch, ceil_div(p.kv_rows, p.page_size)) &&
-         fits(transform.cos_sin.row * transform.table_rows / kChunkSize);
+         fits(transform.cos_sin.row * transform.table_rows / kChunk);
 }
 
 int packs_of(const AttentionProblem& problem) {
@@ -109,7 +110,7 @@ Params make_params(const AppendAttentionProblem& given, const Target& target) {
   params.kv_lens = words_of(problem.kv_lens);
   params.block_table = words_of(problem.block_table);
   params.positions = words_of(given.transform.positions);
-  params.table_row = static_cast<std::uint32_t>(given.transform.cos_sin.row / kChunkSize);
+  params.table_row = static_cast<std::uint32_t>(given.transform.cos_sin.row / kChunk);
   params.group_size = problem.group_size();
   params.packs = Divisor(packs_of(problem));
   params.packs_per_kv_head = Divisor(packs_of(problem) / problem.kv_heads);
@@ -118,12 +119,6 @@ Params make_params(const AppendAttentionProblem& given, const Target& target) {
 
   split_keys(params, target);
   return params;
-}
-
-template <class Element>
-auto kernel_for(int dim) {
-  if (dim == 64) return decode_kernel<Element, 64>;
-  return dim == 128 ? decode_kernel<Element, 128> : decode_kernel<Element, 256>;
 }
 
 class DecodeOperator final : public Operator<AppendAttentionProblem> {
@@ -148,7 +143,7 @@ class DecodeOperator final : public Operator<AppendAttentionProblem> {
         !p.k_scale.is_one() || !p.v_scale.is_one() || !p.out_scale.is_one()) {
       return "has no ALiBi, scales or batch invariance";
     }
-    if (transform.pairs > 0 && (transform.interleaved || transform.pairs % kChunkSize != 0)) {
+    if (transform.pairs > 0 && (transform.interleaved || transform.pairs % kChunk != 0)) {
       return "turns halves, in multiples of 16 dims";
     }
     if (p.batch == 0 || p.kv_rows == 0 || p.pages == 0) return "there are no keys";
@@ -192,8 +187,7 @@ class DecodeOperator final : public Operator<AppendAttentionProblem> {
     const AttentionProblem& problem = given.attention;
     const Params params = make_params(given, launch.target);
     const int heads = min(params.group_size, kPackedHeads);
-    launch_kernel(problem.q.dtype == DType::kFloat16 ? kernel_for<Half>(problem.dim)
-                                                     : kernel_for<BFloat16>(problem.dim),
+    launch_kernel(kernel_for(problem.q.dtype, problem.dim),
                   {.grid = dim3(params.splits(), problem.q_rows * params.packs.value()),
                    .threads = 32 * params.warps(),
                    .shared_bytes = params.warps() * heads * partial_pitch(problem.dim) * 4,
