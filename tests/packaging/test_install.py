@@ -64,9 +64,9 @@ def install(requirement, folder, **variables):
 
 
 def check_readme_example(folder, **variables):
-    """The README's first block of Python, and then some results that are known."""
+    """The README's example of the plain calls, and then some results that are known."""
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    example = re.search(r"^```python\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1]
+    example = re.search(r"^```python\n(import torch.*?)^```", readme, re.DOTALL | re.MULTILINE)[1]
     assert "tilewright" in example
     command = (folder / "bin" / "python", "-c", example + KNOWN_VALUES)
     assert str(folder) in run(*command, cwd=folder, **variables)

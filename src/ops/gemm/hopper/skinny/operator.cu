@@ -73,9 +73,11 @@ class SkinnyOperator final : public Operator<GemmProblem> {
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
     const GemmProblem slice = slice_of(problem, 0, 0);
     const int usual = usual_splits(slice, target);
+    const double one = skinny_gemm::cost(make_plan(usual, slice, target), slice, target) *
+                       (1 + (0.05 * std::abs(std::log2(1.0 * info().splits / usual))));
+    constexpr double kBetweenLaunches = 4;
     const double launches = 1.0 * problem.batch * ceil_div(problem.rows, kMaxRows);
-    return launches * skinny_gemm::cost(make_plan(usual, slice, target), slice, target) *
-           (1 + (0.05 * std::abs(std::log2(1.0 * info().splits / usual))));
+    return (launches * one) + ((launches - 1) * kBetweenLaunches);
   }
 
   void run(const GemmProblem& problem, const Launch& launch) const override {
