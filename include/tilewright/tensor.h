@@ -24,6 +24,7 @@ enum class DType : std::uint8_t {
   kFloat32,
   kFloat64,
   kFloat8E8M0,  ///< 2^(byte - 127), or NaN for 255. Only block scales have this type.
+  kUInt8,       ///< Bytes that a format gives a meaning, such as pairs of 4-bit codes.
 };
 
 /// Bytes in one element.

@@ -77,7 +77,7 @@ struct Backends {
   using Add = void (*)(OperatorList<Problem>&);
 
   void (*reference)(const Problem&);  ///< The definition, in fp64.
-  Add cpu, portable, hopper = nullptr;
+  Add cpu, portable, hopper = nullptr, blackwell = nullptr;
 };
 
 template <class Problem>

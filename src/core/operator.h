@@ -12,7 +12,7 @@
 
 namespace tilewright {
 
-enum class Backend : std::uint8_t { kHopper, kPortable, kCpu, kReference };
+enum class Backend : std::uint8_t { kBlackwell, kHopper, kPortable, kCpu, kReference };
 
 /// What a choice of kernel may depend on. It can be filled in with no such device at hand.
 struct Target {
@@ -29,6 +29,8 @@ struct OperatorInfo {
   int tile_depth = 0;  ///< In a GEMM: how much of K one stage holds.
   int band = 1;        ///< In a GEMM: the rows of tiles in a raster group.
   int splits = 1;      ///< In a GEMM: the most CTAs that share a tile under split-K.
+  /// It has not run on its hardware. So a call takes it only if it is named, or has won in tuning.
+  bool never_run = false;
 };
 
 /// What a launch needs besides its problem. The target's device is already current.

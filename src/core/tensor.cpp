@@ -31,6 +31,8 @@ std::string_view name_of(DType dtype) {
       return "float64";
     case DType::kFloat8E8M0:
       return "float8_e8m0fnu";
+    case DType::kUInt8:
+      return "uint8";
   }
   return "unknown";
 }

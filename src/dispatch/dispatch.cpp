@@ -9,6 +9,8 @@ namespace tilewright {
 
 std::string_view name_of(Backend backend) {
   switch (backend) {
+    case Backend::kBlackwell:
+      return "blackwell";
     case Backend::kHopper:
       return "hopper";
     case Backend::kPortable:

@@ -41,6 +41,7 @@ const OperatorList<Problem>& operators_on(Device::Kind kind) {
       kAdd(list);
       list.push_back(std::make_unique<reference::Reference<Problem>>());
     } else if constexpr (TILEWRIGHT_WITH_CUDA) {
+      if (kBackends<Problem>.blackwell != nullptr) kBackends<Problem>.blackwell(list);
       if (kBackends<Problem>.hopper != nullptr) kBackends<Problem>.hopper(list);
       kBackends<Problem>.portable(list);
     }
@@ -168,9 +169,12 @@ class Candidates {
     return is_allowed(candidate.info(), setting_->backend);
   }
   [[nodiscard]] std::string_view refusal(const Operator<Problem>& candidate) const {
-    const bool has_its_instructions = setting_->arch_specific && setting_->target.sm == 90;
-    if (candidate.info().backend == Backend::kHopper && !has_its_instructions) {
+    const int own_sm = setting_->arch_specific ? setting_->target.sm : 0;
+    if (candidate.info().backend == Backend::kHopper && own_sm != 90) {
       return "needs a Hopper GPU, which is the target \"90a\"";
+    }
+    if (candidate.info().backend == Backend::kBlackwell && own_sm != 100) {
+      return "needs a B200 or its kin, which is the target \"100a\"";
     }
     if (!empty_) return candidate.refusal(*problem_, setting_->target);
     if constexpr (requires { with_a_row(*problem_); }) {
