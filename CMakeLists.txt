@@ -23,12 +23,19 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/DetectCuda.cmake)
+set(architectures "")
+set(ptx_architecture 0)
+if(with_cuda)
+  include(cmake/Architectures.cmake)
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # What every source of ours is compiled with.
 add_library(tilewright_settings INTERFACE)
 target_include_directories(tilewright_settings INTERFACE include src)
-target_compile_definitions(tilewright_settings INTERFACE TILEWRIGHT_WITH_CUDA=$<BOOL:${with_cuda}>)
+target_compile_definitions(tilewright_settings INTERFACE TILEWRIGHT_WITH_CUDA=$<BOOL:${with_cuda}>
+  "TILEWRIGHT_WITH_HOPPER=$<IN_LIST:90,${architectures}>"
+  "TILEWRIGHT_WITH_BLACKWELL=$<IN_LIST:100,${architectures}>")
 # The API is used with designated initialisers, which leave fields out on purpose.
 target_compile_options(tilewright_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
@@ -60,8 +67,10 @@ endif()
 set_property(SOURCE src/api/info.cpp PROPERTY COMPILE_DEFINITIONS
   TILEWRIGHT_VERSION="${PROJECT_VERSION}"
   TILEWRIGHT_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
-  TILEWRIGHT_CUDA_VERSION="${cuda_version}"
-  TILEWRIGHT_CUDA_ARCHITECTURES="${cuda_architectures}")
+  TILEWRIGHT_CUDA_VERSION="${cuda_version}")
+list(JOIN architectures , machine_code)
+set_property(SOURCE src/core/architectures.cpp PROPERTY COMPILE_DEFINITIONS
+  TILEWRIGHT_MACHINE_CODE=${machine_code} TILEWRIGHT_PTX=${ptx_architecture})
 
 add_library(tilewright SHARED)
 add_library(tilewright::tilewright ALIAS tilewright)

@@ -16,8 +16,9 @@ struct Context {
   /// GPU calls use CUDA's stream-ordered allocator.
   std::function<void*(std::size_t bytes)> allocate;
 
-  /// Restricts the choice of kernel to a back end ("hopper", "portable", "cpu", "reference") or to
-  /// one operator, by its full name. If this is empty, the fastest that supports the call runs.
+  /// Restricts the choice of kernel to a back end ("blackwell", "hopper", "portable", "cpu",
+  /// "reference") or to one operator, by its full name. If this is empty, the fastest that supports
+  /// the call runs, of those that have run on their hardware or have won in tuning.
   std::string_view backend;
 
   /// CPU threads to use; 0 means OpenMP's default.

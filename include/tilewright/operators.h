@@ -35,7 +35,7 @@ using AnyArguments =
 
 struct OperatorDescription {
   std::string name;      ///< The back end's name, a dot, and more.
-  std::string backend;   ///< "hopper", "portable", "cpu" or "reference".
+  std::string backend;   ///< "blackwell", "hopper", "portable", "cpu" or "reference".
   int tile_rows = 0;     ///< In attention, queries.
   int tile_columns = 0;  ///< In attention, keys.
   int tile_depth = 0;    ///< In a GEMM: the K of one stage. On Hopper, fp8 has twice as much.
@@ -44,12 +44,16 @@ struct OperatorDescription {
   int band = 1;          ///< In a GEMM: the rows of tiles in a raster group.
   int splits = 1;        ///< In a GEMM: the most CTAs that share a tile under split-K.
   std::size_t workspace_bytes = 0;
+  /// It has been verified, but has never run on its hardware. A call takes it only if
+  /// `Context::backend` names it or its back end, or if a loaded tuning entry does.
+  bool never_run = false;
 };
 
 /// "cpu", and GPU architectures as nvcc numbers them, such as "80" and "90a".
 TILEWRIGHT_API std::vector<std::string> target_names();
 
 /// The operators that support these arguments, fastest first: the call itself would run the first.
+/// Those that have never run come last, unless they have won in tuning.
 /// For `moe` they are those that can run both GEMMs, in their order for the first.
 /// Wrong arguments throw InvalidArgument, as they do in the call.
 TILEWRIGHT_API std::vector<OperatorDescription> get_operators(const AnyArguments& arguments,

@@ -81,7 +81,9 @@ struct SearchOptions {
   bool flush_instruction_cache = false;  ///< Before each launch, outside the timed span.
 
   /// Whether the named operator gives the right result. No operator wins, or puts another out of
-  /// the race, before this has said so. If it is empty, all are trusted.
+  /// the race, before this has said so. One that has never run on its hardware is asked about
+  /// before its first launch, and is never pruned. If this is empty, those are left out and all
+  /// others are trusted.
   std::function<bool(const std::string& operator_name)> is_right;
 
   /// Launches another library's kernel on a copy of the operands, in `Context::stream`, to be timed
@@ -103,8 +105,9 @@ struct Measurement {
 };
 
 struct SearchResult {
-  std::vector<Measurement> measurements;  ///< By rising estimate. The first is the default.
-  std::optional<std::size_t> winner;      ///< An index. There is none if all are wrong.
+  /// By rising estimate, and then those that have never run. The first is the default.
+  std::vector<Measurement> measurements;
+  std::optional<std::size_t> winner;  ///< An index. There is none if all are wrong.
   double peer_microseconds = 0;
 };
 

@@ -1,7 +1,7 @@
 """Asks the library about a call's operators, without making the call."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -24,6 +24,8 @@ class OperatorMetadata:
     cluster: int
     band: int
     splits: int
+    never_run: bool = field(default=False, kw_only=True)
+    """Verified, but never run on its hardware: a call takes it only if it is named or tuned."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class OperatorChoice(OperatorMetadata):
     @property
     def metadata(self) -> OperatorMetadata:
         """All but what depends on the call."""
-        return OperatorMetadata(*(getattr(self, each.name) for each in fields(OperatorMetadata)))
+        names = (each.name for each in fields(OperatorMetadata))
+        return OperatorMetadata(**{name: getattr(self, name) for name in names})
 
 
 class Inquiry:
@@ -69,7 +72,8 @@ def supported_operators(
 ) -> list[OperatorChoice]:
     """The kernels that could run `call(*args, **kwargs)`, fastest first. Nothing is run.
 
-    `backend` narrows the list, and the reference is in it only when named there.
+    `backend` narrows the list, and the reference is in it only when named there. Those that have
+    never run on their hardware come last, unless they have won in tuning.
     """
     return Inquiry(call, *args, **kwargs).operators()
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <utility>
 
+#include "core/architectures.h"
 #include "cuda/device.h"
 #include "tilewright/error.h"
 
@@ -43,7 +44,10 @@ CUkernel handle_of(const void* kernel, const Target& target) {
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next, innocent caller would be blamed.
+  cudaGetLastError();                               // Or the next, innocent caller would be blamed.
+  if (status == cudaErrorNoKernelImageForDevice) {  // A Jetson may refuse another card's code.
+    throw DeviceError(missing_code(target_of(current_device()).sm));
+  }
   throw DeviceError(std::string("CUDA failed while ") + action + ": " + cudaGetErrorString(status) +
                     " (" + cudaGetErrorName(status) + ")");
 }

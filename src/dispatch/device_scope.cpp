@@ -7,6 +7,7 @@
 #include <new>
 #include <string_view>
 
+#include "core/architectures.h"
 #include "core/reject.h"
 #include "tilewright/error.h"
 
@@ -28,7 +29,9 @@ Target target_for(Device device, const Context& context) {
     return {.processors = context.threads > 0 ? context.threads : omp_get_max_threads()};
   }
 #if TILEWRIGHT_WITH_CUDA
-  return cuda::target_of(device.index);
+  const Target& target = cuda::target_of(device.index);
+  if (!built_architectures().serves(target.sm)) throw DeviceError(missing_code(target.sm));
+  return target;
 #else
   throw DeviceError(
       "the tensors are on a GPU, but this build of tilewright has no CUDA back end; install it "

@@ -27,7 +27,8 @@ inline OperatorDescription describe(const OperatorInfo& info, std::size_t worksp
           .cluster = info.cluster,
           .band = info.band,
           .splits = info.splits,
-          .workspace_bytes = workspace_bytes};
+          .workspace_bytes = workspace_bytes,
+          .never_run = info.never_run};
 }
 
 template <class Problem>
@@ -49,7 +50,14 @@ std::vector<std::string> list_refusals(const Problem& problem, const Setting& se
   };
   if (std::ranges::none_of(refusals, is_asked))
     reject_all(refusals, setting.backend, setting.device);
-  return summarise(refusals);
+  std::vector<std::string> lines = summarise(refusals);
+  for (const Generation& generation : kGenerations) {
+    if (!generation.is_built && generation.sm == setting.target.sm && setting.backend.empty()) {
+      lines.push_back(std::string(name_of(generation.backend)) + ": " +
+                      missing_code(generation.sm));
+    }
+  }
+  return lines;
 }
 
 template <class Problem>

@@ -39,6 +39,13 @@ std::vector<std::string> summarise(const std::vector<Refusal>& refusals) {
 }
 
 void reject_all(const std::vector<Refusal>& refusals, std::string_view backend, Device device) {
+  const bool on_gpu = device.kind == Device::Kind::kCuda && !refusals.empty();
+  for (const Generation& generation : kGenerations) {
+    const bool is_named = backend.substr(0, backend.find('.')) == name_of(generation.backend);
+    if (on_gpu && is_named && !generation.is_built) {
+      reject("backend is \"", backend, "\", but ", missing_code(generation.sm));
+    }
+  }
   std::string text;
   for (const std::string& line : summarise(refusals)) text.append("\n  ").append(line);
   if (text.empty()) {

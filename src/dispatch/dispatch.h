@@ -19,8 +19,10 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "core/architectures.h"
 #include "core/declaration.h"
 #include "dispatch/device_scope.h"
 #include "dispatch/reference.h"
@@ -36,14 +38,19 @@ template <class Problem>
 const OperatorList<Problem>& operators_on(Device::Kind kind) {
   const auto make = [kind] {
     OperatorList<Problem> list;
+    const auto add = [&](typename Backends<Problem>::Add backend) {
+      if (backend != nullptr) backend(list);
+    };
+    // These are copies, so that nothing refers to a back end that the build leaves out.
+    constexpr auto kCpu = kBackends<Problem>.cpu;
+    constexpr auto kPortable = TILEWRIGHT_WITH_CUDA ? kBackends<Problem>.portable : nullptr;
+    constexpr auto kHopper = TILEWRIGHT_WITH_HOPPER ? kBackends<Problem>.hopper : nullptr;
+    constexpr auto kBlackwell = TILEWRIGHT_WITH_BLACKWELL ? kBackends<Problem>.blackwell : nullptr;
     if (kind == Device::Kind::kCpu) {
-      constexpr auto kAdd = kBackends<Problem>.cpu;  // A copy, so that nothing refers to CUDA.
-      kAdd(list);
+      add(kCpu);
       list.push_back(std::make_unique<reference::Reference<Problem>>());
-    } else if constexpr (TILEWRIGHT_WITH_CUDA) {
-      if (kBackends<Problem>.blackwell != nullptr) kBackends<Problem>.blackwell(list);
-      if (kBackends<Problem>.hopper != nullptr) kBackends<Problem>.hopper(list);
-      kBackends<Problem>.portable(list);
+    } else {
+      for (const auto backend : {kBlackwell, kHopper, kPortable}) add(backend);
     }
     return list;
   };
@@ -55,10 +62,24 @@ const OperatorList<Problem>& operators_on(Device::Kind kind) {
   return kCpuOperators;
 }
 
-/// Whether `Context::backend` lets an operator run. The reference runs only when it is named.
+/// Whether an operator is among those that `Context::backend` asks for. The reference must be
+/// named.
 inline bool is_allowed(const OperatorInfo& info, std::string_view backend) {
   if (backend.empty()) return info.backend != Backend::kReference;
   return backend == name_of(info.backend) || backend == info.name;
+}
+
+/// Whether only a win in tuning lets the call take this operator, although it is allowed.
+inline bool awaits_tuning(const OperatorInfo& info, std::string_view backend) {
+  return info.never_run && backend.empty();
+}
+
+/// Why a back end has no use on an architecture, or an empty view.
+inline std::string_view architecture_refusal(Backend backend, int sm) {
+  for (const Generation& generation : kGenerations) {
+    if (generation.backend == backend && generation.sm != sm) return generation.refusal;
+  }
+  return {};
 }
 
 /// An operator that was not chosen. `reason` is empty if it was never asked.
@@ -111,19 +132,20 @@ class Candidates {
     return search();
   }
 
-  /// All of them, in the order that `best` prefers. Throws only if the back end is unknown.
+  /// All of them, in the order that `best` prefers, and then those that await tuning. Throws only
+  /// if the back end is unknown.
   [[nodiscard]] std::vector<const Operator<Problem>*> ranked() const {
     const auto is_asked = [&](const auto& candidate) { return allowed(*candidate); };
     if (!setting_->backend.empty() && std::ranges::none_of(operators(), is_asked)) fail();
     const Operator<Problem>* winner = tuned();
-    std::multimap<double, const Operator<Problem>*> by_cost;
+    std::multimap<Rank, const Operator<Problem>*> by_rank;
     for (const auto& candidate : operators()) {
-      if (supports(*candidate))
-        by_cost.emplace(candidate.get() == winner ? -1 : cost(*candidate), candidate.get());
+      if (!supports(*candidate)) continue;
+      by_rank.emplace(candidate.get() == winner ? kFirst : rank(*candidate), candidate.get());
     }
     std::vector<const Operator<Problem>*> found;
-    found.reserve(by_cost.size());
-    for (const auto& [price, candidate] : by_cost) found.push_back(candidate);
+    found.reserve(by_rank.size());
+    for (const auto& [place, candidate] : by_rank) found.push_back(candidate);
     return found;
   }
 
@@ -131,7 +153,12 @@ class Candidates {
   [[nodiscard]] std::vector<Refusal> refusals() const {
     std::vector<Refusal> found;
     for (const auto& candidate : operators()) {
-      found.push_back({&candidate->info(), allowed(*candidate) ? refusal(*candidate) : ""});
+      std::string_view reason = allowed(*candidate) ? refusal(*candidate) : "";
+      if (reason.empty() && awaits_tuning(candidate->info(), setting_->backend) &&
+          candidate.get() != tuned()) {
+        reason = "has never run on its hardware, so it must be named, or win in tuning";
+      }
+      found.push_back({&candidate->info(), reason});
     }
     return found;
   }
@@ -141,6 +168,10 @@ class Candidates {
   }
 
  private:
+  /// An operator that has never run comes after all that have, however cheap its estimate.
+  using Rank = std::pair<bool, double>;
+  static constexpr Rank kFirst{false, -1};
+
   [[nodiscard]] const Operator<Problem>* tuned() const {
     if (!setting_->backend.empty() || !setting_->follows_tuning || !setting_->arch_specific)
       return nullptr;
@@ -149,13 +180,13 @@ class Candidates {
 
   [[nodiscard]] const Operator<Problem>& search() const {
     const Operator<Problem>* best = nullptr;
-    double least = 0;
+    Rank least;
     for (const auto& candidate : operators()) {
-      if (!supports(*candidate)) continue;
-      const double price = cost(*candidate);
-      if (best == nullptr || price < least) {
+      if (awaits_tuning(candidate->info(), setting_->backend) || !supports(*candidate)) continue;
+      const Rank place = rank(*candidate);
+      if (best == nullptr || place < least) {
         best = candidate.get();
-        least = price;
+        least = place;
       }
     }
     if (best == nullptr) fail();
@@ -170,12 +201,8 @@ class Candidates {
   }
   [[nodiscard]] std::string_view refusal(const Operator<Problem>& candidate) const {
     const int own_sm = setting_->arch_specific ? setting_->target.sm : 0;
-    if (candidate.info().backend == Backend::kHopper && own_sm != 90) {
-      return "needs a Hopper GPU, which is the target \"90a\"";
-    }
-    if (candidate.info().backend == Backend::kBlackwell && own_sm != 100) {
-      return "needs a B200 or its kin, which is the target \"100a\"";
-    }
+    const std::string_view reason = architecture_refusal(candidate.info().backend, own_sm);
+    if (!reason.empty()) return reason;
     if (!empty_) return candidate.refusal(*problem_, setting_->target);
     if constexpr (requires { with_a_row(*problem_); }) {
       const Problem filled = with_a_row(*problem_);
@@ -186,8 +213,9 @@ class Candidates {
   [[nodiscard]] bool supports(const Operator<Problem>& candidate) const {
     return allowed(candidate) && refusal(candidate).empty();
   }
-  [[nodiscard]] double cost(const Operator<Problem>& candidate) const {
-    return empty_ ? 0 : candidate.cost(stand_in_ ? *stand_in_ : *problem_, setting_->target);
+  [[nodiscard]] Rank rank(const Operator<Problem>& candidate) const {
+    return {candidate.info().never_run,
+            empty_ ? 0 : candidate.cost(stand_in_ ? *stand_in_ : *problem_, setting_->target)};
   }
 
   [[noreturn]] void fail() const { reject_all(refusals(), setting_->backend, setting_->device); }

@@ -45,13 +45,12 @@ constexpr std::array<NamedTarget, 21> kGpus{{
     {.name = "121f", .target = kGb10},
 }};
 
-/// A fake tensor may claim a GPU that this process does not have.
-bool is_present([[maybe_unused]] Device gpu) {
+/// 0 for a GPU that this process does not have, which a fake tensor may claim.
+int sm_of([[maybe_unused]] Device gpu) {
 #if TILEWRIGHT_WITH_CUDA
-  return gpu.index >= 0 && gpu.index < cuda::device_count();
-#else
-  return false;
+  if (gpu.index >= 0 && gpu.index < cuda::device_count()) return cuda::target_of(gpu.index).sm;
 #endif
+  return 0;
 }
 
 }  // namespace
@@ -65,7 +64,7 @@ std::vector<std::string> target_names() {
 Setting setting_for(Device device, const Context& context, std::string_view target) {
   const bool on_gpu = device.kind == Device::Kind::kCuda;
   if (target.empty()) {
-    if (!on_gpu || is_present(device)) return setting_for(device, context);
+    if (!on_gpu || sm_of(device) != 0) return setting_for(device, context);
     throw DeviceError("the tensors are on cuda:" + std::to_string(device.index) +
                       ", which this process or build cannot reach: name a target, such as \"90a\"");
   }
@@ -80,9 +79,7 @@ Setting setting_for(Device device, const Context& context, std::string_view targ
                   .target = named->target,
                   .backend = context.backend,
                   .follows_tuning = false};
-  if (on_gpu && is_present(device) && target_for(device, context).sm == named->target.sm) {
-    setting = setting_for(device, context);
-  }
+  if (on_gpu && sm_of(device) == named->target.sm) setting = setting_for(device, context);
   // As for nvcc, a bare number asks for code that later GPUs can run too.
   setting.arch_specific = target.ends_with('a');
   return setting;

@@ -18,6 +18,8 @@ Object describe_build() {
                  {"compiler", text(info.compiler)},
                  {"cuda_version", text(info.cuda_version)},
                  {"cuda_architectures", text(info.cuda_architectures)},
+                 {"cuda_ptx", text(info.cuda_ptx)},
+                 {"never_run", tuple_of(info.never_run, text)},
                  {"cpu_instruction_set", text(info.cpu_instruction_set)}});
 }
 
@@ -28,7 +30,10 @@ Object describe_devices() {
                    {"name", text(info.name)},
                    {"sm", build("i", info.sm)},
                    {"processors", build("i", info.processors)},
-                   {"backends", tuple_of(info.backends, text)}});
+                   {"backends", tuple_of(info.backends, text)},
+                   {"machine_code", build("i", info.machine_code)},
+                   {"needs_ptx", share(info.needs_ptx ? Py_True : Py_False)},
+                   {"never_run", tuple_of(info.never_run, text)}});
   });
 }
 

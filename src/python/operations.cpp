@@ -83,6 +83,7 @@ Object answer(const std::vector<OperatorDescription>& operators) {
                    {"cluster", build("i", found.cluster)},
                    {"band", build("i", found.band)},
                    {"splits", build("i", found.splits)},
+                   {"never_run", share(found.never_run ? Py_True : Py_False)},
                    {"workspace_bytes", answer(found.workspace_bytes)}});
   });
 }

@@ -12,11 +12,13 @@
 #include <vector>
 
 #include "core/reject.h"
+#include "cpu/instruction_set.h"
 #include "dispatch/dispatch.h"
 #include "dispatch/tuned_choices.h"
 #include "ops/attention/op.h"
 #include "ops/gemm/op.h"
 #include "ops/gemm/scales.h"
+#include "tilewright/error.h"
 #include "tilewright/info.h"
 #include "tilewright/tuning.h"
 #include "tune/tiling.h"
@@ -117,7 +119,7 @@ void add(Table& table, const Problem& problem, const TuningEntry& entry, Device 
 }  // namespace
 
 std::string tuning_name(Device device) {
-  if (device.kind == Device::Kind::kCpu) return "CPU " + build_info().cpu_instruction_set;
+  if (device.kind == Device::Kind::kCpu) return "CPU " + std::string(cpu::instruction_set());
   for (const DeviceInfo& info : devices()) {
     if (info.device == device) return info.name;
   }
@@ -145,6 +147,8 @@ std::vector<PassedOver> install_tuning(std::span<const TuningEntry> entries) {
                    entry.shape);
       }
     } catch (const InvalidArgument& error) {
+      passed_over.push_back({.entry = index, .reason = error.what()});
+    } catch (const DeviceError& error) {  // The build has no code for that card.
       passed_over.push_back({.entry = index, .reason = error.what()});
     }
   }

@@ -127,7 +127,7 @@ class Race {
   void admit() {
     const Effort effort = options_->effort;
     for (Runner& runner : runners_) {
-      if (field_.empty() || effort == Effort::kExhaustive) {
+      if (field_.empty() || effort == Effort::kExhaustive || runner.never_run) {
         if (is_right(&runner)) field_.push_back(&runner);
       } else {
         const double factor = field_.size() < kFavourites ? kFavouritesFactor : kPruningFactor;

@@ -12,9 +12,11 @@ namespace tilewright::tune {
 struct Entrant {
   Measurement measurement;  ///< With its name, tiling and estimate filled in.
   std::function<void()> launch;
+  bool never_run = false;  ///< Its estimate is a guess, and it is not launched until it is checked.
 };
 
-/// `entrants` come by rising estimate, and there is at least one. `peer` may be empty.
+/// `entrants` come by rising estimate, with those that have never run last, and there is at least
+/// one. `peer` may be empty.
 SearchResult race(std::vector<Entrant> entrants, const std::function<void()>& peer,
                   const SearchOptions& options, const Stopwatch& stopwatch);
 

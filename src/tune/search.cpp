@@ -51,6 +51,11 @@ SearchResult search_among(const std::vector<Problem>& copies, Device device,
   const Candidates candidates(problem, setting);
   std::vector operators = candidates.ranked();
   if (operators.empty()) reject_all(candidates.refusals(), setting.backend, device);
+  if (!options.is_right) {
+    std::erase_if(operators, [](const auto* each) { return each->info().never_run; });
+    if (operators.empty())
+      reject("is_right is empty, but must check operators that have never run");
+  }
   if (options.effort == Effort::kDefaultOnly) operators = {operators.front()};
 
   DeviceScope scope(device, context);
@@ -82,7 +87,8 @@ SearchResult search_among(const std::vector<Problem>& copies, Device device,
     entrants.push_back({.measurement = {.operator_name = each->info().name,
                                         .tiling = tune::tiling_of(each->info()),
                                         .estimate = each->cost(problem, setting.target)},
-                        .launch = [&, each] { each->run(copies[next_copy()], launch); }});
+                        .launch = [&, each] { each->run(copies[next_copy()], launch); },
+                        .never_run = each->info().never_run});
   }
   std::function<void()> peer;
   if (options.peer) peer = [&] { options.peer(static_cast<int>(next_copy())); };

@@ -46,15 +46,15 @@ TEST(Dispatch, AWrongContextIsRefusedEvenWithNothingToDo) {
 }
 
 TEST(Dispatch, RefusalsAreGroupedByReason) {
-  const OperatorInfo first{.name = "hopper.a", .backend = Backend::kHopper};
-  const OperatorInfo second{.name = "hopper.b", .backend = Backend::kHopper};
+  const OperatorInfo first{.name = "portable.a", .backend = Backend::kPortable};
+  const OperatorInfo second{.name = "portable.b", .backend = Backend::kPortable};
   try {
-    reject_all({{&first, "needs 16-bit inputs"}, {&second, "needs 16-bit inputs"}}, "hopper",
+    reject_all({{&first, "needs 16-bit inputs"}, {&second, "needs 16-bit inputs"}}, "portable",
                Device::cuda());
   } catch (const InvalidArgument& error) {
     EXPECT_STREQ(error.what(),
-                 "backend is \"hopper\", which does not support this call on cuda:0:\n"
-                 "  hopper.a and 1 more: needs 16-bit inputs");
+                 "backend is \"portable\", which does not support this call on cuda:0:\n"
+                 "  portable.a and 1 more: needs 16-bit inputs");
   }
 }
 

@@ -19,6 +19,7 @@ struct Kernel {
   double estimate = 0, microseconds = 0;
   bool wrong = false;
   int splits = 1;
+  bool never_run = false;
 };
 
 /// A kernel's name is its index. Each launch moves the clock on.
@@ -33,6 +34,7 @@ struct Track {
       entrant.measurement.operator_name = std::to_string(i);
       entrant.measurement.tiling.splits = kernels[i].splits;
       entrant.measurement.estimate = kernels[i].estimate;
+      entrant.never_run = kernels[i].never_run;
       entrant.launch = [&, i] {
         launches[i] += 1;
         now += kernels[i].microseconds * slowdown(now);
@@ -80,6 +82,14 @@ TEST(Race, OnlyAnExhaustiveSearchRunsWhatTheModelRulesOut) {
   EXPECT_EQ(track.run(kernels).winner, 0);
   EXPECT_EQ(track.launches[1], 0);
   EXPECT_EQ(Track().run(kernels, {.effort = Effort::kExhaustive}).winner, 1);
+}
+
+TEST(Race, WhatHasNeverRunIsNotPrunedAndIsCheckedBeforeItsFirstLaunch) {
+  const Kernel right{.estimate = 5000, .microseconds = 50, .never_run = true};
+  const Kernel wrong{.estimate = 10, .microseconds = 10, .wrong = true, .never_run = true};
+  Track track;
+  EXPECT_EQ(track.run({{100, 100}, wrong, right}).winner, 2);
+  EXPECT_EQ(track.launches[1], 0);
 }
 
 TEST(Race, ASplitThatChangesNothingIsTimedOnce) {

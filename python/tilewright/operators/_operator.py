@@ -100,6 +100,8 @@ def get_operators(
 ) -> list[Operator]:
     """The operators that support the arguments, fastest first. If there are none, ask `explain`.
 
+    Those whose `metadata.never_run` is true come last, unless they have won in tuning.
+
     Args:
         args: Its tensors may be fake, or on another device than the target: none is read.
         metadata_filter: Keeps only the operators for which it is true.

@@ -23,7 +23,9 @@ void list_cpu_gemms(OperatorList<GemmProblem>& list) {
 void list_portable_gemms(OperatorList<GemmProblem>& list) {
   add_with_norm_pass(list, cuda::add_portable_operators);
 }
+#endif
 
+#if TILEWRIGHT_WITH_HOPPER
 void list_hopper_gemms(OperatorList<GemmProblem>& list) {
   add_with_norm_pass(list, cuda::add_hopper_operators);
   add_with_norm_pass(list, cuda::add_skinny_operators, cuda::skinny_gemm::fuses_norm);

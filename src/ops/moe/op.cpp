@@ -48,6 +48,12 @@ void cuda::add_portable_operators(OperatorList<RoutedMoeProblem>& list) {
   add_steps_operator(list, Backend::kPortable);
 }
 
+void cuda::add_blackwell_operators(OperatorList<RoutedMoeProblem>& list) {
+  add_steps_operator(list, Backend::kBlackwell);
+}
+#endif
+
+#if TILEWRIGHT_WITH_HOPPER
 void cuda::add_hopper_operators(OperatorList<RoutedMoeProblem>& list) {
   add_steps_operator(list, Backend::kHopper);
   add_few_tokens_operator(list);

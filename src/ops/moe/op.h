@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/declaration.h"
+#include "dispatch/tuned_choices.h"
 #include "ops/gemm/op.h"
 #include "ops/moe/problem.h"
 #include "ops/quantize/op.h"
@@ -78,6 +79,12 @@ RoutedMoeProblem validate(const RoutedMoeArguments& arguments, Purpose purpose =
 const Operator<RoutedMoeProblem>*& recent_choice(const RoutedMoeProblem& problem,
                                                  const Target& target);
 
+/// The steps of a back end that has never run, once it has won both GEMMs. Other winners need no
+/// such help, as the steps that a call chooses follow them.
+template <>
+const Operator<RoutedMoeProblem>* tune::tuned_choice(const RoutedMoeProblem& problem, Device device,
+                                                     const Target& target);
+
 // moe has no operators of its own, so it answers dispatch/discovery.h from its GEMMs'.
 struct Setting;
 std::vector<OperatorDescription> list_operators(const MoeProblem& problem, const Setting& setting);
@@ -99,6 +106,7 @@ void add_portable_operators(OperatorList<GatherProblem>& list);
 void add_portable_operators(OperatorList<CombineProblem>& list);
 void add_portable_operators(OperatorList<RoutedMoeProblem>& list);
 void add_hopper_operators(OperatorList<RoutedMoeProblem>& list);
+void add_blackwell_operators(OperatorList<RoutedMoeProblem>& list);
 void add_few_tokens_operator(OperatorList<RoutedMoeProblem>& list);
 }  // namespace cuda
 
@@ -112,7 +120,8 @@ inline constexpr Backends<CombineProblem> kBackends<CombineProblem>{
 
 template <>
 inline constexpr Backends<RoutedMoeProblem> kBackends<RoutedMoeProblem>{
-    reference::run, cpu::add_operators, cuda::add_portable_operators, cuda::add_hopper_operators};
+    reference::run, cpu::add_operators, cuda::add_portable_operators, cuda::add_hopper_operators,
+    cuda::add_blackwell_operators};
 
 inline bool has_empty_output(const GatherProblem& p) {
   return p.tokens == 0 || p.top_k == 0 || p.hidden == 0;

@@ -1,5 +1,6 @@
 #include "ops/moe/routed_plan.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -99,10 +100,10 @@ class RoutedPlan {
 };
 
 /// Empty if some operator takes the GEMM. Otherwise, the first reason that is given.
-std::string_view refusal_of(const GemmProblem& gemm, const Setting& setting) {
+std::string_view refusal_of(const GemmProblem& gemm, const Setting& setting, bool never_run) {
   std::string_view first;
   for (const auto& [info, reason] : Candidates(gemm, setting).refusals()) {
-    if (!is_allowed(*info, setting.backend)) continue;
+    if (!is_allowed(*info, setting.backend) || info->never_run != never_run) continue;
     if (reason.empty()) return {};
     if (first.empty()) first = reason;
   }
@@ -111,15 +112,17 @@ std::string_view refusal_of(const GemmProblem& gemm, const Setting& setting) {
 
 class StepsOperator final : public Operator<RoutedMoeProblem> {
  public:
-  explicit StepsOperator(Backend backend)
-      : Operator({.name = std::string(name_of(backend)) + ".steps", .backend = backend}) {}
+  StepsOperator(Backend backend, bool never_run)
+      : Operator({.name = std::string(name_of(backend)) + ".steps",
+                  .backend = backend,
+                  .never_run = never_run}) {}
 
   [[nodiscard]] std::string_view refusal(const RoutedMoeProblem& problem,
                                          const Target& target) const override {
     const MoeSteps steps(RoutedSteps(problem).layer, MoePlan::kStandIn);
     const Setting setting = setting_of(problem, target, info().backend);
-    const std::string_view reason = refusal_of(steps.up, setting);
-    return reason.empty() ? refusal_of(steps.down, setting) : reason;
+    const std::string_view reason = refusal_of(steps.up, setting, info().never_run);
+    return reason.empty() ? refusal_of(steps.down, setting, info().never_run) : reason;
   }
 
   [[nodiscard]] double cost(const RoutedMoeProblem& problem, const Target& target) const override {
@@ -144,7 +147,32 @@ class StepsOperator final : public Operator<RoutedMoeProblem> {
 }  // namespace
 
 void add_steps_operator(OperatorList<RoutedMoeProblem>& list, Backend backend) {
-  list.push_back(std::make_unique<StepsOperator>(backend));
+  const Device::Kind kind = backend == Backend::kCpu ? Device::Kind::kCpu : Device::Kind::kCuda;
+  const auto has_gemms = [&](bool never_run) {
+    return std::ranges::any_of(operators_on<GemmProblem>(kind), [&](const auto& gemm) {
+      return gemm->info().backend == backend && gemm->info().never_run == never_run;
+    });
+  };
+  const bool has_run = has_gemms(false);
+  if (has_run || has_gemms(true))
+    list.push_back(std::make_unique<StepsOperator>(backend, !has_run));
+}
+
+template <>
+const Operator<RoutedMoeProblem>* tune::tuned_choice(const RoutedMoeProblem& problem, Device device,
+                                                     const Target& target) {
+  if (current_winners<GemmProblem>.load(std::memory_order_acquire) == nullptr) return nullptr;
+  const MoeSteps steps(RoutedSteps(problem).layer, MoePlan::kStandIn);
+  const auto* up = tuned_choice(steps.up, device, target);
+  if (up == nullptr || !up->info().never_run) return nullptr;
+  const auto* down = tuned_choice(steps.down, device, target);
+  if (down == nullptr || down->info().backend != up->info().backend) return nullptr;
+  for (const auto& candidate : operators_on<RoutedMoeProblem>(device.kind)) {
+    const OperatorInfo& info = candidate->info();
+    const bool is_steps = dynamic_cast<const StepsOperator*>(candidate.get()) != nullptr;
+    if (is_steps && info.never_run && info.backend == up->info().backend) return candidate.get();
+  }
+  return nullptr;
 }
 
 void reference::run(const RoutedMoeProblem& problem) {

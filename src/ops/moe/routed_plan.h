@@ -6,7 +6,8 @@
 
 namespace tilewright {
 
-/// Lists the operator "BACKEND.steps", whose two GEMMs are that back end's.
+/// Lists the operator "BACKEND.steps", whose two GEMMs are that back end's, if it has any. It
+/// counts as never run if they all do, and otherwise takes none that does.
 void add_steps_operator(OperatorList<RoutedMoeProblem>& list, Backend backend);
 
 }  // namespace tilewright

@@ -209,6 +209,7 @@ TEST(GemmDiscovery, ARoutedLayerTakesTheBestBackEndThatHasBothOfItsGemms) {
   EXPECT_EQ(get_operators(arguments).at(0).name, "cpu.steps");
   if (build_info().cuda_version.empty()) return;
   EXPECT_EQ(get_operators(arguments, {}, "80").at(0).name, "portable.steps");
+  if (!TILEWRIGHT_WITH_HOPPER) return;
   EXPECT_EQ(get_operators(arguments, {.backend = "hopper.steps"}, "90a").size(), 1);
 
   for (TensorView* view : {&arguments.x, &arguments.w_gate_up, &arguments.w_down}) {

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#if TILEWRIGHT_WITH_CUDA
+#if TILEWRIGHT_WITH_HOPPER
 #include "ops/gemm/hopper/operand.h"
 #include "ops/gemm/hopper/plan.h"
 #include "ops/gemm/hopper/shapes.h"
