@@ -124,7 +124,7 @@ def test_an_artifact_from_fake_tensors_runs_on_real_ones(device):
 def test_fake_cuda_tensors_compile_for_any_target(target):
     args = fake_groups("cuda")
     found = ops.get_operators(args, target_sm=target)
-    backends = {operator.metadata.backend for operator in found}
+    backends = {each.metadata.backend for each in found if not each.metadata.never_run}
     assert backends == ({"hopper", "portable"} if target == "90a" else {"portable"})
     assert any('"90a"' in line for line in ops.explain(args, target)) == (target != "90a")
     for operator in found:

@@ -20,6 +20,9 @@ SMALL_PAGED = "heads=2,dim=16,requests=[[2,1,70],[1,9,20]]"
 @pytest.fixture
 def bench(device, tmp_path, capsys, monkeypatch):
     """Runs the command briefly, under fixed ceilings. Gives its status, its text and its JSON."""
+    monkeypatch.setattr(
+        "tilewright.bench.plan.never_run_on", lambda _: ()
+    )  # Patches miss a worker.
     monkeypatch.setattr(command, "measure_ceilings", lambda *_: Ceilings(1.0, "fp32", 100.0))
 
     def run(*words):

@@ -7,6 +7,7 @@ import pytest
 
 import tilewright
 from tilewright import cli
+from tilewright._native import library
 from tilewright.cli import info
 
 
@@ -44,3 +45,23 @@ def test_info_shows_the_build_and_the_cpu(capsys):
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert rows["tilewright"].startswith(tilewright.__version__)
     assert rows["cpu"].endswith("back ends: cpu, reference")
+
+
+@pytest.mark.parametrize(
+    ("sm", "code", "needs_ptx", "said"),
+    [
+        (103, 100, False, "; machine code for sm 100; back ends: portable"),
+        (110, 0, True, "the driver compiles PTX at run time (to avoid that, install again with"),
+        (120, 0, False, "no code for it: install again with TILEWRIGHT_CUDA_ARCHITECTURES=120"),
+        (75, 0, False, "no code for it: it is too old"),
+    ],
+)
+def test_info_says_which_code_a_card_runs(sm, code, needs_ptx, said, monkeypatch, capsys):
+    card = {"device": "cuda:0", "sm": sm, "machine_code": code, "needs_ptx": needs_ptx}
+    cpu, build = library.devices()[0], library.build_info() | {"never_run": ("blackwell.a",)}
+    monkeypatch.setattr(library, "devices", lambda: [cpu, cpu | card | {"backends": ["portable"]}])
+    monkeypatch.setattr(library, "build_info", lambda: build)
+    assert cli.main(["info"]) == 0
+    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert said in rows["cuda:0"]
+    assert rows["Blackwell"].startswith("verified, never run")

@@ -69,7 +69,7 @@ def test_every_command_is_accepted(monkeypatch):
         assert cli.main(shlex.split(command, comments=True)) == 0
 
 
-@pytest.mark.parametrize("command", ["tune", "judge", "selftest"])
+@pytest.mark.parametrize("command", ["tune", "judge", "selftest", "checkup"])
 def test_every_flag_is_explained(command, capsys):
     with pytest.raises(SystemExit):
         cli.main([command, "--help"])

@@ -1,4 +1,4 @@
-"""Python's imports point down: no part uses a later layer, and no command uses another."""
+"""Python's imports point down: no part uses a later layer, and no command uses one beside it."""
 
 import ast
 from pathlib import Path
@@ -13,9 +13,10 @@ LAYERS = {
     "_native": 2,
     "testing": 4,
     "_measuring": 5,
-    **dict.fromkeys(("bench", "tune", "stress", "judge"), 6),
-    "cli": 7,
-    "__main__": 8,
+    "stress": 6,
+    **dict.fromkeys(("bench", "tune", "judge", "checkup"), 7),
+    "cli": 8,
+    "__main__": 9,
 }
 FILES = {path.stem: sorted(path.rglob("*.py")) or [path] for path in PACKAGE.iterdir()}
 PARTS = sorted(part for part, files in FILES.items() if files[0].suffix == ".py")

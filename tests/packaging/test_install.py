@@ -1,6 +1,7 @@
 """tilewright works outside the checkout: from a wheel, from a git URL, and as a CMake package."""
 
 import fcntl
+import json
 import os
 import re
 import shutil
@@ -12,10 +13,14 @@ from pathlib import Path
 
 import pytest
 
+import check_kernels
+
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "release"  # Where ./run builds, so nothing compiles twice.
+VARIABLE = "TILEWRIGHT_CUDA_ARCHITECTURES"
 
 pytestmark = pytest.mark.slow
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
 
 KNOWN_VALUES = """
 import torch, tilewright
@@ -112,7 +117,7 @@ def prefix(installed):
 
 
 def test_the_wheel_is_small_and_serves_every_python(wheel):
-    assert wheel.stat().st_size <= 30_000_000
+    assert wheel.stat().st_size < 40_000_000
     assert "-cp310-abi3-" in wheel.name
 
 
@@ -120,10 +125,22 @@ def test_the_wheel_runs_the_readmes_example(installed):
     check_readme_example(installed)
 
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc on PATH")
+@needs_nvcc
 @pytest.mark.skipif(os.environ.get("TILEWRIGHT_WITH_CUDA") == "0", reason="CUDA is turned off")
-def test_the_wheel_has_cuda_where_there_is_nvcc(installed):
-    assert "90a" in run(installed / "bin" / "tilewright", "info")
+def test_the_wheel_holds_the_code_that_info_lists(installed, prefix):
+    """With no card and no variable, as in CI, it is a release wheel."""
+    info = run(installed / "bin" / "tilewright", "info")
+    listed = re.search(r"for sm ([\w ]+)", info)[1].split()
+    if not shutil.which("nvidia-smi") and not os.environ.get(VARIABLE):
+        assert listed == ["80", "90", "90a", "100", "100a", "120"]
+
+    def held(kind):
+        library = prefix / "lib" / "libtilewright.so"
+        listing = check_kernels._output("cuobjdump", f"--list-{kind}", library)
+        return set(re.findall(r"\.sm_(\w+)\.(?:cubin|ptx)", listing))
+
+    assert held("elf") == {*listed, "90a", "100a"}  # The self-test always has those two.
+    assert held("ptx") == set(re.findall(r"PTX of sm (\d+)", info))
 
 
 @pytest.mark.parametrize("name", ["libtilewright.so", "libtilewright_python.so"])
@@ -183,3 +200,52 @@ def test_an_old_nvcc_is_named(tmp_path):
     message = refused_configuration(tmp_path / "build", CUDA_HOME=str(tmp_path), CUDACXX="")
     assert f"{nvcc} is from CUDA 12.8, which is too old" in message
     assert "CUDA 12.9 or later" in message
+
+
+@pytest.fixture(scope="module")
+def configure(tmp_path_factory):
+    """Configures a build on a machine with these cards. Gives the code that each folder gets."""
+    folder = tmp_path_factory.mktemp("architectures")
+    (folder / "nvidia-smi").write_text('#!/bin/sh\n[ -n "$CARDS" ] && printf "%s\\n" $CARDS\n')
+    (folder / "nvidia-smi").chmod(0o755)
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+    def configure(cards, asked):
+        options = ("-S", ROOT, "-B", folder, f"-U{VARIABLE}")
+        run("cmake", *options, PATH=path, CARDS=cards, **{VARIABLE: asked})
+        code = {"portable": set(), "hopper": set(), "blackwell": set()}
+        for entry in json.loads((folder / "compile_commands.json").read_text()):
+            if kind := re.search(rf"/src/ops/.*({'|'.join(code)}).*\.cu$", entry["file"]):
+                code[kind[1]] |= set(re.findall(r"code=\[?(\w+)", entry["command"])) - {"arch"}
+        return code
+
+    return configure
+
+
+RELEASE = {"sm_80", "sm_90", "sm_100", "sm_120", "compute_90"}
+
+
+@needs_nvcc
+@pytest.mark.parametrize(
+    ("cards", "asked", "portable"),
+    [
+        ("", "", RELEASE),
+        ("9.0 7.5 8.9 9.0", "", {"sm_89", "sm_90"}),
+        ("10.3", "", {"sm_103"}),
+        ("99.0", "", RELEASE),  # A card that is newer than nvcc.
+        ("9.0", "all", RELEASE),
+        ("9.0", "100a, 80", {"sm_80", "sm_100"}),
+    ],
+)
+def test_a_build_is_for_the_cards_that_it_finds_or_is_told(configure, cards, asked, portable):
+    code = configure(cards, asked)
+    assert code["portable"] == portable
+    assert code["hopper"] == ({"sm_90a"} if "sm_90" in portable else set())
+    assert code["blackwell"] <= ({"sm_100a"} if "sm_100" in portable else set())
+
+
+@needs_nvcc
+@pytest.mark.parametrize("asked", ["75", "9.0", "80,hopper", "all,90", "OFF"])
+def test_a_bad_architecture_is_named(asked, tmp_path):
+    message = refused_configuration(tmp_path, f"-D{VARIABLE}={asked}")
+    assert f"{VARIABLE} is '{asked}', but must be 'all', or a list" in message

@@ -57,7 +57,8 @@ class Machine:
         self.outcomes = dict(enumerate(outcomes, start=-1))
 
     def devices(self):
-        return [{"device": f"cuda:{i}" if i >= 0 else "cpu", "name": "X"} for i in self.outcomes]
+        names = (f"cuda:{i}" if i >= 0 else "cpu" for i in self.outcomes)
+        return [{"device": name, "name": "X", "never_run": ()} for name in names]
 
     def selftest_forms(self, gpu):
         return [f"form{gpu}"]

@@ -28,7 +28,8 @@ LOSSES_IN_A_FAMILY = 3
 DEFAULT = "(default)"
 
 needs_cuda_build = pytest.mark.skipif(
-    not library.build_info()["cuda_version"], reason="needs a build with CUDA, though no GPU"
+    "90a" not in library.build_info()["cuda_architectures"],
+    reason="needs a build with the Hopper kernels, though no GPU",
 )
 
 

@@ -19,13 +19,23 @@ def device_name(device: torch.device) -> str:
     return f"{library.devices()[0]['name']}, {torch.get_num_threads()} threads"
 
 
-def is_lost(device: torch.device) -> bool:
+def never_run_on(device: torch.device) -> tuple[str, ...]:
+    """The device's operators that have never run on their hardware."""
+    position = 0 if device.type == "cpu" else 1 + (device.index or 0)
+    return tuple(library.devices()[position]["never_run"])
+
+
+def device_error(device: torch.device) -> str | None:
     """After some faults, a CUDA context serves no further work."""
     try:
         torch.get_device_module(device).synchronize()
-    except RuntimeError:
-        return True
-    return False
+    except RuntimeError as error:
+        return str(error).partition("\n")[0] or type(error).__name__
+    return None
+
+
+def is_lost(device: torch.device) -> bool:
+    return device_error(device) is not None
 
 
 def free_bytes(device: torch.device) -> int:

@@ -3,16 +3,20 @@
 import argparse
 import time
 from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tilewright._measuring.device import default_device, device_name, is_lost
+from tilewright._measuring.isolation import Caller, StepLostError, caller_for
 from tilewright.bench import report, shapes
 from tilewright.bench.ceilings import measure_ceilings
 from tilewright.bench.outputs import JsonFile, check_writable
-from tilewright.bench.plan import Plan, from_flags
+from tilewright.bench.plan import Plan, from_flags, suite_named
 from tilewright.bench.runner import (
     FULL_METHODS,
     QUICK_METHOD,
@@ -24,10 +28,12 @@ from tilewright.bench.runner import (
     run_shape,
     time_the_host,
 )
-from tilewright.bench.suite import Shape
+from tilewright.bench.suite import Lineup, Shape
 
 _LONGEST_CALL_SECONDS = 30
 _SECONDS_BETWEEN_SAVES = 2  # A save after each of many quick rows would take longer than they do.
+
+T = TypeVar("T")
 
 
 def _method(args: argparse.Namespace, device: torch.device) -> Method:
@@ -62,21 +68,52 @@ def _progress_bar() -> Progress:
     )
 
 
-def _measure(plan: Plan, shape: Shape, results: Results) -> Row:
+def _run_row(suite: str, lineup: Lineup, shape: Shape, method: Method) -> Row:
+    return run_shape(suite_named(suite), shape, lineup, method)
+
+
+def _time_the_host(suite: str, lineup: Lineup) -> dict[str, float]:
+    return time_the_host(suite_named(suite), lineup)
+
+
+class _Survivors:
+    """Does a plan's work. Once an operator has hung or crashed, the work goes on without it."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self.lost: dict[str, str] = {}
+
+    def call(self, work: Callable[..., T], plan: Plan, where: str, *arguments: object) -> T:
+        while True:
+            lineup = replace(plan.lineup, lost=self.lost)
+            try:
+                return self._caller.call(work, plan.suite.name, lineup, *arguments)
+            except StepLostError as lost:
+                if not (culprits := set(lost.step.operators) - self.lost.keys()):
+                    raise
+                self.lost |= {name: f"{name} {lost}, in {where}" for name in culprits}
+
+
+def _measure(plan: Plan, shape: Shape, results: Results, survivors: _Survivors) -> Row:
     if (seconds := shape.flops() / results.ceilings.matmul_tflops / 1e12) > _LONGEST_CALL_SECONDS:
         limit = f"the limit is {_LONGEST_CALL_SECONDS} s"
         return Row(shape, skipped=f"one call would take about {seconds:,.0f} s, and {limit}")
-    return run_shape(plan.suite, shape, plan.lineup, results.method)
+    try:
+        return survivors.call(_run_row, plan, shape.name, shape, results.method)
+    except StepLostError as lost:
+        return Row(shape, error=f"its worker {lost}")
 
 
-def _run_suite(plan: Plan, results: Results, save: Callable[[], None]) -> None:
+def _run_suite(
+    plan: Plan, results: Results, survivors: _Survivors, save: Callable[[], None]
+) -> None:
     suite, device = plan.suite, plan.lineup.device
     built_in, saved = shapes.built_in(suite, device), 0.0
     with _progress_bar() as progress:
         task = progress.add_task(suite.name, total=len(plan.shapes))
         for shape in plan.shapes:
             progress.update(task, description=shape.name)
-            row = _measure(plan, shape, results)
+            row = _measure(plan, shape, results, survivors)
             for peer in plan.recorded_peers if row.entries and shape in built_in else ():
                 if microseconds := suite.recorded[peer].get(shape.name):
                     row.entries.insert(1, Entry(peer, microseconds=microseconds, recorded=True))
@@ -88,12 +125,24 @@ def _run_suite(plan: Plan, results: Results, save: Callable[[], None]) -> None:
             if is_lost(device):
                 return
     if plan.times_the_host and not any(row.error for row in results.rows):
-        results.host_microseconds = time_the_host(suite, plan.lineup)
+        try:
+            results.host_microseconds = survivors.call(_time_the_host, plan, "the host's timing")
+        except StepLostError as lost:
+            results.rows.append(Row(suite.probes[device.type], error=f"its worker {lost}"))
 
 
 def run(args: argparse.Namespace) -> int:
     device = torch.device("cpu") if args.cpu else default_device()
-    plans, method = from_flags(args, device), _method(args, device)
+    plans = from_flags(args, device)
+    has_never_run = any(plan.lineup.never_run for plan in plans)
+    with closing(caller_for(args.time_limit, has_never_run)) as caller:
+        return _run_plans(args, device, plans, _Survivors(caller))
+
+
+def _run_plans(
+    args: argparse.Namespace, device: torch.device, plans: list[Plan], survivors: _Survivors
+) -> int:
+    method = _method(args, device)
     is_sweep = args.suites == ["sweep"]
     output = JsonFile(args.json) if args.json else None
     if args.plot:
@@ -122,7 +171,7 @@ def run(args: argparse.Namespace) -> int:
         for plan in plans:
             everything.append(Results(plan.suite.name, device_name(device), ceilings, method))
             try:
-                _run_suite(plan, everything[-1], save)
+                _run_suite(plan, everything[-1], survivors, save)
             finally:
                 save()
                 report.show(everything[-1], console)
@@ -139,7 +188,9 @@ def run(args: argparse.Namespace) -> int:
                 output.close(finished)
 
     rows = all_rows()
-    if any(row.is_wrong for row in rows):
+    for cause in survivors.lost.values():
+        console.print(f"FAILED: {cause}")
+    if survivors.lost or any(row.is_wrong for row in rows):
         return 1
     if not any(row.time for row in rows):
         raise ValueError("none of the shapes could be run")

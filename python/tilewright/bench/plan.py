@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tilewright._measuring.device import device_name
+from tilewright._measuring.device import device_name, never_run_on
 from tilewright.bench import shapes, sweep
 from tilewright.bench.suite import Lineup, S, Shape, Suite
 
@@ -45,7 +45,7 @@ def _matches(shape: Shape, pattern: str) -> bool:
     return pattern in (shape.name, shape.group) or fnmatchcase(shape.name, pattern)
 
 
-def _suite(name: str) -> Suite[Any]:
+def suite_named(name: str) -> Suite[Any]:
     suite: Suite[Any] = importlib.import_module(f"tilewright.bench.{name}").SUITE
     return suite
 
@@ -54,20 +54,20 @@ def _sweep_plans(args: argparse.Namespace, device: torch.device) -> list[Plan]:
     plans = []
     drawn = sweep.draw(args.seed or 0, args.count or _SWEEP_COUNTS[device.type], device)
     for name, found in drawn.items():
-        peers = [peer for peer in _suite(name).peers(device) if peer != "invariant"]
-        lineup = Lineup(device, args.backend or [None], peers)
-        plans.append(Plan(_suite(name), found, lineup, [], times_the_host=False))
+        peers = [peer for peer in suite_named(name).peers(device) if peer != "invariant"]
+        lineup = Lineup(device, args.backend or [None], peers, never_run_on(device))
+        plans.append(Plan(suite_named(name), found, lineup, [], times_the_host=False))
     return plans
 
 
 def _whole_plan(name: str, args: argparse.Namespace, device: torch.device) -> Plan:
-    suite = _suite(name)
+    suite = suite_named(name)
     live = suite.peers(device)
     recorded = [peer for peer in suite.recorded if peer not in live]
     return Plan(
         suite,
         _all_shapes(suite, args, device),
-        Lineup(device, args.backend or [None], live),
+        Lineup(device, args.backend or [None], live, never_run_on(device)),
         recorded if _RECORDED_ON in device_name(device) else [],
     )
 

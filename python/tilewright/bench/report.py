@@ -95,7 +95,7 @@ def _table(results: Results) -> Table:
             if entry.operator and (index == 0 or entry.operator != row.entries[0].operator):
                 is_plain = index == 0 or entry.operator.startswith(entry.name)
                 who = entry.operator if is_plain else f"{who}: {entry.operator}"
-            cells = ["refused"]
+            cells = ["FAILED" if entry.fault else "refused"]
             if entry.microseconds:
                 rate = rates(row.shape, entry.microseconds, results.ceilings)
                 speedup = row.speedup(entry) if index else None
@@ -131,7 +131,7 @@ def _summary(results: Results) -> list[str]:
         for entry in row.entries:
             notes += [
                 (f"{entry.name} refused", entry.refusal),
-                (f"{entry.name} is WRONG", entry.fault),
+                (f"{entry.name} {'is WRONG' if entry.microseconds else 'FAILED'}", entry.fault),
             ]
         lines += [f"{row.shape.name}: {what}: {why}" for what, why in notes if why]
     return lines

@@ -2,12 +2,14 @@
 
 import statistics
 import warnings
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
 from tilewright._measuring.device import free_bytes
+from tilewright._measuring.isolation import watched
 from tilewright._measuring.timing import Timer, host_microseconds, input_sets, make_timer, race
 from tilewright.bench.ceilings import Ceilings
 from tilewright.bench.suite import Call, Contender, Lineup, S, Shape, Suite
@@ -16,6 +18,7 @@ from tilewright.testing.memory import poisoned_allocations
 _MEMORY_BOUND_FLOPS_A_BYTE = 100
 # Inputs, a temporary copy while they are drawn, and an output for each contender.
 _MEMORY_MARGIN = 2.5
+_WINDOWS_A_TIMING = 4  # The longest timing is meant to last two.
 
 
 @dataclass(frozen=True)
@@ -100,14 +103,20 @@ def run_shape(suite: Suite[S], shape: S, lineup: Lineup, method: Method) -> Row:
         if refusal := case.contenders[0].refusal:
             return Row(shape, skipped=refusal)
         entries, timed, timers = [], [], []
+        window = method.window_for(shape)
         for contender in case.contenders:
             entry = Entry(contender.name, contender.operator, refusal=contender.refusal)
             entries.append(entry)
-            if not entry.refusal and (entered := _enter(contender, entry, lineup.device)):
+            entry.fault = lineup.lost.get(contender.operator or "")
+            if entry.refusal or entry.fault:
+                continue
+            with _watching(contender, lineup):
+                entered = _enter(contender, entry, lineup)
+            if entered:
                 entry.fault = case.fault(contender, entered[0])
                 timed.append(entry)
-                timers.append(entered[1])
-        times = race(timers, sets, method.window_for(shape), method.rounds)
+                timers.append(partial(_time, entered[1], contender, lineup, window))
+        times = race(timers, sets, window, method.rounds)
         for entry, samples in zip(timed, times, strict=True):
             entry.rounds, entry.microseconds = samples, statistics.mean(samples)
     except torch.OutOfMemoryError:
@@ -121,10 +130,25 @@ def run_shape(suite: Suite[S], shape: S, lineup: Lineup, method: Method) -> Row:
     return Row(shape, list(best.values()))
 
 
-def _enter(
-    contender: Contender, entry: Entry, device: torch.device
-) -> tuple[torch.Tensor, Timer] | None:
-    """A result to check and a timer, or None if a peer turns the shape down."""
+def _watching(
+    contender: Contender, lineup: Lineup, allowance: float = 0
+) -> AbstractContextManager[None]:
+    """Peers get no time limit, as some compile at their first call."""
+    if contender.operator is None:
+        return nullcontext()
+    return watched(lineup.device, contender.operator, allowance=allowance)
+
+
+def _time(
+    timer: Timer, contender: Contender, lineup: Lineup, window_ms: float, passes: int
+) -> float:
+    with _watching(contender, lineup, _WINDOWS_A_TIMING * window_ms / 1e3):
+        return timer(passes)
+
+
+def _enter(contender: Contender, entry: Entry, lineup: Lineup) -> tuple[torch.Tensor, Timer] | None:
+    """A result to check and a timer. None if a peer, or an operator that has never run, raises."""
+    device = lineup.device
     try:
         with contender.context(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of each back end that it did not use.
@@ -135,9 +159,14 @@ def _enter(
                 _require_no_waiting(contender.calls[0])
             return out, make_timer(contender.calls, device)
     except Exception as error:
-        if contender.operator:
+        if contender.operator is None:
+            entry.refusal = _first_line(error)
+        elif contender.operator in lineup.never_run and not isinstance(
+            error, torch.OutOfMemoryError
+        ):
+            entry.fault = _first_line(error)
+        else:
             raise
-        entry.refusal = _first_line(error)
         return None
 
 
@@ -163,9 +192,10 @@ def time_the_host(suite: Suite[S], lineup: Lineup) -> dict[str, float]:
     """Microseconds that a call of each contender takes the host."""
     times: dict[str, float] = {}
     for contender in suite.prepare(suite.probes[lineup.device.type], lineup, 1).contenders:
-        if contender.refusal or contender.name in times:
+        if contender.refusal or contender.name in times or contender.operator in lineup.lost:
             continue
-        if _enter(contender, Entry(contender.name), lineup.device):
-            with contender.context():
-                times[contender.name] = host_microseconds(contender.calls[0], lineup.device)
+        with _watching(contender, lineup):
+            if _enter(contender, Entry(contender.name), lineup):
+                with contender.context():
+                    times[contender.name] = host_microseconds(contender.calls[0], lineup.device)
     return times

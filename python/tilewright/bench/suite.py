@@ -97,9 +97,16 @@ class Lineup:
     device: torch.device
     backends: Sequence[str | None]  # "each" stands for every operator that supports the shape.
     peers: Sequence[str]
+    never_run: Sequence[str] = ()  # The device's operators that have never run.
+    lost: Mapping[str, str] = field(default_factory=dict)  # How an operator has hung or crashed.
 
     def ours(self, problems: Sequence[Invocation]) -> list[Contender]:
-        return [one for backend in self.backends for one in ours(problems, backend)]
+        """Unless back ends are forced, those that have never run race the plain call."""
+        contenders = [one for backend in self.backends for one in ours(problems, backend)]
+        if self.never_run and list(self.backends) == [None] and not contenders[0].refusal:
+            others = (name for name in problems[0].operators()[1:] if name in self.never_run)
+            contenders += [one for name in others for one in ours(problems, name)]
+        return contenders
 
 
 S = TypeVar("S", bound=Shape)

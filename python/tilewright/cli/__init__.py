@@ -18,6 +18,7 @@ COMMANDS = {
     "selftest": "check QK, softmax and PV one by one, on each device",
     "stress": "check random cases, races, corrupt indices and large sizes",
     "bench": "check results, then time them beside the peers",
+    "checkup": "run selftest, stress and bench, and write one report to send back",
     "paged": "verify and time one paged attention problem",
     "tune": "find the fastest kernel for your sizes",
     "judge": "check and score a kernel submission",

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tilewright.bench import SUITES
+from tilewright.cli._flags import add_time_limit
 
 _ALL_SUITES = (*SUITES, "sweep", "model", "step")
 _STEP_PARTS = ("peer", "generate", "profile")
@@ -103,6 +104,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--count", type=_count, metavar="N", help="shapes in the sweep (default: 200; 20 on a CPU)"
     )
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    add_time_limit(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure to a file")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw a chart: .png, .svg or .pdf"
@@ -115,6 +117,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("the sweep runs by itself, and draws its own shapes")
     if "sweep" not in args.suites and (args.seed is not None or args.count):
         raise ValueError("--seed and --count apply only to the sweep")
+    if args.time_limit and {"model", "step"} & set(args.suites):
+        raise ValueError("--time-limit does not apply to the model and step suites")
     if args.suites == ["step"]:
         from tilewright.bench.step import command as step
 

@@ -3,8 +3,12 @@
 import argparse
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from itertools import groupby
 from typing import Any
+
+from tilewright._measuring.isolation import Caller, StepLostError, caller_for, watched
+from tilewright.cli._flags import add_time_limit
 
 Result = Mapping[str, Any]
 
@@ -15,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--form", help="hopper, portable, blackwell, cpu, or one such as cpu.avx2 (default: all)"
     )
     parser.add_argument("--verbose", action="store_true", help="show the cases that pass too")
+    add_time_limit(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,17 +45,38 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{wanted} can run here; those that can: {forms}")
 
     passed = True
-    for device, gpu, form in chosen:
-        print(f"{form} on {device['name']} ({device['device']})", flush=True)
-        try:
-            passed &= _report(list(library.selftest(gpu, form)), args.verbose)
-        except RuntimeError as error:
-            print(f"  FAILED: {error}")
-            passed = False
+    has_never_run = any(device["never_run"] for device, _, _ in chosen)
+    with closing(caller_for(args.time_limit, has_never_run)) as caller:
+        for device, gpu, form in chosen:
+            print(f"{form} on {device['name']} ({device['device']})", flush=True)
+            passed &= _test(caller, gpu, form, args.verbose)
     if args.device is None and present == ["cpu"]:
         print("No GPU was tested. `tilewright info` says why there is none.")
     print(_verdict(passed))
     return 0 if passed else 1
+
+
+def _run_form(gpu: int, form: str) -> list[Result] | str:
+    """Its cases' results, or CUDA's error."""
+    from tilewright._native import library
+
+    try:
+        with watched(None, form):
+            return list(library.selftest(gpu, form))
+    except RuntimeError as error:
+        return str(error)
+
+
+def _test(caller: Caller, gpu: int, form: str, verbose: bool) -> bool:
+    try:
+        results = caller.call(_run_form, gpu, form)
+    except StepLostError as lost:
+        results = f"{form} {lost}"
+    if isinstance(results, str):
+        print(f"  FAILED: {results}")
+        caller.close()  # The next form gets a new CUDA context.
+        return False
+    return _report(results, verbose)
 
 
 def _selects(choice: str | None, name: str, separator: str) -> bool:

@@ -1,9 +1,11 @@
 """`tilewright stress`: tries to break the library on this machine. See docs/stress.md."""
 
 import argparse
-import time
 from collections.abc import Callable
+from contextlib import closing
 
+from tilewright._measuring.isolation import caller_for
+from tilewright.cli._flags import add_time_limit
 from tilewright.stress import CHECKS, CHECKS_ON_REQUEST
 
 _ALL_CHECKS = (*CHECKS, *CHECKS_ON_REQUEST)
@@ -47,14 +49,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--every-operator", action="store_true", help="run each case on all that support it"
     )
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    add_time_limit(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from tilewright._measuring.device import default_device, device_name
-    from tilewright.stress import bare, concurrency, limits, random_checks
-    from tilewright.stress.session import DeviceLostError, Session
+    from tilewright._measuring.device import default_device, device_name, never_run_on
+    from tilewright.stress import command
+    from tilewright.stress.session import Session
 
     device = torch.device("cpu") if args.cpu else default_device()
     alone = args.case is not None
@@ -66,26 +69,9 @@ def run(args: argparse.Namespace) -> int:
         else range(args.cases or _CASES[device.type]),
         repeats=args.repeats or _REPEATS[device.type],
         every_operator=args.every_operator or alone,
+        never_run=never_run_on(device),
     )
-    checks = {
-        "cases": random_checks.cases,
-        "repeats": concurrency.repeats,
-        "threads": concurrency.threads,
-        "indices": random_checks.indices,
-        "sizes": limits.sizes,
-        "memory": limits.memory,
-        "bare": bare.cases,
-    }
     print(f"Stress on {device_name(device)}, with seed {args.seed}", flush=True)
-    for name in dict.fromkeys(args.only or (["cases"] if alone else CHECKS)):
-        start, before = time.perf_counter(), session.failures
-        try:
-            summary = checks[name](session)
-        except DeviceLostError:
-            print("FAILED: the device is lost to this process, so nothing later has run.")
-            return 1
-        failures, seconds = session.failures - before, time.perf_counter() - start
-        verdict = f"{failures:,} FAILED" if failures else "passed"
-        print(f"{name}: {summary}: {verdict} ({seconds:.1f} s)", flush=True)
-    print("FAILED" if session.failures else "PASSED")
-    return int(session.failures > 0)
+    names = dict.fromkeys(args.only or (["cases"] if alone else CHECKS))
+    with closing(caller_for(args.time_limit, bool(session.never_run))) as caller:
+        return command.run(names, session, caller)

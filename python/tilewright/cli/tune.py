@@ -9,8 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from tilewright._measuring.isolation import TIME_LIMIT
 from tilewright._tuning.entries import whole_number
 from tilewright._type_names import type_named
+from tilewright.cli._flags import seconds
 from tilewright.tune import command
 from tilewright.tune.tasks import Method
 
@@ -107,6 +109,13 @@ def _add_devices(parser: argparse.ArgumentParser) -> None:
     add("--gpu_ids", type=_numbers(0), metavar="A,B", help="use these GPUs")
     add("--jobs", type=_number(), metavar="N", help="batches to deal (one for each size)")
     add("--num_threads", type=_number(), metavar="N", help="the most host threads in a worker")
+    add(
+        "--time_limit",
+        type=seconds,
+        default=TIME_LIMIT,
+        metavar="S",
+        help=f"after which an operator that has never run counts as hung ({TIME_LIMIT})",
+    )
     add("--cpu", action="store_true", help="use the CPU even if there is a GPU")
 
 

@@ -102,6 +102,21 @@ def dense(dice: Dice) -> Trial:
     return attention_trial(problem, **_destination(dice, spec))
 
 
+def usual(dice: Dice) -> Trial:
+    """Dense attention as most models call it. The narrowest kernels take little else."""
+    dim = dice.pick(64, 128)
+    q, kv = (dice.pick(*ALIGNED_LAYOUTS) for _ in range(2))
+    spec = replace(
+        draw_spec(dice), dim=dim, value_dim=dim, dtype=dice.pick(FP16, BF16), layouts=(q, kv, kv)
+    )
+    q_lens, kv_lens = _lengths(dice, spec.heads, ragged=False)
+    options = draw_options(dice, len(q_lens), spec.heads)
+    for rare in ("softcap", "alibi_slopes", "batch_invariant"):
+        options.pop(rare, None)
+    problem = dense_problem(len(q_lens), q_lens[0], kv_lens[0], spec, **options)
+    return attention_trial(problem, **_destination(dice, spec))
+
+
 def packed(dice: Dice) -> Trial:
     spec = draw_spec(dice)
     lengths = _lengths(dice, spec.heads, ragged=True)
@@ -162,4 +177,5 @@ def merge(dice: Dice) -> Trial:
 
 
 INDEXED = (packed, paged, cache_write)
-DRAWS = (*INDEXED, dense, merge, paged, dense)  # The calls with the most kernels come up twice.
+# The calls with the most kernels come up more than once.
+DRAWS = (*INDEXED, dense, merge, paged, dense, usual)

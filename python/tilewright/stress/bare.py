@@ -67,7 +67,7 @@ def cases(session: Session) -> str:
         corrupted += is_corrupt
         for name in session.choose(problem.operators()):
             title = f"{name} with --only bare --seed {session.seed} --case {number}: {problem}"
-            session.attempt(title, partial(run, problem, name, may_refuse=is_corrupt))
+            session.attempt(title, partial(run, problem, name, may_refuse=is_corrupt), name)
             used.append(name)
     return (
         f"{len(session.cases):,} cases, {corrupted:,} of them with corrupt index tensors,"

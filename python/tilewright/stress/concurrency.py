@@ -38,6 +38,7 @@ def _workloads(session: Session) -> list[Trial]:
     mixed = ([1, 130, 4], [long, 300, 40])
     attention = [
         dense_problem(batch, 257, 257, heads, causal=True),
+        dense_problem(batch, 130, 257, replace(heads, dim=64)),
         dense_problem(1, 70, 257, replace(heads, dtype=FP32)),
         packed_problem(*mixed, replace(heads, dim=64), causal=True),
         paged_problem(*mixed, heads),
@@ -96,11 +97,12 @@ def repeats(session: Session) -> str:
     for trial in _workloads(session):
         # Operators whose names differ only in their numbers share their code.
         fastest: dict[str, str] = {}
-        for name in trial.operators():
-            fastest.setdefault(name if session.every_operator else re.sub(r"\d+", "", name), name)
+        for name in session.survivors(trial.operators()):
+            stands_alone = session.every_operator or name in session.never_run
+            fastest.setdefault(name if stands_alone else re.sub(r"\d+", "", name), name)
         for family, name in fastest.items():
             step = partial(_repeat, trial, name, session.repeats, keep_busy)
-            session.attempt(f"{name} with --only repeats: {trial}", step)
+            session.attempt(f"{name} with --only repeats: {trial}", step, name)
             families.add(family)
             series += 1
     return f"{series} series of {session.repeats:,}, on {len(families)} kernel families"

@@ -64,11 +64,22 @@ def _sampled(problem: Problem | Product | ExpertLayer) -> Trial:
     return product_trial(problem, judge=ProductExpectation(problem, rows).fault)
 
 
-def _growth_fault(job: _Job, size: int, device: torch.device) -> str | None:
-    times, workspaces = [], []
+def _size_fault(trial: Trial, session: Session) -> str | None:
+    """That of the plain call. Operators that have never run are tried too, and report their own."""
+    if fault := trial.fault():
+        return fault
+    for name in session.survivors(trial.operators()):
+        if name in session.never_run:
+            title = f"{name} with --only sizes: {trial}"
+            session.attempt(title, partial(trial.fault, name), name)
+    return None
+
+
+def _growth_fault(job: _Job, size: int, session: Session) -> str | None:
+    device, times, workspaces = session.device, [], []
     for count in (size // _GROWTH, size):
         problem = job.build(count)
-        if fault := _sampled(problem).fault():
+        if fault := _size_fault(_sampled(problem), session):
             return f"with {count:,}: {fault}"
         workspaces.append(tw.workspace_size(problem.call, *problem.arguments, **problem.options))
         timer = make_timer([problem.run], device)
@@ -96,7 +107,7 @@ def sizes(session: Session) -> str:
         if job.gigabytes * 1e9 / divisor > free_bytes(device):
             print(f"  {size:>9,} {job.unit:<11}skipped: needs {job.gigabytes / divisor:.2g} GB")
             continue
-        step = partial(_growth_fault, job, size, device)
+        step = partial(_growth_fault, job, size, session)
         session.attempt(f"--only sizes: {size:,} {job.unit}", step)
         done += 1
     return f"{done} of {len(jobs)} jobs, each beside one a tenth of its size"

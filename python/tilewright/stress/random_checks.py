@@ -39,10 +39,10 @@ def _run_cases(
         seed = f"{check} {session.seed} {number}"
         trial = draws[number % len(draws)](Dice(seed, session.device))
         title = f"--only {check} --seed {session.seed} --case {number}: {trial}"
-        if not (names := session.choose(trial.operators())):
+        if not (names := trial.operators()):
             session.attempt(title, lambda: "no operator supports it")
-        for name in names:
-            session.attempt(f"{name} with {title}", partial(fault, trial, name, seed))
+        for name in session.choose(names):
+            session.attempt(f"{name} with {title}", partial(fault, trial, name, seed), name)
     return session.runs.total() - before
 
 

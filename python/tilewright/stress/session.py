@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import torch
 
 from tilewright._measuring.device import is_lost
+from tilewright._measuring.isolation import TIME_LIMIT, is_isolated, watched
 from tilewright.stress.watchdog import watchdog
 
-_PATIENCE_SECONDS = 120
 _RARE_OPERATORS = 2
 
 
@@ -28,18 +28,28 @@ class Session:
     every_operator: bool = False
     runs: Counter[str] = field(default_factory=Counter)  # Of random cases, by operator.
     failures: int = 0
+    never_run: tuple[str, ...] = ()  # Such operators take every case that they support.
+    left_out: set[str] = field(default_factory=set)  # They have hung or crashed.
+
+    def survivors(self, names: list[str]) -> list[str]:
+        return [name for name in names if name not in self.left_out]
 
     def choose(self, names: list[str]) -> list[str]:
-        """Of ranked operators, the first and those of the others that have run least."""
-        others = sorted(names[1:], key=self.runs.__getitem__)
-        chosen = names[:1] + (others if self.every_operator else others[:_RARE_OPERATORS])
+        """Of ranked operators, the first, the least used others, and any that has never run."""
+        names = self.survivors(names)
+        untried = [name for name in names[1:] if name in self.never_run]
+        others = sorted((n for n in names[1:] if n not in untried), key=self.runs.__getitem__)
+        chosen = names[:1] + (others if self.every_operator else others[:_RARE_OPERATORS]) + untried
         self.runs.update(chosen)
         return chosen
 
-    def attempt(self, title: str, step: Callable[[], str | None]) -> None:
+    def attempt(self, title: str, step: Callable[[], str | None], *operators: str) -> None:
         """Runs a step that returns a fault or None. Faults are printed as they are found."""
-        on_gpu = self.device.type == "cuda"
-        with watchdog(_PATIENCE_SECONDS, lambda: _give_up(title)) if on_gpu else nullcontext():
+        is_alone = self.device.type == "cuda" and not is_isolated()  # No parent keeps the time.
+        with (
+            watchdog(TIME_LIMIT, lambda: _give_up(title)) if is_alone else nullcontext(),
+            watched(self.device, *operators, title=title),
+        ):
             try:
                 fault = step()
             except (RuntimeError, ValueError) as error:
@@ -54,5 +64,5 @@ class Session:
 
 def _give_up(title: str) -> None:
     """Nothing can interrupt a thread that waits for a GPU."""
-    print(f"FAILED {title}\n  no result after {_PATIENCE_SECONDS} s", flush=True)
+    print(f"FAILED {title}\n  no result after {TIME_LIMIT} s", flush=True)
     os._exit(1)

@@ -68,11 +68,15 @@ def _gather(args: argparse.Namespace) -> list[Entry]:
     return entries
 
 
+def _seat(args: argparse.Namespace, gpu: int, neighbours: int) -> Seat:
+    return Seat(None if args.cpu else gpu, args.num_threads, neighbours, args.time_limit)
+
+
 def _seats(args: argparse.Namespace) -> list[Seat]:
     if args.ngpus and args.gpu_ids and args.ngpus != len(args.gpu_ids):
         raise ValueError(f"--ngpus is {args.ngpus}, but --gpu_ids names {len(args.gpu_ids)}")
     gpus = args.gpu_ids or range(args.ngpus or 1)
-    return [Seat(None if args.cpu else gpu, args.num_threads, len(gpus)) for gpu in gpus]
+    return [_seat(args, gpu, len(gpus)) for gpu in gpus]
 
 
 def _seat_of_rank(args: argparse.Namespace) -> Seat:
@@ -84,7 +88,7 @@ def _seat_of_rank(args: argparse.Namespace) -> Seat:
             f" {counted(neighbours, 'rank')} here, and each takes one"
         )
     gpu = args.gpu_ids[local_rank] if args.gpu_ids else local_rank
-    return Seat(None if args.cpu else gpu, args.num_threads, neighbours)
+    return _seat(args, gpu, neighbours)
 
 
 class _Run:
@@ -180,7 +184,7 @@ class _Run:
         files = [file.path for file in (self._output, self._kept) if file and file.path.exists()]
         where = f" The results are in {' and '.join(map(str, files))}." * bool(files)
         print(f"Finished in {seconds:.1f} s.{where}")
-        return int(any(each.faults or each.error for each in outcomes))
+        return int(any(each.faults or each.casualties or each.error for each in outcomes))
 
 
 def _as_rank(args: argparse.Namespace, keep: Callable[[Worker], Worker]) -> int:

@@ -4,21 +4,27 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from tilewright._calls import OPERATIONS
-from tilewright._measuring.device import default_device, free_bytes
+from tilewright._measuring.device import default_device, free_bytes, never_run_on
 from tilewright._native import install_tuning, library
 from tilewright._tuning.entries import Entry, Tiling, Winner
 from tilewright._tuning.sizes import Gemm
-from tilewright.tune import workloads
+from tilewright.tune import never_run, workloads
 from tilewright.tune.tasks import Action, Effort, Measurement, Outcome, Seat, Task
 
 _MOST_COPIES = 1024
+_LAUNCHES_A_RACE = 40  # Of one slow operator, with room to spare.
+
+
+def device_of(seat: Seat) -> torch.device:
+    on_cpu = seat.gpu is None or default_device().type == "cpu"
+    return torch.device("cpu") if on_cpu else torch.device("cuda", seat.gpu)
 
 
 def take_seat(seat: Seat) -> torch.device:
@@ -26,13 +32,13 @@ def take_seat(seat: Seat) -> torch.device:
     cores = len(os.sched_getaffinity(0))
     share = min(torch.get_num_threads(), max(cores // seat.neighbours, 1))
     torch.set_num_threads(min(seat.threads, cores) if seat.threads else share)
-    if seat.gpu is None or default_device().type == "cpu":
-        return torch.device("cpu")
-    if seat.gpu >= (count := torch.cuda.device_count()):
+    if (device := device_of(seat)).type == "cpu":
+        return device
+    if device.index >= (count := torch.cuda.device_count()):
         raise ValueError(f"there is no GPU {seat.gpu}: this process sees {count}, numbered from 0")
-    torch.cuda.set_device(seat.gpu)
+    torch.cuda.set_device(device)
     torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-    return torch.device("cuda", seat.gpu)
+    return device
 
 
 def tuning_name(device: torch.device) -> str:
@@ -62,6 +68,7 @@ class _Job:
         self._task, self._device = task, device
         self.outcome = Outcome(task)
         self.doing = ""  # Whom to blame, if the device fails.
+        self._never_run = never_run_on(device)
 
     def run(self) -> None:
         task = self._task
@@ -117,6 +124,8 @@ class _Job:
         install_tuning(())
         if stored.device != tuning_name(self._device):
             reasons = [f"it is for another device, {stored.device}"]
+        if stored.operator in self._task.left_out:
+            reasons = [f"{stored.operator} has hung or crashed"]
         self.outcome.passed_over = "".join(reasons)
         return None if reasons else stored
 
@@ -124,11 +133,44 @@ class _Job:
         self.doing = f"{operator}: "
         with self._phase("checking results"):
             out = workloads.new_output(self._probe)
-            self._probe.run(out=out, backend=backend)
+            with self._watching(operator):
+                self._probe.run(out=out, backend=backend)
             if fault := self._check(out):
                 self.outcome.faults[operator] = fault
         self.doing = ""
         return fault is None
+
+    def _watching(self, *operators: str, allowance: float = 0) -> AbstractContextManager[None]:
+        suspects = [name for name in operators if name in self._never_run]
+        return never_run.on_trial(self._device, suspects, allowance) if suspects else nullcontext()
+
+    def _vet(self, backend: str | None) -> list[str]:
+        """Checks the search's operators that have never run, and gives those that may enter."""
+        task, passed = self._task, []
+        names = self._probe.operators(backend=backend)
+        for name in names if task.action is Action.TUNE else names[:1]:
+            if name not in self._never_run or name in task.left_out:
+                continue
+            if not self._is_right(name, backend=name):
+                continue
+            if task.action is Action.TUNE:
+                with self._phase("checking results"):
+                    fault = never_run.random_fault(name, task.size.operation, self._device)
+                if fault:
+                    self.outcome.faults[name] = fault
+                    continue
+            passed.append(name)
+        return passed
+
+    def _race_seconds(self, vetted: list[str], backend: str | None) -> float:
+        """More than a search can take, if nothing hangs."""
+        names, slowest = self._probe.operators(backend=backend), 0.0
+        for name in {*vetted, names[0]} - self._task.left_out:
+            start = time.perf_counter()
+            with self._watching(name), self._phase("searching"):
+                self._probe.run(backend=name)
+            slowest = max(slowest, time.perf_counter() - start)
+        return len(names) * (2 * self._task.method.final_ms / 1e3 + _LAUNCHES_A_RACE * slowest)
 
     def _compare(self, winner: Winner | None) -> None:
         """As a user's program would make the call."""
@@ -152,14 +194,20 @@ class _Job:
         effort = Effort.EXHAUSTIVE if method.exhaustive else Effort.PRUNED
         search = OPERATIONS[self._probe.call].native.search
         assert search is not None
-        with self._phase("searching"):
+        vetted = self._vet(backend)
+        allowance = self._race_seconds(vetted, backend) if vetted else 0
+
+        def is_right(name: str) -> bool:
+            return name in vetted if name in self._never_run else self._is_right(name, backend=name)
+
+        with self._watching(*vetted, allowance=allowance), self._phase("searching"):
             found = search(
                 tuple(_as_native(*pair, backend) for pair in pairs),
                 SimpleNamespace(
                     **vars(method),
                     effort=effort if task.action is Action.TUNE else Effort.DEFAULT_ONLY,
                 ),
-                lambda operator: self._is_right(operator, backend=operator),
+                is_right,
                 peer,
             )
         outcome.measurements = [

@@ -229,7 +229,7 @@ class CandidateTable:
 
 def status_of(measurement: Measurement, outcome: Outcome) -> str:
     if measurement.wrong:
-        return "wrong"
+        return "wrong" if measurement.operator in outcome.faults else "left out"
     if outcome.winner and measurement.operator == outcome.winner.operator:
         return "winner"
     if measurement.rounds == max(each.rounds for each in outcome.measurements):

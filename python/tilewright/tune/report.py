@@ -44,6 +44,8 @@ class Report:
         parts = "; ".join(_findings(size, outcome)) or "no right result"
         lines = [f"[{len(self.outcomes):{len(total)}}/{total}] {label}: {parts}"]
         lines += [f"  WRONG: {operator}: {fault}" for operator, fault in outcome.faults.items()]
+        for operator, cause in outcome.casualties.items():
+            lines.append(f"  FAILED: {operator} {cause}; it is left out from here on")
         if self._verbose:
             lines += [
                 f"  {each.operator:48} {status_of(each, outcome):8} estimate {each.estimate:9.1f}"
@@ -65,6 +67,7 @@ class Report:
             "skipped": sum(bool(each.skipped) for each in self.outcomes),
             "failed": sum(bool(each.error) for each in self.outcomes),
             "had a wrong result": sum(bool(each.faults) for each in self.outcomes),
+            "lost an operator": sum(bool(each.casualties) for each in self.outcomes),
         }
         for what, count in counts.items():
             if count:

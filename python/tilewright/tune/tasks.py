@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 from enum import Enum, IntEnum
 
+from tilewright._measuring.isolation import TIME_LIMIT
 from tilewright._tuning.entries import Tiling, Winner
 from tilewright._tuning.sizes import Size
 
@@ -47,6 +48,7 @@ class Task:
     method: Method
     stored: Winner | None = None
     compare: bool = False  # Check a plain call, with the winner loaded.
+    left_out: frozenset[str] = frozenset()  # Operators that have hung or crashed.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +72,7 @@ class Outcome:
     measurements: list[Measurement] = field(default_factory=list)
     compared: str = ""  # The operator that a plain call ran, if its result was right.
     faults: dict[str, str] = field(default_factory=dict)  # What is wrong, by operator.
+    casualties: dict[str, str] = field(default_factory=dict)  # How each hung or crashed.
     passed_over: str = ""  # Why the stored winner was not used.
     skipped: str = ""  # Why this device cannot take the size.
     error: str = ""  # How the device or the process failed.
@@ -83,3 +86,4 @@ class Seat:
     gpu: int | None  # None for the CPU, which also stands in where no GPU is usable.
     threads: int | None = None
     neighbours: int = 1  # The workers on its machine, itself included.
+    time_limit: int = TIME_LIMIT  # Seconds for a call of an operator that has never run.

@@ -1,15 +1,13 @@
 """Worker processes, and the dealing of tasks among them."""
 
-import multiprocessing
 import os
-import signal
 import threading
 from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
+from tilewright._measuring.isolation import Isolated, StepLostError
 from tilewright._tuning import VARIABLE
 from tilewright.tune.tasks import Outcome, Seat, Task
 
@@ -27,91 +25,82 @@ class Worker(Protocol):
     def close(self) -> None: ...
 
 
-def _serve(pipe: Connection, seat: Seat) -> None:
-    """The worker's side. It first sends its device's name, or the error that keeps it from work."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The command decides when to stop.
+def _sit_down(seat: Seat) -> str:
+    """The worker's first call, which gives its device's name."""
     os.environ.pop(VARIABLE, None)
-
-    def leave_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=leave_with_parent, daemon=True).start()
     try:
-        from tilewright._measuring.device import is_lost
         from tilewright.tune import measure
 
-        device = measure.take_seat(seat)
-        pipe.send(measure.tuning_name(device))
-    except (ValueError, RuntimeError, ImportError) as error:
-        pipe.send(ValueError(str(error)))
-        return
-    try:
-        while True:
-            outcome = measure.carry_out(pipe.recv(), device)
-            pipe.send((outcome, is_lost(device)))
-    except (EOFError, ConnectionError):
-        return
+        return measure.tuning_name(measure.take_seat(seat))
+    except (RuntimeError, ImportError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _work(task: Task, seat: Seat) -> tuple[Outcome, bool]:
+    """Also says whether the device is lost to the worker."""
+    from tilewright._measuring.device import is_lost
+    from tilewright.tune import measure
+
+    device = measure.device_of(seat)
+    return measure.carry_out(task, device), is_lost(device)
 
 
 class Process:
-    """A worker on this machine. After a crash, a new process takes its next task."""
+    """A worker on this machine. After a crash, a new process takes its place.
+
+    An operator that has never run may hang or crash it. The size is then tuned again without that
+    operator, and so are all later ones.
+    """
 
     def __init__(self, seat: Seat) -> None:
         self._seat = seat
         self._closed = False
+        self._left_out: frozenset[str] = frozenset()
+        self._worker = Isolated(seat.time_limit)
         self._start()
 
     def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process: BaseProcess = context.Process(
-            target=_serve, args=(theirs, self._seat), daemon=True
-        )
-        self._process.start()
-        theirs.close()
+        self._worker.close()
+        self._worker.submit(_sit_down, self._seat)
         self._device: str | None = None
         self._is_spent = False
-
-    def _ending(self) -> str:
-        self._process.join()
-        code = self._process.exitcode or 0
-        return signal.strsignal(-code) or "" if code < 0 else f"exit status {code}"
 
     def device(self) -> str:
         if self._device is None:
             try:
-                greeting = self._pipe.recv()
-            except (EOFError, ConnectionError):
-                raise WorkerLostError(f"a worker ended as it started: {self._ending()}") from None
-            if isinstance(greeting, Exception):
-                raise WorkerLostError(str(greeting))
-            self._device = str(greeting)
+                self._device = str(self._worker.result())
+            except StepLostError as lost:
+                raise WorkerLostError(f"as it started, a worker {lost}") from None
+            except ValueError as error:
+                raise WorkerLostError(str(error)) from None
         return self._device
 
     def carry_out(self, task: Task) -> Outcome:
+        casualties: dict[str, str] = {}
+        while True:
+            try:
+                outcome = self._attempt(replace(task, left_out=self._left_out))
+            except StepLostError as lost:
+                if culprits := set(lost.step.operators) - self._left_out:
+                    self._left_out |= culprits
+                    casualties |= dict.fromkeys(sorted(culprits), str(lost))
+                    continue
+                outcome = Outcome(task, error=f"its worker {lost}")
+            return replace(outcome, task=task, casualties=casualties)
+
+    def _attempt(self, task: Task) -> Outcome:
         if self._closed:
             raise WorkerLostError("the worker has been stopped")
         if self._is_spent:
-            self._process.kill()
-            self._process.join()
             self._start()
         self.device()
-        outcome: Outcome
-        try:
-            self._pipe.send(task)
-            outcome, self._is_spent = self._pipe.recv()
-        except (EOFError, ConnectionError):
-            outcome = Outcome(task, error=f"its worker crashed: {self._ending()}")
-            self._is_spent = True
+        self._is_spent = True  # Unless it answers otherwise.
+        outcome, self._is_spent = self._worker.call(_work, task, self._seat)
         return outcome
 
     def close(self) -> None:
-        """It holds nothing that needs saving, and may be deep in a kernel."""
         self._closed = True
-        self._process.kill()
-        self._process.join()
+        self._worker.close()
 
 
 def deal(
