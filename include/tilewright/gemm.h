@@ -6,6 +6,7 @@
 
 #include "tilewright/context.h"
 #include "tilewright/export.h"
+#include "tilewright/packed_weights.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright {
@@ -13,7 +14,9 @@ namespace tilewright {
 enum class Activation : std::uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
 /// out = activation(alpha * a b + bias + beta * c). Sums are fp32, or int32 for int8.
-/// Scales by block of K are for fp8 operands, and are fp32, bf16 or e8m0. Other scales are fp32.
+/// b has a's type, or both are fp8, or a is fp16 or bf16 and b is fp8 or int8.
+/// Scales by block of K are for fp8 operands, and for an int8 b under a 16-bit a. They are fp32,
+/// bf16 or e8m0, and their blocks are 128 wide or 32, as their shape tells. Other scales are fp32.
 struct GemmArguments {
   TensorView a;                    ///< [M,K] or [L,M,K]
   TensorView b;                    ///< [K,N] or [L,K,N]
@@ -32,17 +35,20 @@ struct GemmArguments {
   std::optional<TensorView> norm_weight;
   double norm_eps = 1e-6;
   double norm_offset = 0.0;  ///< Added to norm_weight.
+  /// [N,K] or [L,N,K], in place of b, which is then left out. a is fp16, bf16 or fp32.
+  std::optional<PackedWeights> packed_b;
 };
 
 /// Each run of a's rows is multiplied by its own matrix. Rows past the last run are zeros.
 struct GroupedGemmArguments {
-  TensorView a;                    ///< [T,K]
-  TensorView b;                    ///< [G,K,N]
-  TensorView offsets;              ///< [G]: where each group's rows end.
-  TensorView out;                  ///< [T,N]
-  std::optional<TensorView> bias;  ///< [G,N]
-  Scale a_scale = 1.0F;            ///< As in GemmArguments.
-  Scale b_scale = 1.0F;            ///< As in GemmArguments, after a leading G.
+  TensorView a;                           ///< [T,K]
+  TensorView b;                           ///< [G,K,N]
+  TensorView offsets;                     ///< [G]: where each group's rows end.
+  TensorView out;                         ///< [T,N]
+  std::optional<TensorView> bias;         ///< [G,N]
+  Scale a_scale = 1.0F;                   ///< As in GemmArguments.
+  Scale b_scale = 1.0F;                   ///< As in GemmArguments, after a leading G.
+  std::optional<PackedWeights> packed_b;  ///< [G,N,K], in place of b.
 };
 
 /// An expert's hidden value is activation(min(gate, limit)) * (clamp(up, +-limit) + up_offset).
@@ -52,6 +58,7 @@ struct MoeOptions {
   std::optional<double> limit;
   double silu_alpha = 1.0;  ///< SiLU becomes x * sigmoid(silu_alpha * x).
   double up_offset = 0.0;
+  bool weight_only = false;  ///< Under fp8 weights, the products' inputs stay in x's 16 bits.
 };
 
 /// Each token goes through its experts, and their results are summed by weight.
@@ -64,11 +71,14 @@ struct MoeArguments {
   TensorView out;                          ///< [T,H]
   std::optional<TensorView> gate_up_bias;  ///< [E,2I]
   std::optional<TensorView> down_bias;     ///< [E,H]
-  /// For fp8 weights: an fp32, bf16 or e8m0 value for each 128 x 128 block. The inputs of both
-  /// products are then rounded to e4m3, with a scale for every 128 values of a row. Under a bf16 x,
-  /// gate, up and the activation are rounded to bf16 on the way, as in an unfused layer.
+  /// For fp8 weights: an fp32, bf16 or e8m0 value for each block of 128 x 128, or of 32 x 32. The
+  /// input of each product is then rounded to e4m3, in blocks as wide as its weight's. Under a bf16
+  /// x, gate, up and the activation are rounded to bf16 on the way, as in an unfused layer.
+  /// With int8 weights or `weight_only`, none of that rounding happens, and a scale may also be
+  /// [E,1,1], or [E,rows,1].
   std::optional<TensorView> gate_up_scale, down_scale;
   MoeOptions options;
+  std::optional<PackedWeights> packed_gate_up, packed_down;  ///< In place of both weights.
 };
 
 /// Rounds to fp8, so that x is about out * scale. Each block of x gets the scale that takes its
@@ -79,8 +89,8 @@ struct QuantizeArguments {
   TensorView x;                      ///< [R,C] or [L,R,C]
   TensorView out;                    ///< x's shape, e4m3 or e5m2.
   TensorView scale;                  ///< fp32, with a value for each block, after any L.
-  std::int64_t block_rows = 1;       ///< 1, 128 or kWhole.
-  std::int64_t block_columns = 128;  ///< 1, 128 or kWhole.
+  std::int64_t block_rows = 1;       ///< 1, 32, 128 or kWhole.
+  std::int64_t block_columns = 128;  ///< 1, 32, 128 or kWhole.
 };
 
 TILEWRIGHT_API void gemm(const GemmArguments& arguments, const Context& context = {});

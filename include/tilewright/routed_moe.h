@@ -7,6 +7,7 @@
 #include "tilewright/context.h"
 #include "tilewright/export.h"
 #include "tilewright/gemm.h"
+#include "tilewright/packed_weights.h"
 #include "tilewright/route.h"
 #include "tilewright/tensor.h"
 
@@ -38,6 +39,7 @@ struct RoutedMoeArguments {
   std::optional<TensorView> down_bias;     ///< [E,H]
   std::optional<TensorView> gate_up_scale, down_scale;
   MoeOptions options;
+  std::optional<PackedWeights> packed_gate_up, packed_down;
 };
 
 TILEWRIGHT_API void routed_moe(const RoutedMoeArguments& arguments, const Context& context = {});

@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "OperatorChoice",
+    "PackedWeights",
     "append_attention",
     "attention",
     "gemm",
@@ -18,6 +19,7 @@ __all__ = [
     "load_tuning",
     "merge_attention",
     "moe",
+    "pack_weights",
     "paged_attention",
     "quantize",
     "rms_norm",
@@ -43,13 +45,15 @@ if TYPE_CHECKING:
     from tilewright._ops.rms_norm import rms_norm
     from tilewright._ops.rope import rope
     from tilewright._ops.route import route
+    from tilewright._weights import PackedWeights, pack_weights
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         operations = pkgutil.iter_modules(importlib.import_module("tilewright._ops").__path__)
-        for home in (*(f"_ops.{each.name}" for each in operations), "_discovery", "_native"):
+        others = ("_discovery", "_native", "_weights")
+        for home in (*(f"_ops.{each.name}" for each in operations), *others):
             found = vars(importlib.import_module(f"tilewright.{home}"))
             globals().update({public: found[public] for public in __all__ if public in found})
         return globals()[name]

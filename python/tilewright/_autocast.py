@@ -1,7 +1,7 @@
 """What calls do to their operands under torch.autocast.
 
 A policy is given a call's arguments and autocast's type, and names the type that each operand
-takes. Scales, biases, masks and caches are never cast.
+takes. Scales, biases, masks, caches and packed weights are never cast.
 """
 
 from collections.abc import Callable
@@ -42,5 +42,7 @@ def cast(policy: Policy, given: Given, convert: Callable[..., Tensor] = Tensor.t
     return given | {
         name: convert(given[name], dtype=dtype)
         for name, dtype in policy(given, torch.get_autocast_dtype(device)).items()
-        if given[name].dtype in _CASTABLE and given[name].dtype != dtype
+        if isinstance(given[name], Tensor)
+        and given[name].dtype in _CASTABLE
+        and given[name].dtype != dtype
     }

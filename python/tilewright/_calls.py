@@ -50,6 +50,7 @@ def operation(
         batch_of_one: `out` may have a leading 1 or lack it, whatever a new output would.
         added: Parameters that are newer than torch's operator, oldest first. They end its schema,
             with their defaults, so that a program which was saved without them still runs.
+            NAME_packed stands for all that packed weights need besides their codes.
     """
 
     def define(stub: Function) -> Function:

@@ -64,7 +64,13 @@ class Operation:
         never_none = dict.fromkeys(defaults, Kind.NUMBER)
         self.schema = inputs | never_none | {"backend": Kind.NAME} | out_dtype | flags
         """The parameters of torch's operator, in order."""
-        self.added = {name: signature.parameters[name].default for name in added}
+        self.packings = {f"{x}_packed": x for x, kind in inputs.items() if kind is Kind.WEIGHTS}
+        """For each of the schema's packings, the weights that it describes."""
+        self.schema |= dict.fromkeys(self.packings, Kind.PACKING)
+        self.added = {
+            name: None if name in self.packings else signature.parameters[name].default
+            for name in added
+        }
         """Those that end the schema, with their defaults."""
         for late in added:
             self.schema[late] = self.schema.pop(late)

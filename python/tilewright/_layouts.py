@@ -1,11 +1,14 @@
 """Describes tensors to the library without touching their memory, which they need not have."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+
+from tilewright._weights import PackedWeights
 
 # Storages with no memory get addresses this far apart, as if each were a new allocation.
 _SPACING = 2**56
@@ -37,6 +40,8 @@ def describe(values: Iterable[Any], unknown: int | None = None) -> list[Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, (tuple, list)):
             return tuple(map(plain, value))
+        if isinstance(value, PackedWeights):
+            return replace(value.map(plain), k=plain(value.k))
         if isinstance(value, torch.SymInt):  # `int` would tie the graph to this value.
             return value.node.hint if value.node.has_hint() else unknown or int(value)
         if not isinstance(value, Tensor):

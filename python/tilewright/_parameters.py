@@ -13,7 +13,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
+from tilewright._weights import PARTS, PackedWeights
+
 Scale = float | Tensor
+Weights = Tensor | PackedWeights
 Given = dict[str, Any]
 """A call's arguments, by name. The first is a tensor."""
 
@@ -32,7 +35,8 @@ _DTYPES = (
 class Kind(enum.Enum):
     """Its declaration in a schema, the types that it accepts, and those in words.
 
-    A schema has no unions, so a scale is two parameters there.
+    A schema has no unions, so a scale is two parameters there. Packed weights give their
+    codes in a tensor's place, and the rest of their fields as a PACKING.
     """
 
     TENSOR = "Tensor {0}", (Tensor,), "a torch.Tensor"
@@ -41,6 +45,13 @@ class Kind(enum.Enum):
         "Tensor? {0}, float? {0}_value",
         (Tensor, NoneType, *_NUMBER),
         "a float, a torch.Tensor or None",
+    )
+    WEIGHTS = "Tensor {0}", (Tensor, PackedWeights), "a torch.Tensor or PackedWeights"
+    PACKING = (
+        "str? {0}_format, SymInt? {0}_k, Tensor? {0}_scales, Tensor? {0}_zeros, "
+        "Tensor? {0}_global_scale, Tensor? {0}_order",
+        (),
+        "",
     )
     NUMBER = "float {0}", _NUMBER, "a float"
     OPTIONAL_NUMBER = "float? {0}", (NoneType, *_NUMBER), "a float or None"
@@ -70,6 +81,8 @@ def check(
         raise TypeError(f"{name} must be {kind.wanted}, not {_type_name(value)}") from None
     if isinstance(value, Tensor):
         _check_tensor(name, value, devices, written)
+    elif isinstance(value, PackedWeights):
+        _check_packed(name, value, devices)
     elif isinstance(value, torch.dtype):
         _check_dtype(f"{name} is", value)
     elif isinstance(value, (tuple, list)):
@@ -83,13 +96,31 @@ def _type_name(value: object) -> str:
     return kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
 
 
-def _check_tensor(name: str, tensor: Tensor, devices: tuple[str, ...], written: bool) -> None:
+def _check_packed(name: str, weights: PackedWeights, devices: tuple[str, ...]) -> None:
+    if not isinstance(weights.format, str):
+        raise TypeError(f"{name}.format must be a str, not {_type_name(weights.format)}") from None
+    check(f"{name}.k", Kind.INTEGER, weights.k)
+    for part in PARTS:
+        tensor = getattr(weights, part)
+        if isinstance(tensor, Tensor):
+            _check_memory(f"{name}.{part}", tensor, devices)
+            if tensor.dtype != torch.uint8:
+                _check_dtype(f"{name}.{part} has dtype", tensor.dtype)
+        elif tensor is not None or part in ("codes", "scales"):
+            check(f"{name}.{part}", Kind.TENSOR, tensor)
+
+
+def _check_memory(name: str, tensor: Tensor, devices: tuple[str, ...]) -> None:
     if tensor.is_nested:
         raise ValueError(f"{name} is a nested tensor, but must be a plain one") from None
     if tensor.layout != torch.strided:
         raise ValueError(f"{name} has layout {tensor.layout}, but must be dense") from None
     if tensor.device.type not in devices:
         raise ValueError(f"{name} is on {tensor.device}, but must be on cpu or cuda") from None
+
+
+def _check_tensor(name: str, tensor: Tensor, devices: tuple[str, ...], written: bool) -> None:
+    _check_memory(name, tensor, devices)
     _check_dtype(f"{name} has dtype", tensor.dtype)
     if written and not is_dynamo_compiling() and tensor.is_neg():
         raise ValueError(f"{name} is a lazily negated view, but must be plain memory") from None
@@ -97,6 +128,9 @@ def _check_tensor(name: str, tensor: Tensor, devices: tuple[str, ...], written: 
 
 def check_storage(name: str, value: Any) -> None:
     """Raises for a tensor whose storage has been freed or shrunk under it."""
+    if isinstance(value, PackedWeights):
+        for part, tensor in value.tensors().items():
+            check_storage(f"{name}.{part}", tensor)
     if (
         is_dynamo_compiling()
         or torch._C._get_tracing_state()
@@ -116,6 +150,8 @@ def _check_dtype(subject: str, dtype: torch.dtype) -> None:
         raise ValueError(
             f"{subject} {dtype}, which no call takes: data must be float16, bfloat16, float32, "
             "float8_e4m3fn, float8_e5m2 or int8, indices int32 or int64, and masks bool or float"
+            + "; 4-bit codes go through pack_weights"
+            * (dtype == torch.uint8)
         ) from None
 
 

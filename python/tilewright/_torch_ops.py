@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from tilewright import _autocast, _gradients, _layouts, _outputs
 from tilewright._declaration import Operation
 from tilewright._parameters import Given, Kind, check_storage
+from tilewright._weights import PackedWeights
 
 _LIBRARY = torch.library.Library("tilewright", "DEF")
 _OPS = torch.ops.tilewright
@@ -112,6 +113,16 @@ def _to_schema(operation: Operation, given: Given) -> list[Any]:
         value = given.get(name)
         if kind is Kind.SCALE:
             values += [value, None] if isinstance(value, Tensor) else [None, value]
+        elif kind is Kind.PACKING:
+            w = given[operation.packings[name]]
+            packed = isinstance(w, PackedWeights)
+            values += (
+                [w.format, w.k, w.scales, w.zeros, w.global_scale, w.order]
+                if packed
+                else [None] * 6
+            )
+        elif isinstance(value, PackedWeights):
+            values.append(value.codes)
         elif value is None and name in operation.defaults:
             values.append(operation.defaults[name](given))
         else:
@@ -123,6 +134,12 @@ def _from_schema(operation: Operation, values: Sequence[Any]) -> Given:
     """torch leaves out the last values, if they are the defaults."""
     remaining, given = iter(values), {}
     for name, kind in operation.schema.items():
+        if kind is Kind.PACKING:
+            format, k, *parts = fields = [next(remaining, None) for _ in range(6)]
+            if any(field is not None for field in fields):
+                weights = operation.packings[name]
+                given[weights] = PackedWeights(format, k, given[weights], *parts)
+            continue
         given[name] = next(remaining, operation.added.get(name))
         if kind is Kind.SCALE and (number := next(remaining, None)) is not None:
             if given[name] is not None:

@@ -99,6 +99,16 @@ struct BFloat16 {
   }
 };
 
+/// An fp32's exponent, but that 0 stands for 2^-127 and 255 for NaN. It is only ever read.
+struct Float8E8M0 {
+  std::uint8_t bits;
+
+  [[gnu::always_inline]] constexpr explicit operator float() const {
+    const std::int32_t half = choose(bits == 0 || bits == 255, 1 << (kFloatMantissa - 1), 0);
+    return std::bit_cast<float>((std::int32_t{bits} << kFloatMantissa) | half);
+  }
+};
+
 /// Calls `function` with `data` as a pointer to the float type that `dtype` names.
 template <class Function>
 [[gnu::always_inline]] inline auto with_floats(DType dtype, void* data, Function function) {

@@ -21,6 +21,16 @@ struct Target {
   int shared_memory = 0;  ///< The most that one CTA may use, in bytes.
 };
 
+/// What some problems need and few operators have. Dispatch offers an operator no problem that
+/// needs a feature which it does not list, so its kernels need not know that the feature exists.
+enum Feature : std::uint8_t {
+  kPackedWeights = 1,     ///< 4-bit weights.
+  kWideningWeights = 2,   ///< 8-bit weights under 16-bit activations.
+  kSmallScaleBlocks = 4,  ///< Scale blocks with a side of 32.
+};
+using Features = unsigned;
+inline constexpr Features kAllFeatures = ~0U;
+
 struct OperatorInfo {
   std::string name;  ///< Starts with the back end's name and a dot.
   Backend backend = Backend::kReference;
@@ -31,6 +41,7 @@ struct OperatorInfo {
   int splits = 1;      ///< In a GEMM: the most CTAs that share a tile under split-K.
   /// It has not run on its hardware. So a call takes it only if it is named, or has won in tuning.
   bool never_run = false;
+  Features features = 0;
 };
 
 /// What a launch needs besides its problem. The target's device is already current.
@@ -49,6 +60,17 @@ class Operator {
   virtual ~Operator() = default;
 
   [[nodiscard]] const OperatorInfo& info() const { return info_; }
+
+  /// Why this operator is not to be asked about the problem, or an empty view if it may be.
+  [[nodiscard]] std::string_view missing_feature(const Problem& problem) const {
+    if constexpr (requires { features_of(problem); }) {
+      const Features missing = features_of(problem) & ~info_.features;
+      if ((missing & kPackedWeights) != 0) return "takes no 4-bit weights";
+      if ((missing & kWideningWeights) != 0) return "takes no 8-bit weights under 16-bit inputs";
+      if ((missing & kSmallScaleBlocks) != 0) return "takes no scale blocks of 32";
+    }
+    return {};
+  }
 
   /// Why this operator cannot run the problem, or an empty view if it can. It may look at
   /// addresses, for their alignment, but reads no memory.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "core/host_device.h"
 #include "tilewright/tensor.h"
@@ -37,6 +38,8 @@ struct HeadScale {
 
 /// The side of a block of fp8 values that share one scale.
 inline constexpr int kScaleBlock = 128;
+/// The other side that such a block may have: see Feature::kSmallScaleBlocks.
+inline constexpr int kSmallScaleBlock = 32;
 
 /// A tensor as (batch, row, column), with strides in elements. The stride of a dimension that is
 /// absent or broadcast, or has one element, is 0.
@@ -50,5 +53,10 @@ struct Matrix {
     return (b * batch) + (r * row) + (c * column);
   }
 };
+
+inline Matrix transposed(Matrix matrix) {
+  std::swap(matrix.row, matrix.column);
+  return matrix;
+}
 
 }  // namespace tilewright

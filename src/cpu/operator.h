@@ -29,7 +29,9 @@ void add_row_operators(OperatorList<Problem>& list, double (*steps)(const Proble
   class RowOperator final : public Operator<Problem> {
    public:
     RowOperator(const InstructionSet& set, decltype(steps) count, decltype(compute) work)
-        : Operator<Problem>({.name = "cpu." + std::string(set.name), .backend = Backend::kCpu}),
+        : Operator<Problem>({.name = "cpu." + std::string(set.name),
+                             .backend = Backend::kCpu,
+                             .features = kAllFeatures}),
           set_(set),
           steps_(count),
           compute_(work) {}

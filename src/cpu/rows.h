@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <utility>
 
 #include "core/strided.h"
 #include "cpu/simd/kernels.h"
@@ -26,11 +25,6 @@ Row row_of(const Tensor& tensor, std::int64_t offset, int count) {
           .dtype = tensor.dtype,
           .stride = tensor.column,
           .count = count};
-}
-
-inline Matrix transposed(Matrix matrix) {
-  std::swap(matrix.row, matrix.column);
-  return matrix;
 }
 
 inline void scale_by(float factor, float* values, int count) {

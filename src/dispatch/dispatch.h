@@ -8,6 +8,7 @@
 //   check_index_values(problem, scope)   Throws for a wrong value in an index tensor.
 //   with_a_row(problem)   Stands in for a problem with no rows, so that an operator's answer holds
 //                         for any other number of them.
+//   features_of(problem)  What it needs of an operator: see Feature.
 //   priced_as(problem)    What operators are ranked by under `batch_invariant`.
 //   recent_choice(problem, target)   A cache of choices: see recent_choices.h.
 //   tuning_key(problem, device)      Lets it be tuned: see tuned_choices.h.
@@ -200,6 +201,7 @@ class Candidates {
     return is_allowed(candidate.info(), setting_->backend);
   }
   [[nodiscard]] std::string_view refusal(const Operator<Problem>& candidate) const {
+    if (const auto reason = candidate.missing_feature(*problem_); !reason.empty()) return reason;
     const int own_sm = setting_->arch_specific ? setting_->target.sm : 0;
     const std::string_view reason = architecture_refusal(candidate.info().backend, own_sm);
     if (!reason.empty()) return reason;

@@ -16,7 +16,8 @@ struct Reference final : Operator<Problem> {
       : Operator<Problem>({.name = "reference.fp64",
                            .backend = Backend::kReference,
                            .tile_rows = 1,
-                           .tile_columns = 1}) {}
+                           .tile_columns = 1,
+                           .features = kAllFeatures}) {}
 
   [[nodiscard]] std::string_view refusal(const Problem&, const Target&) const override {
     return {};

@@ -60,7 +60,8 @@ const Operator<Problem>* tuned_choice(const Problem& problem, Device device, con
       if (problem.batch_invariant) return nullptr;
     }
     const auto found = winners->find(tuning_key(problem, device));
-    if (found != winners->end() && found->second->refusal(problem, target).empty()) {
+    if (found != winners->end() && found->second->missing_feature(problem).empty() &&
+        found->second->refusal(problem, target).empty()) {
       return found->second;
     }
   }

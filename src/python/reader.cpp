@@ -7,6 +7,7 @@
 
 #include "core/host_device.h"
 #include "core/reject.h"
+#include "ops/gemm/packed/formats.h"
 #include "python/torch.h"
 
 namespace tilewright::python {
@@ -115,7 +116,7 @@ void Reader::read(PyObject* object, std::string_view name, TensorView& view) {
       throw Unreadable(name);
     }
     const std::optional<TensorView> found = torch::view_of(object, name);
-    if (!found) throw Unreadable(name);
+    if (!found || (found->dtype == DType::kUInt8 && !takes_bytes_)) throw Unreadable(name);
     view = *found;
   }
   if (object == values_.front()) {
@@ -133,6 +134,36 @@ void Reader::read(PyObject* object, std::string_view name, Scale& scale) {
     read(object, name, number);
     scale = static_cast<float>(number);
   }
+}
+
+void Reader::read(PyObject* object, std::string_view name, Weights weights) {
+  auto& [plain, packed] = weights;
+  if (torch::is_tensor(object) || PyTuple_Check(object)) {
+    read(object, name, plain);
+    return;
+  }
+  // Those of PackedWeights, in python/tilewright/_weights.py. It is frozen, so they outlive the
+  // call.
+  static const std::array kAttributes = [](auto... texts) {
+    return std::array{own(PyUnicode_InternFromString(texts)).release()...};
+  }("format", "k", "codes", "scales", "zeros", "global_scale", "order");
+  const auto* next_attribute = kAttributes.data();
+  const auto read_each = [&](auto&... fields) {
+    const auto read_one = [&](auto& field) {
+      const Object value(PyObject_GetAttr(object, *next_attribute++));
+      // A value that only we refer to would be freed under the call.
+      if (value == nullptr || Py_REFCNT(value.get()) == 1) {
+        PyErr_Clear();
+        throw Unreadable(name);
+      }
+      read(value.get(), name, field);
+    };
+    (read_one(fields), ...);
+  };
+  PackedWeights& w = packed.emplace();
+  takes_bytes_ = true;
+  read_each(w.format, w.k, w.codes, w.scales, w.zeros, w.global_scale, w.order);
+  takes_bytes_ = false;
 }
 
 void Reader::read(PyObject* object, std::string_view name, double& number) {

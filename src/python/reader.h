@@ -14,6 +14,7 @@
 #include "core/declaration.h"
 #include "python/object.h"
 #include "tilewright/attention.h"
+#include "tilewright/packed_weights.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright::python {
@@ -42,6 +43,7 @@ bool read_flag(PyObject* object, std::string_view name);
 std::string_view read_text(PyObject* object, std::string_view name);
 
 using Block = std::tuple<std::int64_t&, std::int64_t&>;
+using Weights = std::tuple<TensorView&, std::optional<PackedWeights>&>;
 
 /// An enum whose enumerators Python passes by name.
 template <class Field>
@@ -62,6 +64,7 @@ template <> inline constexpr auto kKind<bool> = "FLAG";
 template <> inline constexpr auto kKind<std::optional<bool>> = "FLAG";
 template <> inline constexpr auto kKind<Window> = "WINDOW";
 template <> inline constexpr auto kKind<Block> = "BLOCK";
+template <> inline constexpr auto kKind<Weights> = "WEIGHTS";
 template <> inline constexpr auto kKind<DType> = "DTYPE";
 template <> inline constexpr auto kKind<OutputType> = "OPTIONAL_DTYPE";
 template <Named Field> constexpr const char* kKind<Field> = "NAME";
@@ -116,6 +119,7 @@ class Reader {
 
   void read(PyObject* object, std::string_view name, TensorView& view);
   void read(PyObject* object, std::string_view name, Scale& scale);
+  void read(PyObject* object, std::string_view name, Weights weights);
   static void read(PyObject* object, std::string_view name, double& number);
   static void read(PyObject* object, std::string_view name, Block block);
 
@@ -149,6 +153,7 @@ class Reader {
   Values values_;
   Tensors accepted_;
   std::size_t position_ = 0;
+  bool takes_bytes_ = false;  ///< uint8 means nothing outside packed weights.
   Device device_;
   DType dtype_{};
   std::optional<DType> out_dtype_;

@@ -20,7 +20,7 @@ struct KnownType {
   DType dtype;
 };
 
-constexpr std::array<KnownType, 11> kKnownTypes{{
+constexpr std::array<KnownType, 12> kKnownTypes{{
     {.code = kDLBfloat, .dtype = DType::kBFloat16},
     {.code = kDLFloat, .dtype = DType::kFloat16},
     {.code = kDLFloat, .dtype = DType::kFloat32},
@@ -32,6 +32,7 @@ constexpr std::array<KnownType, 11> kKnownTypes{{
     {.code = kDLInt, .dtype = DType::kInt8},
     {.code = kDLFloat, .dtype = DType::kFloat64},
     {.code = kDLFloat8_e8m0fnu, .dtype = DType::kFloat8E8M0},
+    {.code = kDLUInt, .dtype = DType::kUInt8},
 }};
 
 /// torch.<path>, where the path may have dots.

@@ -285,11 +285,11 @@ def test_a_peer_that_fails_is_noted_and_a_wrong_product_is_caught(bench, monkeyp
     assert "tilewright is WRONG" in text
 
 
-@pytest.mark.parametrize(("module", "rows"), [(gemm, 26), (grouped, 18), (moe, 4)])
+@pytest.mark.parametrize(("module", "rows"), [(gemm, 41), (grouped, 18), (moe, 4)])
 def test_every_recorded_time_has_its_row(module, rows):
     names = {shape.name for shape in shapes.built_in(module.SUITE, torch.device("cuda"))}
-    (recorded,) = module.SUITE.recorded.values()
-    assert len(names & recorded.keys()) == len(recorded) == rows
+    recorded = [name for times in module.SUITE.recorded.values() for name in times]
+    assert len(names & set(recorded)) == len(recorded) == rows
     assert shapes.built_in(module.SUITE, torch.device("cpu"))
 
 

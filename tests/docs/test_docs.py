@@ -27,7 +27,7 @@ def blocks(language, page=DOCS / "api.md"):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["api.md", "operators.md", "bench.md"])
+@pytest.mark.parametrize("page", ["api.md", "operators.md", "bench.md", "weights.md"])
 def test_the_examples_run(page):
     torch.manual_seed(0)
     examples = blocks("python", DOCS / page)

@@ -5,17 +5,17 @@ from torch import Tensor
 
 from tilewright._autocast import lower
 from tilewright._calls import operation
-from tilewright._parameters import Scale
+from tilewright._parameters import Scale, Weights
 
 
 @operation(
     lower("a", "b"),
     defaults={"beta": lambda given: 0.0 if given["c"] is None else 1.0},
-    added=("gated", "norm_weight", "norm_eps", "norm_offset"),
+    added=("gated", "norm_weight", "norm_eps", "norm_offset", "b_packed"),
 )
 def gemm(
     a: Tensor,
-    b: Tensor,
+    b: Weights,
     *,
     bias: Tensor | None = None,
     c: Tensor | None = None,
@@ -37,6 +37,7 @@ def gemm(
     Args:
         a: [M, K] or [L, M, K].
         b: [K, N] or [L, K, N]. For a linear layer, pass `weight.T`: nothing is copied.
+            Under a 16-bit a it may be fp8 or int8. PackedWeights W, [N, K], stand for W.T.
         bias: [N] or [M, 1].
         c: Broadcasts to the output, and may be `out`.
         beta: By default 1, if `c` is given. With 0, `c` is not read.
@@ -44,6 +45,7 @@ def gemm(
         a_scale: Stored value x scale = true value. One value, [M, 1] or [M, ceil(K / 128)].
         b_scale: One value, [1, N] or [ceil(K / 128), ceil(N / 128)].
             Scales by block may be fp32, bf16 or e8m0, and the others are fp32.
+            Blocks may be 32 wide in place of 128, as their shape tells.
         gated: b has N = 2I columns, gates first, and the output has I: activation(gate) * up.
             `alpha`, the scales and `bias` apply before that. There is no `c`.
         norm_weight: [K]. a's rows first go through `rms_norm`, with `norm_eps` as its `eps` and
@@ -57,10 +59,10 @@ def gemm(
     """
 
 
-@operation(lower("a", "b"), batch_of_one=True)
+@operation(lower("a", "b"), batch_of_one=True, added=("b_packed",))
 def grouped_gemm(
     a: Tensor,
-    b: Tensor,
+    b: Weights,
     offsets: Tensor,
     *,
     bias: Tensor | None = None,
@@ -74,7 +76,7 @@ def grouped_gemm(
 
     Args:
         a: [T, K].
-        b: [G, K, N].
+        b: [G, K, N], or PackedWeights [G, N, K].
         offsets: [G], int32 or int64. Where each group's rows end. Later rows give zeros.
         bias: [G, N].
         b_scale: One value, [G], [G, 1, N] or [G, ceil(K / 128), ceil(N / 128)].

@@ -18,7 +18,7 @@ def quantize(
 
     Args:
         x: [R, C] or [L, R, C].
-        block: Its rows and columns. Each is 1, 128, or -1 for all.
+        block: Its rows and columns. Each is 1, 32, 128, or -1 for all.
 
     Returns:
         The values, and their fp32 scales: x is about values * scale.

@@ -28,6 +28,12 @@ _DEEPGEMM_MICROSECONDS = {
     "qkv-1100": (97.2, 53.8),
     "up-4096": (1497.4, 756.6),
 }
+# The best of Humming, Machete, Marlin and torch's int4 kernel, in groups of 128, by M.
+_INT4_MICROSECONDS = {
+    "qkv": {1: 9.3, 16: 11.0, 64: 13.5, 256: 24.2, 4096: 297.9},
+    "up": {1: 24.8, 16: 26.7, 64: 36.0, 256: 97.1, 4096: 1385.5},
+    "down": {1: 15.6, 16: 17.5, 64: 22.0, 256: 54.5, 4096: 692.6},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +62,13 @@ def _scaled_by_torch(problem: Product, kind: str) -> Call:
     if kind == "block":  # cuBLAS is not charged for this change of layout.
         a_recipe, b_recipe = recipes.BlockWise1x128, recipes.BlockWise128x128
         a_scale, b_scale = _as_cublas_reads(a_scale), _as_cublas_reads(b_scale, multiple=4)
-    arguments = (problem.a, problem.b, a_scale, a_recipe, b_scale, b_recipe)
+    arguments = (*problem.arguments, a_scale, a_recipe, b_scale, b_recipe)
     return partial(functional.scaled_mm, *arguments, use_fast_accum=False)
 
 
 def _by_torch(name: str, shape: GemmShape, problems: list[Product]) -> Contender:
     if shape.scale_kind is None:
-        return Contender(name, [partial(torch.mm, p.a, p.b) for p in problems])
+        return Contender(name, [partial(torch.mm, *p.arguments) for p in problems])
     if problems[0].a.is_cpu:
         return Contender(name, [], refusal="scaled_mm needs a GPU")
     return Contender(name, [_scaled_by_torch(problem, shape.scale_kind) for problem in problems])
@@ -74,7 +80,7 @@ def _prepare(shape: GemmShape, lineup: Lineup, sets: int) -> Case:
         for seed in range(sets)
     ]
     contenders = lineup.ours(problems)
-    contenders += [_by_torch(peer, shape, problems) for peer in lineup.peers]
+    contenders += [_by_torch(peer, shape, problems) for peer in lineup.peers if not shape.weights]
     return case_of(problems[0], contenders, _ROWS_TO_CHECK)
 
 
@@ -87,5 +93,12 @@ SUITE = Suite(
         "cpu": GemmShape(name="probe", m=1, n=8, k=8),
         "cuda": GemmShape(name="probe", m=16, n=1024, k=1024),
     },
-    recorded={"deepgemm": by_row(_DEEPGEMM_MICROSECONDS)},
+    recorded={
+        "deepgemm": by_row(_DEEPGEMM_MICROSECONDS),
+        "best-int4": {
+            f"{layer}-{m}-int4": time
+            for layer, times in _INT4_MICROSECONDS.items()
+            for m, time in times.items()
+        },
+    },
 )

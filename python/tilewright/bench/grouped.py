@@ -54,7 +54,7 @@ def _by_torch(problems: list[Product]) -> Contender:
     if a.is_cuda and (a.dtype != torch.bfloat16 or torch.cuda.get_device_capability()[0] < 9):
         # Otherwise it loops over the groups on the host, which no graph can capture.
         return Contender("torch", [], refusal="its kernel is only for bf16, from Hopper on")
-    return Contender("torch", [partial(torch._grouped_mm, p.a, p.b, p.offsets) for p in problems])
+    return Contender("torch", [partial(torch._grouped_mm, *p.arguments) for p in problems])
 
 
 def _prepare(shape: GroupedShape, lineup: Lineup, sets: int) -> Case:
@@ -64,7 +64,7 @@ def _prepare(shape: GroupedShape, lineup: Lineup, sets: int) -> Case:
         for seed in range(sets)
     ]
     contenders = lineup.ours(problems)
-    if lineup.peers and not shape.scale_kind:
+    if lineup.peers and not shape.scale_kind and not shape.weights:
         contenders.append(_by_torch(problems))
     return case_of(problems[0], contenders, _ROWS_TO_CHECK)
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from tilewright.bench.product_common import case_of
+from tilewright.bench.product_common import case_of, check_weights, weight_bytes, with_weights
 from tilewright.bench.suite import Call, Case, Contender, Lineup, Shape, Suite
 from tilewright.testing import ExpertLayer, Operands, expert_layer
 from tilewright.testing.problem import is_fp8
@@ -30,8 +30,10 @@ class LayerShape(Shape):
     hidden: int
     width: int
     dtype: torch.dtype = torch.bfloat16  # Of the weights. Those in fp8 take tokens in bf16.
+    weights: str | None = None  # Narrower than `dtype`, which is then the tokens'.
 
     def __post_init__(self) -> None:
+        check_weights(self.weights, self.dtype, self.hidden, self.width)
         if self.top_k > self.experts:
             raise ValueError(f"top_k ({self.top_k}) cannot exceed experts ({self.experts})")
 
@@ -57,7 +59,7 @@ class LayerShape(Shape):
         return self._bytes(self.experts) + between_products * self.token_dtype.itemsize
 
     def _bytes(self, experts: float) -> float:
-        weights = 3 * experts * self.hidden * self.width * self.dtype.itemsize
+        weights = 3 * experts * weight_bytes(self.weights, self.dtype, self.hidden, self.width)
         return weights + 2 * self.tokens * self.hidden * self.token_dtype.itemsize
 
 
@@ -80,8 +82,9 @@ def _as_transformers_runs(layer: ExpertLayer, shape: LayerShape, implementation:
     config._experts_implementation = implementation
     with torch.device("meta"):
         experts = Qwen3MoeExperts(config)
-    experts.gate_up_proj = torch.nn.Parameter(layer.w_gate_up, requires_grad=False)
-    experts.down_proj = torch.nn.Parameter(layer.w_down, requires_grad=False)
+    experts.gate_up_proj, experts.down_proj = (
+        torch.nn.Parameter(weights, requires_grad=False) for weights in layer.arguments[1:3]
+    )
     return partial(experts, layer.x, layer.expert_ids, layer.expert_weights)
 
 
@@ -107,14 +110,15 @@ def _layer(shape: LayerShape, device: torch.device, seed: int) -> ExpertLayer:
         seed=seed,
     )
     sizes = (shape.tokens, shape.experts, shape.top_k, shape.hidden, shape.width)
-    layer = expert_layer(*sizes, operands)
+    options = {"weight_only": True} if shape.weights else {}
+    layer = expert_layer(*sizes, with_weights(operands, shape.weights), **options)
     return replace(layer, expert_weights=layer.expert_weights.to(shape.token_dtype))
 
 
 def _prepare(shape: LayerShape, lineup: Lineup, sets: int) -> Case:
     layers = [_layer(shape, lineup.device, seed) for seed in range(sets)]
     contenders = lineup.ours(layers)
-    if lineup.peers and not is_fp8(shape.dtype):
+    if lineup.peers and not is_fp8(shape.dtype) and not shape.weights:
         contenders += _by_transformers(shape, layers)
     return case_of(layers[0], contenders, _TOKENS_TO_CHECK)
 

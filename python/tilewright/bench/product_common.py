@@ -2,17 +2,50 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 
 from tilewright.bench.suite import Case, Contender, Shape
-from tilewright.testing import ExpertLayer, Operands, Product, ProductExpectation
+from tilewright.testing import ExpertLayer, Operands, Product, ProductExpectation, Scheme
 from tilewright.testing.problem import is_fp8
 
 _SCALES = ("block", "line", "tensor")
 _ORDERS = {"row": "contiguous", "column": "column_major"}
+_SCHEMES = {
+    "int4": Scheme("int4"),
+    "int4-zeros": Scheme("int4", zeros=True),
+    "mxfp4": Scheme("mxfp4"),
+    "nvfp4": Scheme("nvfp4"),
+}
+_BYTE_WEIGHTS = {"e4m3": torch.float8_e4m3fn, "int8": torch.int8}
+
+
+def check_weights(weights: str | None, dtype: torch.dtype, *depths: int) -> None:
+    """For the key `weights`, which names narrow ones under inputs of `dtype`."""
+    if weights is None:
+        return
+    if weights not in (allowed := _SCHEMES | _BYTE_WEIGHTS):
+        raise ValueError(f"weights is {weights!r}, but must be one of {', '.join(allowed)}")
+    if dtype.itemsize != 2:
+        raise ValueError("weights is only for a dtype of fp16 or bf16")
+    for k in depths:
+        if weights in _SCHEMES and k % (group := _SCHEMES[weights].group_size(k)):
+            raise ValueError(f"{weights} has groups of {group}, which do not divide {k}")
+
+
+def weight_bytes(weights: str | None, dtype: torch.dtype, n: int, k: int) -> float:
+    """Of one matrix. Only the scales of 4-bit weights are worth counting."""
+    if weights in _SCHEMES:
+        return _SCHEMES[weights].bytes_for(n, k)
+    return n * k * (1 if weights else dtype.itemsize)
+
+
+def with_weights(operands: Operands, weights: str | None) -> Operands:
+    if weights in _BYTE_WEIGHTS:
+        return replace(operands, b_dtype=_BYTE_WEIGHTS[weights], scales=(None, "line"))
+    return replace(operands, scheme=_SCHEMES[weights]) if weights else operands
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +56,10 @@ class ProductShape(Shape):
     scales: str | None = None  # For fp8, which by default has a scale for each block.
     a_order: str = "row"
     b_order: str = "column"  # Of b as [K,N]: a linear layer's weight, transposed.
+    weights: str | None = None  # Narrower than `dtype`, which is then a's.
 
     def __post_init__(self) -> None:
+        check_weights(self.weights, self.dtype, self.k)
         if self.scales and not is_fp8(self.dtype):
             raise ValueError("scales are only for e4m3 and e5m2")
         for key, allowed in (("scales", _SCALES), ("a_order", _ORDERS), ("b_order", _ORDERS)):
@@ -39,18 +74,19 @@ class ProductShape(Shape):
         return 2 if is_fp8(self.dtype) else 1
 
     def bytes_of(self, rows: int, matrices: int) -> float:
-        """Those of a, of b and of the output. Scales are left out."""
-        operands = (rows + matrices * self.n) * self.k * self.dtype.itemsize
-        return operands + rows * self.n * max(self.dtype.itemsize, 2)
+        """Those of a, of b and of the output."""
+        b = matrices * weight_bytes(self.weights, self.dtype, self.n, self.k)
+        return b + rows * (self.k * self.dtype.itemsize + self.n * max(self.dtype.itemsize, 2))
 
     def operands(self, device: torch.device, seed: int) -> Operands:
-        return Operands(
+        operands = Operands(
             dtype=self.dtype,
             device=device,
             layouts=(_ORDERS[self.a_order], _ORDERS[self.b_order]),
             scales=(self.scale_kind, self.scale_kind),
             seed=seed,
         )
+        return with_weights(operands, self.weights)
 
 
 def case_of(problem: Product | ExpertLayer, contenders: Sequence[Contender], rows: int) -> Case:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilewright.stress.dice import Dice
-from tilewright.stress.random_checks import DRAWS, INDEXED, corrupt, some_indices
+from tilewright.stress.random_checks import corrupt, draws_for, some_indices
 from tilewright.stress.session import Session
 from tilewright.testing.invocation import Invocation, PlainCall
 from tilewright.testing.memory import bits
@@ -40,7 +40,10 @@ def _without_guards(problem: Invocation, device: torch.device) -> PlainCall:
         for view in views:
             place = (view.shape, view.stride(), _span(view).start - start)
             copies[id(view)] = memory.as_strided(*place).view(view.dtype)
-    arguments = tuple(copies[id(view)] for view in problem.arguments)
+    arguments = tuple(
+        copies[id(x)] if isinstance(x, Tensor) else x.map(lambda view: copies[id(view)])
+        for x in problem.arguments
+    )
     options = {name: copies.get(id(value), value) for name, value in problem.options.items()}
     return PlainCall(problem.call, arguments, options)
 
@@ -48,10 +51,11 @@ def _without_guards(problem: Invocation, device: torch.device) -> PlainCall:
 def draw(session: Session, number: int) -> tuple[Invocation, bool]:
     """A call, and whether one of its index tensors is corrupt."""
     dice = Dice(f"bare {session.seed} {number}", torch.device("cpu"))
-    kind = DRAWS[number % len(DRAWS)]
+    draws = draws_for(session.device)
+    kind = draws[number % len(draws)]
     trial = kind(dice)
     problem = trial.problem.with_options(**trial.new_outputs())
-    if is_corrupt := kind in INDEXED and dice.chance(0.5):
+    if is_corrupt := kind in draws_for(session.device, indexed=True) and dice.chance(0.5):
         corrupt(some_indices(problem, dice), dice)
     return _without_guards(problem, session.device), is_corrupt
 

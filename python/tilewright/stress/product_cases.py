@@ -19,7 +19,7 @@ _ANY_LAYOUT = ("contiguous", *PITCHED_LAYOUTS, *AWKWARD_LAYOUTS)
 _OUTPUT_TYPES = (*FLOATS * 2, E4M3, E5M2)
 
 
-def _extent(dice: Dice, most: int) -> int:
+def extent(dice: Dice, most: int) -> int:
     """Half of them lie at the edge of a tile."""
     if dice.chance(0.5):
         return dice.between(1, most)
@@ -27,14 +27,14 @@ def _extent(dice: Dice, most: int) -> int:
     return max(step * dice.between(0, most // step) + dice.between(-1, 1), 1)
 
 
-def _layouts(dice: Dice) -> tuple[str, str]:
+def layouts(dice: Dice) -> tuple[str, str]:
     if dice.chance(0.4):
         return "pitched", "pitched_columns"  # As in a linear layer.
     choices = dice.pick(PITCHED_LAYOUTS, _ANY_LAYOUT)
     return dice.pick(*choices), dice.pick(*choices)
 
 
-def _out_layout(dice: Dice) -> str | None:
+def out_layout(dice: Dice) -> str | None:
     return dice.pick(None, "pitched", "pitched", dice.pick(*_ANY_LAYOUT))
 
 
@@ -50,51 +50,51 @@ def _operands(dice: Dice) -> Operands:
         dtype=dtype,
         b_dtype=dice.pick(E4M3, E4M3, E5M2) if is_fp8(dtype) else None,
         device=dice.device,
-        layouts=_layouts(dice),
+        layouts=layouts(dice),
         scales=scales,
         index_dtype=dice.index_dtype(),
         seed=dice.seed(),
     )
 
 
-def _term(dice: Dice, shape: Sequence[int]) -> Tensor:
+def term(dice: Dice, shape: Sequence[int]) -> Tensor:
     """A bias, or c."""
     layout = dice.pick(*_ANY_LAYOUT if len(shape) > 1 else ("contiguous", "misaligned"))
     return guarded(dice.normal(shape, dice.pick(*FLOATS)), layout)
 
 
-def _some_of(dice: Dice, *choices: dict[str, Any]) -> dict[str, Any]:
+def some_of(dice: Dice, *choices: dict[str, Any]) -> dict[str, Any]:
     chosen = dice.random.sample(choices, dice.between(0, len(choices)))
     return {name: value for options in chosen for name, value in options.items()}
 
 
 def gemm(dice: Dice) -> Trial:
     operands, batch = _operands(dice), dice.pick(None, None, None, 1, 3)
-    m, n, k = (_extent(dice, most) for most in dice.sized(cpu=(130, 270, 400), gpu=(900,) * 3))
+    m, n, k = (extent(dice, most) for most in dice.sized(cpu=(130, 270, 400), gpu=(900,) * 3))
     if dice.chance(0.2):
         m, k = m // 8 + 1, k * 8
     if operands.dtype == torch.int8 and dice.chance(0.5):  # Exact, in int32.
         problem = gemm_problem(m, n, k, replace(operands, scales=(None, None)), batch=batch)
-        return product_trial(problem, _out_layout(dice))
+        return product_trial(problem, out_layout(dice))
     problem = gemm_problem(m, n, k, operands, batch=batch, out_dtype=dice.pick(*_OUTPUT_TYPES))
-    options = _some_of(
+    options = some_of(
         dice,
         {"alpha": dice.random.uniform(-2, 2)},
-        {"bias": _term(dice, dice.pick([n], [m, 1]))},
-        {"c": _term(dice, problem.out_shape), "beta": dice.random.uniform(-2, 2)},
+        {"bias": term(dice, dice.pick([n], [m, 1]))},
+        {"c": term(dice, problem.out_shape), "beta": dice.random.uniform(-2, 2)},
         {"activation": dice.pick(*ACTIVATIONS)},
     )
     if n % 2 == 0 and "c" not in options and dice.chance(0.5):
         options["gated"] = True
-    return product_trial(problem.with_options(**options), _out_layout(dice))
+    return product_trial(problem.with_options(**options), out_layout(dice))
 
 
 def _layer_term(dice: Dice, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Mostly as a model holds it, since the fused kernels take no other."""
-    return guarded(dice.normal(shape, dtype)) if dice.chance(0.8) else _term(dice, shape)
+    return guarded(dice.normal(shape, dtype)) if dice.chance(0.8) else term(dice, shape)
 
 
-def _norm(dice: Dice, width: int, dtype: torch.dtype) -> dict[str, Any]:
+def norm(dice: Dice, width: int, dtype: torch.dtype) -> dict[str, Any]:
     offset = dice.pick(0.0, 1.0)
     weight = _layer_term(dice, (width,), dtype).div_(4).add_(1 - offset)
     return {
@@ -110,27 +110,27 @@ def linear(dice: Dice) -> Trial:
     # The rule compares two largest errors, which says little unless there are many values.
     step = dice.pick(2, 16, 16, 16)
     n = step * dice.between(256 // step, dice.sized(cpu=450, gpu=6000) // step)
-    k = dice.pick(1, 8, 8, 8) * _extent(dice, dice.sized(cpu=64, gpu=640))
+    k = dice.pick(1, 8, 8, 8) * extent(dice, dice.sized(cpu=64, gpu=640))
     operands = Operands(
         dtype=dice.pick(BF16, BF16, FP16, FP16, FP32),
         device=dice.device,
-        layouts=("pitched", "pitched_columns") if dice.chance(0.7) else _layouts(dice),
+        layouts=("pitched", "pitched_columns") if dice.chance(0.7) else layouts(dice),
         seed=dice.seed(),
     )
-    options = _some_of(
+    options = some_of(
         dice,
-        _norm(dice, k, operands.dtype),
+        norm(dice, k, operands.dtype),
         {"bias": _layer_term(dice, [n], operands.dtype)},
         dice.pick({"gated": True}, {"c": _layer_term(dice, (m, n), operands.dtype)}),
         {"activation": dice.pick(*ACTIVATIONS)},
     )
-    return product_trial(gemm_problem(m, n, k, operands, **options), _out_layout(dice))
+    return product_trial(gemm_problem(m, n, k, operands, **options), out_layout(dice))
 
 
 def grouped(dice: Dice) -> Trial:
     groups, most = dice.pick(*dice.sized(cpu=[(12, 4), (4, 70)], gpu=[(70, 9), (9, 600)]))
-    sizes = [_extent(dice, most) * dice.chance(0.8) for _ in range(dice.between(1, groups))]
-    n, k = (_extent(dice, dice.sized(cpu=270, gpu=700)) for _ in range(2))
+    sizes = [extent(dice, most) * dice.chance(0.8) for _ in range(dice.between(1, groups))]
+    n, k = (extent(dice, dice.sized(cpu=270, gpu=700)) for _ in range(2))
     problem = grouped_problem(
         sizes,
         n,
@@ -138,25 +138,31 @@ def grouped(dice: Dice) -> Trial:
         _operands(dice),
         padding=dice.pick(0, 1, 200),
         out_dtype=dice.pick(*_OUTPUT_TYPES),
-        **_some_of(dice, {"bias": _term(dice, (len(sizes), n))}),
+        **some_of(dice, {"bias": term(dice, (len(sizes), n))}),
     )
-    return product_trial(problem, _out_layout(dice))
+    return product_trial(problem, out_layout(dice))
 
 
 def _experts(dice: Dice, experts: int, hidden: int, width: int) -> tuple[Operands, dict[str, Any]]:
     operands = Operands(
         dtype=dice.pick(BF16, BF16, FP16, FP32),
         device=dice.device,
-        layouts=_layouts(dice),
+        layouts=layouts(dice),
         index_dtype=dice.index_dtype(),
         seed=dice.seed(),
     )
     if dice.chance(0.3):
         operands = replace(operands, b_dtype=dice.pick(E4M3, E4M3, E5M2), scales=(None, "block"))
-    return operands, _some_of(
+    return operands, expert_options(dice, experts, hidden, width, operands.dtype)
+
+
+def expert_options(
+    dice: Dice, experts: int, hidden: int, width: int, dtype: torch.dtype
+) -> dict[str, Any]:
+    return some_of(
         dice,
-        {"gate_up_bias": _layer_term(dice, (experts, 2 * width), operands.dtype)},
-        {"down_bias": _layer_term(dice, (experts, hidden), operands.dtype)},
+        {"gate_up_bias": _layer_term(dice, (experts, 2 * width), dtype)},
+        {"down_bias": _layer_term(dice, (experts, hidden), dtype)},
         {"interleaved": True},
         {"limit": 1.5, "up_offset": 1.0},
         {"silu_alpha": 1.702} if dice.chance(0.5) else {"activation": dice.pick(*ACTIVATIONS)},
@@ -164,17 +170,17 @@ def _experts(dice: Dice, experts: int, hidden: int, width: int) -> tuple[Operand
 
 
 def moe(dice: Dice) -> Trial:
-    tokens = _extent(dice, dice.pick(4, dice.sized(cpu=40, gpu=600)))
+    tokens = extent(dice, dice.pick(4, dice.sized(cpu=40, gpu=600)))
     experts = dice.between(1, dice.sized(cpu=6, gpu=20))
     # The rule compares two largest errors, which says little unless there are many values.
-    hidden, width = (63 + _extent(dice, dice.sized(cpu=200, gpu=500)) for _ in range(2))
+    hidden, width = (63 + extent(dice, dice.sized(cpu=200, gpu=500)) for _ in range(2))
     operands, options = _experts(dice, experts, hidden, width)
     top_k = dice.between(1, min(experts, 8))
     layer = expert_layer(tokens, experts, top_k, hidden, width, operands, **options)
     if dice.chance(0.3):  # Experts that live on other ranks.
         elsewhere = dice.uniform((tokens, top_k), 0, 1) < 0.4
         layer.expert_ids.masked_fill_(elsewhere, dice.pick(-1, experts, 2**31 - 1))
-    return product_trial(layer, _out_layout(dice))
+    return product_trial(layer, out_layout(dice))
 
 
 def routed_moe(dice: Dice) -> Trial:
@@ -186,9 +192,9 @@ def routed_moe(dice: Dice) -> Trial:
         step * dice.between(128 // step, dice.sized(cpu=192, gpu=640) // step) for _ in range(2)
     )
     operands, options = _experts(dice, experts, hidden, width)
-    options |= _some_of(
+    options |= some_of(
         dice,
-        _norm(dice, hidden, operands.dtype),
+        norm(dice, hidden, operands.dtype),
         {"residual": _layer_term(dice, (tokens, hidden), operands.dtype)},
         {"scoring": dice.pick("sigmoid", "sqrtsoftplus")},
         {"routing_bias": guarded(dice.normal((experts,), dice.pick(*FLOATS)) / 8)},
@@ -197,14 +203,14 @@ def routed_moe(dice: Dice) -> Trial:
     options |= {"groups": groups, "top_groups": top_groups}
     top_k = dice.between(1, min(top_groups * size, 10))
     layer = routed_layer(tokens, experts, top_k, hidden, width, operands, **options)
-    return product_trial(layer, _out_layout(dice))
+    return product_trial(layer, out_layout(dice))
 
 
-def quantize(dice: Dice) -> Trial:
-    shape = [*dice.pick([], [], [2]), _extent(dice, 300), _extent(dice, 600)]
+def quantize(dice: Dice, sides: Sequence[int] = (1, 128, -1)) -> Trial:
+    shape = [*dice.pick([], [], [2]), extent(dice, 300), extent(dice, 600)]
     sizes = dice.uniform([*shape[:-1], 1], -4, 4) + dice.uniform(shape[-1:], -2, 2)
     x = guarded((dice.normal(shape) * sizes.exp2()).to(dice.pick(*FLOATS)), dice.pick(*_ANY_LAYOUT))
-    block = dice.pick((1, 128), (dice.pick(1, 128, -1), dice.pick(1, 128, -1)))
+    block = dice.pick((1, 128), (dice.pick(*sides), dice.pick(*sides)))
     return quantize_trial(x, block, dice.pick(E4M3, E4M3, E5M2))
 
 

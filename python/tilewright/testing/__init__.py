@@ -9,6 +9,7 @@ The test suite and the benchmarks both use it, on any device::
 
 from tilewright.testing.accuracy import Expectation
 from tilewright.testing.builders import Spec, dense_problem, packed_problem, paged_problem
+from tilewright.testing.checkpoints import Checkpoint, Scheme, random_checkpoint
 from tilewright.testing.oracle import Sample
 from tilewright.testing.problem import Problem
 from tilewright.testing.product_accuracy import ProductExpectation
@@ -22,6 +23,7 @@ from tilewright.testing.product_builders import (
 from tilewright.testing.products import ExpertLayer, Product, RoutedLayer
 
 __all__ = [
+    "Checkpoint",
     "Expectation",
     "ExpertLayer",
     "Operands",
@@ -30,6 +32,7 @@ __all__ = [
     "ProductExpectation",
     "RoutedLayer",
     "Sample",
+    "Scheme",
     "Spec",
     "dense_problem",
     "expert_layer",
@@ -37,5 +40,6 @@ __all__ = [
     "grouped_problem",
     "packed_problem",
     "paged_problem",
+    "random_checkpoint",
     "routed_layer",
 ]

@@ -22,13 +22,15 @@ class Invocation:
         raise NotImplementedError
 
     @property
-    def arguments(self) -> tuple[torch.Tensor, ...]:
-        """The positional ones."""
+    def arguments(self) -> tuple[Any, ...]:
+        """The positional ones: tensors, or packed weights."""
         raise NotImplementedError
 
     def tensors(self) -> list[torch.Tensor]:
         """All that are among the arguments and the options."""
-        values = (*self.arguments, *self.options.values())
+        values = [*self.arguments, *self.options.values()]
+        for weights in [value for value in values if isinstance(value, tilewright.PackedWeights)]:
+            values += weights.tensors().values()
         return [value for value in values if isinstance(value, torch.Tensor)]
 
     def with_options(self: _Self, **options: object) -> _Self:

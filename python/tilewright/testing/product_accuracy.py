@@ -24,6 +24,7 @@ from tilewright.testing.product_oracle import (
     activate,
     multiply,
     rounded,
+    rounds_inputs,
     routing_of,
     rows_of,
     run_experts,
@@ -157,7 +158,7 @@ def _solve_product(problem: Product, rows: Sequence[int] | None) -> _Answer:
 
 def _plain_type(layer: ExpertLayer | RoutedLayer) -> torch.dtype:
     # Any difference in a hidden value may tip its rounding to fp8, as it often does in bf16.
-    return torch.bfloat16 if is_fp8(layer.w_down.dtype) else layer.out_dtype
+    return torch.bfloat16 if rounds_inputs(layer) else layer.out_dtype
 
 
 def _solve_layer(layer: ExpertLayer, tokens: Sequence[int] | None) -> _Answer:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from tilewright._parameters import Weights
+from tilewright.testing.checkpoints import Scheme, random_checkpoint
 from tilewright.testing.memory import bits, guarded, poisoned
 from tilewright.testing.problem import is_fp8
 from tilewright.testing.products import SCALE_BLOCK, ExpertLayer, Product, RoutedLayer
@@ -26,6 +28,10 @@ class Operands:
     scales: tuple[str | None, str | None] = (None, None)  # Each one of SCALES.
     index_dtype: torch.dtype = torch.int32
     seed: int = 0
+    scale_block: int = SCALE_BLOCK
+    scheme: Scheme | None = (
+        None  # b is packed 4-bit weights, with no type, layout or further scale.
+    )
 
 
 class _Source:
@@ -54,17 +60,20 @@ class _Source:
     def a(self, shape: Sequence[int]) -> tuple[torch.Tensor, dict[str, Any]]:
         """The operand, and its scale as an option."""
         rows, depth = shape[-2:]
-        shapes = {"tensor": (), "line": (rows, 1), "block": (rows, _blocks(depth))}
+        shapes = {"tensor": (), "line": (rows, 1), "block": (rows, self._blocks(depth))}
         return self._scaled("a", shape, 1.0, shapes)
 
-    def b(self, shape: Sequence[int], *, grouped: bool) -> tuple[torch.Tensor, dict[str, Any]]:
+    def b(self, shape: Sequence[int], *, grouped: bool) -> tuple[Weights, dict[str, Any]]:
         """The same for b, whose scales differ by group but not within a batch."""
         depth, columns = shape[-2:]
+        if scheme := self.operands.scheme:
+            rows = (*shape[:-2], columns)
+            return random_checkpoint((*rows, depth), scheme, self.generator).pack(), {}
         groups = tuple(shape[:1]) if grouped else ()
         shapes = {
             "tensor": groups,
             "line": (*groups, 1, columns),
-            "block": (*groups, _blocks(depth), _blocks(columns)),
+            "block": (*groups, self._blocks(depth), self._blocks(columns)),
         }
         return self._scaled("b", shape, max(depth, 1) ** -0.5, shapes)
 
@@ -86,9 +95,8 @@ class _Source:
             return tensor, {f"{name}_scale": 0.75 * usual}
         return tensor, {f"{name}_scale": guarded(self.uniform(shapes[kind], usual / 2, 2 * usual))}
 
-
-def _blocks(extent: int) -> int:
-    return -(-extent // SCALE_BLOCK)
+    def _blocks(self, extent: int) -> int:
+        return -(-extent // self.operands.scale_block)
 
 
 def gemm_problem(
@@ -122,13 +130,13 @@ def expert_layer(
     operands: Operands,
     **options: Any,
 ) -> ExpertLayer:
-    """A call to `moe` with uniform routing. fp8 weights need `scales=(None, "block")`."""
+    """A call to `moe` with uniform routing. 8-bit weights need a scale for b."""
     source = _Source(operands)
     x, _ = source.a((tokens, hidden))
     weights = []
     for name, shape in (("gate_up", (hidden, 2 * width)), ("down", (width, hidden))):
         matrices, scale = source.b((experts, *shape), grouped=True)
-        weights.append(matrices.mT)
+        weights.append(matrices.mT if isinstance(matrices, torch.Tensor) else matrices)
         if scale:
             options[f"{name}_scale"] = guarded(scale["b_scale"].mT)
     ids = source.uniform((tokens, experts), 0, 1).topk(top_k).indices.to(operands.index_dtype)

@@ -13,9 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tilewright._parameters import Weights
 from tilewright.testing.memory import bits
 from tilewright.testing.problem import is_fp8
-from tilewright.testing.products import SCALE_BLOCK, ExpertLayer, Product, RoutedLayer
+from tilewright.testing.products import (
+    SCALE_BLOCK,
+    SMALL_SCALE_BLOCK,
+    ExpertLayer,
+    Product,
+    RoutedLayer,
+)
 from tilewright.testing.route import RouteExpectation
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -53,12 +60,32 @@ def quantized(
     return rounded(x.float().where(x.isfinite(), torch.nan) / _spread(scale, x.shape), dtype), scale
 
 
+def _block_side(blocks: int, extent: int) -> int:
+    """Where both sides give this many, there is one block, and they mean the same."""
+    return SCALE_BLOCK if blocks == -(-extent // SCALE_BLOCK) else SMALL_SCALE_BLOCK
+
+
 def _spread(scale: Tensor, shape: Sequence[int]) -> Tensor:
     """Repeats the value of each block, so that the scales broadcast to the shape."""
     for axis in (-2, -1) if scale.dim() >= 2 else ():
         if scale.shape[axis] not in (1, shape[axis]):
-            scale = scale.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, shape[axis])
+            side = _block_side(scale.shape[axis], shape[axis])
+            scale = scale.repeat_interleave(side, axis).narrow(axis, 0, shape[axis])
     return scale
+
+
+def _stored(weights: Weights, index: int | None = None, *, as_b: bool = False) -> Tensor:
+    """The weights, or one matrix. Packed ones give their true values, as [K, N] if `as_b`."""
+    if isinstance(weights, Tensor):
+        return weights if index is None else weights[index]
+    values = (weights if index is None else weights.expert(index)).dequantize(torch.float64)
+    return values.mT if as_b else values
+
+
+def rounds_inputs(layer: ExpertLayer | RoutedLayer) -> bool:
+    """Whether each product's input is rounded to e4m3."""
+    fp8 = isinstance(layer.w_down, Tensor) and is_fp8(layer.w_down.dtype)
+    return fp8 and not layer.options.get("weight_only")
 
 
 def _true_values(stored: Tensor, scale: Any, dtype: torch.dtype) -> Tensor:
@@ -115,19 +142,20 @@ def multiply(problem: Product, rows: Sequence[int] | None, dtype: torch.dtype) -
     a = _true_values(a, rows_of(options.get("a_scale"), rows), dtype)
     b_scale, bias = options.get("b_scale"), options.get("bias")
     if problem.offsets is None:
-        out = _matmul(a, _true_values(problem.b, b_scale, dtype))
+        out = _matmul(a, _true_values(_stored(problem.b, as_b=True), b_scale, dtype))
         out = rounded(out * options.get("alpha", 1.0), dtype)
         for term, factor in ((bias, 1.0), (options.get("c"), options.get("beta", 1.0))):
             if term is not None and factor:
                 out = rounded(out + factor * rounded(rows_of(term, rows), dtype), dtype)
         return out
 
-    out = a.new_zeros(len(a), problem.b.shape[-1])
+    out = a.new_zeros(len(a), problem.columns)
     numbers = range(len(a)) if rows is None else rows
     for group, members in enumerate(problem.groups()):
         own = slice(bisect_left(numbers, members.start), bisect_left(numbers, members.stop))
         if own.start < own.stop:
-            b = _true_values(problem.b[group], _of_group(b_scale, group, len(problem.b)), dtype)
+            scale = _of_group(b_scale, group, problem.b.shape[0])
+            b = _true_values(_stored(problem.b, group, as_b=True), scale, dtype)
             out[own] = _matmul(a[own], b)
             if bias is not None:
                 out[own] += rounded(bias[group], dtype)
@@ -135,7 +163,7 @@ def multiply(problem: Product, rows: Sequence[int] | None, dtype: torch.dtype) -
 
 
 def run_experts(layer: ExpertLayer, tokens: Sequence[int] | None, dtype: torch.dtype) -> Tensor:
-    """These tokens' results. Under fp8 weights, each product's input is rounded to e4m3."""
+    """These tokens' results."""
     options = layer.options
     x, ids, weights = (
         tensor if tokens is None else tensor[list(tokens)]
@@ -143,16 +171,20 @@ def run_experts(layer: ExpertLayer, tokens: Sequence[int] | None, dtype: torch.d
     )
 
     def project(inputs: Tensor, name: str, expert: int) -> Tensor:
-        matrix = getattr(layer, f"w_{name}")[expert]
+        matrix = _stored(getattr(layer, f"w_{name}"), expert)
         scale, bias = (options.get(f"{name}_{part}") for part in ("scale", "bias"))
-        stored, input_scale = quantized(inputs) if is_fp8(matrix.dtype) else (inputs, None)
+        stored, input_scale = inputs, None
+        if rounds_inputs(layer):
+            assert scale is not None
+            side = _block_side(scale.shape[-1], matrix.shape[-1])
+            stored, input_scale = quantized(inputs, (1, side))
         matrix = _true_values(matrix, None if scale is None else scale[expert], dtype)
         out = _matmul(_true_values(stored, input_scale, dtype), matrix.T)
         return out if bias is None else out + rounded(bias[expert], dtype)
 
     choices: dict[int, list[int]] = {}
     for choice, expert in enumerate(ids.flatten().tolist()):
-        if 0 <= expert < len(layer.w_down):
+        if 0 <= expert < layer.w_down.shape[0]:
             choices.setdefault(expert, []).append(choice)
     terms = x.new_zeros(ids.numel(), x.shape[1], dtype=dtype)
     shares = rounded(weights.reshape(-1, 1).double(), dtype)

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 import tilewright
+from tilewright._parameters import Weights
 from tilewright.testing.invocation import Invocation
 from tilewright.testing.problem import is_fp8
 
-SCALE_BLOCK = 128
+SCALE_BLOCK, SMALL_SCALE_BLOCK = 128, 32
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Product(Invocation):
     """A dense or batched GEMM, or with `offsets` a grouped one."""
 
     a: torch.Tensor
-    b: torch.Tensor
+    b: Weights
     offsets: torch.Tensor | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -29,15 +30,20 @@ class Product(Invocation):
         return tilewright.gemm if self.offsets is None else tilewright.grouped_gemm
 
     @property
-    def arguments(self) -> tuple[torch.Tensor, ...]:
+    def arguments(self) -> tuple[Any, ...]:
         """The positional ones."""
         return (self.a, self.b) if self.offsets is None else (self.a, self.b, self.offsets)
+
+    @property
+    def columns(self) -> int:
+        """N. Packed weights are [N, K]."""
+        return self.b.shape[-1 if isinstance(self.b, torch.Tensor) else -2]
 
     @property
     def out_shape(self) -> tuple[int, ...]:
         """The shape of the output."""
         batch = self.b.shape[:-2] if self.offsets is None else ()
-        columns = self.b.shape[-1] // (2 if self.options.get("gated") else 1)
+        columns = self.columns // (2 if self.options.get("gated") else 1)
         return (*(self.a.shape[:-2] or batch), self.a.shape[-2], columns)
 
     @property
@@ -69,8 +75,8 @@ class ExpertLayer(Invocation):
     """A call to `moe`."""
 
     x: torch.Tensor
-    w_gate_up: torch.Tensor
-    w_down: torch.Tensor
+    w_gate_up: Weights
+    w_down: Weights
     expert_ids: torch.Tensor
     expert_weights: torch.Tensor
     options: dict[str, Any] = field(default_factory=dict)
@@ -81,7 +87,7 @@ class ExpertLayer(Invocation):
         return tilewright.moe
 
     @property
-    def arguments(self) -> tuple[torch.Tensor, ...]:
+    def arguments(self) -> tuple[Any, ...]:
         """The positional ones."""
         return self.x, self.w_gate_up, self.w_down, self.expert_ids, self.expert_weights
 
@@ -107,8 +113,8 @@ class RoutedLayer(Invocation):
 
     x: torch.Tensor
     logits: torch.Tensor
-    w_gate_up: torch.Tensor
-    w_down: torch.Tensor
+    w_gate_up: Weights
+    w_down: Weights
     options: dict[str, Any]
 
     @property
@@ -117,7 +123,7 @@ class RoutedLayer(Invocation):
         return tilewright.routed_moe
 
     @property
-    def arguments(self) -> tuple[torch.Tensor, ...]:
+    def arguments(self) -> tuple[Any, ...]:
         """The positional ones."""
         return self.x, self.logits, self.w_gate_up, self.w_down
 

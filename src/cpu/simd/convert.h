@@ -15,6 +15,17 @@
 
 namespace tilewright::cpu {
 
+namespace {
+
+/// A number from 0 to 255. A plain std::uint8_t stands for a bool here.
+struct Byte {
+  std::uint8_t value;
+
+  [[gnu::always_inline]] explicit operator float() const { return value; }
+};
+
+}  // namespace
+
 template <class T>
 [[gnu::always_inline]] static inline float widen(T value) {
   if constexpr (std::is_same_v<T, std::uint8_t>) {
@@ -74,6 +85,10 @@ static void read(const Row& from, float* to) {
     convert(static_cast<const std::uint8_t*>(from.data));
   } else if (from.dtype == DType::kInt8) {
     convert(static_cast<const std::int8_t*>(from.data));
+  } else if (from.dtype == DType::kUInt8) {
+    convert(static_cast<const Byte*>(from.data));
+  } else if (from.dtype == DType::kFloat8E8M0) {
+    convert(static_cast<const host::Float8E8M0*>(from.data));
   } else {
     host::with_floats(from.dtype, from.data, convert);
   }

@@ -37,12 +37,19 @@ GemmProblem with_a_row(GemmProblem problem) {
   return problem;
 }
 
+void keep_alignments(GemmProblem& p) {
+  recent::keep_alignment(p.a.data, p.b.data, p.out.data, p.bias.data, p.c.data, p.a_scale.data,
+                         p.b_scale.data, p.offsets.data, p.row_weights, p.norm.weight.data);
+  if (p.packed()) {
+    recent::keep_alignment(p.packing.scales, p.packing.zeros, p.packing.global_scale,
+                           p.packing.order);
+  }
+}
+
 const Operator<GemmProblem>*& recent_choice(const GemmProblem& problem, const Target& target) {
   recent::Question<GemmProblem> question{
       .problem = problem, .target = target, .shares_memory = problem.c.data == problem.out.data};
-  GemmProblem& p = question.problem;
-  recent::keep_alignment(p.a.data, p.b.data, p.out.data, p.bias.data, p.c.data, p.a_scale.data,
-                         p.b_scale.data, p.offsets.data, p.row_weights, p.norm.weight.data);
+  keep_alignments(question.problem);
   return recent::look_up<16>(question);  // One layer of a model may pose ten different GEMMs.
 }
 
@@ -60,7 +67,10 @@ TuningKey tuning_key(const GemmProblem& problem, Device device) {
           tune::form_of(problem.out),
           int{problem.a_scale.varies_with_k() || problem.b_scale.varies_with_k()},
           tune::number_of(device),
-          int{problem.norm.exists() && problem.rows <= kFewRows}};
+          int{problem.norm.exists() && problem.rows <= kFewRows},
+          static_cast<int>(features_of(problem)),
+          static_cast<int>(problem.packing.format),
+          problem.packing.group_shift};
 }
 
 }  // namespace tilewright

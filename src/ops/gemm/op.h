@@ -1,6 +1,8 @@
 // Dense, batched and grouped GEMM: two calls, and one problem for the kernels.
 #pragma once
 
+#include <tuple>
+
 #include "core/declaration.h"
 #include "ops/gemm/activation.h"
 #include "ops/gemm/problem.h"
@@ -11,12 +13,13 @@ namespace tilewright {
 class DeviceScope;
 
 /// Row-major, whatever the operands are: [M,N], after the batch of `batched` if that has one.
+/// Packed weights are given by their codes, which are [N,...] where a plain b is [K,N].
 inline OutputLayout gemm_output(const TensorView& a, const TensorView& b, const TensorView& batched,
-                                bool gated = false) {
+                                bool packed, bool gated = false) {
   const DType dtype = widened(a.dtype);
   if (a.rank < 2 || b.rank < 2) return {dtype, a};
   const Extent m{&a, a.rank - 2};
-  const Extent n{&b, b.rank - 1, gated ? 2 : 1};
+  const Extent n{&b, b.rank - (packed ? 2 : 1), gated ? 2 : 1};
   return batched.rank == 3 ? OutputLayout(dtype, {{&batched, 0}, m, n})
                            : OutputLayout(dtype, {m, n});
 }
@@ -28,7 +31,7 @@ struct Op<GemmArguments> {
 
   static void fields(auto& a, auto&& visit) {
     visit(kInput, "a", a.a);
-    visit(kInput, "b", a.b);
+    visit(kInput, "b", std::tie(a.b, a.packed_b));
     visit(kInput, "bias", a.bias);
     visit(kInput, "c", a.c);
     visit(kInput, "alpha", a.alpha);
@@ -42,8 +45,9 @@ struct Op<GemmArguments> {
     visit(kInput, "norm_offset", a.norm_offset);
     visit(kInput, "out_dtype", OutputType{});
     visit(kOutput, "out", a.out, [&] {
-      const bool b_leads = a.b.rank == 3 && (a.a.rank != 3 || a.a.shape[0] == 1);
-      return gemm_output(a.a, a.b, b_leads ? a.b : a.a, a.gated);
+      const TensorView& b = a.packed_b ? a.packed_b->codes : a.b;
+      const bool b_leads = b.rank == 3 && (a.a.rank != 3 || a.a.shape[0] == 1);
+      return gemm_output(a.a, b, b_leads ? b : a.a, a.packed_b.has_value(), a.gated);
     });
   }
 };
@@ -55,13 +59,15 @@ struct Op<GroupedGemmArguments> {
 
   static void fields(auto& a, auto&& visit) {
     visit(kInput, "a", a.a);
-    visit(kInput, "b", a.b);
+    visit(kInput, "b", std::tie(a.b, a.packed_b));
     visit(kInput, "offsets", a.offsets);
     visit(kInput, "bias", a.bias);
     visit(kInput, "a_scale", a.a_scale);
     visit(kInput, "b_scale", a.b_scale);
     visit(kInput, "out_dtype", OutputType{});
-    visit(kOutput, "out", a.out, [&] { return gemm_output(a.a, a.b, a.a); });
+    visit(kOutput, "out", a.out, [&] {
+      return gemm_output(a.a, a.packed_b ? a.packed_b->codes : a.b, a.a, a.packed_b.has_value());
+    });
   }
 };
 
@@ -71,6 +77,8 @@ GemmProblem validate(const GroupedGemmArguments& arguments, Purpose purpose = Pu
 void check_index_values(const GemmProblem& problem, DeviceScope& scope);
 GemmProblem with_a_row(GemmProblem problem);
 
+/// Reduces each address in the problem as `recent::keep_alignment` does.
+void keep_alignments(GemmProblem& problem);
 const Operator<GemmProblem>*& recent_choice(const GemmProblem& problem, const Target& target);
 TuningKey tuning_key(const GemmProblem& problem, Device device);
 

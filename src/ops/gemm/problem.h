@@ -10,7 +10,9 @@
 #include "core/boundaries.h"
 #include "core/host_device.h"
 #include "core/indices.h"
+#include "core/operator.h"
 #include "core/strided.h"
+#include "ops/gemm/packed/layout.h"
 #include "tilewright/gemm.h"
 #include "tilewright/tensor.h"
 
@@ -30,7 +32,7 @@ TW_HOST_DEVICE float decode_scale(std::uint32_t bits, int bytes) {
 struct OperandScale {
   const void* data = nullptr;  ///< Null if there are none, or if a number went into alpha.
   std::int64_t batch = 0, mn = 0, k = 0;  ///< Strides; 0 where the scale does not vary.
-  int mn_shift = 0;                       ///< 7 if 128 rows or columns share a scale.
+  int mn_shift = 0;                       ///< 7 if 128 rows or columns share a scale, and 5 if 32.
   int bytes = 4;                          ///< Of each value: fp32, bf16 or e8m0.
 
   /// Such block scales apply in the mainloop. All others wait for the epilogue.
@@ -76,6 +78,8 @@ struct RowNorm {
 /// fp32 or (saturating) fp8; bias and c are fp16, bf16 or fp32. Only int8 has an int32 out, and
 /// then no scales, alpha is 1, beta is 0 or 1, bias and c are int32, and the activation is none or
 /// ReLU: that arithmetic is exact and wraps. Only fp8 has scales that vary with K.
+///
+/// So much holds for every operator. `features_of` names what else a problem may hold.
 struct GemmProblem {
   int batch = 1;    ///< The number of GEMMs, or of groups.
   int rows = 0;     ///< M: of each GEMM, or of all groups together.
@@ -100,6 +104,10 @@ struct GemmProblem {
   Gate gate;     ///< Never with c.
   RowNorm norm;  ///< Only in dense GEMMs of fp16, bf16 or fp32.
 
+  Packing packing;  ///< If b is packed. b then holds the codes, and its rows are bytes.
+  std::uint8_t a_block = kScaleBlock, b_block = kScaleBlock;  ///< The sides of the scale blocks.
+
+  [[nodiscard]] TW_HOST_DEVICE bool packed() const { return b.dtype == DType::kUInt8; }
   [[nodiscard]] TW_HOST_DEVICE bool gated() const { return gate.layout != Gate::Layout::kNone; }
   [[nodiscard]] TW_HOST_DEVICE int out_columns() const { return gated() ? columns / 2 : columns; }
 
@@ -116,5 +124,14 @@ struct GemmProblem {
   /// Group g is segment g. The rows past the last offset are one more.
   [[nodiscard]] TW_HOST_DEVICE Boundaries groups() const { return {offsets, batch, rows}; }
 };
+
+/// Under kPackedWeights, a is fp16, bf16 or fp32, and no other scale varies with K. Under
+/// kWideningWeights, a is fp16 or bf16, and b is fp8 or int8, with scales that may vary with K.
+inline Features features_of(const GemmProblem& p) {
+  if (p.packed()) return kPackedWeights;
+  const bool widens = size_of(p.b.dtype) < size_of(p.a.dtype);
+  const bool small_blocks = p.a_block != kScaleBlock || p.b_block != kScaleBlock;
+  return (widens ? kWideningWeights : 0) | (small_blocks ? kSmallScaleBlocks : 0);
+}
 
 }  // namespace tilewright

@@ -1,5 +1,6 @@
 // The definition of dense and grouped GEMM, one element at a time.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <numbers>
@@ -38,15 +39,37 @@ double rms_of(const GemmProblem& p, int batch, int row) {
   return std::sqrt((squares / p.k) + p.norm.eps);
 }
 
+/// The true value of a packed weight.
+double packed_weight(const GemmProblem& p, int batch, int k, int column) {
+  // The inverse of k_of_nibble.
+  const int word = (k / kChunkCodes * kChunkWords) + (k % 8 / 2);
+  const int nibble = (k % kChunkCodes / 8) + (4 * (k % 2));
+  const std::int64_t place = p.b.offset(batch, (4 * word) + (nibble / 2), column);
+  const int code = (static_cast<const std::uint8_t*>(p.b.data)[place] >> (4 * (nibble % 2))) & 15;
+
+  const Packing& packing = p.packing;
+  const std::int64_t offset = packing.offset(batch, k >> packing.group_shift, column);
+  const Matrix scales{.data = const_cast<void*>(packing.scales), .dtype = packing.scale_dtype};
+  const double scale =
+      scales.dtype == DType::kFloat8E8M0
+          ? static_cast<float>(static_cast<const host::Float8E8M0*>(scales.data)[offset])
+          : host::load(scales, offset);
+  if (packing.format == WeightFormat::kInt4)
+    return (code - (packing.zeros != nullptr ? packing.zeros[offset] : kUsualZero)) * scale;
+  constexpr std::array kE2m1{0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+  return (code < 8 ? 1 : -1) * kE2m1[code % 8] * scale * packing.global_scale_of(batch, column);
+}
+
 /// One element, before the activation.
 double linear(const GemmProblem& p, int batch, int row, int column) {
   const double rms = p.norm.exists() ? rms_of(p, batch, row) : 1;
   double sum = 0;
   for (int k = 0; k < p.k; ++k) {
-    double a = load(p.a, batch, row, k) * p.a_scale.at(batch, row, k / kScaleBlock);
-    if (p.norm.exists()) a = a / rms * (load(p.norm.weight, 0, 0, k) + p.norm.weight_offset);
-    const double b = load(p.b, batch, k, column) * p.b_scale.at(batch, column, k / kScaleBlock);
-    sum += a * b;
+    const int place = p.packing.column_of_a(batch, k, p.k);
+    double a = load(p.a, batch, row, place) * p.a_scale.at(batch, row, k / p.a_block);
+    if (p.norm.exists()) a = a / rms * (load(p.norm.weight, 0, 0, place) + p.norm.weight_offset);
+    const double b = p.packed() ? packed_weight(p, batch, k, column) : load(p.b, batch, k, column);
+    sum += a * (b * p.b_scale.at(batch, column, k / p.b_block));
   }
   sum =
       (p.alpha * sum) + load(p.bias, batch, row, column) + (p.beta * load(p.c, batch, row, column));

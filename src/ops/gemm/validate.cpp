@@ -14,6 +14,7 @@
 #include "ops/gemm/activation.h"
 #include "ops/gemm/norm.h"
 #include "ops/gemm/op.h"
+#include "ops/gemm/packed/argument.h"
 #include "ops/gemm/scales.h"
 
 namespace tilewright {
@@ -26,6 +27,9 @@ constexpr std::array kOutputTypes{kFloat16, kBFloat16, kFloat32, kFloat8E4M3, kF
 constexpr std::array kInt8OutputTypes{kInt32,   kFloat16,    kBFloat16,
                                       kFloat32, kFloat8E4M3, kFloat8E5M2};
 
+constexpr WeightNames kWeightNames{"b",       "b.codes",        "b.scales",
+                                   "b.zeros", "b.global_scale", "b.order"};
+
 void require_matrices(const Argument& tensor, const char* layouts) {
   if (tensor.rank() != 2 && tensor.rank() != 3) {
     reject(tensor.name(), " has shape ", shape_of(tensor.view()), ", but must be ", layouts);
@@ -33,25 +37,28 @@ void require_matrices(const Argument& tensor, const char* layouts) {
 }
 
 /// Takes the types, and the sizes of one GEMM. The shape of `out` is compared later.
-GemmProblem describe(const Argument& a, const Argument& b, const Argument& out) {
-  if (b.size_from_end(1) != a.size_from_end(0)) {
+GemmProblem describe(const Argument& a, const WeightsArgument& weights, const Argument& out) {
+  const Argument& b = weights.tensor();
+  const bool packed = weights.is_packed();  // Then b is [N,K].
+  if (b.size_from_end(packed ? 0 : 1) != a.size_from_end(0)) {
     reject("b has shape ", shape_of(b.view()), ", but must have K = ", a.size_from_end(0),
-           " rows, as a has shape ", shape_of(a.view()));
+           packed ? " columns" : " rows", ", as a has shape ", shape_of(a.view()));
   }
-  a.require_type(kOperandTypes);
-  if (is_fp8(a.dtype())) {
-    b.require_type(kFloat8Types, ", given a's dtype");
+  if (packed) {
+    a.require_type(kComputeTypes, ", as b is packed");
   } else {
-    b.require_type_of(a);
+    a.require_type(kOperandTypes);
+    require_weight_type(b, a);
   }
   out.require_type(a.dtype() == kInt8 ? std::span<const DType>(kInt8OutputTypes) : kOutputTypes,
                    ", given a's dtype (out_dtype sets it)");
   return {.rows = a.size_from_end(1),
-          .columns = b.size_from_end(0),
+          .columns = b.size_from_end(packed ? 1 : 0),
           .k = a.size_from_end(0),
           .a = a.matrix(),
-          .b = b.matrix(),
-          .out = out.matrix()};
+          .b = packed ? transposed(weights.matrix()) : weights.matrix(),
+          .out = out.matrix(),
+          .packing = weights.packing()};
 }
 
 /// `bias` or `c`.
@@ -101,10 +108,11 @@ void require_exact_arithmetic(const GemmArguments& arguments, double beta) {
   }
 }
 
-void add_gate(GemmProblem& problem, const GemmArguments& arguments) {
+void add_gate(GemmProblem& problem, const Argument& b, const GemmArguments& arguments) {
   if (problem.columns % 2 != 0) {
-    reject("b has shape ", shape_of(arguments.b),
-           ", but must have an even number of columns, as gated is true: [K,2I]");
+    reject(
+        "b has shape ", shape_of(b.view()), ", but must have an even number of ",
+        problem.packed() ? "rows, as gated is true: [2I,K]" : "columns, as gated is true: [K,2I]");
   }
   if (arguments.c) reject("c is given, but must be left out, as gated is true");
   problem.gate.layout = Gate::Layout::kHalves;
@@ -124,6 +132,7 @@ void add_norm(GemmProblem& problem, const Call& call, const GemmArguments& argum
 void stack_batch(GemmProblem& p) {
   const std::int64_t rows = std::int64_t{p.batch} * p.rows;
   if (p.batch < 2 || rows > kMaxLength || p.b.batch != 0 || p.b_scale.batch != 0) return;
+  if (p.packing.varies_with_batch()) return;
   const auto even = [&](std::int64_t batch, std::int64_t row) {
     return p.rows == 1 || batch == row * p.rows;
   };
@@ -144,6 +153,20 @@ void stack_batch(GemmProblem& p) {
 
 }  // namespace
 
+void require_weight_type(const Argument& weights, const Argument& input) {
+  const DType given = weights.dtype();
+  if (given == input.dtype()) return;
+  if (is_fp8(input.dtype())) {
+    weights.require_type(kFloat8Types, ", given a's dtype");
+    return;
+  }
+  const bool widens = size_of(input.dtype()) == 2;
+  if (widens && (is_fp8(given) || given == kInt8)) return;
+  reject(weights.name(), " has dtype ", given, ", but must be ", input.dtype(), ", as ",
+         input.name(), " is", widens ? ", or else float8_e4m3fn, float8_e5m2 or int8" : "",
+         given == kUInt8 ? ": 4-bit codes go through pack_weights" : "");
+}
+
 void require_same_or_apart(const Argument& out, const Argument& addend) {
   const Matrix a = out.matrix();
   const Matrix b = addend.matrix();
@@ -156,17 +179,18 @@ GemmProblem validate(const GemmArguments& arguments, Purpose purpose) {
   Call call("a", arguments.a, purpose);
   const Argument& a = call.first();
   const Argument out = call.output("out", arguments.out);
-  const Argument b = call.input("b", arguments.b);
+  const WeightsArgument weights(call, kWeightNames, arguments.b, arguments.packed_b);
+  const Argument& b = weights.tensor();
   require_matrices(a, "[M,K] or [L,M,K]");
   require_matrices(b, "[K,N] or [L,K,N]");
-  GemmProblem problem = describe(a, b, out);
+  GemmProblem problem = describe(a, weights, out);
 
   problem.batch = a.size_from_end(2) == 1 ? b.size_from_end(2) : a.size_from_end(2);
   if (b.size_from_end(2) != 1 && b.size_from_end(2) != problem.batch) {
     reject("b has shape ", shape_of(b.view()), ", but must hold 1 or L = ", problem.batch,
            " matrices, as a has shape ", shape_of(a.view()));
   }
-  if (arguments.gated) add_gate(problem, arguments);
+  if (arguments.gated) add_gate(problem, b, arguments);
   if (a.rank() == 3 || b.rank() == 3) {
     out.require_shape({problem.batch, problem.rows, problem.out_columns()},
                       problem.gated() ? "[L,M,I]" : "[L,M,N]");
@@ -194,11 +218,12 @@ GemmProblem validate(const GroupedGemmArguments& arguments, Purpose purpose) {
   Call call("a", arguments.a, purpose);
   const Argument& a = call.first();
   const Argument out = call.output("out", arguments.out);
-  const Argument b = call.input("b", arguments.b);
+  const WeightsArgument weights(call, kWeightNames, arguments.b, arguments.packed_b);
+  const Argument& b = weights.tensor();
   const Argument offsets = call.input("offsets", arguments.offsets);
   if (a.rank() != 3 || a.size(0) != 1) a.require_rank(2, "[T,K]");
-  b.require_rank(3, "[G,K,N]");
-  GemmProblem problem = describe(a, b, out);
+  b.require_rank(3, arguments.packed_b ? "[G,N,K]" : "[G,K,N]");
+  GemmProblem problem = describe(a, weights, out);
   problem.grouped = true;
   problem.batch = b.size(0);
 

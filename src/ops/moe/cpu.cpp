@@ -56,7 +56,7 @@ void gather_row(const GatherProblem& problem, const Kernels& kernels, std::int64
   if (to.dtype != from.dtype) {
     quantize_row({.rows = 1,
                   .columns = problem.hidden,
-                  .block_columns = kScaleBlock,
+                  .block_columns = problem.block,
                   .x = from,
                   .out = to,
                   .scale = one_row(problem.scales, row)},

@@ -71,9 +71,8 @@ const Operator<RoutedMoeProblem>*& recent_choice(const RoutedMoeProblem& problem
   recent::keep_alignment(p.route.logits.data, p.route.bias.data, p.norm.weight.data,
                          p.layer.gather.x.data, p.layer.combine.residual.data,
                          p.layer.combine.out.data);
-  for (GemmProblem* gemm : {&p.layer.up, &p.layer.down}) {
-    recent::keep_alignment(gemm->b.data, gemm->bias.data, gemm->b_scale.data);
-  }
+  keep_alignments(p.layer.up);
+  keep_alignments(p.layer.down);
   return recent::look_up<4>(question);
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "core/declaration.h"
@@ -25,8 +26,8 @@ struct Op<MoeArguments> {
 
   static void fields(auto& a, auto&& visit) {
     visit(kInput, "x", a.x);
-    visit(kInput, "w_gate_up", a.w_gate_up);
-    visit(kInput, "w_down", a.w_down);
+    visit(kInput, "w_gate_up", std::tie(a.w_gate_up, a.packed_gate_up));
+    visit(kInput, "w_down", std::tie(a.w_down, a.packed_down));
     visit(kInput, "expert_ids", a.expert_ids);
     visit(kInput, "expert_weights", a.expert_weights);
     shared_fields(a, visit);
@@ -43,6 +44,7 @@ struct Op<MoeArguments> {
     visit(kInput, "limit", a.options.limit);
     visit(kInput, "silu_alpha", a.options.silu_alpha);
     visit(kInput, "up_offset", a.options.up_offset);
+    visit(kInput, "weight_only", a.options.weight_only);
     visit(kInput, "out_dtype", OutputType{});
     visit(kOutput, "out", a.out, [&] { return OutputLayout(a.x.dtype, a.x); });
   }
@@ -56,8 +58,8 @@ struct Op<RoutedMoeArguments> {
   static void fields(auto& a, auto&& visit) {
     visit(kInput, "x", a.x);
     visit(kInput, "logits", a.logits);
-    visit(kInput, "w_gate_up", a.w_gate_up);
-    visit(kInput, "w_down", a.w_down);
+    visit(kInput, "w_gate_up", std::tie(a.w_gate_up, a.packed_gate_up));
+    visit(kInput, "w_down", std::tie(a.w_down, a.packed_down));
     visit(kInput, "top_k", a.top_k);
     visit(kInput, "scoring", a.scoring);
     visit(kInput, "renormalize", a.renormalize);

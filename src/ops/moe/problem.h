@@ -18,11 +18,16 @@ struct GatherProblem {
   std::int32_t* offsets = nullptr;        ///< [experts]: receives where each expert's rows end.
   std::int32_t* row_of_choice = nullptr;  ///< Receives -1 where the id names no expert.
   Matrix rows;  ///< x's type, or e4m3. Each row is contiguous and starts at a multiple of 16 bytes.
-  Matrix scales;  ///< For e4m3 rows: as a QuantizeProblem's, for scale blocks of 1 x 128.
+  Matrix scales;  ///< For e4m3 rows: as a QuantizeProblem's, for scale blocks of 1 x `block`.
 
   Matrix weights;                ///< Any float type, by (token, k).
   float* row_weights = nullptr;  ///< If not null, it receives the weights in the rows' order.
+  int block = kScaleBlock;
 };
+
+inline Features features_of(const GatherProblem& p) {
+  return p.block != kScaleBlock ? kSmallScaleBlocks : 0;
+}
 
 /// out[token] = the sum of weight * rows[row_of_choice], in fp32 and in the order of k, and then
 /// the residual. A choice with no row adds nothing, whatever its weight.
@@ -36,7 +41,7 @@ struct CombineProblem {
 };
 
 /// A validated layer, with all that the caller gave. What passes between its steps has no memory
-/// yet.
+/// yet: of a GEMM's `a`, only the type is known.
 struct MoeProblem {
   GatherProblem gather;
   GemmProblem up, down;
@@ -51,5 +56,9 @@ struct RoutedMoeProblem {
   MoeProblem layer;
   int gpu = 0;  ///< The index of the device, whose tuning the GEMMs follow.
 };
+
+inline Features features_of(const RoutedMoeProblem& p) {
+  return features_of(p.layer.up) | features_of(p.layer.down);
+}
 
 }  // namespace tilewright

@@ -18,7 +18,7 @@ void copy_token(const GatherProblem& p, int token, int row) {
   if (p.scales.data != nullptr) {
     run(QuantizeProblem{.rows = 1,
                         .columns = p.hidden,
-                        .block_columns = kScaleBlock,
+                        .block_columns = p.block,
                         .x = row_of(p.x, token),
                         .out = row_of(p.rows, row),
                         .scale = row_of(p.scales, row)});

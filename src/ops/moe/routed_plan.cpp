@@ -112,10 +112,12 @@ std::string_view refusal_of(const GemmProblem& gemm, const Setting& setting, boo
 
 class StepsOperator final : public Operator<RoutedMoeProblem> {
  public:
+  /// It leaves the features to its GEMMs.
   StepsOperator(Backend backend, bool never_run)
       : Operator({.name = std::string(name_of(backend)) + ".steps",
                   .backend = backend,
-                  .never_run = never_run}) {}
+                  .never_run = never_run,
+                  .features = kAllFeatures}) {}
 
   [[nodiscard]] std::string_view refusal(const RoutedMoeProblem& problem,
                                          const Target& target) const override {

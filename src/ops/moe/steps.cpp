@@ -27,9 +27,9 @@ struct Buffer {
   }
 };
 
-Buffer scales_for(const Buffer& values) {
+Buffer scales_for(const Buffer& values, int block) {
   return {.rows = values.rows,
-          .columns = scale_blocks(values.columns),
+          .columns = scale_blocks(values.columns, block),
           .dtype = DType::kFloat32,
           .row_alignment = 1};
 }
@@ -47,9 +47,8 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(
     return address;
   };
   const int rows = up.rows;
-  const bool fp8 = is_fp8(up.b.dtype);
-  const Buffer tokens{
-      .rows = rows, .columns = up.k, .dtype = fp8 ? DType::kFloat8E4M3 : gather.x.dtype};
+  const bool fp8 = is_fp8(up.a.dtype);
+  const Buffer tokens{.rows = rows, .columns = up.k, .dtype = up.a.dtype};
   const Buffer hidden{.rows = rows, .columns = down.k, .dtype = gather.x.dtype};
   const Buffer results{.rows = rows, .columns = down.columns, .dtype = combine.out.dtype};
 
@@ -72,14 +71,18 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(
   if (!fp8) return;
 
   const Buffer rounded{.rows = rows, .columns = down.k, .dtype = DType::kFloat8E4M3};
-  void* scales = take(std::max(scales_for(tokens).bytes(), scales_for(rounded).bytes()));
-  gather.scales = scales_for(tokens).at(scales);
+  gather.block = up.a_block = up.b_block;
+  down.a_block = down.b_block;
+  const Buffer token_scales = scales_for(tokens, up.a_block);
+  const Buffer hidden_scales = scales_for(rounded, down.a_block);
+  void* scales = take(std::max(token_scales.bytes(), hidden_scales.bytes()));
+  gather.scales = token_scales.at(scales);
   quantize = {.rows = rows,
               .columns = down.k,
-              .block_columns = kScaleBlock,
+              .block_columns = down.a_block,
               .x = up.out,
               .out = rounded.at(take(rounded.bytes())),
-              .scale = scales_for(rounded).at(scales)};
+              .scale = hidden_scales.at(scales)};
   up.a_scale = by_row(gather.scales);
   down.a = quantize.out;
   if (down.k > 0) down.a_scale = by_row(quantize.scale);

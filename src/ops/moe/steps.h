@@ -9,7 +9,7 @@
 
 namespace tilewright {
 
-/// Gather, up, quantize (for fp8 weights only), down and combine, with every buffer in its place.
+/// Gather, up, quantize (if the GEMMs take fp8), down and combine, with every buffer in its place.
 struct MoeSteps : MoeProblem {
   static constexpr std::size_t kAlignment = 256;
 

@@ -37,10 +37,11 @@ QuantizeProblem validate(const QuantizeArguments& arguments, Purpose purpose) {
   out.require_shape_of(x);
 
   const auto side = [&](std::int64_t asked, int extent) {
-    if (asked == QuantizeArguments::kWhole) return std::max(extent, 1);
-    if (asked != 1 && asked != kScaleBlock) {
+    if (asked == QuantizeArguments::kWhole || (asked == kSmallScaleBlock && extent <= asked))
+      return std::max(extent, 1);
+    if (asked != 1 && asked != kSmallScaleBlock && asked != kScaleBlock) {
       reject("block is (", arguments.block_rows, ", ", arguments.block_columns,
-             "), but each side must be 1, 128, or -1 for all of that dimension");
+             "), but each side must be 1, 32, 128, or -1 for all of that dimension");
     }
     return static_cast<int>(asked);
   };

@@ -38,7 +38,7 @@ BAD_VALUES = [
     ("gemm", "b", (K, BF16)),
     ("gemm", "b", (N, K, BF16)),
     ("gemm", "b", (K, N, FP16)),
-    ("gemm", "b", (K, N, E4M3)),
+    ("gemm", "b", (K, N, torch.uint8)),
     ("gemm", "out", (M, N + 1, BF16)),
     ("gemm", "out", (N, M, BF16)),
     ("gemm", "out", (M, N, FP64)),

@@ -32,3 +32,30 @@
 - {name: down-320-fp8, group: fp8, m: 320, n: 4096, k: 14336, dtype: e4m3}
 - {name: qkv-1100-fp8, group: fp8, m: 1100, n: 6144, k: 4096, dtype: e4m3}
 - {name: up-4096-fp8, group: fp8, m: 4096, n: 28672, k: 4096, dtype: e4m3}
+
+# 4-bit weights in groups of 128, under bf16.
+- {name: qkv-1-int4, group: int4, m: 1, n: 6144, k: 4096, weights: int4}
+- {name: qkv-16-int4, group: int4, m: 16, n: 6144, k: 4096, weights: int4}
+- {name: qkv-64-int4, group: int4, m: 64, n: 6144, k: 4096, weights: int4}
+- {name: qkv-256-int4, group: int4, m: 256, n: 6144, k: 4096, weights: int4}
+- {name: qkv-4096-int4, group: int4, m: 4096, n: 6144, k: 4096, weights: int4}
+- {name: up-1-int4, group: int4, m: 1, n: 28672, k: 4096, weights: int4}
+- {name: up-16-int4, group: int4, m: 16, n: 28672, k: 4096, weights: int4}
+- {name: up-64-int4, group: int4, m: 64, n: 28672, k: 4096, weights: int4}
+- {name: up-256-int4, group: int4, m: 256, n: 28672, k: 4096, weights: int4}
+- {name: up-4096-int4, group: int4, m: 4096, n: 28672, k: 4096, weights: int4}
+- {name: down-1-int4, group: int4, m: 1, n: 4096, k: 14336, weights: int4}
+- {name: down-16-int4, group: int4, m: 16, n: 4096, k: 14336, weights: int4}
+- {name: down-64-int4, group: int4, m: 64, n: 4096, k: 14336, weights: int4}
+- {name: down-256-int4, group: int4, m: 256, n: 4096, k: 14336, weights: int4}
+- {name: down-4096-int4, group: int4, m: 4096, n: 4096, k: 14336, weights: int4}
+
+# The other narrow weights. Those of 8 bits have a scale for each column.
+- {name: up-16-int4-zeros, group: narrow, m: 16, n: 28672, k: 4096, weights: int4-zeros,
+   versus: up-16-int4}
+- {name: up-16-mxfp4, group: narrow, m: 16, n: 28672, k: 4096, weights: mxfp4,
+   versus: up-16-int4}
+- {name: up-16-nvfp4, group: narrow, m: 16, n: 28672, k: 4096, weights: nvfp4,
+   versus: up-16-int4}
+- {name: up-16-e4m3, group: narrow, m: 16, n: 28672, k: 4096, weights: e4m3, versus: up-16}
+- {name: up-16-int8, group: narrow, m: 16, n: 28672, k: 4096, weights: int8, versus: up-16}

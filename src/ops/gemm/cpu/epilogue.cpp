@@ -38,10 +38,13 @@ float final_scale(const OperandScale& scale, int batch, int mn) {
 void apply_linear_terms(const GemmProblem& problem, const GemmKernels& kernels,
                         const GemmTile& tile, const ColumnSpan& span, const GemmAccumulators& acc) {
   const int count = span.columns.size();
-  const bool scaled = problem.b_scale.data != nullptr;
+  const bool scaled = problem.b_scale.data != nullptr || problem.packing.global_scale != nullptr;
   RowBuffer scales;
-  for (int i = 0; scaled && i < count; ++i)
-    scales[i] = final_scale(problem.b_scale, tile.batch, span.columns.begin + i);
+  for (int i = 0; scaled && i < count; ++i) {
+    const int column = span.columns.begin + i;
+    scales[i] = final_scale(problem.b_scale, tile.batch, column) *
+                problem.packing.global_scale_of(tile.batch, column);
+  }
 
   RowBuffer terms;
   for (int row = tile.rows.begin; row < tile.rows.end; ++row) {

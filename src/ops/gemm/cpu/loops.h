@@ -5,6 +5,7 @@
 
 #include "cpu/simd/kernels.h"
 #include "tilewright/gemm.h"
+#include "tilewright/packed_weights.h"
 
 namespace tilewright::cpu {
 
@@ -25,6 +26,22 @@ inline constexpr int kDotColumns = 4;
 /// With no more rows than this, a GEMM is bound by reading b, and nothing is worth packing.
 inline constexpr int kFewRows = 8;
 
+/// With no more rows than this, packed weights are not worth storing once they have been widened.
+inline constexpr int kFewPackedRows = 2;
+/// The most rows in a PackedSlice. Their 16-bit scales fill a cache line for each group.
+inline constexpr int kPackedPanel = 32;
+
+/// Rows of packed weights, along one k-block.
+struct PackedSlice {
+  const std::uint8_t* codes;
+  std::int64_t stride;
+  int rows, bytes;
+  /// By (group, row), with kPackedPanel values to a group. `zeros` may be null.
+  const float *scales, *zeros;
+  int group_shift;
+  WeightFormat format;
+};
+
 struct GemmLoops {
   /// acc += a b. Each row of `acc` has room for whole vectors.
   void (*add_outer_products)(const Slice& a, const Slice& b, float* acc, int stride);
@@ -32,6 +49,10 @@ struct GemmLoops {
   void (*add_dots)(const Slice& a, const Slice& b, float* acc, int stride);
   /// The same for few rows, with b where the caller keeps it: fp32 or bf16, and not yet in a cache.
   void (*stream_dots)(const Slice& a, const SliceOf<void>& b, DType dtype, float* acc, int stride);
+  /// The same for packed weights, with a in their order: see PackedReader.
+  void (*stream_packed_dots)(const Slice& a, const PackedSlice& b, float* acc, int stride);
+  /// The true values of one row, in that order, but for any global scale.
+  void (*widen)(const PackedSlice& b, int row, float* to);
   /// In place. `values` has room for whole vectors.
   void (*activate)(Activation activation, float silu_alpha, float* values, int count);
 };

@@ -106,7 +106,8 @@ class GemmOperator final : public Operator<GemmProblem> {
                   .backend = Backend::kCpu,
                   .tile_rows = tiling.rows,
                   .tile_columns = tiling.columns,
-                  .tile_depth = tiling.k}),
+                  .tile_depth = tiling.k,
+                  .features = kAllFeatures}),
         set_(set),
         kernels_(set.kernels_with<GemmLoops>()),
         tiling_(tiling) {}

@@ -8,6 +8,7 @@
 #include "core/host_device.h"
 #include "cpu/rows.h"
 #include "ops/gemm/cpu/epilogue.h"
+#include "ops/gemm/cpu/packed.h"
 
 namespace tilewright::cpu {
 namespace {
@@ -15,18 +16,25 @@ namespace {
 /// An odd number of cache lines, so that a column's elements fall into different sets.
 int padded(int floats) { return round_up(floats, 2 * kMaxLanes) + kMaxLanes; }
 
+/// The most of K that is converted at a time.
+int depth_of(const GemmProblem& problem, const Tiling& tiling) {
+  return min(tiling.k, problem.packed() ? round_up(problem.k, PackedReader::kStep) : problem.k);
+}
+
 /// How a thread's scratch memory is divided, in floats.
 struct Layout {
   int k_stride, column_stride;
-  std::size_t a, b, acc, totals;
+  std::size_t a, b, acc, totals, packed;
 
   Layout(const GemmProblem& problem, const Tiling& tiling)
-      : k_stride(padded(min(tiling.k, problem.k))),
+      : k_stride(padded(depth_of(problem, tiling))),
         column_stride(padded(min(tiling.columns, problem.columns) + kMaxLanes)),
         a(static_cast<std::size_t>(min(tiling.rows, problem.rows)) * k_stride),
         b(b_is_k_major(problem) ? kDotColumns * k_stride : min(kPanelK, problem.k) * column_stride),
         acc(static_cast<std::size_t>(min(tiling.rows, problem.rows)) * column_stride),
-        totals(problem.a.dtype == DType::kInt8 ? acc : 0) {}
+        totals(problem.a.dtype == DType::kInt8 ? acc : 0),
+        packed(problem.packed() ? PackedReader::scratch_floats(problem, depth_of(problem, tiling))
+                                : 0) {}
 };
 
 class Worker {
@@ -52,6 +60,10 @@ class Worker {
 
     for (int k = 0; k < problem_.k; k += tiling_.k) {
       const Range k_block{.begin = k, .end = min(problem_.k, k + tiling_.k)};
+      if (problem_.packed()) {
+        add_packed_dots(k_block, spans);
+        continue;
+      }
       const Slice a = convert_a(k_block);
       for (const ColumnSpan& span : spans) {
         if (span.columns.size() == 0) continue;
@@ -84,11 +96,12 @@ class Worker {
   }
 
   /// Scales that do not vary with K wait for the epilogue.
-  void apply_block_scales(const OperandScale& scale, int mn, Range k_block, float* values) const {
+  void apply_block_scales(const OperandScale& scale, int side, int mn, Range k_block,
+                          float* values) const {
     if (!scale.varies_with_k()) return;
-    for (int k = 0; k < k_block.size(); k += kScaleBlock) {
-      scale_by(scale.at(tile_.batch, mn, (k_block.begin + k) / kScaleBlock), values + k,
-               min(kScaleBlock, k_block.size() - k));
+    int block = k_block.begin / side;
+    for (int k = 0; k < k_block.size(); k += side, ++block) {
+      scale_by(scale.at(tile_.batch, mn, block), values + k, min(side, k_block.size() - k));
     }
   }
 
@@ -109,7 +122,7 @@ class Worker {
     for (int row = rows.begin; row < rows.end; ++row) {
       float* values = a_ + ((row - rows.begin) * stride);
       if (!by_columns) convert(run_of(a, row, k_block), values);
-      apply_block_scales(problem_.a_scale, row, k_block, values);
+      apply_block_scales(problem_.a_scale, problem_.a_block, row, k_block, values);
     }
     return {.data = a_, .stride = stride, .rows = rows.size(), .columns = k_block.size()};
   }
@@ -134,10 +147,18 @@ class Worker {
       for (int i = 0; i < slice.rows; ++i) {
         if (column + i + kDotColumns < end) prefetch(run_of(b, column + i + kDotColumns, k_block));
         convert(run_of(b, column + i, k_block), b_ + (i * slice.stride));
-        apply_block_scales(problem_.b_scale, column + i, k_block, b_ + (i * slice.stride));
+        apply_block_scales(problem_.b_scale, problem_.b_block, column + i, k_block,
+                           b_ + (i * slice.stride));
       }
       kernels_.add_dots(a, slice, acc + (column - first), layout_.column_stride);
     }
+  }
+
+  void add_packed_dots(Range k_block, const std::array<ColumnSpan, 2>& spans) const {
+    const PackedReader reader(problem_, kernels_, tile_.batch, k_block, acc_ + layout_.acc);
+    const Slice a = reader.convert_a(tile_.rows, a_, layout_.k_stride);
+    for (const ColumnSpan& span : spans)
+      reader.add_dots(a, span.columns, b_, acc_ + span.place, layout_.column_stride);
   }
 
   void add_outer_products(Slice a, Range k_block, const ColumnSpan& span) const {
@@ -147,15 +168,15 @@ class Worker {
     const Matrix& b = problem_.b;
     const bool scaled = problem_.b_scale.varies_with_k();
     std::array<float, kMaxTileColumns> scales;
+    const auto read_scales = [&](int block) {
+      for (int i = 0; i < span.columns.size(); ++i)
+        scales[i] = problem_.b_scale.at(tile_.batch, span.columns.begin + i, block);
+    };
     for (int k = k_block.begin; k < k_block.end; k += step, a.data += step) {
       Slice slice{.data = b_,
                   .stride = layout_.column_stride,
                   .rows = min(step, k_block.end - k),
                   .columns = span.columns.size()};
-      if (scaled && k % kScaleBlock == 0) {
-        for (int i = 0; i < slice.columns; ++i)
-          scales[i] = problem_.b_scale.at(tile_.batch, span.columns.begin + i, k / kScaleBlock);
-      }
       if (const Row run = run_of(b, k, span.columns); usable_in_place(run, DType::kFloat32)) {
         slice.data = static_cast<const float*>(run.data);
         slice.stride = b.row;
@@ -163,7 +184,9 @@ class Worker {
         for (int i = 0; i < slice.rows; ++i) {
           if (k + i + kThin < problem_.k) prefetch(run_of(b, k + i + kThin, span.columns));
           convert(run_of(b, k + i, span.columns), b_ + (i * slice.stride));
-          if (scaled) multiply_by(scales.data(), b_ + (i * slice.stride), slice.columns);
+          if (!scaled) continue;
+          if ((k + i) % problem_.b_block == 0) read_scales((k + i) / problem_.b_block);
+          multiply_by(scales.data(), b_ + (i * slice.stride), slice.columns);
         }
       }
       kernels_.add_outer_products(a, slice, acc_ + span.place, layout_.column_stride);
@@ -192,7 +215,7 @@ class Worker {
 
 std::size_t scratch_floats(const GemmProblem& problem, const Tiling& tiling) {
   const Layout layout(problem, tiling);
-  return layout.a + layout.b + layout.acc + layout.totals;
+  return layout.a + layout.b + layout.acc + layout.totals + layout.packed;
 }
 
 void compute(const GemmProblem& problem, const GemmKernels& kernels, const Tiling& tiling,

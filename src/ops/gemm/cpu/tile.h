@@ -28,7 +28,7 @@ struct GemmTile {
 
 /// Whether K is b's contiguous side, as in a linear layer's weights.
 inline bool b_is_k_major(const GemmProblem& problem) {
-  return problem.columns == 1 ||
+  return problem.packed() || problem.columns == 1 ||
          (problem.k > 1 && std::abs(problem.b.row) < std::abs(problem.b.column));
 }
 

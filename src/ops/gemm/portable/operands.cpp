@@ -12,11 +12,6 @@ namespace {
 /// Of the copies in the workspace, and of their rows: a sector of the cache.
 constexpr std::size_t kAlignment = 32;
 
-Matrix transposed(Matrix matrix) {
-  std::swap(matrix.row, matrix.column);
-  return matrix;
-}
-
 bool is_whole_vectors(std::int64_t values, DType dtype) {
   return values * size_of(dtype) % kVectorBytes == 0;
 }
