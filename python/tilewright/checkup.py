@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from tilewright._files import RunningResults, is_stream, read_limited
-from tilewright._measuring.device import default_device
+from tilewright._measuring.device import visible_gpus
 from tilewright._measuring.isolation import describe_exit
 from tilewright._native import library
 
@@ -144,7 +144,7 @@ def _require_no_other_file(path: Path) -> None:
 def run(args: argparse.Namespace) -> int:
     _require_no_other_file(args.json)
     file, report = RunningResults(args.json), _machine()
-    device = "cpu" if args.cpu else default_device().type
+    device = "cuda" if visible_gpus() and not args.cpu else "cpu"
     commands = _parts(args, device == "cuda")
     parts: dict[str, dict[str, Any]] = {
         name: {"command": shlex.join(["tilewright", *words]), "result": "not run"}

@@ -65,3 +65,11 @@ def test_info_says_which_code_a_card_runs(sm, code, needs_ptx, said, monkeypatch
     rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert said in rows["cuda:0"]
     assert rows["Blackwell"].startswith("verified, never run")
+
+
+@pytest.mark.parametrize("command", ["bench", "stress"])
+def test_the_cpu_does_not_stand_in_for_a_card_that_has_no_code(command, monkeypatch, capsys):
+    card = {"sm": 120, "backends": ()}
+    monkeypatch.setattr("tilewright._measuring.device.visible_gpus", lambda: [card])
+    assert cli.main([command]) == 2
+    assert "no code for sm_120" in capsys.readouterr().err

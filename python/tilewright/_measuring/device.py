@@ -1,16 +1,27 @@
 """The device under test: which it is, its free memory, and whether it still works."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from tilewright._native import library
 
 
+def visible_gpus() -> list[dict[str, Any]]:
+    """Those that both torch and the library can see."""
+    return list(library.devices()[1:]) if torch.cuda.is_available() else []
+
+
 def default_device() -> torch.device:
-    """A GPU if both torch and this build can use one."""
-    usable = torch.cuda.is_available() and any(device["sm"] for device in library.devices())
-    return torch.device("cuda" if usable else "cpu")
+    """A GPU, if there is one. The CPU does not stand in for one that the build has no code for."""
+    gpus = visible_gpus()
+    if gpus and not any(gpu["backends"] for gpu in gpus):
+        raise ValueError(
+            f"this build has no code for sm_{gpus[0]['sm']}; for a card from sm_80 on,"
+            " install it again with TILEWRIGHT_CUDA_ARCHITECTURES unset"
+        )
+    return torch.device("cuda" if gpus else "cpu")
 
 
 def device_name(device: torch.device) -> str:

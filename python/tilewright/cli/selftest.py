@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
         (device, gpu, form)
         for gpu, device in enumerate(devices, start=-1)
         if _selects(args.device, device["device"], ":")
-        for form in library.selftest_forms(gpu)
+        for form in _forms_of(gpu)
     ]
     chosen = [
         (device, gpu, form) for device, gpu, form in offered if _selects(args.form, form, ".")
@@ -54,6 +54,15 @@ def run(args: argparse.Namespace) -> int:
         print("No GPU was tested. `tilewright info` says why there is none.")
     print(_verdict(passed))
     return 0 if passed else 1
+
+
+def _forms_of(gpu: int) -> Sequence[str]:
+    from tilewright._native import library
+
+    try:
+        return list(library.selftest_forms(gpu))
+    except RuntimeError as error:  # The build has no code for that card.
+        raise ValueError(str(error)) from None
 
 
 def _run_form(gpu: int, form: str) -> list[Result] | str:

@@ -23,8 +23,9 @@ _LAUNCHES_A_RACE = 40  # Of one slow operator, with room to spare.
 
 
 def device_of(seat: Seat) -> torch.device:
-    on_cpu = seat.gpu is None or default_device().type == "cpu"
-    return torch.device("cpu") if on_cpu else torch.device("cuda", seat.gpu)
+    if seat.gpu is None or default_device().type == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", seat.gpu)
 
 
 def take_seat(seat: Seat) -> torch.device:
