@@ -78,7 +78,7 @@ def test_the_bytes_are_those_of_the_cpp_packer(device):
         for w in (int4, nvfp4)
         for name, tensor in w.tensors().items()
     ]
-    assert lines == (Path(__file__).parent / "data" / "packed.txt").read_text().splitlines()
+    assert lines == (Path(__file__).parent / "data" / "packed.inc").read_text().splitlines()[1:-1]
 
 
 def test_the_layout_that_kernels_rely_on():

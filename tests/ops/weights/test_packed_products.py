@@ -39,7 +39,7 @@ def verify_by_definition(x, stored, **options):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 1, 2), (1, 67, 4200), (2, 33, 134), (3, 5, 1100), (29, 70, 166)], ids=str
+    ("m", "n", "k"), [(1, 1, 2), (1, 67, 4200), (2, 33, 2100), (3, 5, 1100), (4, 9, 134), (29, 70, 166)], ids=str
 )
 @each_scheme
 def test_sizes(scheme, m, n, k):

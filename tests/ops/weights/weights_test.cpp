@@ -1,20 +1,24 @@
 // Packing and multiplying from C++, and the rule that keeps narrow weights from other operators.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
-#include <fstream>
 #include <map>
 #include <optional>
 #include <span>
+#include <sstream>
 #include <string>
 #include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <variant>
 #include <vector>
 
 #include "assertions.h"
 #include "dispatch/dispatch.h"
-#include "ops/gemm/op.h"
+#include "ops/all.h"
 #include "tensors.h"
 
 namespace tilewright::testing {
@@ -89,7 +93,9 @@ TEST(PackWeights, MakesTheBytesThatPythonDoes) {
                  .global_scale = t.of(kFloat32, {3}, numbers(3, 400))}));
 
   std::map<std::string, std::string> wanted;
-  std::ifstream file(std::filesystem::path(__FILE__).parent_path() / "data" / "packed.txt");
+  std::istringstream file(
+#include "data/packed.inc"
+  );
   for (std::string name; file >> name;) file >> wanted[name];
   EXPECT_EQ(got, wanted);
 }
@@ -161,6 +167,60 @@ TEST(PackWeights, NamesWhatIsWrongAndWritesNothing) {
       error_of([](auto&) {}, memory.first(packed_size(good) - 1)).starts_with("memory has"));
   EXPECT_TRUE(error_of([](auto&) {}, memory.subspan(4)).starts_with("memory is at"));
   EXPECT_EQ(std::ranges::count(memory, std::byte{0xFF}), 512);
+}
+
+/// Makes each tensor of a valid call uint8 in turn.
+template <class Arguments>
+void expect_no_tensor_of_bytes(Arguments arguments) {
+  EXPECT_NO_THROW(get_operators(arguments));
+  const auto spoil = [&](const char* name, TensorView& view) {
+    const DType dtype = std::exchange(view.dtype, kUInt8);
+    const std::vector<std::string> lines = explain(arguments);
+    EXPECT_THROW(get_operators(arguments), InvalidArgument) << Op<Arguments>::kName << " " << name;
+    EXPECT_TRUE(lines.size() == 1 && lines[0].find("uint8") != std::string::npos) << name;
+    view.dtype = dtype;
+  };
+  Op<Arguments>::fields(arguments, [&](auto /*role*/, const char* name, auto&& field, auto...) {
+    using Field = std::remove_cvref_t<decltype(field)>;
+    if constexpr (std::is_same_v<Field, TensorView>) {
+      spoil(name, field);
+    } else if constexpr (std::is_same_v<Field, std::optional<TensorView>>) {
+      if (field) spoil(name, *field);
+    } else if constexpr (std::is_same_v<Field, Scale>) {
+      if (auto* view = std::get_if<TensorView>(&field)) spoil(name, *view);
+    } else if constexpr (std::is_same_v<Field,
+                                        std::tuple<TensorView&, std::optional<PackedWeights>&>>) {
+      spoil(name, std::get<0>(field));
+    }
+  });
+}
+
+TEST(UInt8, IsRefusedOutsidePackedWeights) {
+  Tensors t;
+  const auto floats = [&](Shape shape) { return t.normal(kFloat32, shape); };
+  AttentionArguments dense = t.dense({});
+  dense.mask = floats({3, 5});
+  expect_no_tensor_of_bytes(dense);
+  expect_no_tensor_of_bytes(WriteKvCacheArguments{.k = floats({1, 1, 8}),
+                                                  .v = floats({1, 1, 8}),
+                                                  .k_cache = floats({1, 4, 1, 8}),
+                                                  .v_cache = floats({1, 4, 1, 8}),
+                                                  .slots = t.indices({0})});
+  expect_no_tensor_of_bytes(GemmArguments{.a = floats({2, 4}),
+                                          .b = floats({4, 3}),
+                                          .out = floats({2, 3}),
+                                          .bias = floats({3}),
+                                          .c = floats({2, 3}),
+                                          .a_scale = floats({2, 1}),
+                                          .b_scale = floats({1, 3})});
+  expect_no_tensor_of_bytes(MoeArguments{.x = floats({1, 4}),
+                                         .w_gate_up = floats({2, 6, 4}),
+                                         .w_down = floats({2, 4, 3}),
+                                         .expert_ids = t.of(kInt32, {1, 1}, {0}),
+                                         .expert_weights = floats({1, 1}),
+                                         .out = floats({1, 4})});
+  expect_no_tensor_of_bytes(QuantizeArguments{
+      .x = floats({2, 4}), .out = t.poisoned(kFloat8E4M3, {2, 4}), .scale = floats({2, 1})});
 }
 
 /// It would take anything, as a kernel does that was written before a feature.

@@ -27,16 +27,18 @@ inline constexpr int kDotColumns = 4;
 inline constexpr int kFewRows = 8;
 
 /// With no more rows than this, packed weights are not worth storing once they have been widened.
-inline constexpr int kFewPackedRows = 2;
+inline constexpr int kFewPackedRows = 4;
 /// The most rows in a PackedSlice. Their 16-bit scales fill a cache line for each group.
 inline constexpr int kPackedPanel = 32;
+/// An odd number of cache lines, so that one row's scales fall into different sets.
+inline constexpr int kPackedPanelStride = 48;
 
 /// Rows of packed weights, along one k-block.
 struct PackedSlice {
   const std::uint8_t* codes;
   std::int64_t stride;
   int rows, bytes;
-  /// By (group, row), with kPackedPanel values to a group. `zeros` may be null.
+  /// By (group, row), kPackedPanelStride to a group. `zeros` may be null.
   const float *scales, *zeros;
   int group_shift;
   WeightFormat format;
@@ -49,7 +51,7 @@ struct GemmLoops {
   void (*add_dots)(const Slice& a, const Slice& b, float* acc, int stride);
   /// The same for few rows, with b where the caller keeps it: fp32 or bf16, and not yet in a cache.
   void (*stream_dots)(const Slice& a, const SliceOf<void>& b, DType dtype, float* acc, int stride);
-  /// The same for packed weights, with a in their order: see PackedReader.
+  /// The same for packed weights, and 1 to kFewPackedRows rows of a in PackedReader's order.
   void (*stream_packed_dots)(const Slice& a, const PackedSlice& b, float* acc, int stride);
   /// The true values of one row, in that order, but for any global scale.
   void (*widen)(const PackedSlice& b, int row, float* to);

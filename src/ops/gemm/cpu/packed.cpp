@@ -14,7 +14,7 @@ int groups_in(const Packing& packing, int depth) {
 }
 
 template <std::size_t kBytes>
-void gather(const Row& from, const std::int32_t* columns, void* to) {
+void gather(const Row from, const std::int32_t* columns, void* to) {
   for (std::ptrdiff_t i = 0; i < from.count; ++i) {
     std::byte* place = static_cast<std::byte*>(to) + (i * kBytes);
     if (columns[i] < 0) {
@@ -29,7 +29,7 @@ void gather(const Row& from, const std::int32_t* columns, void* to) {
 }  // namespace
 
 std::size_t PackedReader::scratch_floats(const GemmProblem& problem, int depth) {
-  return std::size_t{2} * (depth + (groups_in(problem.packing, depth) * kPackedPanel));
+  return std::size_t{2} * (depth + (groups_in(problem.packing, depth) * kPackedPanelStride));
 }
 
 PackedReader::PackedReader(const GemmProblem& problem, const GemmKernels& kernels, int batch,
@@ -43,15 +43,20 @@ PackedReader::PackedReader(const GemmProblem& problem, const GemmKernels& kernel
       columns_of_a_(reinterpret_cast<std::int32_t*>(scratch)),
       gathered_(scratch + depth_),
       scales_(gathered_ + depth_),
-      zeros_(scales_ + (std::ptrdiff_t{groups_} * kPackedPanel)) {
-  std::int32_t* next = columns_of_a_;
-  for (int word = 0; word < depth_ / kWordCodes; word += kernels.lanes) {
-    for (int nibble = 0; nibble < kWordCodes; ++nibble) {
-      for (int lane = 0; lane < kernels.lanes; ++lane) {
-        const int k = k_block.begin + k_of_nibble(word + lane, nibble);
-        *next++ = k < k_block.end ? problem.packing.column_of_a(batch, k, problem.k) : -1;
-      }
-    }
+      zeros_(scales_ + (std::ptrdiff_t{groups_} * kPackedPanelStride)) {
+  // Every step has the first one's pattern.
+  const int step = kWordCodes * kernels.lanes;
+  for (int nibble = 0; nibble < kWordCodes; ++nibble) {
+    for (int lane = 0; lane < kernels.lanes; ++lane)
+      columns_of_a_[(nibble * kernels.lanes) + lane] = k_block.begin + k_of_nibble(lane, nibble);
+  }
+  for (std::int32_t* next = columns_of_a_ + step; next < columns_of_a_ + depth_; next += step)
+    std::transform(next - step, next, next, [step](int k) { return k + step; });
+
+  // Without an order, only the last step, which may be padded, is left to change.
+  for (int i = problem.packing.order != nullptr ? 0 : depth_ - step; i < depth_; ++i) {
+    const int k = columns_of_a_[i];
+    columns_of_a_[i] = k < k_block.end ? problem.packing.column_of_a(batch, k, problem.k) : -1;
   }
 }
 
@@ -73,13 +78,13 @@ PackedSlice PackedReader::panel_of(Range columns) const {
   const int stored = groups_in(packing, k_block_.size());
   const auto convert = [&](const void* data, DType dtype, float* to) {
     const Matrix matrix{.data = const_cast<void*>(data), .column = 1, .dtype = dtype};
-    for (int group = 0; group < stored; ++group, to += kPackedPanel) {
+    for (int group = 0; group < stored; ++group, to += kPackedPanelStride) {
       const std::int64_t offset = packing.offset(batch_, first + group, columns.begin);
       if (columns.begin + (2 * count) <= problem_.columns)
         prefetch(row_of(matrix, offset + count, count));
       kernels_.read(row_of(matrix, offset, count), to);
     }
-    std::fill_n(to, (groups_ - stored) * kPackedPanel, 0.0F);
+    std::fill_n(to, (groups_ - stored) * kPackedPanelStride, 0.0F);
   };
   convert(packing.scales, packing.scale_dtype, scales_);
   if (packing.zeros != nullptr) convert(packing.zeros, DType::kUInt8, zeros_);

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -41,14 +42,13 @@ constexpr int kStepBytes = sizeof(Words);
          (zero + std::bit_cast<float>(power));
 }
 
-/// A policy turns a step's words into numbers, which are not yet scaled.
+/// This and E2m1 turn a vector of words into numbers, which are not yet scaled.
 template <bool kWithZeros>
 class Int4 {
  public:
   static constexpr bool kHasZeros = kWithZeros;
   static constexpr int kScalesInChunk = 1;
 
-  Int4() = default;
   [[gnu::always_inline]] Int4(Words words, Vector zero) : words_(words), zero_(zero) {}
 
   [[gnu::always_inline]] Vector operator[](int nibble) const {
@@ -66,7 +66,6 @@ class E2m1 {
   static constexpr bool kHasZeros = false;
   static constexpr int kScalesInChunk = kScales;
 
-  E2m1() = default;
   [[gnu::always_inline]] E2m1(Words words, Vector /*zero*/)
       : bytes_{look_up(words & 0x0F0F0F0F), look_up((words >> 4) & 0x0F0F0F0F)} {}
 
@@ -85,7 +84,7 @@ class E2m1 {
 #elif defined(__AVX2__)
     return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(kTable)), __m256i(codes)));
 #else
-    auto bytes = std::bit_cast<std::array<std::uint8_t, kStepBytes> >(codes);
+    auto bytes = std::bit_cast<std::array<std::uint8_t, kStepBytes>>(codes);
     for (std::uint8_t& byte : bytes) byte = kTable[byte];
     return std::bit_cast<Words>(bytes);
 #endif
@@ -94,115 +93,143 @@ class E2m1 {
   Words bytes_[2];  // NOLINT(modernize-avoid-c-arrays): a template would drop the vector's size.
 };
 
-/// Each lane's scale or zero, for the step at k. `values` are one row's in a panel.
-[[gnu::always_inline]] inline Vector by_lane(const float* values, int k, int group_shift) {
-  const auto of_chunk = [&](int chunk) -> Vector {
-    return values[std::ptrdiff_t{(k + (chunk * kChunkCodes)) >> group_shift} * kPackedPanel];
-  };
-  const Vector chunks([](auto lane) { return static_cast<float>(lane / kChunkWords); });
-  Vector result = of_chunk(0);
-#pragma GCC unroll 4
-  for (int chunk = 1; chunk < kLanes / kChunkWords; ++chunk)
-    result = select(chunks == static_cast<float>(chunk), of_chunk(chunk), result);
-  return result;
-}
+/// One vector of words in a row of a slice. Under `kOneGroup`, all its weights share a scale.
+template <class Codes, bool kOneGroup>
+class Step {
+ public:
+  /// Only a row's last step may have less than a vector of `bytes`.
+  [[gnu::always_inline]] Step(const PackedSlice& b, int row, std::size_t k, int bytes)
+      : b_(b), stored_(b.codes + (row * b.stride) + (k / 2)), row_(row), bytes_(bytes), k_(k) {}
 
-/// One step of one row. Nibbles 0, 1, 4 and 5 hold a chunk's first half, and the rest its second.
-template <class Codes>
-struct Step {
-  static constexpr int half_of(int nibble) { return nibble / 2 % 2; }
+  /// Fetches the same step of a later row, so that memory is never idle.
+  [[gnu::always_inline]] void prefetch(int rows_ahead) const {
+    __builtin_prefetch(stored_ + (rows_ahead * b_.stride));
+  }
 
-  Step() = default;
-  [[gnu::always_inline]] Step(const PackedSlice& b, int row, int k, int bytes) {
-    const std::uint8_t* stored = b.codes + (row * b.stride) + (k / 2);
-    // The rows ahead, so that memory is never idle.
-    __builtin_prefetch(stored + (kRowsAhead * b.stride));
+  [[nodiscard, gnu::always_inline]] Codes codes() const {
     Words words{};
-    std::memcpy(&words, stored, bytes);
-    codes = Codes(words, Codes::kHasZeros ? by_lane(b.zeros + row, k, b.group_shift)
-                                          : Vector(static_cast<float>(kUsualZero)));
+    std::memcpy(&words, stored_, bytes_);
+    return {words, Codes::kHasZeros ? by_lane(b_.zeros, 0) : Vector(kUsualZero)};
   }
 
-  [[gnu::always_inline]] static Vector scale(const PackedSlice& b, int row, int k, int half) {
-    const int start = Codes::kScalesInChunk == 2 ? half * kChunkCodes / 2 : 0;
-    return by_lane(b.scales + row, k + start, b.group_shift);
+  /// For the first half of each chunk, or the second.
+  [[nodiscard, gnu::always_inline]] Vector scale(int half) const {
+    return by_lane(b_.scales, Codes::kScalesInChunk == 2 ? half * kChunkCodes / 2 : 0);
   }
 
-  static constexpr int kRowsAhead = 8;
-  Codes codes;
+ private:
+  /// The value of the group that holds place `start` of each lane's chunk.
+  [[nodiscard, gnu::always_inline]] Vector by_lane(const float* values, int start) const {
+    const auto of_chunk = [&](int chunk) -> Vector {
+      const std::size_t group = (k_ + (chunk * kChunkCodes) + start) >> b_.group_shift;
+      return values[(group * kPackedPanelStride) + row_];
+    };
+    const Vector chunks([](auto lane) { return static_cast<float>(lane / kChunkWords); });
+    Vector result = of_chunk(0);
+#pragma GCC unroll 4
+    for (int chunk = 1; chunk < (kOneGroup ? 1 : kLanes / kChunkWords); ++chunk)
+      result = select(chunks == static_cast<float>(chunk), of_chunk(chunk), result);
+    return result;
+  }
+
+  const PackedSlice& b_;
+  const std::uint8_t* stored_;
+  int row_, bytes_;
+  std::size_t k_;
 };
 
-/// Calls `visit(k, bytes)`. Only a row's last step may have less than a vector of bytes.
-[[gnu::always_inline]] inline void for_each_step(const PackedSlice& b, auto visit) {
-  const int whole = b.bytes / kStepBytes * kStepCodes;
-  for (int k = 0; k < whole; k += kStepCodes) visit(k, kStepBytes);
-  if (b.bytes % kStepBytes != 0) visit(whole, b.bytes % kStepBytes);
+/// Nibbles 0, 1, 4 and 5 hold a chunk's first half, and the rest its second.
+constexpr int half_of(int nibble) { return nibble / 2 % 2; }
+constexpr int nibble_of(int half, int index) {
+  return (2 * half) + (index % 2) + (4 * (index / 2));
 }
 
-template <class Codes>
+template <class Step>
+[[gnu::always_inline]] inline void for_each_step(const PackedSlice& b, int row, auto visit) {
+  const std::size_t whole = static_cast<std::size_t>(b.bytes / kStepBytes) * kStepCodes;
+  for (std::size_t k = 0; k < whole; k += kStepCodes) visit(Step(b, row, k, kStepBytes), k);
+  if (b.bytes % kStepBytes != 0) visit(Step(b, row, whole, b.bytes % kStepBytes), whole);
+}
+
+template <class Step>
 void widen_row(const PackedSlice b, int row, float* to) {
-  using Step = Step<Codes>;
-  for_each_step(b, [&](int k, int bytes) __attribute__((always_inline)) {
-    const Step step(b, row, k, bytes);
-    const std::array scales{Step::scale(b, row, k, 0), Step::scale(b, row, k, 1)};
+  for_each_step<Step>(b, row, [&](const Step& step, std::size_t k) __attribute__((always_inline)) {
+    step.prefetch(2 * kDotColumns);
+    const auto codes = step.codes();
+    const std::array scales{step.scale(0), step.scale(1)};
 #pragma GCC unroll 8
     for (int nibble = 0; nibble < kWordCodes; ++nibble)
-      store(step.codes[nibble] * scales[Step::half_of(nibble)], to + k + (nibble * kLanes));
+      store(codes[nibble] * scales[half_of(nibble)], to + k + (nibble * kLanes));
   });
 }
 
 /// Scales multiply a step's sums, and not its weights.
-template <class Codes>
-[[gnu::always_inline]] inline float dot(const float* a, const PackedSlice& b, int row) {
-  using Step = Step<Codes>;
-  Vector total = 0;
-  for_each_step(b, [&](int k, int bytes) __attribute__((always_inline)) {
-    const Step step(b, row, k, bytes);
-    std::array<Vector, 2> sums;
-#pragma GCC unroll 8
-    for (int nibble = 0; nibble < kWordCodes; ++nibble) {
-      const Vector term = step.codes[nibble] * load(a + k + (nibble * kLanes));
-      Vector& sum = sums[Step::half_of(nibble)];
-      sum = nibble == 0 || nibble == 2 ? term : sum + term;
-    }
-    if constexpr (Codes::kScalesInChunk == 2) {
-      total += sums[0] * Step::scale(b, row, k, 0);
-      total += sums[1] * Step::scale(b, row, k, 1);
-    } else {
-      total += (sums[0] + sums[1]) * Step::scale(b, row, k, 0);
-    }
-  });
-  return stdx::reduce(total);
-}
-
-template <class Codes>
+template <class Step, int kRows>
 void add_packed_dots(const Slice a, const PackedSlice b, float* acc, std::ptrdiff_t stride) {
+  constexpr int kChains = kRows == 1 ? 2 : 1;  // A lone row's FMAs would wait for one another.
   for (int column = 0; column < b.rows; ++column) {
-    for (int row = 0; row < a.rows; ++row)
-      acc[(row * stride) + column] += dot<Codes>(a.data + (row * a.stride), b, column);
+    std::array<std::array<Vector, kChains>, kRows> totals{};
+    for_each_step<Step>(
+        b, column, [&](const Step& step, std::size_t k) __attribute__((always_inline)) {
+          step.prefetch(2 * kRows);
+          const auto codes = step.codes();
+#pragma GCC unroll 2
+          for (int half = 0; half < 2; ++half) {
+            std::array<Vector, kRows> sums;
+#pragma GCC unroll 4
+            for (int i = 0; i < 4; ++i) {
+              const int nibble = nibble_of(half, i);
+              const Vector weights = codes[nibble];
+#pragma GCC unroll 4
+              for (int row = 0; row < kRows; ++row) {
+                const Vector term =
+                    weights * load(a.data + (row * a.stride) + k + (nibble * kLanes));
+                sums[row] = i == 0 ? term : sums[row] + term;
+              }
+            }
+#pragma GCC unroll 4
+            for (int row = 0; row < kRows; ++row)
+              totals[row][half % kChains] += sums[row] * step.scale(half);
+          }
+        });
+#pragma GCC unroll 4
+    for (int row = 0; row < kRows; ++row) {
+      if constexpr (kChains == 2) totals[row][0] += totals[row][1];
+      acc[(row * stride) + column] += stdx::reduce(totals[row][0]);
+    }
   }
 }
 
+template <class Codes, bool kOneGroup = false>
+constexpr std::type_identity<Step<Codes, kOneGroup>> kPolicy;
+
 [[gnu::always_inline]] inline void with_policy(const PackedSlice& b, auto run) {
+  const bool one_group = 1 << b.group_shift >= kStepCodes;
   if (b.format == WeightFormat::kMxfp4) {
-    run(E2m1<1>{});
+    run(kPolicy<E2m1<1>>);
   } else if (b.format == WeightFormat::kNvfp4) {
-    run(E2m1<2>{});
+    run(kPolicy<E2m1<2>>);
   } else if (b.zeros != nullptr) {
-    run(Int4<true>{});
+    one_group ? run(kPolicy<Int4<true>, true>) : run(kPolicy<Int4<true>>);
   } else {
-    run(Int4<false>{});
+    one_group ? run(kPolicy<Int4<false>, true>) : run(kPolicy<Int4<false>>);
   }
 }
 
 }  // namespace
 
 static void widen(const PackedSlice& b, int row, float* to) {
-  with_policy(b, [&]<class Codes>(Codes /*policy*/) { widen_row<Codes>(b, row, to); });
+  with_policy(
+      b, [&]<class Step>(std::type_identity<Step> /*policy*/) { widen_row<Step>(b, row, to); });
 }
 
 static void stream_packed_dots(const Slice& a, const PackedSlice& b, float* acc, int stride) {
-  with_policy(b, [&]<class Codes>(Codes /*policy*/) { add_packed_dots<Codes>(a, b, acc, stride); });
+  with_policy(b, [&]<class Step>(std::type_identity<Step> /*policy*/) {
+    constexpr std::array<decltype(&add_packed_dots<Step, 1>), kFewPackedRows> kByRows{
+        add_packed_dots<Step, 1>, add_packed_dots<Step, 2>, add_packed_dots<Step, 3>,
+        add_packed_dots<Step, 4>};
+    kByRows[a.rows - 1](a, b, acc, stride);
+  });
 }
 
 }  // namespace tilewright::cpu

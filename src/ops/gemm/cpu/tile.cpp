@@ -16,25 +16,30 @@ namespace {
 /// An odd number of cache lines, so that a column's elements fall into different sets.
 int padded(int floats) { return round_up(floats, 2 * kMaxLanes) + kMaxLanes; }
 
-/// The most of K that is converted at a time.
-int depth_of(const GemmProblem& problem, const Tiling& tiling) {
-  return min(tiling.k, problem.packed() ? round_up(problem.k, PackedReader::kStep) : problem.k);
+/// The k-block of a tile with this many rows, or all of K if that is less.
+int depth_of(const GemmProblem& problem, const Tiling& tiling, int rows) {
+  if (!problem.packed()) return min(tiling.k, problem.k);
+  // Memory is fast only in long runs, but a's rows must stay in the L1 cache.
+  const int depth = tiling.k * (kFewPackedRows / clamp(rows, 1, kFewPackedRows));
+  return min(depth, round_up(problem.k, PackedReader::kStep));
 }
 
-/// How a thread's scratch memory is divided, in floats.
+/// How a thread's scratch memory is divided for a tile with this many rows, in floats.
 struct Layout {
-  int k_stride, column_stride;
+  int depth, k_stride, column_stride;
   std::size_t a, b, acc, totals, packed;
 
-  Layout(const GemmProblem& problem, const Tiling& tiling)
-      : k_stride(padded(depth_of(problem, tiling))),
+  Layout(const GemmProblem& problem, const Tiling& tiling, int rows)
+      : depth(depth_of(problem, tiling, rows)),
+        k_stride(padded(depth)),
         column_stride(padded(min(tiling.columns, problem.columns) + kMaxLanes)),
-        a(static_cast<std::size_t>(min(tiling.rows, problem.rows)) * k_stride),
+        a(static_cast<std::size_t>(rows) * k_stride),
         b(b_is_k_major(problem) ? kDotColumns * k_stride : min(kPanelK, problem.k) * column_stride),
-        acc(static_cast<std::size_t>(min(tiling.rows, problem.rows)) * column_stride),
+        acc(static_cast<std::size_t>(rows) * column_stride),
         totals(problem.a.dtype == DType::kInt8 ? acc : 0),
-        packed(problem.packed() ? PackedReader::scratch_floats(problem, depth_of(problem, tiling))
-                                : 0) {}
+        packed(problem.packed() ? PackedReader::scratch_floats(problem, depth) : 0) {}
+
+  [[nodiscard]] std::size_t size() const { return a + b + acc + totals + packed; }
 };
 
 class Worker {
@@ -43,9 +48,8 @@ class Worker {
          const GemmTile& tile, float* scratch)
       : problem_(problem),
         kernels_(kernels),
-        tiling_(tiling),
         tile_(tile),
-        layout_(problem, tiling),
+        layout_(problem, tiling, tile.rows.size()),
         a_(scratch),
         b_(a_ + layout_.a),
         acc_(b_ + layout_.b),
@@ -58,8 +62,8 @@ class Worker {
     std::fill_n(acc_, size, 0.0F);
     if (exact) std::fill_n(totals_, size, 0);
 
-    for (int k = 0; k < problem_.k; k += tiling_.k) {
-      const Range k_block{.begin = k, .end = min(problem_.k, k + tiling_.k)};
+    for (int k = 0; k < problem_.k; k += layout_.depth) {
+      const Range k_block{.begin = k, .end = min(problem_.k, k + layout_.depth)};
       if (problem_.packed()) {
         add_packed_dots(k_block, spans);
         continue;
@@ -204,7 +208,6 @@ class Worker {
 
   const GemmProblem& problem_;
   const GemmKernels& kernels_;
-  Tiling tiling_;
   GemmTile tile_;
   Layout layout_;
   float *a_, *b_, *acc_;
@@ -214,8 +217,11 @@ class Worker {
 }  // namespace
 
 std::size_t scratch_floats(const GemmProblem& problem, const Tiling& tiling) {
-  const Layout layout(problem, tiling);
-  return layout.a + layout.b + layout.acc + layout.totals + layout.packed;
+  const int rows = min(tiling.rows, problem.rows);
+  std::size_t most = Layout(problem, tiling, rows).size();
+  for (int few = 1; problem.packed() && few < min(rows, kFewPackedRows); ++few)
+    most = max(most, Layout(problem, tiling, few).size());
+  return most;
 }
 
 void compute(const GemmProblem& problem, const GemmKernels& kernels, const Tiling& tiling,
