@@ -293,6 +293,28 @@ def test_every_recorded_time_has_its_row(module, rows):
     assert shapes.built_in(module.SUITE, torch.device("cpu"))
 
 
+@pytest.mark.parametrize("weights", ["int4", "int4-zeros", "mxfp4", "nvfp4", "e4m3", "int8"])
+def test_narrow_weights(bench, weights):
+    sizes = {"gemm": "m=2,n=32,k=128", "moe": "tokens=2,experts=2,top_k=1,hidden=128,width=128"}
+    for suite, size in sizes.items():
+        status, _, results = bench(suite, "--cpu", "--shape", f"{size},weights={weights}")
+        assert status == 0
+        assert results["rows"][0]["shape"]["weights"] == weights
+
+
+def test_a_row_that_no_operator_supports_is_skipped(bench, monkeypatch):
+    """As a GPU does those with narrow weights."""
+    listed = tilewright.supported_operators
+    monkeypatch.setattr(
+        tilewright,
+        "supported_operators",
+        lambda call, a, b, **options: listed(call, a, b, **options) * torch.is_tensor(b),
+    )
+    status, text, _ = bench("gemm", "--shape=m=2,n=8,k=32,weights=mxfp4", "--shape=m=2,n=8,k=32")
+    assert status == 0
+    assert "no operator supports this shape" in text
+
+
 def test_only_groups_with_rows_count_as_traffic():
     shape = grouped.GroupedShape(name="", groups=100, rows=1, n=16, k=32)
     assert shape.traffic() == 2 * (32 + 16 * 32 + 16)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilewright import attention, gemm, grouped_gemm, moe, paged_attention, varlen_attention
-from tilewright._parameters import Kind, check
+from tilewright._parameters import Kind, Weights, check
 
 
 @dataclass(eq=False, init=False)
@@ -52,7 +52,7 @@ class Arguments:
 @dataclass(eq=False, init=False)
 class _ProductArguments(Arguments):
     A: Tensor
-    B: Tensor
+    B: Weights
     out: Tensor
     accumulator_type: torch.dtype
 

@@ -6,12 +6,13 @@ import pytest
 import torch
 from cases import BF16, E4M3, E5M2, FP16, FP32, FP64, normal
 from harness import each_operator
-from product_cases import operators_of, term, verify, with_norm
+from product_cases import destination, operators_of, term, verify, with_norm
 from random_cases import verify_random_case
 from refusals import refuses_then_works
 from schemes import SCHEMES, checkpoint, depth, each_scheme, fullest_schemes
 
 import tilewright as tw
+from tilewright import operators
 from tilewright.stress import weights_cases
 from tilewright.testing import (
     Operands,
@@ -39,7 +40,9 @@ def verify_by_definition(x, stored, **options):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 1, 2), (1, 67, 4200), (2, 33, 2100), (3, 5, 1100), (4, 9, 134), (29, 70, 166)], ids=str
+    ("m", "n", "k"),
+    [(1, 1, 2), (1, 67, 4200), (2, 33, 2100), (3, 5, 1100), (4, 9, 134), (29, 70, 166)],
+    ids=str,
 )
 @each_scheme
 def test_sizes(scheme, m, n, k):
@@ -174,6 +177,15 @@ def test_the_experts_of_gpt_oss(build, dtype):
 def test_a_layer_may_mix_formats():
     layer = expert_layer(3, 4, 2, 128, 64, Operands(scheme=SCHEMES["mxfp4"]))
     verify(replace(layer, w_down=checkpoint((4, 128, 64), "int4-64-zeros").pack()))
+
+
+def test_get_operators():
+    problem = gemm_problem(2, 9, 64, Operands(scheme=SCHEMES["nvfp4"]))
+    arguments = operators.GemmArguments(problem.a, problem.b, destination(problem), FP32)
+    found = operators.get_operators(arguments)
+    assert [each.metadata.name for each in found] == problem.operators()
+    found[0].run(arguments)
+    assert ProductExpectation(problem).fault(arguments.out) is None
 
 
 def test_threads_do_not_change_the_bits():
