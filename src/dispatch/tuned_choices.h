@@ -1,6 +1,7 @@
 // The operators that tuning found fastest. Dispatch asks here before it asks the cost model.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 #include <list>
@@ -24,7 +25,7 @@ template <class Tensor>
 int form_of(const Tensor& tensor) {
   constexpr int kAlignment = 16;  // What vector loads and TMA ask of an address and a stride.
   bool aligned = reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment == 0;
-  for (const std::int64_t stride : {tensor.batch, tensor.row, tensor.column}) {
+  for (const std::int64_t stride : std::array{tensor.batch, tensor.row, tensor.column}) {
     aligned = aligned && (stride == 1 || stride * size_of(tensor.dtype) % kAlignment == 0);
   }
   return (static_cast<int>(tensor.dtype) << 3) | (int{tensor.row == 1} << 2) |
