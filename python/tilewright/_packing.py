@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 CHUNK = 32
 """A packed row is made of whole chunks of this many codes."""
 
-_SLICE = 2**24
+_SLICE = 2**23
 """The codes that are moved at a time. Temporary tensors take a few bytes for each."""
 
 Reader = Callable[[tuple[int, ...], slice], Tensor]
@@ -39,7 +39,7 @@ def nibbles(tensor: Tensor) -> Tensor:
 
 def awq_nibbles(words: Tensor) -> Tensor:
     """A word of AWQ's has the even columns in its lower half, and the odd ones in its upper."""
-    return nibbles(words).unflatten(-1, (words.shape[-1], 2, 4)).mT.flatten(-3)
+    return nibbles(words).view(*words.shape, 2, 4).mT.flatten(-3)
 
 
 def pack(read: Reader, shape: Sequence[int], order: Tensor | None, device: torch.device) -> Tensor:

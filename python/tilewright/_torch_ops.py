@@ -132,10 +132,11 @@ def _to_schema(operation: Operation, given: Given) -> list[Any]:
 
 def _from_schema(operation: Operation, values: Sequence[Any]) -> Given:
     """torch leaves out the last values, if they are the defaults."""
-    remaining, given = iter(values), {}
+    remaining, given = iter(values), Given()
     for name, kind in operation.schema.items():
         if kind is Kind.PACKING:
-            format, k, *parts = fields = [next(remaining, None) for _ in range(6)]
+            fields: list[Any] = [next(remaining, None) for _ in range(6)]
+            format, k, *parts = fields
             if any(field is not None for field in fields):
                 weights = operation.packings[name]
                 given[weights] = PackedWeights(format, k, given[weights], *parts)

@@ -114,7 +114,7 @@ class PackedWeights:
             return tensor[:, rows].T[..., None].to(dtype)
 
         codes = _packing.unpack(self.codes[rows], self.k)
-        codes = codes.unflatten(1, (-1, self.group_size))
+        codes = codes.reshape(len(codes), -1, self.group_size)
         if self.format == "int4":
             zeros = _USUAL_ZERO if self.zeros is None else by_group(self.zeros)
             return ((codes.to(dtype) - zeros) * by_group(self.scales)).flatten(1)

@@ -156,6 +156,12 @@ def test_the_mixes_of_types_are_the_librarys():
         assert accepts(Gemm, m=2, n=2, k=2, a=a, b=b, out=out) == accepts(tw.gemm, x, y, out=z)
 
 
+def test_8_bit_weights_under_16_bit_inputs(tune):
+    status, _, err = tune(*ONE, "-dtype_a", "bf16", "-dtype_b", "int8", "--o", RESULTS)
+    assert status == 0, err
+    assert tw.load_tuning(RESULTS) == 1
+
+
 def test_amds_types_are_mapped_with_one_note(tune):
     Path("sizes.yaml").write_text(size_line(1) + size_line(2))
     status, _, err = tune(*FROM_FILE, "-dtype_a", "float8e4b8", "-dtype_b", "bf8")

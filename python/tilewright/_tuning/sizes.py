@@ -6,7 +6,8 @@ from tilewright._type_names import FLOAT8, WIDE_FLOATS, item_bytes, short_name
 
 _MIXES = (
     "a and b both fp16, both bf16 or both fp32, or each fp8 or bf8, with c in fp16, bf16, fp32,"
-    " fp8 or bf8; or a and b both int8, with c in int32 or any of those"
+    " fp8 or bf8; or a and b both int8, with c in int32 or any of those; or, on the CPU, a in fp16"
+    " or bf16 and b in fp8, bf8 or int8"
 )
 
 
@@ -32,7 +33,9 @@ class Gemm:
 
     def __post_init__(self) -> None:
         alike = self.a == self.b != "int32" or (self.a in FLOAT8 and self.b in FLOAT8)
-        if not alike or (self.out in ("int8", "int32") and (self.a, self.out) != ("int8", "int32")):
+        widens = (item_bytes(self.a), item_bytes(self.b)) == (2, 1)
+        wrong_out = self.out in ("int8", "int32") and (self.a, self.out) != ("int8", "int32")
+        if not (alike or widens) or wrong_out:
             given = ", ".join(map(short_name, (self.a, self.b, self.out)))
             raise ValueError(
                 f"dtype_a, dtype_b and dtype_c are {given}, but the supported mixes are: {_MIXES}"

@@ -62,7 +62,8 @@ def _scaled_by_torch(problem: Product, kind: str) -> Call:
     if kind == "block":  # cuBLAS is not charged for this change of layout.
         a_recipe, b_recipe = recipes.BlockWise1x128, recipes.BlockWise128x128
         a_scale, b_scale = _as_cublas_reads(a_scale), _as_cublas_reads(b_scale, multiple=4)
-    arguments = (*problem.arguments, a_scale, a_recipe, b_scale, b_recipe)
+    a, b = problem.arguments
+    arguments = (a, b, a_scale, a_recipe, b_scale, b_recipe)
     return partial(functional.scaled_mm, *arguments, use_fast_accum=False)
 
 

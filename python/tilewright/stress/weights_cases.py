@@ -94,7 +94,7 @@ def narrow_moe(dice: Dice) -> Trial:
     options = products.expert_options(dice, experts, hidden, width, operands.dtype)
     if operands.scales[1] == "line" or dice.chance(0.5):
         options["weight_only"] = True
-    build = dice.pick(expert_layer, routed_layer)
+    build = expert_layer if dice.chance(0.5) else routed_layer
     layer = build(tokens, experts, dice.between(1, experts), hidden, width, operands, **options)
     return product_trial(layer, products.out_layout(dice))
 

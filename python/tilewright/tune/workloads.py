@@ -111,7 +111,8 @@ def make_call(size: Size, init_type: str, bias: bool, device: torch.device) -> C
 def copy_of(call: Call) -> Call:
     """The same values, with the operands at other addresses."""
     if isinstance(call, Product):
-        return replace(call, a=call.a.clone(), b=call.b.clone())
+        a, b, *_ = call.arguments
+        return replace(call, a=a.clone(), b=b.clone())
     return replace(call, q=call.q.clone(), k=call.k.clone(), v=call.v.clone())
 
 
@@ -188,15 +189,15 @@ def _columns_of(product: Product, columns: slice) -> Product:
         options["b_scale"] = options["b_scale"][..., blocks]
     if "bias" in options and product.offsets is not None:
         options["bias"] = options["bias"][:, columns]
-    b = bits(product.b)[..., columns].view(product.b.dtype)
-    return replace(product, b=b, options=options)
+    _, b, *_ = product.arguments
+    return replace(product, b=bits(b)[..., columns].view(b.dtype), options=options)
 
 
 def peer_of(call: Call, out: Tensor) -> Callable[[], object] | None:
     """The same dense GEMM through torch, which on a GPU calls cuBLAS. It may yet refuse."""
     if not isinstance(call, Product) or call.offsets is not None or "a_scale" in call.options:
         return None
-    a, b, bias = call.a, call.b, call.options.get("bias")
+    (a, b), bias = call.arguments, call.options.get("bias")
     if a.is_cpu and a.dtype != torch.float32:  # Most CPUs get a very slow loop for these.
         return None
     if bias is not None:

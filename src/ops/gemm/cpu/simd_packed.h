@@ -124,11 +124,11 @@ class Step {
       const std::size_t group = (k_ + (chunk * kChunkCodes) + start) >> b_.group_shift;
       return values[(group * kPackedPanelStride) + row_];
     };
-    const Vector chunks([](auto lane) { return static_cast<float>(lane / kChunkWords); });
+    const Vector lanes([](auto lane) { return static_cast<float>(lane); });
     Vector result = of_chunk(0);
 #pragma GCC unroll 4
     for (int chunk = 1; chunk < (kOneGroup ? 1 : kLanes / kChunkWords); ++chunk)
-      result = select(chunks == static_cast<float>(chunk), of_chunk(chunk), result);
+      result = select(lanes >= static_cast<float>(chunk * kChunkWords), of_chunk(chunk), result);
     return result;
   }
 
