@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from tilewright import attention, gemm, grouped_gemm, moe, paged_attention, varlen_attention
+from tilewright._ops.attention import attention, paged_attention, varlen_attention
+from tilewright._ops.gemm import gemm, grouped_gemm
+from tilewright._ops.moe import moe
 from tilewright._parameters import Kind, Weights, check
 
 

@@ -68,10 +68,10 @@ FAMILIES = {
 }
 
 
-def save(family, folder):
+def save(family, folder, **sizes):
     """Writes the checkpoint, and returns the model. Its weights are exact in bf16."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **(COMMON | FAMILIES[family]))
+    config = AutoConfig.for_model(family, **(COMMON | FAMILIES[family] | sizes))
     model = (AutoModel if family == "bert" else AutoModelForCausalLM).from_config(config, **PLAIN)
     for name, weight in model.eval().requires_grad_(False).state_dict().items():
         if weight.dim() == 1 or name.endswith("bias"):  # They start as all ones or all zeros.

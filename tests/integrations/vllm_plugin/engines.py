@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from cpu_platform import stand_ins
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
@@ -63,6 +64,7 @@ class Engine:
 @contextlib.contextmanager
 def engine(folder, **options):
     gc.collect()  # Or a forked rank might collect the last engine, and end its own groups with it.
+    stand_ins.install()  # A model builds some layers before it asks for attention.
     log, logger = [], logging.getLogger("vllm.tilewright")
 
     def note(record):  # A filter, as vLLM removes handlers when it sets up its logging.
@@ -72,6 +74,8 @@ def engine(folder, **options):
     logger.addFilter(note)
     with contextlib.ExitStack() as stack:
         stack.callback(logger.removeFilter, note)
+        # vLLM collects ten times as it starts and stops, which is most of a tiny engine's time.
+        stack.enter_context(mock.patch.object(gc, "collect", lambda *_: 0))
         stack.callback(cleanup_dist_env_and_memory)
         variables = {"KERNEL_CALLS": str(folder), "VLLM_CACHE_ROOT": str(folder / "cache")}
         stack.enter_context(mock.patch.dict(os.environ, variables))

@@ -1,4 +1,4 @@
-"""Wraps five functions of transformers, where its interfaces do not reach.
+"""Wraps six functions of transformers, where its interfaces do not reach.
 
 Each wrapper leaves models under any other implementation as they were.
 """
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.nn.functional import pad
-from transformers import PreTrainedModel, masking_utils
+from transformers import PreTrainedModel, masking_utils, modeling_utils
 from transformers.generation.continuous_batching import (
     ContinuousBatchingManager,
     PagedAttentionCache,
@@ -17,6 +17,7 @@ from transformers.generation.continuous_batching import (
 
 from tilewright.integrations.transformers._batching import layer_of_allocator
 from tilewright.integrations.transformers._marks import NAMES, marks_for, note_marks
+from tilewright.integrations.transformers._mxfp4 import choose_quantizer
 from tilewright.integrations.transformers._packing import mask_of_restarts
 
 # Where models update the paged cache themselves, attention has no "paged|" name.
@@ -28,6 +29,7 @@ def patch_transformers() -> None:
     _wrap(masking_utils, "_preprocess_mask_arguments", _part_texts)
     _wrap(PreTrainedModel, "_check_and_adjust_attn_implementation", _watch_calls)
     _wrap(PreTrainedModel, "set_attn_implementation", _reach_copied_configs)
+    _wrap(modeling_utils, "get_hf_quantizer", choose_quantizer)
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _stay_for_batching)
     if _MODELS_UPDATE_THE_CACHE:
         _wrap(PagedAttentionCache, "update", torch.compiler.disable(_leave_keys_in_place))

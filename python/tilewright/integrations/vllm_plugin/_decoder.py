@@ -20,15 +20,15 @@ from tilewright.integrations.vllm_plugin._experts import Experts
 
 
 def _after_norm(linear: Any, norm: Any, h: Tensor, gated: bool = False) -> Tensor:
-    scale, eps = linear.quant_method.scale(linear), norm.variance_epsilon
-    return _operators.linear(h, linear.weight, gated, scale, linear.bias, None, norm.weight, eps)
+    (form, weights), eps = linear.quant_method.weights(linear), norm.variance_epsilon
+    return _operators.linear(h, form, weights, gated, linear.bias, None, norm.weight, eps)
 
 
 def _onto_residual(linear: Any, x: Tensor, h: Tensor) -> Tensor:
     """The ranks' products are summed, so only the first rank adds the bias and the residual."""
     bias, residual = (linear.bias, h) if linear.tp_rank == 0 else (None, None)
-    scale = linear.quant_method.scale(linear)
-    out = _operators.linear(x, linear.weight, False, scale, bias, residual, None, 0.0)
+    form, weights = linear.quant_method.weights(linear)
+    out = _operators.linear(x, form, weights, False, bias, residual, None, 0.0)
     return tensor_model_parallel_all_reduce(out) if linear.tp_size > 1 else out
 
 
@@ -50,14 +50,13 @@ def _gated_half(mlp: Any, norm: Any, h: Tensor) -> Tensor:
 
 def _expert_half(mlp: Any, norm: Any, h: Tensor) -> Tensor:
     experts = mlp.experts.routed_experts
-    gate_up_scale, down_scale = experts.quant_method.scales(experts)
+    form, gate_up, down = experts.quant_method.weights(experts)
     out = _operators.routed_experts(
         h,
         mlp.gate.weight,
-        experts.w13_weight,
-        experts.w2_weight,
-        gate_up_scale,
-        down_scale,
+        form,
+        gate_up,
+        down,
         experts.top_k,
         experts.renormalize,
         h if experts.moe_config.tp_rank == 0 else None,
@@ -161,6 +160,7 @@ def _second_half(mlp: Any, config: Any) -> Any:
         if (
             isinstance(experts.quant_method, Experts)
             and experts.expert_map is None
+            and experts.moe_config.hidden_dim == experts.moe_config.hidden_dim_unpadded
             and type(mlp.experts.router).__name__ == "FusedTopKRouter"
             and isinstance(mlp.gate.quant_method, _linear.Linear)
             and not _versions.returns_routed_experts(config)

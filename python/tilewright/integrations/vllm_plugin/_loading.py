@@ -21,7 +21,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.model_loader import base_loader
 
 import tilewright as tw
-from tilewright.integrations.vllm_plugin import _decoder, _experts, _linear, _norms, _rope
+from tilewright.integrations.vllm_plugin import _decoder, _experts, _forms, _linear, _norms, _rope
 from tilewright.integrations.vllm_plugin._attention import PagedImpl
 from tilewright.integrations.vllm_plugin._mla import LatentImpl, Prefill
 from tilewright.integrations.vllm_plugin._report import Report, logger
@@ -70,7 +70,8 @@ def _adopt_layers(modules: list[Any], config: Any, model_config: Any, report: Re
         if isinstance(module, _norms.KINDS):
             report.add("norm", sharded or _norms.adopt(module))
         elif isinstance(module, MoERunner):
-            report.add("experts", lora or _experts.adopt(module))
+            reason = lora or _experts.adopt(module)
+            report.add(_with_form("experts", module.routed_experts), reason)
             report.add("routing", lora or _experts.adopt_router(module.router))
 
     fused: set[nn.Module] = set()
@@ -81,11 +82,18 @@ def _adopt_layers(modules: list[Any], config: Any, model_config: Any, report: Re
             fused.update(() if reason else stack.modules())
 
     for linear, reason in linears.items():
-        own = linear not in fused and _linear.has_own_kernels(linear)
-        report.add("linear", reason or (type(linear).__name__ if own else None))
+        narrow = isinstance(linear.quant_method, _linear.NarrowLinear)
+        own = linear not in fused and not narrow and _linear.has_own_kernels(linear)
+        report.add(_with_form("linear", linear), reason or (type(linear).__name__ if own else None))
     if model_config.runner_type != "pooling":
         _adopt_heads(modules, model_config, report)
     _adopt_ropes([each for each in modules if each not in fused], config, report)
+
+
+def _with_form(kind: str, layer: Any) -> str:
+    """Such as "int4 linear", if the layer is ours and quantised."""
+    form = getattr(layer.quant_method, "form", _forms.PLAIN)
+    return kind if form == _forms.PLAIN else f"{form} {kind}"
 
 
 def _fusion_refusal(config: Any, model_config: Any) -> str | None:

@@ -15,7 +15,9 @@ from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfer_kv_layer
 
 import tilewright as tw
+from tilewright.integrations.vllm_plugin import _forms
 from tilewright.integrations.vllm_plugin._attention import PagedImpl
+from tilewright.integrations.vllm_plugin._forms import Tensors
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -50,35 +52,32 @@ def _like_first(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _product(x: Tensor, weight: Tensor, gated: bool, *_: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], len(weight) // (2 if gated else 1)))
+def _product(x: Tensor, form: str, weights: list[Tensor], gated: bool, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], len(weights[0]) // (2 if gated else 1)))
 
 
 @_operator(_product)
 def linear(
     x: Tensor,
-    weight: Tensor,
+    form: str,
+    weights: Tensors,
     gated: bool,
-    scale: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
     norm: Tensor | None,
     eps: float,
 ) -> Tensor:
-    """residual + rms_norm(x) @ weight.T + bias, or SwiGLU of that. Only fp8 weights have `scale`.
-
-    `scale` is [N,1], or has a value for each 128 x 128 block. x is rounded to fp8 to match.
-    """
+    """residual + rms_norm(x) @ weights.T + bias, or SwiGLU of that."""
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+    b, scale = _forms.right_operand(form, weights, x.shape[-1])
     x_scale = None
-    if scale is not None:
+    if scale is not None and form == _forms.FP8:  # x is rounded by token or by block, to match.
         if norm is not None:
             rows, norm = tw.rms_norm(rows, norm, eps=eps), None
-        rows, x_scale = tw.quantize(rows, (1, -1 if len(scale) == len(weight) else 128))
-        scale = scale.T
+        rows, x_scale = tw.quantize(rows, (1, -1 if scale.shape[1] == b.shape[1] else 128))
     out = tw.gemm(
         rows.contiguous(),
-        weight.T,
+        b,
         bias=bias if type(bias) is Tensor or bias is None else bias.data,
         c=residual,
         activation="silu" if gated else None,
@@ -96,10 +95,9 @@ def linear(
 def routed_experts(
     x: Tensor,
     w_router: Tensor,
-    w_gate_up: Tensor,
-    w_down: Tensor,
-    gate_up_scale: Tensor | None,
-    down_scale: Tensor | None,
+    form: str,
+    gate_up: Tensors,
+    down: Tensors,
     top_k: int,
     renormalize: bool,
     residual: Tensor | None,
@@ -109,6 +107,7 @@ def routed_experts(
     """residual + SwiGLU experts of rms_norm(x), chosen by the softmax of its router's logits."""
     if len(x) > _FEW_TOKENS:
         x, norm = tw.rms_norm(x, norm, eps=eps), None
+    w_gate_up, w_down, options = _forms.expert_operands(form, gate_up, down, x.shape[1])
     return tw.routed_moe(
         x,
         tw.gemm(x, w_router.T, norm_weight=norm, norm_eps=eps),
@@ -119,8 +118,7 @@ def routed_experts(
         norm_weight=norm,
         norm_eps=eps,
         residual=residual,
-        gate_up_scale=gate_up_scale,
-        down_scale=down_scale,
+        **options,
     )
 
 

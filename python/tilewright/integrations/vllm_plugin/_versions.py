@@ -40,6 +40,35 @@ def prefill_chunk(metadata: Any, chunk_idx: int | None = None, chunk: Any = None
     return chunk.query_start_loc, chunk.cu_seq_lens
 
 
+def scheme_name(method: Any) -> str:
+    """One name for the classes that hold the same tensors in either release."""
+    name = type(method).__name__
+    if name == "ModelOptLinearMethod":  # 0.36 has one class for all of ModelOpt's formats.
+        plain = type(method.fmt).__name__ in ("FormatScheme", "_DropInputScale")
+        is_nvfp4 = plain and type(method.wkey).__name__ == "KNvfp4Static"
+        return "ModelOptNvFp4LinearMethod" if is_nvfp4 else name
+    return {
+        "ModelOptNvFp4W4A16LinearMethod": "ModelOptNvFp4LinearMethod",  # 0.26
+        "CompressedTensorsWNA16MarlinMoEMethod": "CompressedTensorsWNA16MoEMethod",  # 0.26
+        "PackedMxfp4MoEMethod": "CompressedTensorsW4A4Mxfp4MoEMethod",  # 0.36
+    }.get(name, name)
+
+
+def is_plain_when_quantized(linear: nn.Module) -> bool:
+    """Whether the layer's own kernel is only for 16-bit weights."""
+    return type(linear).__name__ == "DeepSeekV2FusedQkvAProjLinear"
+
+
+def has_activation_order(scheme: Any) -> bool:
+    """Of a layer of compressed-tensors' integers. 0.36 refuses such a checkpoint."""
+    return bool(getattr(scheme, "has_g_idx", False) or getattr(scheme, "actorder", "") == "group")
+
+
+def has_transposed_experts(layer: nn.Module) -> bool:
+    """0.26 transposes compressed-tensors' integers as it loads them, for most of its kernels."""
+    return getattr(getattr(layer, "w13_weight_packed", None), "is_transposed", False)
+
+
 def _vllm(module: str, *names: str) -> tuple[str, ...]:
     return tuple(f"vllm.model_executor.models.{module}.{name}" for name in names)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 import tilewright as tw
+from tilewright._parameters import Weights
 from tilewright.integrations.transformers._accelerate._families import Family
 from tilewright.integrations.transformers._accelerate._stacking import stacked
 from tilewright.integrations.transformers._accelerate._stock import (
@@ -13,6 +14,7 @@ from tilewright.integrations.transformers._accelerate._stock import (
     is_stock_code,
     stock_name,
 )
+from tilewright.integrations.transformers._mxfp4 import Mxfp4Experts
 
 _ACTIVATIONS = {
     "transformers.activations.SiLUActivation": "silu",
@@ -67,8 +69,8 @@ class Mlp(NamedTuple):
 
 class Experts(NamedTuple):
     router: Linear
-    gate_up: Tensor
-    down: Tensor
+    gate_up: Weights
+    down: Weights
     top_k: int
     options: dict[str, Any]
 
@@ -188,6 +190,8 @@ def _feed_forward(mlp: Any, family: Family, like: Tensor) -> Mlp | Experts:
         return Experts(Linear(router.weight, None), *weights, router.top_k, options)
 
     _require(name == family.stem + "MLP")
+    if type(mlp._modules.get("experts")) is Mxfp4Experts:
+        return _packed_experts(mlp, family, like)
     if family.prefix == "GptOss":
         router, experts = _router_and_experts(mlp, "router", family, like)
         _require("_apply_gate" not in vars(experts) and is_stock_code(type(experts)._apply_gate))
@@ -207,6 +211,15 @@ def _feed_forward(mlp: Any, family: Family, like: Tensor) -> Mlp | Experts:
     _require(_alike(gate.weight, like) and _alike(down.weight, like))
     activation = _activation(mlp)
     return Mlp(_stack(gate, up), down, activation)
+
+
+def _packed_experts(mlp: Any, family: Family, like: Tensor) -> Experts:
+    router, experts = mlp._modules.get("router"), mlp._modules["experts"]
+    _require(stock_name(router) == family.stem + "TopKRouter" and stock_name(experts))
+    logits = Linear(_parameter(router, "weight"), _parameter(router, "bias"))
+    gate_up, down = experts.weights()
+    _require(_alike(logits.weight, like) and gate_up.device == like.device)
+    return Experts(logits, gate_up, down, router.top_k, experts.options())
 
 
 def _router_and_experts(mlp: Any, name: str, family: Family, like: Tensor) -> tuple[Any, Any]:

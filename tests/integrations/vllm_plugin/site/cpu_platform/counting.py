@@ -13,11 +13,19 @@ WATCHED = (
 )
 
 
+def narrow_form(arguments):
+    """Such as ":int4", for a product with packed weights."""
+    for weights in arguments[1:3]:
+        if isinstance(weights, tw.PackedWeights):
+            return f":{weights.format}"
+    return ""
+
+
 def noted(name, call):
     def noting(*arguments, **keywords):
         if folder := os.environ.get("KERNEL_CALLS"):
             with Path(folder, f"{os.getpid()}.calls").open("a") as file:
-                print(name, file=file)
+                print(name + narrow_form(arguments), file=file)
         return call(*arguments, **keywords)
 
     return noting
