@@ -20,9 +20,8 @@ SMALL_PAGED = "heads=2,dim=16,requests=[[2,1,70],[1,9,20]]"
 @pytest.fixture
 def bench(device, tmp_path, capsys, monkeypatch):
     """Runs the command briefly, under fixed ceilings. Gives its status, its text and its JSON."""
-    monkeypatch.setattr(
-        "tilewright.bench.plan.never_run_on", lambda _: ()
-    )  # Patches miss a worker.
+    # Patches would miss a worker.
+    monkeypatch.setattr("tilewright.bench.plan.never_run_on", lambda _: ())
     monkeypatch.setattr(command, "measure_ceilings", lambda *_: Ceilings(1.0, "fp32", 100.0))
 
     def run(*words):
@@ -302,7 +301,8 @@ def test_narrow_weights(bench, weights):
         assert results["rows"][0]["shape"]["weights"] == weights
 
 
-def test_a_row_that_no_operator_supports_is_skipped(bench, monkeypatch):
+@pytest.mark.parametrize("words", [[], ["--backend", "each"]], ids=["plain", "each"])
+def test_a_row_that_no_operator_supports_is_skipped(bench, monkeypatch, words):
     """As a GPU does those with narrow weights."""
     listed = tilewright.supported_operators
     monkeypatch.setattr(
@@ -310,7 +310,8 @@ def test_a_row_that_no_operator_supports_is_skipped(bench, monkeypatch):
         "supported_operators",
         lambda call, a, b, **options: listed(call, a, b, **options) * torch.is_tensor(b),
     )
-    status, text, _ = bench("gemm", "--shape=m=2,n=8,k=32,weights=mxfp4", "--shape=m=2,n=8,k=32")
+    rows = ["--shape=m=2,n=8,k=32,weights=mxfp4", "--shape=m=2,n=8,k=32"]
+    status, text, _ = bench("gemm", "--cpu", *rows, *words)
     assert status == 0
     assert "no operator supports this shape" in text
 

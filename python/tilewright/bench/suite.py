@@ -62,10 +62,10 @@ def ours(
         operators = problems[0].operators(backend=None if backend == "each" else backend, **options)
     except ValueError as error:
         return [Contender(label, [], refusal=str(error))]
-    if backend == "each":
-        return [one for operator in operators for one in ours(problems, operator, **options)]
     if not operators:
         return [Contender(label, [], refusal="no operator supports this shape")]
+    if backend == "each":
+        return [one for operator in operators for one in ours(problems, operator, **options)]
     calls = [
         partial(p.call, *p.arguments, backend=backend, **p.options | options) for p in problems
     ]
