@@ -32,7 +32,8 @@ def slices(shape: Sequence[int]) -> Iterator[tuple[tuple[int, ...], slice]]:
 
 def nibbles(tensor: Tensor) -> Tensor:
     """Those of integers, lowest first, along the last dimension."""
-    octets = tensor.contiguous().flatten().view(torch.uint8)
+    # `contiguous` would leave a lone element its stride, which `view` refuses.
+    octets = tensor.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
     count = 2 * tensor.element_size() * tensor.shape[-1]
     return torch.stack((octets & 15, octets >> 4), dim=-1).view(*tensor.shape[:-1], count)
 

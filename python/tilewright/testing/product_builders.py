@@ -29,9 +29,7 @@ class Operands:
     index_dtype: torch.dtype = torch.int32
     seed: int = 0
     scale_block: int = SCALE_BLOCK
-    scheme: Scheme | None = (
-        None  # b is packed 4-bit weights, with no type, layout or further scale.
-    )
+    scheme: Scheme | None = None  # Then b is packed, with no type, layout or further scale.
 
 
 class _Source:

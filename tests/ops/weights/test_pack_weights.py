@@ -187,6 +187,13 @@ def test_a_symmetric_gptq_layer_in_order_keeps_only_codes_and_scales():
         assert_holds(weights, stored)
 
 
+def test_a_slice_of_one_word():
+    stored = checkpoint((8, 128), Scheme("int4", 128, zeros=True))
+    tensors = as_gptq(stored)
+    tensors["qzeros"] = tensors["qzeros"].repeat(2, 2).T[:1, :1]
+    assert_holds(tw.PackedWeights.from_gptq(**tensors), stored)
+
+
 @fullest_schemes
 def test_copies(scheme):
     stored = checkpoint((2, 5, 64), scheme)
