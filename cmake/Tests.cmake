@@ -8,6 +8,9 @@ file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} 
 list(TRANSFORM test_sources REPLACE "/[^/]+$" "" OUTPUT_VARIABLE test_folders)
 list(REMOVE_DUPLICATES test_folders)
 
+# Its vectors are wider than the registers, but are passed to no other file.
+set_property(SOURCE tests/ops/weights/sixteen_lanes_test.cpp PROPERTY COMPILE_OPTIONS -Wno-psabi)
+
 foreach(folder IN LISTS test_folders)
   string(REPLACE / _ program ${folder})
   if(GTest_FOUND)
