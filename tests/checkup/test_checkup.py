@@ -25,12 +25,16 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def run_with(faults, *words):
-    """The command's status and output, with the faults of site/sitecustomize.py."""
+def run_with(faults, *words, start="fork"):
+    """The command's status and output, with the faults of site/sitecustomize.py.
+
+    Workers are really spawned in the test of the report, and in tests/tune.
+    """
     folders = [str(Path(__file__).parent / "site"), os.environ.get("PYTHONPATH", "")]
+    mock = {"PYTHONPATH": os.pathsep.join(folders), "MOCK_FAULT": faults, "MOCK_START": start}
     done = subprocess.run(
         [sys.executable, "-m", "tilewright", *words],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(folders), "MOCK_FAULT": faults},
+        env=os.environ | mock | {"OMP_NUM_THREADS": "1"},  # OpenMP's threads do not survive a fork.
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -46,7 +50,7 @@ def report():
 @pytest.mark.slow
 def test_the_report_names_each_failure_and_holds_all_that_came_after():
     faults = "selftest=crash paged_attention=crash attention=wrong gemm=raise"
-    assert run_with(faults, "checkup", "--cpu", "--quick")[0] == 1
+    assert run_with(faults, "checkup", "--cpu", "--quick", start="spawn")[0] == 1
     found = report()
     assert found["build"]["version"] == library.build_info()["version"]
     assert found["devices"][0]["never_run"] == [MOCK, GEMM]

@@ -2,8 +2,11 @@
 
 MOCK_FAULT lists their faults, as PLACE=FAULT. A place is an operation, "selftest", "search" (the
 tuner's race) or "epilogue" (a gemm with an activation). A fault is hang, crash, raise or wrong.
+
+With MOCK_START=fork, a worker inherits torch, whose import is most of what it costs.
 """
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -66,6 +69,8 @@ def install():
     }
     library.devices = lambda: [devices[0] | {"never_run": NAMES}]
     library.selftest = mock_selftest
+    context = multiprocessing.get_context(os.environ["MOCK_START"])
+    multiprocessing.get_context = lambda _method=None: context
 
 
 if "resource_tracker" not in " ".join(sys.orig_argv):  # It need not wait for torch.
