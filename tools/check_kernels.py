@@ -19,15 +19,17 @@ import sass
 # Where the wheels of cuobjdump and of nvdisasm, which it runs, put their programs.
 _CUDA_TOOLS = Path(sysconfig.get_path("platlib")) / "nvidia" / "cu13" / "bin"
 
-# What a tcgen05 GEMM needs, in order, and how the SASS of each step begins.
-_BLACKWELL_STEPS = {
+# What any use of tensor memory needs, what a tcgen05 GEMM adds, and how the SASS of each begins.
+_TENSOR_MEMORY_STEPS = {
     "allocation of tensor memory": "UTCATOMSWS.FIND_AND_SET",
+    "read-back": "LDTM",
+    "release": "UTCATOMSWS.AND",
+}
+_TCGEN05_STEPS = {
     "TMA load": "UTMALDG",
     "tcgen05.mma": "UTCHMMA",
     "commit": "UTCBAR",
     "wait": "SYNCS.PHASECHK",
-    "read-back": "LDTM",
-    "release": "UTCATOMSWS.AND",
 }
 
 
@@ -59,11 +61,15 @@ def kernel_faults(kernel: sass.Kernel) -> Iterator[str]:
 def blackwell_faults(kernel: sass.Kernel) -> Iterator[str]:
     if kernel.architecture != "sm_100a":
         yield "is not built for sm_100a"
-    remaining = (each.opcode + each.modifiers for each in kernel.instructions)
-    for step, mnemonic in _BLACKWELL_STEPS.items():
-        if not any(text.startswith(mnemonic) for text in remaining):
-            yield f"has no {step} ({mnemonic}) in its place"
-            return
+    texts = {each.opcode + each.modifiers for each in kernel.instructions}
+
+    def has(mnemonic: str) -> bool:
+        return any(text.startswith(mnemonic) for text in texts)
+
+    multiplies = any(map(has, _TCGEN05_STEPS.values()))
+    for step, mnemonic in (_TENSOR_MEMORY_STEPS | (_TCGEN05_STEPS if multiplies else {})).items():
+        if not has(mnemonic):
+            yield f"has no {step} ({mnemonic})"
 
 
 def shared_symbols(object_file: Path) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import networkx
 
-MATRIX_OPCODES = frozenset({"HGMMA", "QGMMA", "HMMA"})
+MATRIX_OPCODES = frozenset({"HGMMA", "QGMMA", "HMMA", "UTCHMMA"})
 
 _ARCHITECTURE = re.compile(r"\s*code for (sm_\w+)")
 _FUNCTION = re.compile(r"\s*Function : (\S+)")

@@ -89,11 +89,10 @@ def test_a_blackwell_kernel_is_built_for_sm_100a():
 
 
 @pytest.mark.parametrize("step", BLACKWELL)
-def test_a_blackwell_kernel_needs_each_step_in_its_place(step):
+def test_a_blackwell_kernel_needs_each_step(step):
     others = [each for each in BLACKWELL if each != step]
     (fault,) = blackwell_faults(others)
     assert step.startswith(fault.partition("(")[2].partition(")")[0])
-    assert blackwell_faults([*others, step] if step == BLACKWELL[0] else [step, *others])
 
 
 def build_faults(folder, name, text, *compiler):

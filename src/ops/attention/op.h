@@ -106,11 +106,13 @@ void add_operators(OperatorList<AttentionProblem>& list);
 namespace cuda {
 void add_portable_operators(OperatorList<AttentionProblem>& list);
 void add_hopper_operators(OperatorList<AttentionProblem>& list);
+void add_blackwell_operators(OperatorList<AttentionProblem>& list);
 }  // namespace cuda
 
 template <>
 inline constexpr Backends<AttentionProblem> kBackends<AttentionProblem>{
-    reference::run, cpu::add_operators, cuda::add_portable_operators, cuda::add_hopper_operators};
+    reference::run, cpu::add_operators, cuda::add_portable_operators, cuda::add_hopper_operators,
+    cuda::add_blackwell_operators};
 
 inline bool has_empty_output(const AttentionProblem& p) {
   const bool no_requests = p.layout == KvLayout::kDense && p.batch == 0;

@@ -46,8 +46,9 @@ struct RowTotal {
 struct alignas(8) Rescaling {
   float factor[2] = {1.0F, 1.0F};
 
-  template <int Dim>
-  TW_DEVICE void apply(Accumulator<Dim>& output) const {
+  /// To an Accumulator, in registers or in tensor memory.
+  template <class Output>
+  TW_DEVICE void apply(Output& output) const {
     output.for_each([&](float& value, int half, int) { value *= factor[half]; });
   }
 };
@@ -65,9 +66,9 @@ class Softmax {
   }
 
   /// Takes a further KV block. `output` holds the P V of all earlier ones.
-  template <int Keys, int Dim>
+  template <int Keys, class Output>
   TW_DEVICE Rescaling update(Accumulator<Keys>& scores, float scale, FragmentA<Keys>& probabilities,
-                             Accumulator<Dim>& output) {
+                             Output& output) {
     Rescaling rescaling;
     float kv_block_sum[2];
     exponentiate(scores, scale, offset_, probabilities, kv_block_sum);

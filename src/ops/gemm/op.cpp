@@ -32,6 +32,12 @@ void list_hopper_gemms(OperatorList<GemmProblem>& list) {
 }
 #endif
 
+#if TILEWRIGHT_WITH_BLACKWELL
+void list_blackwell_gemms(OperatorList<GemmProblem>& list) {
+  add_with_norm_pass(list, cuda::add_blackwell_operators);
+}
+#endif
+
 GemmProblem with_a_row(GemmProblem problem) {
   problem.rows = max(problem.rows, 1);
   return problem;

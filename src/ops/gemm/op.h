@@ -91,6 +91,7 @@ void add_operators(OperatorList<GemmProblem>& list);
 namespace cuda {
 void add_portable_operators(OperatorList<GemmProblem>& list);
 void add_hopper_operators(OperatorList<GemmProblem>& list);
+void add_blackwell_operators(OperatorList<GemmProblem>& list);
 void add_skinny_operators(OperatorList<GemmProblem>& list);
 namespace skinny_gemm {
 /// Whether the skinny kernel's mainloop can apply the problem's norm.
@@ -102,10 +103,11 @@ bool fuses_norm(const GemmProblem& problem);
 void list_cpu_gemms(OperatorList<GemmProblem>& list);
 void list_portable_gemms(OperatorList<GemmProblem>& list);
 void list_hopper_gemms(OperatorList<GemmProblem>& list);
+void list_blackwell_gemms(OperatorList<GemmProblem>& list);
 
 template <>
 inline constexpr Backends<GemmProblem> kBackends<GemmProblem>{
-    reference::run, list_cpu_gemms, list_portable_gemms, list_hopper_gemms};
+    reference::run, list_cpu_gemms, list_portable_gemms, list_hopper_gemms, list_blackwell_gemms};
 
 inline bool has_empty_output(const GemmProblem& p) {
   return p.batch == 0 || p.rows == 0 || p.columns == 0;

@@ -6,7 +6,6 @@
 #include "core/floats.h"
 #include "cuda/device.h"
 #include "cuda/runtime.h"
-#include "cuda/tensor_map.h"
 #include "selftest/cuda/kernels.h"
 #include "selftest/form.h"
 #include "tilewright/error.h"
@@ -22,6 +21,7 @@ class DeviceMatrix {
   DeviceMatrix(const Matrix& matrix, DType dtype)
       : rows_(matrix.rows),
         columns_(matrix.columns),
+        dtype_(dtype),
         bytes_(matrix.values.size() * size_of(dtype)),
         buffer_(bytes_, /*stream=*/nullptr) {
     if (bytes_ == 0) return;
@@ -37,15 +37,13 @@ class DeviceMatrix {
   [[nodiscard]] void* data() const { return buffer_.data(); }
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
-  /// Of a 16-bit matrix. A kernel that asks for no rows gets no map.
-  [[nodiscard]] CUtensorMap map(int box_rows) const {
-    if (box_rows == 0) return {};
-    return cuda::make_tensor_map(reinterpret_cast<std::uintptr_t>(data()), columns_,
-                                 {{{.size = rows_, .stride = 2 * columns_, .box = box_rows}}});
+  [[nodiscard]] TensorView view() const {
+    return TensorView::contiguous(data(), dtype_, {rows_, columns_});
   }
 
  private:
   int rows_, columns_;
+  DType dtype_;
   std::size_t bytes_;
   cuda::StreamBuffer buffer_;
 };
@@ -59,18 +57,8 @@ Stage on_device(int device, kernels::Kernel (*kernel_for)(DType, int), bool star
     const DeviceMatrix left(inputs.left, is_gemm ? inputs.dtype : DType::kFloat32);
     const DeviceMatrix right(inputs.right, inputs.dtype);
     const DeviceMatrix out(result, DType::kFloat32);
-    cuda::launch_kernel(
-        kernel.function,
-        {.grid = kernel.grid, .threads = kernel.threads, .shared_bytes = kernel.shared_bytes},
-        {.target = cuda::target_of(device)},
-        kernels::Operands{.left_map = left.map(kernel.left_box_rows),
-                          .right_map = right.map(kernel.right_box_rows),
-                          .left = left.data(),
-                          .right = right.data(),
-                          .result = static_cast<float*>(out.data()),
-                          .dim = inputs.right.columns,
-                          .dtype = inputs.dtype,
-                          .starts_hidden = starts_hidden});
+    kernels::launch_stage(kernel, left.view(), right.view(), out.view(), starts_hidden,
+                          {.target = cuda::target_of(device)});
     cuda::copy_to_host(result.values.data(), out.data(), out.bytes(), /*stream=*/nullptr);
   };
 }
@@ -93,7 +81,10 @@ std::vector<Form> gpu_forms(int device) {
                      .pv = on_device(device, kernels::hopper_pv)});
   }
   if (sm == 100) {
-    forms.push_back({.name = "blackwell", .pv = on_device(device, kernels::blackwell_pv)});
+    forms.push_back({.name = "blackwell",
+                     .qk = on_device(device, kernels::blackwell_qk),
+                     .softmax = on_device(device, kernels::blackwell_softmax),
+                     .pv = on_device(device, kernels::blackwell_pv)});
   }
   return forms;
 }

@@ -1,10 +1,11 @@
-// The kernels of the self-test's GPU forms, and what each needs of a launch. forms.cpp launches
+// The kernels of the self-test's GPU forms, and what each needs of a launch. launch.cpp launches
 // them all. selftest/shapes.h gives each stage's shapes.
 #pragma once
 
 #include <cuda.h>
 #include <vector_types.h>
 
+#include "core/operator.h"
 #include "selftest/shapes.h"
 #include "tilewright/tensor.h"
 
@@ -39,6 +40,12 @@ Kernel hopper_qk(DType dtype, int dim);
 Kernel hopper_pv(DType dtype, int dim);
 Kernel portable_qk(DType dtype, int dim);
 Kernel portable_pv(DType dtype, int dim);
+Kernel blackwell_qk(DType dtype, int dim);
+Kernel blackwell_softmax(DType dtype, int dim);
 Kernel blackwell_pv(DType dtype, int dim);
+
+/// Launches a stage on row-major matrices in device memory. A softmax has an empty `right`.
+void launch_stage(const Kernel& kernel, const TensorView& left, const TensorView& right,
+                  const TensorView& result, bool starts_hidden, const Launch& launch);
 
 }  // namespace tilewright::cuda::selftest

@@ -40,7 +40,10 @@ Typical typical_request(const AttentionProblem& problem) {
 
 std::string_view refusal(const Config& config, const AttentionProblem& problem,
                          const Target& target) {
-  if (target.sm != 90) return "it needs compute capability 9.0";
+  if (target.sm != (config.tcgen05 ? 100 : 90)) {
+    return config.tcgen05 ? "it needs compute capability 10.0" : "it needs compute capability 9.0";
+  }
+  if (config.tcgen05 && problem.layout != KvLayout::kDense) return "it takes dense tensors";
   if (problem.dim > config.dim || problem.value_dim > config.value_dim) {
     return "the head dims are larger than its own";
   }
@@ -99,7 +102,7 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
       slopes ? std::min(keys - ((std::min(queries, keys) - span) / 2), longest) : longest;
   const auto time_of = [&](double tile_keys) {
     const double flop =
-        2.0 * kWarpgroupTileRows * config.warpgroup_tiles() * (config.dim + config.value_dim);
+        2.0 * config.warpgroup_rows() * config.warpgroup_tiles() * (config.dim + config.value_dim);
     const double walked = std::max(tile_keys, 1.0 * config.keys) + kTileOverheadKeys;
     return walked * flop * kReferenceProcessors * config.ctas_per_sm / (kernel.teraflops * 1e6);
   };

@@ -39,17 +39,23 @@ struct Config {
   bool values_in_keys = false;  ///< V is K's first columns, and is not loaded again (MLA).
   int producer_registers = consumers <= 2 ? 40 : consumers == 3 ? 32 : 24;
 
+  /// Blackwell's: one more producer warpgroup issues the MMAs, and a consumer has 128 rows.
+  bool tcgen05 = false;
+
   /// Whether the output outgrows one warpgroup's registers, so that two share the same 64 rows.
   [[nodiscard]] constexpr bool wide() const { return value_dim > 256; }
   [[nodiscard]] constexpr int warpgroup_tiles() const { return wide() ? 1 : consumers; }
-  [[nodiscard]] constexpr int rows() const { return 64 * warpgroup_tiles() * cluster; }
+  [[nodiscard]] constexpr int warpgroup_rows() const { return tcgen05 ? 128 : 64; }
+  [[nodiscard]] constexpr int rows() const {
+    return warpgroup_rows() * warpgroup_tiles() * cluster;
+  }
 
   /// The active lanes of each loader's warp. A stage is full when all of them have arrived.
   [[nodiscard]] constexpr int loading_lanes() const {
     return transport == Transport::kTma ? 1 : 32;
   }
   [[nodiscard]] constexpr bool widens() const { return transport == Transport::kPagedFloat8; }
-  [[nodiscard]] constexpr int producers() const { return widens() ? 2 : 1; }
+  [[nodiscard]] constexpr int producers() const { return widens() || tcgen05 ? 2 : 1; }
   [[nodiscard]] constexpr int threads() const { return 128 * (producers() + consumers); }
 
   /// A consumer thread's registers after setmaxnreg: what the producers leave of the CTA's.

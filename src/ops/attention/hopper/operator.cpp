@@ -1,4 +1,4 @@
-// Launches a Hopper attention kernel and, under split-KV, the combine kernel after it.
+// Launches a Hopper or Blackwell attention kernel and, under split-KV, the combine kernel after it.
 #include "ops/attention/hopper/operator.h"
 
 #include <numbers>
@@ -6,7 +6,6 @@
 
 #include "cuda/runtime.h"
 #include "ops/attention/hopper/schedule.h"
-#include "ops/attention/op.h"
 #include "ops/attention/schedule/combine.h"
 
 namespace tilewright::cuda::hopper {
@@ -15,7 +14,7 @@ namespace {
 /// Such as "hopper.d128.m256n128" or "hopper.rows.d192v128.m128n128.shaped".
 std::string name_of(const Config& config) {
   using std::to_string;
-  std::string name = "hopper.";
+  std::string name = config.tcgen05 ? "blackwell." : "hopper.";
   if (config.transport != Transport::kTma) name += config.widens() ? "fp8." : "rows.";
   name.append("d").append(to_string(config.dim));
   if (config.value_dim != config.dim) name.append("v").append(to_string(config.value_dim));
@@ -25,15 +24,16 @@ std::string name_of(const Config& config) {
   return name;
 }
 
-class HopperOperator final : public Operator<AttentionProblem> {
+class PersistentOperator final : public Operator<AttentionProblem> {
  public:
-  explicit HopperOperator(const Kernel& kernel)
+  explicit PersistentOperator(const Kernel& kernel)
       : Operator({.name = name_of(kernel.config),
-                  .backend = Backend::kHopper,
+                  .backend = kernel.config.tcgen05 ? Backend::kBlackwell : Backend::kHopper,
                   .tile_rows = kernel.config.rows(),
                   .tile_columns = kernel.config.keys,
                   .stages = kernel.config.stages,
-                  .cluster = kernel.config.cluster}),
+                  .cluster = kernel.config.cluster,
+                  .never_run = kernel.config.tcgen05}),
         kernel_(kernel) {}
 
   [[nodiscard]] std::string_view refusal(const AttentionProblem& problem,
@@ -80,19 +80,7 @@ class HopperOperator final : public Operator<AttentionProblem> {
 }  // namespace
 
 void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel) {
-  list.push_back(std::make_unique<HopperOperator>(kernel));
+  list.push_back(std::make_unique<PersistentOperator>(kernel));
 }
 
 }  // namespace tilewright::cuda::hopper
-
-namespace tilewright::cuda {
-
-void add_hopper_operators(OperatorList<AttentionProblem>& list) {
-  hopper::add_tma_kernels(list);
-  hopper::add_shaped_tma_kernels(list);
-  hopper::add_paged_kernels(list);
-  hopper::add_paged_float8_kernels(list);
-  hopper::add_wide_kernels(list);
-}
-
-}  // namespace tilewright::cuda

@@ -38,7 +38,15 @@ inline schedule::Schedule schedule_of(const Config& config, const AttentionProbl
   const schedule::Tiling tiling = schedule::make_tiling(problem, config.rows(), config.keys,
                                                         pack_of(config, problem), key_alignment);
   const int workers = target.processors * config.ctas_per_sm / config.cluster;
-  return {problem, tiling, workers, /*can_split=*/config.transport != Transport::kTma};
+  schedule::Schedule schedule(problem, tiling, workers,
+                              /*can_split=*/config.transport != Transport::kTma);
+  // Blackwell's kernel is verified for every timing of its warps, which needs an order of tiles
+  // that does not depend on timing. Only sorting them all then evens out the workers.
+  if (config.tcgen05 && schedule.dynamic) {
+    schedule.dynamic = false;
+    schedule.order.sorted_groups = schedule.order.groups;
+  }
+  return schedule;
 }
 
 }  // namespace tilewright::cuda::hopper

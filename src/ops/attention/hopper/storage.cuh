@@ -76,9 +76,9 @@ struct Mailbox {
 
 template <Config C>
 struct Storage {
-  static_assert((C.producers() * C.stages) + 3 < TileRing::kSlots);
+  static_assert(((C.widens() ? 2 : 1) * C.stages) + 3 < TileRing::kSlots);
 
-  using QueryTile = SharedTile<kWarpgroupTileRows, C.dim>;
+  using QueryTile = SharedTile<C.warpgroup_rows(), C.dim>;
   using KeyTile = SharedTile<C.keys, C.dim>;
   using ValueTile = SharedTile<C.keys, C.value_dim>;
   using OutputTile = SharedTile<16, clamp(C.staged_columns, 64, C.value_dim)>;  ///< A warp's.
@@ -118,7 +118,7 @@ struct Storage {
     constexpr int kWriters = C.widens() ? kWideningWarps : C.loading_lanes();
     constexpr int kKeyReaders = C.values_in_keys ? C.consumers : C.warpgroup_tiles();
     ring.init();
-    q_barriers.init(/*writers=*/C.loading_lanes(), /*readers=*/4);
+    q_barriers.init(/*writers=*/C.loading_lanes(), /*readers=*/C.tcgen05 ? 5 : 4);
     k_barriers.init(kWriters, kKeyReaders * C.cluster);
     v_barriers.init(kWriters, C.consumers * C.cluster);
     if constexpr (C.widens()) {

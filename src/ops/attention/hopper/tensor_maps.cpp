@@ -54,13 +54,13 @@ void describe_tensors(const Config& config, Params& params) {
   const auto forms_boxes = [pack](const Strided& tensor, int rows) {
     return size_of(tensor.dtype) == 2 && (rows % pack == 0 || pack % rows == 0);
   };
-  params.boxed_queries = forms_boxes(problem.q, kWarpgroupTileRows);
+  params.boxed_queries = forms_boxes(problem.q, config.warpgroup_rows());
   params.boxed_output = forms_boxes(problem.out, 16) && config.staged_columns > 0;
   params.page_size = Divisor(std::max(problem.page_size, 1));
   params.box_keys = box_keys_of(config, problem) / config.cluster;
 
   if (params.boxed_queries)
-    params.q = query_map(problem, problem.q, problem.dim, pack, kWarpgroupTileRows);
+    params.q = query_map(problem, problem.q, problem.dim, pack, config.warpgroup_rows());
   if (params.boxed_output)
     params.out = query_map(problem, problem.out, problem.value_dim, pack, 16);
   if (params.box_keys == 0) return;

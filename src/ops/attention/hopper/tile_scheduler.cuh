@@ -103,7 +103,10 @@ class TileScheduler {
   TW_DEVICE int next_item(int n) {
     if (n == 0) return worker();
     storage_.ring.wanted.wait((n - 1) % 2);
-    if (!params_.dynamic) return params_.order.dealt(n, worker(), params_.workers);
+    if (!params_.dynamic) {
+      __syncwarp();  // Every lane must see this phase before the tile that leads to the next one.
+      return params_.order.dealt(n, worker(), params_.workers);
+    }
     if (n == 1 && !planned()) tile_counter().join();
     return tile_counter().next();
   }

@@ -58,8 +58,8 @@ struct WarpRows {
 
   /// Writes the rows' LSE or, in a KV split, their denominators. Returns the factors that normalise
   /// their output.
-  template <class Element>
-  [[nodiscard]] TW_DEVICE Rescaling close(const Softmax<Element>& softmax) const {
+  template <class Softmax>
+  [[nodiscard]] TW_DEVICE Rescaling close(const Softmax& softmax) const {
     const AttentionProblem& problem = params.problem;
     const float stored_scale = C.transport == Transport::kTma ? 1.0F : tile.output_scale;
     Denominator denominators[2] = {softmax.denominator(0, exponent_scale),

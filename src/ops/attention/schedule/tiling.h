@@ -31,7 +31,7 @@ struct alignas(16) Tile {
   int shaped = 0;  ///< Whether logits need more than a positive scale: see shape_logits().
 };
 
-/// One consumer's 64 rows of a tile. It walks KV blocks [0, kv_blocks) from the top down, so that
+/// One consumer's rows of a tile. It walks KV blocks [0, kv_blocks) from the top down, so that
 /// the diagonal comes first, and skips the tile's higher ones.
 struct WarpgroupTile {
   int first_row = 0;
@@ -117,10 +117,11 @@ struct Tiling {
     tile.kv_blocks = max(kv_blocks, 1);
   }
 
-  [[nodiscard]] TW_HOST_DEVICE WarpgroupTile warpgroup_tile(const Tile& tile, int index) const {
-    const int first_row = tile.first_row + (index * kWarpgroupTileRows);
+  [[nodiscard]] TW_HOST_DEVICE WarpgroupTile warpgroup_tile(const Tile& tile, int index,
+                                                            int height = kWarpgroupTileRows) const {
+    const int first_row = tile.first_row + (index * height);
     const Range first = keys_of(tile, first_row);
-    const Range last = keys_of(tile, first_row + kWarpgroupTileRows - 1);
+    const Range last = keys_of(tile, first_row + height - 1);
     const int used = last.end - tile.first_key;
     const int kv_blocks = kv_blocks_over(used);
     return {.first_row = first_row,

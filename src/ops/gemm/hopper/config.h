@@ -20,9 +20,12 @@ enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8, kFloat8NarrowSca
 struct Config {
   Input input = Input::kBFloat16;
   int subtiles = 4;  ///< For each consumer: 1, 4 or 5.
+  /// Blackwell's: one more producer warp issues the MMAs, and consumers only run the epilogue.
+  bool tcgen05 = false;
 
   [[nodiscard]] constexpr bool small() const { return subtiles == 1; }
   [[nodiscard]] constexpr bool tall() const { return subtiles == 5; }
+  [[nodiscard]] constexpr bool splits_k() const { return !tall() && !tcgen05; }
   [[nodiscard]] constexpr bool narrow_scales() const { return input == Input::kFloat8NarrowScales; }
   [[nodiscard]] constexpr bool float8() const { return input == Input::kFloat8 || narrow_scales(); }
   /// 16-bit kernels compute the transpose of a tile, with b as wgmma's A. The tile's rows are then
@@ -56,6 +59,7 @@ struct Shape {
   /// width of a tile that comes in small steps. Everywhere past as_computed(), a is then the
   /// caller's b, and rows are its columns.
   bool swap_ab = false;
+  bool tcgen05 = false;  ///< As in Config.
 
   [[nodiscard]] constexpr bool small() const { return rows <= kSubtile; }
   [[nodiscard]] constexpr bool tall() const { return rows > 4 * kSubtile; }

@@ -5,8 +5,6 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-using Kernel = void (*)(Params);
-
 Kernel float16_kernel(int subtiles);
 Kernel bfloat16_kernel(int subtiles);
 Kernel float8_kernel(int subtiles);

@@ -32,7 +32,7 @@ class Loader {
     for (unsigned n = 0;; ++n, known = false) {
       if (!known) tile = barriers().wait_for_tile(n);
       if (tile.rows == 0) break;
-      barriers().tile_wanted.arrive(!of_a_ && tile.k_blocks < C.lookahead());
+      barriers().tile_wanted.arrive(asks() && tile.k_blocks < C.lookahead());
       if (tile.k_blocks > 0) load(tile, n == 0 ? params_.opening_k_blocks : tile.k_blocks);
       barriers().release_tile(params_, n, true);
     }
@@ -67,6 +67,12 @@ class Loader {
     }
   };
 
+  /// Whether this loader asks the scheduler for tiles. Only that of groups listens. PTX wants every
+  /// phase of a barrier waited for, which an H100 is known not to need.
+  [[nodiscard]] TW_DEVICE bool asks() const {
+    return !of_a_ && (!C.tcgen05 || (params_.problem.grouped && cta_rank(params_) == 0));
+  }
+
   /// Each box of a is multicast to both CTAs of a cluster.
   [[nodiscard]] TW_DEVICE int sharers() const { return of_a_ ? params_.shape.cluster : 1; }
 
@@ -99,7 +105,7 @@ class Loader {
   TW_DEVICE void load(Walk walk, int k_blocks, int opening_k_blocks) {
     const auto policy = source_.once ? ptx::CachePolicy::kEvictFirst : ptx::CachePolicy::kNormal;
     const int start = of_a_ ? 0 : params_.shared.a_bytes;
-    const int ask_at = of_a_ ? -1 : k_blocks - C.lookahead();  // For the next tile.
+    const int ask_at = !asks() ? -1 : k_blocks - C.lookahead();  // For the next tile.
     ptx::pdl_wait();
 
     int k_block = 0;

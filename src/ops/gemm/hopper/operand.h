@@ -21,7 +21,7 @@ class Operand {
   /// Zero unless it must be copied.
   [[nodiscard]] std::size_t copy_bytes() const;
 
-  /// Boxes of `box_mn`, where the layout allows. `tile_mn` is 0 if tiles may start anywhere.
+  /// Boxes of `box_mn`, where the layout allows. With a `tile_mn` of 0, none is cut short.
   [[nodiscard]] Boxing boxing(int box_mn, int tile_mn) const;
 
   /// Launches the copy, if there is one, and describes the result.

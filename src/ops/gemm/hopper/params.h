@@ -98,4 +98,6 @@ struct Params : Plan {
   std::byte* partials = nullptr;
 };
 
+using Kernel = void (*)(Params);
+
 }  // namespace tilewright::cuda::hopper_gemm

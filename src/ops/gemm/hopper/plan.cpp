@@ -92,9 +92,14 @@ void choose_boxes(const GemmProblem& problem, Plan& plan) {
   const int height = problem.grouped ? 0 : plan.tiling.height(problem.rows);
   const int rows = min(height, problem.rows);
   const int own_rows = plan.shape.cluster == 1 ? rows : round_up(ceil_div(rows, 2), 8);
-  plan.of_a = {
-      Operand::a(problem).boxing(problem.grouped ? plan.shape.rows / 4 : own_rows, height)};
-  plan.of_b = {Operand::b(problem).boxing(plan.shape.columns, plan.shape.columns)};
+  const int box_rows = problem.grouped ? plan.shape.rows / 4 : own_rows;
+  if (plan.shape.tcgen05) {  // Its verifier lets no MMA read stale data, so no box is cut short.
+    plan.of_a = {Operand::a(problem).boxing(round_up(box_rows, kWarpRows), /*tile_mn=*/0)};
+    plan.of_b = {Operand::b(problem).boxing(plan.shape.columns, /*tile_mn=*/0)};
+  } else {
+    plan.of_a = {Operand::a(problem).boxing(box_rows, height)};
+    plan.of_b = {Operand::b(problem).boxing(plan.shape.columns, plan.shape.columns)};
+  }
 }
 
 /// If every SM asked for all its stages at once, the first loads of SMs that start late, and the
@@ -156,7 +161,7 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
   plan.tiling.raster_tiles = Divisor(plan.tiling.raster_height * plan.tiling.column_tiles);
   choose_epilogue(problem, plan);
   choose_boxes(problem, plan);
-  choose_prefetches(problem, plan);
+  if (!shape.tcgen05) choose_prefetches(problem, plan);  // Its verifier knows no prefetch.
   plan.shared = lay_out(plan, problem, target);
   const double k_block_time = k_block_microseconds(plan, problem);
   plan.opening_k_blocks = opening_k_blocks(plan, problem, k_block_time);

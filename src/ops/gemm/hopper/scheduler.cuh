@@ -45,11 +45,32 @@ TW_DEVICE void poison_rows(const Params& params, Range rows) {
   }
 }
 
+/// Stands in for the tile counter, and deals tiles to the workers in turn. Blackwell's kernel is
+/// verified for every timing of its warps, which needs an order that does not depend on timing.
+struct RoundRobin {
+  int number, workers;
+
+  TW_DEVICE void open() const {}
+  TW_DEVICE void join() const {}
+  TW_DEVICE int next() { return number += workers; }
+  TW_DEVICE void leave() const {}
+};
+
+template <Config C>
+TW_DEVICE auto tile_counter_for(const Params& params) {
+  if constexpr (C.tcgen05) {
+    return RoundRobin{.number = worker_index(params), .workers = params.workers};
+  } else {
+    return TileCounter(*params.tile_counter, params.token, params.workers);
+  }
+}
+
 /// Tiles differ in height, so a worker takes its next one from the tile counter only when it is
 /// about to need it. That also keeps neighbouring tiles close in time, and their operands in L2.
+template <Config C>
 TW_DEVICE void schedule_groups(const Params& params) {
   if (cta_rank(params) != 0) return;
-  const TileCounter tile_counter(*params.tile_counter, params.token, params.workers);
+  auto tile_counter = tile_counter_for<C>(params);
   ptx::pdl_wait();
   ptx::invalidate_l1();  // The loaders' guesses may have left stale offsets there.
 

@@ -31,17 +31,19 @@ struct Barriers {
   ptx::Mbarrier tile_wanted;
 
   /// For one thread of each of four warps, which take every fourth slot.
+  template <Config C>
   TW_DEVICE void init(const Params& params, int warp) {
     constexpr int kLoaders = 2;
+    constexpr int kIssuers = C.tcgen05 ? 1 : 0;
     const int consumers = params.shape.consumers();
     const int cluster = params.shape.cluster;
     TW_UNROLL for (int first = 0; first < kMaxStages; first += 4) {
       of_stages.full[first + warp].init(kLoaders);
-      of_stages.empty[first + warp].init(consumers * cluster);
+      of_stages.empty[first + warp].init((C.tcgen05 ? kIssuers : consumers) * cluster);
     }
     static_assert(kTiles == 4);
     of_tiles.full[warp].init(1);
-    of_tiles.empty[warp].init(((4 * consumers) + kLoaders) *
+    of_tiles.empty[warp].init(((4 * consumers) + kLoaders + kIssuers) *
                               (params.problem.grouped ? cluster : 1));
     if (warp == 0) tile_wanted.init(1);
     ptx::fence_mbarrier_init();

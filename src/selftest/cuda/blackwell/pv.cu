@@ -1,87 +1,49 @@
-// The self-test's Blackwell form: P V by tcgen05, from shared memory into tensor memory.
-// Compiled, never run. docs/kernels/blackwell.md says what has been checked in its place.
+// P V in the self-test's Blackwell form. As in attention, P goes from registers to tensor memory,
+// and V is read from shared memory with its keys as rows.
 #include <cstdint>
-#include <cuda/ptx>
 
-#include "selftest/cuda/blackwell/layout.h"
-#include "selftest/cuda/boxes.cuh"
-#include "selftest/cuda/kernels.h"
+#include "selftest/cuda/blackwell/stage.cuh"
 
 namespace tilewright::cuda::selftest {
 namespace blackwell {
 
-namespace isa = ::cuda::ptx;
-
 template <int Dim>
-struct Storage {
-  PvLayout<Dim>::PTile p;
-  PvLayout<Dim>::VTile v;
-  ptx::Mbarrier full;
-  std::uint64_t multiplied;  ///< An mbarrier, as cuda::ptx takes it.
-  std::uint32_t allocation;
+struct PvStorage {
+  SharedTile<kKeys, Dim> v;
+  Bench bench;
 };
 
-/// An ordinary barrier does not order tcgen05's work.
-TW_DEVICE void sync_tensor_memory() {
-  isa::tcgen05_fence_before_thread_sync();
-  __syncthreads();
-  isa::tcgen05_fence_after_thread_sync();
-}
-
 template <int Dim>
-__global__ void __launch_bounds__(PvLayout<Dim>::kThreads)
-    pv_kernel(const __grid_constant__ Operands operands) {
-  using Layout = PvLayout<Dim>;
-  constexpr std::uint32_t kColumns = Layout::kTensorColumns;
-  auto& storage = shared_storage<Storage<Dim>>();
-  const bool first_warp = threadIdx.x < 32;
+__global__ void __launch_bounds__(kRows) pv_kernel(const __grid_constant__ Operands operands) {
+  constexpr int kSlice = min(Dim, 256);  // The most columns in one MMA.
+  auto& [v, bench] = shared_storage<PvStorage<Dim>>();
+  const tcgen05::Address p = bench.open(/*tiles=*/1);
+  const tcgen05::Address output = p.at(0, kKeys / 2);
+  if (threadIdx.x == 0) load_tile(v, operands.right_map, 0, bench.loaded);
 
-  if (threadIdx.x == 0) isa::mbarrier_init(&storage.multiplied, 1);
-  expect_tiles(storage.full, 2);
-  if (first_warp) {  // A whole warp allocates, and the same one releases.
-    isa::tcgen05_alloc(isa::cta_group_1, &storage.allocation, kColumns);
-    isa::tcgen05_relinquish_alloc_permit(isa::cta_group_1);
+  TW_UNROLL for (int fragment = 0; fragment < tcgen05::kFragments; ++fragment) {
+    const int row = tcgen05::fragment_lane(fragment);
+    FragmentA<kKeys> probabilities;
+    load(probabilities, static_cast<const std::uint16_t*>(operands.left) + (row * kKeys), kKeys);
+    tcgen05::store(probabilities, p.at(row, 0));
   }
-  sync_tensor_memory();
-  const std::uint32_t base = storage.allocation;
-
-  if (threadIdx.x == 0) {  // One thread issues an MMA for the whole CTA.
-    load_tile(storage.p, operands.left_map, 0, storage.full);
-    load_tile(storage.v, operands.right_map, 0, storage.full);
-    storage.full.wait(0);
-    isa::tcgen05_fence_after_thread_sync();
-    const bool is_half = operands.dtype == DType::kFloat16;
-    Layout::for_each_mma(storage.p.address(), storage.v.address(), base, is_half, [](Mma mma) {
-      isa::tcgen05_mma(isa::kind_f16, isa::cta_group_1, mma.result, mma.left, mma.right,
-                       mma.instruction, mma.add);
-    });
-    isa::tcgen05_commit(isa::cta_group_1, &storage.multiplied);
+  TW_UNROLL for (int slice = 0; slice < Dim / kSlice; ++slice) {
+    const tcgen05::TensorGemm gemm{.result = output,
+                                   .a = {p},
+                                   .b = tcgen05::mn_major(v.template columns<kSlice>(slice)),
+                                   .columns = kSlice,
+                                   .is_half = operands.dtype == DType::kFloat16};
+    bench.template multiply<kKeys>(gemm, slice);
+    copy_out(output, kSlice, operands.result + (slice * kSlice), Dim);
   }
-  __syncwarp();
-  while (!isa::mbarrier_try_wait_parity(&storage.multiplied, 0)) {
-  }
-  __syncwarp();
-  isa::tcgen05_fence_after_thread_sync();
-
-  Layout::for_each_read(static_cast<int>(threadIdx.x), base, [&](std::uint32_t from, int to) {
-    std::uint32_t words[Layout::kReadColumns]{};
-    isa::tcgen05_ld_32x32b(words, from);
-    isa::tcgen05_wait_ld();
-    TW_UNROLL for (int i = 0; i < Layout::kReadColumns; ++i) {
-      operands.result[to + i] = __uint_as_float(words[i]);
-    }
-  });
-
-  sync_tensor_memory();
-  if (first_warp) isa::tcgen05_dealloc(isa::cta_group_1, base, kColumns);
+  bench.close();
 }
 
 template <int Dim>
 Kernel pv() {
   return {.function = pv_kernel<Dim>,
-          .threads = PvLayout<Dim>::kThreads,
-          .shared_bytes = sizeof(Storage<Dim>),
-          .left_box_rows = kRows,
+          .threads = kRows,
+          .shared_bytes = sizeof(PvStorage<Dim>),
           .right_box_rows = kKeys};
 }
 

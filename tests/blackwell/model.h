@@ -1,10 +1,9 @@
-// A model of the parts of sm_100a that the self-test's Blackwell form uses. It follows the PTX
-// manual's sections on tcgen05, named in quotes below, and shares no code with the kernel.
+// A model of the parts of sm_100a that our kernels use. It follows the PTX manual's sections on
+// tcgen05, named in quotes below, and shares no code with the kernels or their verifier.
 #pragma once
 
 #include <bit>
 #include <cstdint>
-#include <limits>
 #include <stdexcept>
 #include <vector>
 
@@ -20,14 +19,18 @@ struct ModelFault : std::logic_error {
 
 class BlackwellModel {
  public:
+  static std::uint16_t encode(float value, DType dtype) {
+    return dtype == DType::kFloat16 ? host::Float16(value).bits : host::BFloat16(value).bits;
+  }
+
   /// A TMA copy of all the rows and 64 columns, under the 128-byte swizzle.
   void load_box(std::uint32_t to, const stages::Matrix& matrix, int first_column, DType dtype) {
     require(to % 128 == 0, "a box is not aligned");
     for (int row = 0; row < matrix.rows; ++row) {
       for (int column = 0; column < 64; ++column) {
-        const float value = matrix(row, first_column + column);
+        const bool exists = first_column + column < matrix.columns;
         shared(to + (128 * row) + (2 * column)) =
-            dtype == DType::kFloat16 ? host::Float16(value).bits : host::BFloat16(value).bits;
+            exists ? encode(matrix(row, first_column + column), dtype) : 0;
       }
     }
   }
@@ -39,9 +42,10 @@ class BlackwellModel {
     return first_column_ = kColumns - columns;
   }
 
-  /// tcgen05.mma.cta_group::1.kind::f16, by the table "Instruction descriptor".
-  void multiply(std::uint32_t d, std::uint64_t a, std::uint64_t b, std::uint32_t instruction,
-                bool add) {
+  /// tcgen05.mma.cta_group::1.kind::f16, by the table "Instruction descriptor". `a` is a
+  /// descriptor of 64 bits, or an address in tensor memory.
+  template <class A>
+  void multiply(std::uint32_t d, A a, std::uint64_t b, std::uint32_t instruction, bool add) {
     const auto field = [instruction](int first, int last) {
       return bits(instruction, first, last);
     };
@@ -59,18 +63,25 @@ class BlackwellModel {
     const stages::Matrix right = operand(b, n, /*k_major=*/field(16, 16) == 0, is_half);
     for (int row = 0; row < left.rows; ++row) {  // "Layout D": with M = 128, a row is a lane.
       for (int column = 0; column < right.rows; ++column) {
-        float& sum = cell(d, row, column);
-        if (!add) sum = 0;
+        std::uint32_t& word = cell(d, row, column);
+        float sum = add ? std::bit_cast<float>(word) : 0;
         for (int k = 0; k < kDepth; ++k) sum += left(row, k) * right(column, k);
+        word = std::bit_cast<std::uint32_t>(sum);
       }
     }
   }
 
-  /// One register of tcgen05.ld.32x32b, by "Access restrictions" and "Data Movement Shape".
+  /// One register of tcgen05.ld.16x256b, by "Matrix fragments for shape 16x256b".
   float read(int thread, std::uint32_t address, int index) {
-    require(static_cast<int>(bits(address, 16, 31)) == thread / 32 % 4 * 32,
-            "a warp reads another's lanes");
-    return cell(address, thread % 32, index);
+    require_own_lanes(thread, address);
+    return std::bit_cast<float>(cell(address, (thread % 32 / 4) + (index / 2 % 2 * 8),
+                                     (index / 4 * 8) + (thread % 4 * 2) + (index % 2)));
+  }
+
+  /// One register of tcgen05.st.16x128b, by "Matrix fragments for shape 16x128b".
+  void write(int thread, std::uint32_t address, int index, std::uint32_t word) {
+    require_own_lanes(thread, address);
+    cell(address, (thread % 32 / 4) + (index % 2 * 8), (index / 2 * 4) + (thread % 4)) = word;
   }
 
  private:
@@ -80,6 +91,18 @@ class BlackwellModel {
 
   static void require(bool condition, const char* fault) {
     if (!condition) throw ModelFault(fault);
+  }
+
+  /// "Access restrictions"
+  static void require_own_lanes(int thread, std::uint32_t address) {
+    const unsigned lane = bits(address, 16, 31);
+    require(static_cast<int>(lane / 32) == thread / 32 % 4 && lane % 16 == 0,
+            "a warp names another's lanes");
+  }
+
+  static float decode(std::uint16_t word, bool is_half) {
+    return is_half ? static_cast<float>(std::bit_cast<host::Float16>(word))
+                   : static_cast<float>(std::bit_cast<host::BFloat16>(word));
   }
 
   static unsigned bits(std::uint64_t word, int first, int last) {
@@ -93,12 +116,24 @@ class BlackwellModel {
   }
 
   /// "Tensor Memory Addressing": the lane is in the upper 16 bits, and the column in the lower.
-  float& cell(std::uint32_t address, int down, int across) {
+  std::uint32_t& cell(std::uint32_t address, int down, int across) {
     const unsigned lane = bits(address, 16, 31) + down;
     const unsigned column = bits(address, 0, 15) + across;
     require(lane < kLanes && column >= first_column_ && column < kColumns,
             "a cell is outside the allocation");
     return tensor_[(lane * kColumns) + column];
+  }
+
+  /// [M, K] values, by "Packing formats of elements in Tensor and Shared memory".
+  stages::Matrix operand(std::uint32_t address, unsigned extent, bool k_major, bool is_half) {
+    require(k_major, "an operand in tensor memory cannot be transposed");
+    stages::Matrix matrix(static_cast<int>(extent), kDepth);
+    for (int i = 0; i < matrix.rows; ++i) {
+      for (int k = 0; k < kDepth; ++k) {
+        matrix(i, k) = decode(cell(address, i, k / 2) >> (k % 2 * 16), is_half);
+      }
+    }
+    return matrix;
   }
 
   /// [M or N, K] values, by "Shared memory descriptor" and "Canonical Layouts".
@@ -123,9 +158,7 @@ class BlackwellModel {
             k_major ? (i % 8 * 8 * kT) + (i / 8 * stride) + (k % 8 * 2) + (k / 8 * kT)
                     : (i % 8 * 2) + (i / 8 % 8 * kT) + (i / 64 * leading) + (k % 8 * 8 * kT) +
                           (k / 8 * stride);
-        const std::uint16_t word = shared(start + offset);
-        matrix(i, k) = is_half ? static_cast<float>(std::bit_cast<host::Float16>(word))
-                               : static_cast<float>(std::bit_cast<host::BFloat16>(word));
+        matrix(i, k) = decode(shared(start + offset), is_half);
       }
     }
     return matrix;
@@ -133,8 +166,7 @@ class BlackwellModel {
 
   // Both memories start as NaN.
   std::vector<std::uint16_t> shared_ = std::vector<std::uint16_t>(228 * 1024 / 2, 0x7FFF);
-  std::vector<float> tensor_ =
-      std::vector<float>(kLanes * kColumns, std::numeric_limits<float>::quiet_NaN());
+  std::vector<std::uint32_t> tensor_ = std::vector<std::uint32_t>(kLanes * kColumns, 0x7FFF7FFF);
   unsigned first_column_ = kColumns;
 };
 
