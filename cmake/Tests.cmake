@@ -28,3 +28,7 @@ foreach(folder IN LISTS test_folders)
   endif()
   add_dependencies(tilewright_tests ${program})
 endforeach()
+
+if(100 IN_LIST architectures)
+  include(${CMAKE_CURRENT_LIST_DIR}/Verification.cmake)
+endif()
