@@ -125,7 +125,7 @@ def build_faults(build: Path, folder: Path | None = None) -> Iterator[str]:
         source, object_file = Path(entry["file"]).resolve(), build / entry["output"]
         if folder and not source.is_relative_to(folder.resolve()):
             continue
-        if source.suffix == ".cu":
+        if source.suffix == ".cu" and object_file.suffix != ".ptx":
             cuda_objects.append(object_file)
         elif " -mavx" in entry["command"]:
             for name in shared_symbols(object_file):

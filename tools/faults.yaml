@@ -80,8 +80,8 @@
   tests: ops/gemm/test_gemm.py -k "small_sizes and 1100 or split_sum"
 - name: Hopper swap-AB, a dropped end of a ragged subtile
   file: ops/gemm/hopper/tma_store.cuh
-  right: column < own.columns
-  wrong: column + (8 * BROKEN) < own.columns
+  right: column >= own.columns
+  wrong: column + (8 * BROKEN) >= own.columns
   tests: ops/gemm/test_gemm.py -k "types_and_layouts and bf16"
 - name: Portable GEMM, one stage dropped
   file: ops/gemm/portable/kernel.cuh
@@ -136,8 +136,8 @@
   tests: ops/kv_cache/test_write_kv_cache.py -k types_and_scales
 - name: CPU GEMM, the last term dropped
   file: ops/gemm/cpu/tile.cpp
-  right: min(problem_.k, k + tiling_.k)
-  wrong: min(problem_.k - BROKEN, k + tiling_.k)
+  right: min(problem_.k, k + layout_.depth)
+  wrong: min(problem_.k - BROKEN, k + layout_.depth)
   tests: ops/gemm/test_gemm.py -k types_and_layouts
 - name: CPU sort, the first expert's choices dropped
   file: ops/moe/cpu.cpp
