@@ -9,7 +9,9 @@ import torch
 from tiny_models import FAMILIES, VOCABULARY, build, pair, prompts
 from transformers import AutoConfig, AutoModel, DynamicCache, StaticCache
 from transformers.masking_utils import blockwise_overlay, create_causal_mask
+from transformers.models.deepseek_v32 import modeling_deepseek_v32
 
+from tilewright.integrations._arguments import UnsupportedError
 from tilewright.integrations.transformers import register
 
 LEFT_PADDED = ("111111111111111", "000001111111111", "000000000000011")
@@ -53,6 +55,11 @@ def test_generation_from_left_padded_prompts(device, calls, family, cache):
 def test_packed_sequences(device, calls, family):
     ids = torch.randint(VOCABULARY, (2, 16), device=device)
     positions = torch.tensor([[*range(9), 0, *range(6)], [*range(2), *range(14)]], device=device)
+    if family == "deepseek_v32" and hasattr(modeling_deepseek_v32, "create_compression_mask"):
+        # That mask is not given the positions, so its indexer would choose keys across the texts.
+        with pytest.raises(UnsupportedError, match="pass cu_seq_lens_q"):
+            build(family, "tilewright", device)(ids, position_ids=positions, use_cache=False)
+        return
     found, wanted = (
         model(ids, position_ids=positions, use_cache=False).logits for model in pair(family, device)
     )
