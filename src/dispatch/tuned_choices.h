@@ -42,6 +42,7 @@ inline constinit std::atomic<const Winners<Problem>*> current_winners = nullptr;
 template <class Problem>
 void publish(Winners<Problem> winners) {
   // Another thread may be reading an earlier table, even while the process exits.
+  // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): only host code calls this.
   static auto* const tables = new std::list<Winners<Problem>>();
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);

@@ -40,12 +40,13 @@ class PlainSoftmax {
   float weight_;
 };
 
-#define TW_INSTANTIATE(DIM, ELEMENT)                                              \
-  template __global__ void attention_kernel<DIM, ELEMENT, PlainSoftmax<ELEMENT>>( \
-      const __grid_constant__ Params)
-TW_INSTANTIATE(64, Half);
-TW_INSTANTIATE(64, BFloat16);
-TW_INSTANTIATE(128, Half);
-TW_INSTANTIATE(128, BFloat16);
+template __global__ void attention_kernel<64, Half, PlainSoftmax<Half>>(const
+                                                                        __grid_constant__ Params);
+template __global__ void attention_kernel<64, BFloat16, PlainSoftmax<BFloat16>>(
+    const __grid_constant__ Params);
+template __global__ void attention_kernel<128, Half, PlainSoftmax<Half>>(const
+                                                                         __grid_constant__ Params);
+template __global__ void attention_kernel<128, BFloat16, PlainSoftmax<BFloat16>>(
+    const __grid_constant__ Params);
 
 }  // namespace tilewright::cuda::blackwell

@@ -171,8 +171,7 @@ void run(const std::vector<std::string>& words) {
 }  // namespace tilewright::testing
 
 // The linker sends the library's calls of the CUDA runtime here: see cmake/Verification.cmake.
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming,
-// misc-use-internal-linkage)
+// NOLINTBEGIN(bugprone-reserved-identifier)
 extern "C" {
 
 void __wrap___cudaRegisterFunction(void** /*module*/, const char* stub, const char* name) {
@@ -197,7 +196,7 @@ cudaError_t __wrap_cudaGetDriverEntryPointByVersion(const char* name, void** fun
   return cudaSuccess;
 }
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming, misc-use-internal-linkage)
+// NOLINTEND(bugprone-reserved-identifier)
 
 int main(int count, char** words) {
   try {
