@@ -1,5 +1,5 @@
-// Finds the scales that QuantizeProblem defines. Half a warp holds a scale block of 1 x 128, a
-// chunk in each thread.
+// Finds the scales that QuantizeProblem defines. Half a warp holds 128 values of a row, a chunk in
+// each thread: one scale block of 1 x 128, or four of 1 x 32.
 #pragma once
 
 #include <cfloat>
@@ -19,21 +19,29 @@ TW_DEVICE float scale_for(float magnitude, DType float8) {
   return fmaxf(magnitude / (float8 == DType::kFloat8E4M3 ? 448.0F : 57344.0F), FLT_MIN);
 }
 
-/// The scale of 1 x 128 values. All the threads that hold them must call this together.
-TW_DEVICE float find_block_scale(const float (&values)[kChunkSize], DType float8) {
+/// The scale of the thread's block, whose `width` is 32 or 128. Half a warp must call this
+/// together.
+TW_DEVICE float find_block_scale(const float (&values)[kChunkSize], DType float8, int width) {
   float largest = 0;
   TW_UNROLL for (const float value : values) largest = fmaxf(largest, finite_magnitude(value));
   const unsigned lanes = 0xFFFFU << (threadIdx.x & kScaleBlockThreads);
   TW_UNROLL for (int distance = 1; distance < kScaleBlockThreads; distance *= 2) {
+    if (distance * kChunkSize == kSmallScaleBlock && width == kSmallScaleBlock) break;
     largest = fmaxf(largest, __shfl_xor_sync(lanes, largest, distance));
   }
   return scale_for(largest, float8);
 }
 
-/// The scale that covers a value, for scale blocks of 1 x 128.
+/// Whether the chunk at `column` is the first of a block, in a row of `columns` values.
+TW_DEVICE bool starts_block(std::int64_t column, int columns, int width) {
+  return (column & (width - 1)) == 0 && column < columns;
+}
+
+/// The scale that covers a value, for scale blocks of 1 x `width`.
 TW_DEVICE float& block_scale_at(const Matrix& scales, std::int64_t batch, std::int64_t row,
-                                std::int64_t column) {
-  return static_cast<float*>(scales.data)[scales.offset(batch, row, column / kScaleBlock)];
+                                std::int64_t column, int width) {
+  const auto block = width == kScaleBlock ? column / kScaleBlock : column / kSmallScaleBlock;
+  return static_cast<float*>(scales.data)[scales.offset(batch, row, block)];
 }
 
 }  // namespace tilewright::cuda

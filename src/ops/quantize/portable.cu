@@ -1,5 +1,5 @@
-// Rounds to fp8. Scale blocks of 1 x 128 fit in registers, and take one pass. Any others take
-// three: the scales are reset, raised to their maxima by atomics, and divided by.
+// Rounds to fp8. Scale blocks of 1 x 32 and 1 x 128 fit in registers, and take one pass. Any others
+// take three: the scales are reset, raised to their maxima by atomics, and divided by.
 #include <cfloat>
 #include <cstdint>
 #include <memory>
@@ -30,6 +30,7 @@ struct OnePassParams {
 __global__ void __launch_bounds__(RowWalk::kThreads)
     one_pass_kernel(const __grid_constant__ OnePassParams params) {
   const QuantizeProblem& problem = params.problem;
+  const int width = problem.block_columns;
   pdl_prologue();
   params.walk.for_each_row([&](std::int64_t index) {
     const std::int64_t batch = problem.batch == 1 ? 0 : index / problem.rows;
@@ -38,16 +39,18 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
       const auto count = static_cast<int>(problem.columns - column);
       float values[kChunkSize];
       load_floats(values, problem.x, problem.x.offset(batch, row, column), count);
-      const float scale = find_block_scale(values, problem.out.dtype);
+      const float scale = find_block_scale(values, problem.out.dtype, width);
       TW_UNROLL for (float& value : values) value /= scale;
       store_float8(values, problem.out, problem.out.offset(batch, row, column), count);
-      if (column % kScaleBlock == 0) block_scale_at(problem.scale, batch, row, column) = scale;
+      if (starts_block(column, problem.columns, width)) {
+        block_scale_at(problem.scale, batch, row, column, width) = scale;
+      }
     });
   });
 }
 
-/// A CTA takes a square of 128 x 128. Along each side, that lies within one scale block, or has a
-/// scale block for each value.
+/// A CTA takes a square of 128 x 128. Along each side, that lies within one scale block, or holds
+/// whole scale blocks of 1 or 32 values.
 struct SquareParams {
   static constexpr int kThreads = 256;
   static constexpr int kPassRows = kThreads / kScaleBlockThreads;
@@ -84,17 +87,21 @@ class SquarePart {
   }
 
   TW_DEVICE void raise_scales() const {
+    const int width = problem_.block_columns == kSmallScaleBlock ? kSmallScaleBlock : kScaleBlock;
     float largest[kChunkSize] = {};
+    bool same_block = false;  // As the thread's row before.
     for_each_row([&](int row) {
       float values[kChunkSize];
       load(row, values);
       TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
-        largest[i] = fmaxf(problem_.block_rows == 1 ? 0 : largest[i], finite_magnitude(values[i]));
+        largest[i] = fmaxf(same_block ? largest[i] : 0, finite_magnitude(values[i]));
       }
-      if (problem_.block_rows > 1 && row + SquareParams::kPassRows < end_row_) return;
+      const int next = row + SquareParams::kPassRows;
+      same_block = next < end_row_ && next / params_.block_rows == row / params_.block_rows;
+      if (same_block) return;
       if (problem_.block_columns > 1) {
-        const float wanted = find_block_scale(largest, problem_.out.dtype);
-        if (column_ % kScaleBlock == 0) raise(scale(row, 0), wanted);
+        const float wanted = find_block_scale(largest, problem_.out.dtype, width);
+        if (starts_block(column_, problem_.columns, width)) raise(scale(row, 0), wanted);
         return;
       }
       TW_UNROLL for (int i = 0; i < kChunkSize; ++i) {
@@ -161,12 +168,16 @@ __global__ void __launch_bounds__(SquareParams::kThreads)
 }
 
 bool takes_one_pass(const QuantizeProblem& problem) {
-  return problem.block_rows == 1 && problem.block_columns == kScaleBlock;
+  return problem.block_rows == 1 &&
+         (problem.block_columns == kScaleBlock || problem.block_columns == kSmallScaleBlock);
 }
 
 class QuantizeOperator final : public RowOperator<QuantizeProblem> {
  public:
-  QuantizeOperator() : RowOperator({.name = "portable.quantize", .backend = Backend::kPortable}) {}
+  QuantizeOperator()
+      : RowOperator({.name = "portable.quantize",
+                     .backend = Backend::kPortable,
+                     .features = kSmallScaleBlocks}) {}
 
   [[nodiscard]] double cost(const QuantizeProblem& problem,
                             const Target& /*target*/) const override {

@@ -46,7 +46,7 @@ struct GatherParams {
     return problem.hidden * size_of(problem.rows.dtype) % 16 != 0;
   }
 
-  /// Padded to whole scale blocks, as all the threads of one must find its scale together.
+  /// Padded to whole scale blocks of 128, as half a warp must find its scales together.
   [[nodiscard]] TW_HOST_DEVICE int width() const { return round_up(problem.hidden, kScaleBlock); }
 };
 
@@ -63,12 +63,14 @@ TW_DEVICE void copy_chunk(const GatherProblem& problem, std::int64_t token, std:
   }
   float values[kChunkSize];
   chunk.to(values);
-  const float scale = find_block_scale(values, DType::kFloat8E4M3);
+  const float scale = find_block_scale(values, DType::kFloat8E4M3, problem.block);
   TW_UNROLL for (float& value : values) value /= scale;
   const auto rounded = Chunk<Float8E4M3>::from(values);
   for_each_row([&](int row) {
     rounded.store(rows, rows.offset(0, row, column), count);
-    if (column % kScaleBlock == 0) block_scale_at(problem.scales, 0, row, column) = scale;
+    if (starts_block(column, problem.hidden, problem.block)) {
+      block_scale_at(problem.scales, 0, row, column, problem.block) = scale;
+    }
   });
 }
 
@@ -206,7 +208,10 @@ void gather(const GatherProblem& problem, const Launch& launch) {
 
 class GatherOperator final : public RowOperator<GatherProblem> {
  public:
-  GatherOperator() : RowOperator({.name = "portable.gather", .backend = Backend::kPortable}) {}
+  GatherOperator()
+      : RowOperator({.name = "portable.gather",
+                     .backend = Backend::kPortable,
+                     .features = kSmallScaleBlocks}) {}
 
   [[nodiscard]] double cost(const GatherProblem& problem, const Target& /*target*/) const override {
     const double copies = static_cast<double>(problem.top_k) * size_of(problem.rows.dtype);
