@@ -3,13 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import pytest
 import torch
 from cases import BF16, normal, sized
 from harness import each_operator, record, side_streams
 from product_cases import destination
 
 from tilewright.testing import ProductExpectation
-from tilewright.testing.memory import bits
+from tilewright.testing.memory import bits, guards_intact
 
 
 def repeats(device, name):
@@ -17,20 +18,25 @@ def repeats(device, name):
     return sized(device, cpu=2, gpu=20 if name else 1000)
 
 
+def positional(problem):
+    """The tensors among the positional arguments, with those of packed weights."""
+    return replace(problem, options={}).tensors()
+
+
 def check_replay(problem, other, device):
     """A launch on any stream but the capturing one, or a host sync, fails this."""
     other = replace(other, options=problem.options)
-    first, expectation = [t.clone() for t in problem.arguments], ProductExpectation(other)
+    first, expectation = [t.clone() for t in positional(problem)], ProductExpectation(other)
 
     def load(tensors):
-        for tensor, values in zip(problem.arguments, tensors, strict=True):
+        for tensor, values in zip(positional(problem), tensors, strict=True):
             bits(tensor).copy_(bits(values))
 
     def check(name):
         load(first)
         replay = record(lambda: problem.run(backend=name), device)
         replay()
-        load(other.arguments)
+        load(positional(other))
         return expectation.fault(replay())
 
     each_operator(problem.operators(), problem, check)
@@ -49,6 +55,29 @@ def check_late_indices(problem, indices, device):
         return expectation.fault(problem.run(backend=name, out=out))
 
     each_operator(problem.operators(out=out), problem, check)
+
+
+def check_wrong_offsets(problem, offsets, lost):
+    """They raise on the CPU. On a GPU, the `lost` rows are NaN, or the largest int32."""
+    corrupt = replace(problem, offsets=problem.offsets.new_tensor(offsets))
+    expectation = ProductExpectation(problem)
+
+    def check(name):
+        out = destination(problem)
+        if out.is_cpu:
+            with pytest.raises(ValueError, match="offsets"):
+                corrupt.run(backend=name, out=out)
+            return None if (bits(out) == -1).all() else "a refused call wrote to out"
+        corrupt.run(backend=name, out=out.fill_(7))
+        if not guards_intact(out):
+            return "wrote outside of out"
+        marked = out.isnan() if out.is_floating_point() else out == 2**31 - 1
+        if not marked[lost.start : lost.stop].all():
+            return f"not all of the rows in {lost} are marked"
+        out[lost.start : lost.stop] = problem.run(backend=name)[lost.start : lost.stop]
+        return expectation.fault(out)
+
+    each_operator(problem.operators(), corrupt, check)
 
 
 def check_same_bits(problem, device):

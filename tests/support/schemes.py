@@ -1,4 +1,4 @@
-"""What the tests of narrow weights share: the kinds of 4-bit weights, and random checkpoints."""
+"""What the tests of narrow weights share: their kinds, and random checkpoints."""
 
 import pytest
 import torch
@@ -13,6 +13,22 @@ SCHEMES = {
     "int4-rows-zeros": Scheme("int4", -1, zeros=True),
     "mxfp4": Scheme("mxfp4"),
     "nvfp4": Scheme("nvfp4"),
+}
+
+
+def _bytes(dtype, scale, block=128):
+    return {"b_dtype": dtype, "scales": (None, scale), "scale_block": block}
+
+
+# All kinds of weights that go under a 16-bit input, as fields of Operands.
+KINDS = {name: {"scheme": scheme} for name, scheme in SCHEMES.items()} | {
+    "int4-128-zeros": {"scheme": Scheme("int4", 128, zeros=True, scale_dtype=torch.bfloat16)},
+    "int8-line": _bytes(torch.int8, "line"),
+    "int8-128": _bytes(torch.int8, "block"),
+    "e4m3-line": _bytes(torch.float8_e4m3fn, "line"),
+    "e4m3-128": _bytes(torch.float8_e4m3fn, "block"),
+    "e4m3-32": _bytes(torch.float8_e4m3fn, "block", 32),
+    "e5m2-tensor": _bytes(torch.float8_e5m2, "tensor"),
 }
 
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tilewright.stress.dice import Dice
-from tilewright.stress.random_checks import corrupt, draws_for, some_indices
+from tilewright.stress.random_checks import all_draws, corrupt, some_indices
 from tilewright.stress.session import Session
 from tilewright.testing.invocation import Invocation, PlainCall
 from tilewright.testing.memory import bits
@@ -51,11 +51,11 @@ def _without_guards(problem: Invocation, device: torch.device) -> PlainCall:
 def draw(session: Session, number: int) -> tuple[Invocation, bool]:
     """A call, and whether one of its index tensors is corrupt."""
     dice = Dice(f"bare {session.seed} {number}", torch.device("cpu"))
-    draws = draws_for(session.device)
+    draws = all_draws()
     kind = draws[number % len(draws)]
     trial = kind(dice)
     problem = trial.problem.with_options(**trial.new_outputs())
-    if is_corrupt := kind in draws_for(session.device, indexed=True) and dice.chance(0.5):
+    if is_corrupt := kind in all_draws(indexed=True) and dice.chance(0.5):
         corrupt(some_indices(problem, dice), dice)
     return _without_guards(problem, session.device), is_corrupt
 

@@ -17,7 +17,6 @@ from tilewright.testing.trials import Trial, stray_writes
 Draw = Callable[[Dice], Trial]
 
 # A module named *_cases lists its DRAWS, and among them those that are INDEXED by a tensor.
-# It may also list the only types of device that can run them, as DEVICES.
 _MODULES = [
     importlib.import_module(f"tilewright.stress.{path.stem}")
     for path in sorted(Path(__file__).parent.glob("*_cases.py"))
@@ -25,9 +24,8 @@ _MODULES = [
 _CASES_A_CORRUPTION = 10
 
 
-def draws_for(device: torch.device, *, indexed: bool = False) -> list[Draw]:
-    modules = (m for m in _MODULES if device.type in getattr(m, "DEVICES", [device.type]))
-    return [draw for module in modules for draw in (module.INDEXED if indexed else module.DRAWS)]
+def all_draws(*, indexed: bool = False) -> list[Draw]:
+    return [draw for module in _MODULES for draw in (module.INDEXED if indexed else module.DRAWS)]
 
 
 def _run_cases(
@@ -51,7 +49,7 @@ def _run_cases(
 
 
 def cases(session: Session) -> str:
-    numbers, draws = session.cases, draws_for(session.device)
+    numbers, draws = session.cases, all_draws()
     calls = _run_cases(session, "cases", draws, numbers, lambda trial, name, _: trial.fault(name))
     return f"{len(numbers):,} cases in {calls:,} calls, on {len(session.runs)} operators"
 
@@ -93,7 +91,7 @@ def _corruption_fault(trial: Trial, backend: str, seed: str) -> str | None:
 
 
 def indices(session: Session) -> str:
-    draws = draws_for(session.device, indexed=True)
+    draws = all_draws(indexed=True)
     numbers = session.cases[: max(len(session.cases) // _CASES_A_CORRUPTION, len(draws))]
     calls = _run_cases(session, "indices", draws, numbers, _corruption_fault)
     return f"{len(numbers):,} cases with corrupt index tensors, in {calls:,} calls"

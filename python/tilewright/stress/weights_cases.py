@@ -59,12 +59,21 @@ def _depth(dice: Dice, operands: Operands, least: int, most: int) -> int:
     return -(-(least + products.extent(dice, most)) // step) * step
 
 
+def _width(dice: Dice) -> int:
+    """An N. The fastest kernels need scales whose rows are aligned.
+
+    The rule compares two largest errors, which says little unless there are many values.
+    """
+    n = 40 + products.extent(dice, 230)
+    return n + -n % dice.pick(1, 32)
+
+
 def narrow_gemm(dice: Dice) -> Trial:
     operands, batch = _product_operands(dice), dice.pick(None, None, None, 3)
     m = products.extent(dice, dice.pick(3, 3, 12, 130))
-    # The rule compares two largest errors, which says little unless there are many values.
-    n, k = 40 + products.extent(dice, 230), _depth(dice, operands, 0, 400 if m > 12 else 4500)
-    problem = gemm_problem(m, n, k, operands, batch=batch, out_dtype=dice.pick(*FLOATS))
+    n, k = _width(dice), _depth(dice, operands, 0, 400 if m > 12 else 4500)
+    out_dtype = dice.pick(None, dice.pick(*FLOATS))
+    problem = gemm_problem(m, n, k, operands, batch=batch, out_dtype=out_dtype)
     options = products.some_of(
         dice,
         {"alpha": dice.random.uniform(-2, 2)},
@@ -81,7 +90,7 @@ def narrow_gemm(dice: Dice) -> Trial:
 def narrow_grouped(dice: Dice) -> Trial:
     operands, (groups, most) = _product_operands(dice), dice.pick((12, 4), (4, 70))
     sizes = [products.extent(dice, most) * dice.chance(0.8) for _ in range(dice.between(1, groups))]
-    n, k = products.extent(dice, 270), _depth(dice, operands, 0, 270)
+    n, k = _width(dice), _depth(dice, operands, 0, 270)
     options = products.some_of(dice, {"bias": products.term(dice, (len(sizes), n))})
     problem = grouped_problem(sizes, n, k, operands, padding=dice.pick(0, 1, 200), **options)
     return product_trial(problem, products.out_layout(dice))
@@ -105,4 +114,3 @@ def quantize_small_blocks(dice: Dice) -> Trial:
 
 INDEXED = (narrow_grouped,)
 DRAWS = (narrow_gemm, narrow_grouped, narrow_moe, quantize_small_blocks)
-DEVICES = ("cpu",)  # No GPU operator takes these yet.

@@ -7,6 +7,9 @@ PyTorch as for us, so on a GPU that loss is allowed too. It matters only in an f
 In 16 bits the rule is some 2% of the largest value, enough to hide a lost term. So a strict check
 also holds each value of a GEMM to fp32 sums that are rounded once.
 
+A GPU may round narrow weights to a's type, as plain PyTorch does, if the output is no finer. The
+strict check allows for that. The rule stays as it is.
+
 A norm leaves a's rows in a's type, so the rule is then for the coarser of that and the output's. A
 kernel may round them before or after it divides by their size, so there is no strict check.
 """
@@ -22,6 +25,7 @@ from tilewright.testing.accuracy import as_ranges
 from tilewright.testing.problem import is_fp8
 from tilewright.testing.product_oracle import (
     activate,
+    has_small_blocks,
     multiply,
     rounded,
     rounds_inputs,
@@ -121,6 +125,19 @@ def _core_error(operand: Tensor) -> float:
     return torch.finfo(torch.float32).eps * operand.shape[-1] / _TERMS_A_TRUNCATION
 
 
+def _widening_error(problem: Product) -> float:
+    """What a sum may lose where a GPU rounds narrow weights' true values to 16 bits."""
+    a, b = problem.a, problem.b
+    if a.is_cpu or a.dtype in (torch.float32, torch.int8):
+        return 0.0
+    if is_fp8(a.dtype):
+        wide, widens = torch.bfloat16, has_small_blocks(problem)
+    else:
+        wide, widens = a.dtype, not isinstance(b, Tensor) or b.itemsize == 1
+    eps = torch.finfo(wide).eps
+    return eps if widens and torch.finfo(problem.out_dtype).eps >= eps else 0.0
+
+
 def _sensitivity(sums: Tensor, options: dict[str, Any]) -> Tensor:
     """How far each result moves, if each of its sums moves by 1."""
     if not options.get("gated"):
@@ -149,6 +166,7 @@ def _solve_product(problem: Product, rows: Sequence[int] | None) -> _Answer:
 
     rule = _rule(exact, plain, dtype) + core_error
     strict = stored.eps * (exact.abs() + stored.tiny) + _FP32_SUM_ERROR * reach + core_error
+    strict += _widening_error(problem) * reach
     if problem.offsets is not None:
         numbers = torch.tensor(range(len(exact)) if rows is None else rows, device=exact.device)
         in_a_group = numbers < (problem.offsets[-1] if len(problem.offsets) else 0)

@@ -74,6 +74,17 @@ def _spread(scale: Tensor, shape: Sequence[int]) -> Tensor:
     return scale
 
 
+def has_small_blocks(problem: Product) -> bool:
+    """Whether either operand has its scales in blocks of 32."""
+    for operand, name in ((problem.a, "a_scale"), (problem.b, "b_scale")):
+        scale = problem.options.get(name)
+        if isinstance(scale, Tensor) and scale.dim() >= 2:
+            for blocks, extent in zip(scale.shape[-2:], operand.shape[-2:], strict=True):
+                if blocks not in (1, extent) and _block_side(blocks, extent) == SMALL_SCALE_BLOCK:
+                    return True
+    return False
+
+
 def _stored(weights: Weights, index: int | None = None, *, as_b: bool = False) -> Tensor:
     """The weights, or one matrix. Packed ones give their true values, as [K, N] if `as_b`."""
     if isinstance(weights, Tensor):

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import BF16, E4M3, FP16, FP32, label, sized
+from execution import check_wrong_offsets
 from harness import each_operator
 from product_cases import (
     LAYOUTS,
     MAIN_TYPES,
     TYPES,
-    destination,
     fill,
     operands,
     operators_of,
@@ -20,7 +20,7 @@ from product_cases import (
 )
 
 from tilewright.testing import Product, ProductExpectation, grouped_problem
-from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded, guards_intact
+from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded
 from tilewright.testing.product_builders import SCALES
 from tilewright.testing.trials import exact_fault
 
@@ -174,28 +174,8 @@ def test_weights_of_more_than_2_to_the_31_values(device):
 )
 @pytest.mark.parametrize("types", [*MAIN_TYPES, "int8"])
 def test_wrong_offsets(device, types, offsets, lost):
-    """They raise on the CPU. On a GPU, the rows around them are NaN, or the largest int32."""
     index_dtype = torch.int64 if max(offsets) > LARGEST else torch.int32
     spec = operands(device, types, index_dtype=index_dtype)
     empty = [0] * ((len(offsets) - 3) // 2) if len(offsets) > 4 else []
     sizes = [100, 100, *empty[1:], 50, *empty, 50]
-    problem = grouped_problem(sizes, 72, 136, spec, padding=10)
-    corrupt = replace(problem, offsets=problem.offsets.new_tensor(offsets))
-    expectation = ProductExpectation(problem)
-
-    def check(name):
-        out = destination(problem)
-        if device.type == "cpu":
-            with pytest.raises(ValueError, match="offsets"):
-                corrupt.run(backend=name, out=out)
-            return None if (bits(out) == -1).all() else "a refused call wrote to out"
-        corrupt.run(backend=name, out=out.fill_(7))
-        if not guards_intact(out):
-            return "wrote outside of out"
-        marked = out.isnan() if out.is_floating_point() else out == LARGEST
-        if not marked[lost.start : lost.stop].all():
-            return f"not all of the rows in {lost} are marked"
-        out[lost.start : lost.stop] = problem.run(backend=name)[lost.start : lost.stop]
-        return expectation.fault(out)
-
-    each_operator(problem.operators(), corrupt, check)
+    check_wrong_offsets(grouped_problem(sizes, 72, 136, spec, padding=10), offsets, lost)
