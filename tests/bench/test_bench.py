@@ -9,9 +9,21 @@ import torch
 
 import tilewright
 from tilewright._measuring import timing
-from tilewright.bench import attention, command, gemm, grouped, moe, paged, shapes, sweep
+from tilewright.bench import (
+    attention,
+    command,
+    gemm,
+    grouped,
+    int4_peers,
+    moe,
+    paged,
+    shapes,
+    sweep,
+)
 from tilewright.bench.ceilings import Ceilings
+from tilewright.bench.suite import Lineup
 from tilewright.cli import main
+from tilewright.testing import Operands, Scheme, gemm_problem
 
 SMALL = "heads=2,seq=40,dim=16"
 SMALL_PAGED = "heads=2,dim=16,requests=[[2,1,70],[1,9,20]]"
@@ -296,14 +308,35 @@ def test_every_recorded_time_has_its_row(module, rows):
 def test_narrow_weights(bench, weights):
     sizes = {"gemm": "m=2,n=32,k=128", "moe": "tokens=2,experts=2,top_k=1,hidden=128,width=128"}
     for suite, size in sizes.items():
-        status, _, results = bench(suite, "--cpu", "--shape", f"{size},weights={weights}")
+        status, _, results = bench(suite, "--shape", f"{size},weights={weights}")
         assert status == 0
         assert results["rows"][0]["shape"]["weights"] == weights
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [torch.device("cuda")], ids=str)
+@pytest.mark.parametrize("weights", ["int4", "int4-zeros"])
+def test_the_int4_peer_solves_the_same_problem(bench, weights):
+    shape = f"m=2,n=256,k=512,weights={weights}"
+    _, _, results = bench("gemm", "--shape", shape, "--peers", "torch-int4")
+    _, peer = results["rows"][0]["contenders"]
+    assert (peer["refusal"], peer["fault"]) == (None, None)
+
+
+def test_an_int4_peer_that_cannot_run_is_refused():
+    problem = gemm_problem(2, 64, 128, Operands(scheme=Scheme()))
+    assert "CPU" in int4_peers.contender("torch-int4", [problem]).refusal
+
+
+def test_the_experts_that_count_as_traffic_are_those_that_are_chosen():
+    shape = moe.LayerShape(name="", tokens=32, experts=128, top_k=4, hidden=8, width=8)
+    assert shape.traffic() == 2 * (82 * 3 * 64 + 2 * 32 * 8)
+    case = moe.SUITE.prepare(shape, Lineup(torch.device("cpu"), [None], []), 3)
+    assert [len(call.args[3].unique()) for call in case.contenders[0].calls] == [82] * 3
+
+
 @pytest.mark.parametrize("words", [[], ["--backend", "each"]], ids=["plain", "each"])
 def test_a_row_that_no_operator_supports_is_skipped(bench, monkeypatch, words):
-    """As a GPU does those with narrow weights."""
     listed = tilewright.supported_operators
     monkeypatch.setattr(
         tilewright,

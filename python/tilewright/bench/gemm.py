@@ -1,4 +1,4 @@
-"""The dense GEMM suite, beside cuBLAS as torch calls it."""
+"""The dense GEMM suite, beside cuBLAS as torch calls it, and other libraries' int4 kernels."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
+from tilewright.bench import int4_peers
 from tilewright.bench.product_common import ProductShape, by_row, case_of
 from tilewright.bench.suite import Call, Case, Contender, Lineup, Suite
 from tilewright.testing import Product, gemm_problem
@@ -81,7 +82,11 @@ def _prepare(shape: GemmShape, lineup: Lineup, sets: int) -> Case:
         for seed in range(sets)
     ]
     contenders = lineup.ours(problems)
-    contenders += [_by_torch(peer, shape, problems) for peer in lineup.peers if not shape.weights]
+    for peer in lineup.peers:
+        if peer not in int4_peers.PEERS and not shape.weights:
+            contenders.append(_by_torch(peer, shape, problems))
+        elif peer in int4_peers.PEERS and shape.weights in ("int4", "int4-zeros"):
+            contenders.append(int4_peers.contender(peer, problems))
     return case_of(problems[0], contenders, _ROWS_TO_CHECK)
 
 
@@ -89,7 +94,7 @@ SUITE = Suite(
     name="gemm",
     shape_type=GemmShape,
     prepare=_prepare,
-    peers=lambda device: ["torch" if device.type == "cpu" else "cublas"],
+    peers=lambda device: ["torch"] if device.type == "cpu" else ["cublas", *int4_peers.installed()],
     probes={
         "cpu": GemmShape(name="probe", m=1, n=8, k=8),
         "cuda": GemmShape(name="probe", m=16, n=1024, k=1024),

@@ -47,9 +47,13 @@ class LayerShape(Shape):
     def flops(self) -> float:
         return 6.0 * self.tokens * self.top_k * self.hidden * self.width
 
+    @property
+    def chosen_experts(self) -> int:
+        """How many get a token: the mean under uniform routing."""
+        return round(self.experts * (1 - (1 - self.top_k / self.experts) ** self.tokens))
+
     def traffic(self) -> float:
-        unused = (1 - self.top_k / self.experts) ** self.tokens  # On average.
-        return self._bytes(self.experts * (1 - unused))
+        return self._bytes(self.chosen_experts)
 
     def working_set(self) -> float:
         return self.traffic()
@@ -99,6 +103,15 @@ def _by_transformers(shape: LayerShape, layers: list[ExpertLayer]) -> list[Conte
     return contenders or [Contender("transformers", [], refusal="it would wait for the device")]
 
 
+def _expert_ids(shape: LayerShape, seed: int) -> torch.Tensor:
+    """Uniform choices, drawn again until they read just the weights that count as traffic."""
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        ids = torch.rand(shape.tokens, shape.experts, generator=generator).topk(shape.top_k).indices
+        if len(ids.unique()) == shape.chosen_experts:
+            return ids
+
+
 def _layer(shape: LayerShape, device: torch.device, seed: int) -> ExpertLayer:
     """With ids and weights of the types that transformers' routers give."""
     operands = Operands(
@@ -112,6 +125,7 @@ def _layer(shape: LayerShape, device: torch.device, seed: int) -> ExpertLayer:
     sizes = (shape.tokens, shape.experts, shape.top_k, shape.hidden, shape.width)
     options = {"weight_only": True} if shape.weights else {}
     layer = expert_layer(*sizes, with_weights(operands, shape.weights), **options)
+    layer.expert_ids.copy_(_expert_ids(shape, seed))
     return replace(layer, expert_weights=layer.expert_weights.to(shape.token_dtype))
 
 

@@ -45,7 +45,10 @@ def weight_bytes(weights: str | None, dtype: torch.dtype, n: int, k: int) -> flo
 def with_weights(operands: Operands, weights: str | None) -> Operands:
     if weights in _BYTE_WEIGHTS:
         return replace(operands, b_dtype=_BYTE_WEIGHTS[weights], scales=(None, "line"))
-    return replace(operands, scheme=_SCHEMES[weights]) if weights else operands
+    if weights is None:
+        return operands
+    # As in a served model, int4's scales have the inputs' type.
+    return replace(operands, scheme=replace(_SCHEMES[weights], scale_dtype=operands.dtype))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,11 +51,31 @@
 - {name: down-4096-int4, group: int4, m: 4096, n: 4096, k: 14336, weights: int4}
 
 # The other narrow weights. Those of 8 bits have a scale for each column.
+- {name: up-1-int4-zeros, group: narrow, m: 1, n: 28672, k: 4096, weights: int4-zeros,
+   versus: up-1-int4}
 - {name: up-16-int4-zeros, group: narrow, m: 16, n: 28672, k: 4096, weights: int4-zeros,
    versus: up-16-int4}
+- {name: up-64-int4-zeros, group: narrow, m: 64, n: 28672, k: 4096, weights: int4-zeros,
+   versus: up-64-int4}
+- {name: up-4096-int4-zeros, group: narrow, m: 4096, n: 28672, k: 4096, weights: int4-zeros,
+   versus: up-4096-int4}
+- {name: up-1-mxfp4, group: narrow, m: 1, n: 28672, k: 4096, weights: mxfp4,
+   versus: up-1-int4}
 - {name: up-16-mxfp4, group: narrow, m: 16, n: 28672, k: 4096, weights: mxfp4,
    versus: up-16-int4}
+- {name: up-64-mxfp4, group: narrow, m: 64, n: 28672, k: 4096, weights: mxfp4,
+   versus: up-64-int4}
+- {name: up-4096-mxfp4, group: narrow, m: 4096, n: 28672, k: 4096, weights: mxfp4,
+   versus: up-4096-int4}
+- {name: up-1-nvfp4, group: narrow, m: 1, n: 28672, k: 4096, weights: nvfp4,
+   versus: up-1-int4}
 - {name: up-16-nvfp4, group: narrow, m: 16, n: 28672, k: 4096, weights: nvfp4,
    versus: up-16-int4}
+- {name: up-64-nvfp4, group: narrow, m: 64, n: 28672, k: 4096, weights: nvfp4,
+   versus: up-64-int4}
+- {name: up-4096-nvfp4, group: narrow, m: 4096, n: 28672, k: 4096, weights: nvfp4,
+   versus: up-4096-int4}
+- {name: up-1-e4m3, group: narrow, m: 1, n: 28672, k: 4096, weights: e4m3}
 - {name: up-16-e4m3, group: narrow, m: 16, n: 28672, k: 4096, weights: e4m3, versus: up-16}
+- {name: up-1-int8, group: narrow, m: 1, n: 28672, k: 4096, weights: int8}
 - {name: up-16-int8, group: narrow, m: 16, n: 28672, k: 4096, weights: int8, versus: up-16}

@@ -14,8 +14,10 @@
 - {name: qwen3-4096-fp8, group: fp8, tokens: 4096, experts: 128, top_k: 8, hidden: 2048,
    width: 768, dtype: e4m3, versus: qwen3-4096}
 
-# The expert layer of gpt-oss-120b.
+# The expert layer of gpt-oss-120b, in bf16 and as it is stored.
+- {name: gptoss-32, group: mxfp4, tokens: 32, experts: 128, top_k: 4, hidden: 2880, width: 2880}
+- {name: gptoss-4096, group: mxfp4, tokens: 4096, experts: 128, top_k: 4, hidden: 2880, width: 2880}
 - {name: gptoss-32-mxfp4, group: mxfp4, tokens: 32, experts: 128, top_k: 4, hidden: 2880,
-   width: 2880, weights: mxfp4}
+   width: 2880, weights: mxfp4, versus: gptoss-32}
 - {name: gptoss-4096-mxfp4, group: mxfp4, tokens: 4096, experts: 128, top_k: 4, hidden: 2880,
-   width: 2880, weights: mxfp4}
+   width: 2880, weights: mxfp4, versus: gptoss-4096}
