@@ -15,6 +15,7 @@
 #include "tilewright/context.h"
 #include "tilewright/export.h"
 #include "tilewright/gemm.h"
+#include "tilewright/packed_weights.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright {
@@ -25,7 +26,11 @@ struct GemmShape {
   std::int64_t groups = 0;  ///< Above 0 for a grouped product, where `m` counts all rows.
   bool a_column_major = false, b_column_major = false;
   DType a = DType::kFloat16, b = DType::kFloat16, out = DType::kFloat16;
-  bool block_scales = false;  ///< For fp8: a scale for every 128 values of K.
+  bool block_scales = false;  ///< For an 8-bit b, and an fp8 a: a scale for each block of K.
+  /// 4-bit weights, in place of `b` and its order. They stand for those with zeros too.
+  std::optional<WeightFormat> packed_b;
+  /// Of int4's groups: 32, 64, 128, or -1 for all of K. Of block scales: 32 or 128. 0 means 128.
+  std::int64_t group_size = 0;
 };
 
 /// Attention over `batch` requests of equal length.

@@ -21,6 +21,8 @@ _TYPES = {
 }
 WIDE_FLOATS = ("float16", "bfloat16", "float32")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+PACKED = {"int4": 128, "mxfp4": 32, "nvfp4": 16}
+"""The formats of 4-bit weights, and the usual size of their groups."""
 AMD_TYPES = {word for each in _TYPES.values() for word in each.amd}
 
 
@@ -33,8 +35,16 @@ def type_named(word: str, among: Collection[str] = _TYPES) -> str:
     raise ValueError(f"must be one of {', '.join(words)}")
 
 
+def weights_named(word: str) -> str:
+    """The same for weights, which may also be in a 4-bit format."""
+    try:
+        return word.lower() if word.lower() in PACKED else type_named(word)
+    except ValueError as error:
+        raise ValueError(f"{error}, {', '.join(PACKED)}") from None
+
+
 def short_name(dtype: str) -> str:
-    return _TYPES[dtype].short
+    return dtype if dtype in PACKED else _TYPES[dtype].short
 
 
 def item_bytes(dtype: str) -> int:

@@ -1,11 +1,14 @@
 // Structs arrive as objects that have an attribute for each field, and leave as dicts.
 #include "python/tuning.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "ops/gemm/packed/formats.h"
 #include "python/function.h"
 #include "python/reader.h"
 #include "python/torch.h"
@@ -38,12 +41,20 @@ class Fields {
     return *found;
   }
 
+  /// Empty if the attribute names no 4-bit format.
+  [[nodiscard]] std::optional<WeightFormat> format(const char* name) const {
+    const auto* found = std::ranges::find(kFormatNames, words(name));
+    if (found == kFormatNames.end()) return std::nullopt;
+    return static_cast<WeightFormat>(found - kFormatNames.begin());
+  }
+
  private:
   Object object_;
 };
 
 decltype(TuningEntry::shape) read_shape(const Fields& s) {
   if (s.words("operation").ends_with("gemm")) {
+    const std::optional<WeightFormat> format = s.format("b");
     return GemmShape{.m = s.size("m"),
                      .n = s.size("n"),
                      .k = s.size("k"),
@@ -51,9 +62,11 @@ decltype(TuningEntry::shape) read_shape(const Fields& s) {
                      .a_column_major = s.flag("a_column_major"),
                      .b_column_major = s.flag("b_column_major"),
                      .a = s.dtype("a"),
-                     .b = s.dtype("b"),
+                     .b = format ? DType::kUInt8 : s.dtype("b"),
                      .out = s.dtype("out"),
-                     .block_scales = s.flag("block_scales")};
+                     .block_scales = s.flag("block_scales"),
+                     .packed_b = format,
+                     .group_size = s.size("group_size")};
   }
   return AttentionShape{.batch = s.size("batch"),
                         .heads = s.size("heads"),

@@ -17,7 +17,7 @@
 #include "dispatch/tuned_choices.h"
 #include "ops/attention/op.h"
 #include "ops/gemm/op.h"
-#include "ops/gemm/scales.h"
+#include "ops/gemm/packed/layout.h"
 #include "tilewright/error.h"
 #include "tilewright/info.h"
 #include "tilewright/tuning.h"
@@ -45,17 +45,41 @@ void require_lengths(std::initializer_list<std::int64_t> lengths, std::int64_t l
   }
 }
 
+/// The values of K that share a scale.
+std::int64_t scale_group_of(const GemmShape& s) {
+  if (s.packed_b == WeightFormat::kMxfp4) return 32;
+  if (s.packed_b == WeightFormat::kNvfp4) return 16;
+  if (s.packed_b && s.group_size == -1) return s.k;
+  require_lengths({s.group_size}, 0);
+  return s.group_size == 0 ? kScaleBlock : s.group_size;
+}
+
+PackedWeights packed_weights(const GemmShape& s, WeightFormat format, std::int64_t count) {
+  const std::int64_t group = scale_group_of(s);
+  if (s.k % group != 0) reject("its K is ", s.k, ", which groups of ", group, " do not divide");
+  return {.format = format,
+          .k = s.k,
+          .codes = dense(DType::kUInt8, {count, s.n, packed_row_bytes(static_cast<int>(s.k))}),
+          .scales = dense(format == WeightFormat::kInt4 ? s.a : DType::kUInt8,
+                          {count, s.k / group, s.n})};
+}
+
 GemmProblem problem_of(const GemmShape& s) {
   require_lengths({s.m, s.n, s.k}, 1);
   require_lengths({s.groups}, 0);
   const std::int64_t count = std::max<std::int64_t>(s.groups, 1);
   GemmArguments plain{.a = matrices(s.a, 1, s.m, s.k, s.a_column_major),
-                      .b = matrices(s.b, count, s.k, s.n, s.b_column_major),
                       .out = dense(s.out, {1, s.m, s.n})};
+  if (s.packed_b) {
+    plain.packed_b = packed_weights(s, *s.packed_b, count);
+  } else {
+    plain.b = matrices(s.b, count, s.k, s.n, s.b_column_major);
+  }
   if (s.block_scales) {
-    const int k_blocks = scale_blocks(static_cast<int>(s.k));
-    plain.a_scale = dense(DType::kFloat32, {s.m, k_blocks});
-    plain.b_scale = dense(DType::kFloat32, {count, k_blocks, scale_blocks(static_cast<int>(s.n))});
+    const std::int64_t side = scale_group_of(s);
+    const std::int64_t k_blocks = ceil_div(s.k, side);
+    if (size_of(s.a) == 1) plain.a_scale = dense(DType::kFloat32, {s.m, k_blocks});
+    plain.b_scale = dense(DType::kFloat32, {count, k_blocks, ceil_div(s.n, side)});
   }
   if (s.groups == 0) return validate(plain, Purpose::kDiscovery);
   return validate(GroupedGemmArguments{.a = plain.a,
@@ -63,7 +87,8 @@ GemmProblem problem_of(const GemmShape& s) {
                                        .offsets = dense(DType::kInt32, {s.groups}),
                                        .out = plain.out,
                                        .a_scale = plain.a_scale,
-                                       .b_scale = plain.b_scale},
+                                       .b_scale = plain.b_scale,
+                                       .packed_b = plain.packed_b},
                   Purpose::kDiscovery);
 }
 

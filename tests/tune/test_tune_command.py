@@ -19,7 +19,7 @@ import tilewright as tw
 from tilewright import cli
 from tilewright._tuning.entries import Entry, Tiling, Winner, line_of
 from tilewright._tuning.sizes import Attention, Gemm
-from tilewright.testing import Operands, Product, expert_layer
+from tilewright.testing import Operands, Product, Scheme, expert_layer, gemm_problem
 from tilewright.tune import command, measure, workloads
 
 CPU = torch.device("cpu")
@@ -28,12 +28,22 @@ RESULTS = Path("results.yaml")
 FROM_FILE = ["--gemm_size_file", "sizes.yaml", "--o", RESULTS]
 FP8 = {"a": "float8_e4m3fn", "b": "float8_e4m3fn", "out": "bfloat16"}
 DENSE = Attention(heads=4, kv_heads=2, q_len=33, kv_len=70, dim=64, value_dim=64, causal=True)
+LINEAR = Gemm(m=5, n=160, k=256, b_column_major=True, a="bfloat16", b="int4", out="bfloat16")
+NARROW = [
+    LINEAR,
+    replace(LINEAR, k=72, group_size=-1),
+    replace(LINEAR, b="mxfp4", groups=3),
+    replace(LINEAR, b="nvfp4", k=48),
+    replace(LINEAR, b="int8", block_scales=True, group_size=32),
+    replace(LINEAR, block_scales=True, group_size=32, **FP8),
+]
 EVERY_KIND = [
     Gemm(m=24, n=40, k=72, b_column_major=True),
     Gemm(m=1, n=1, k=999, a_column_major=True, a="float32", b="float32", out="float32"),
     Gemm(m=48, n=144, k=272, b_column_major=True, block_scales=True, **FP8),
     Gemm(m=48, n=144, k=272, b_column_major=True, groups=5, block_scales=True, **FP8),
     Gemm(m=32, n=32, k=64, a="int8", b="int8", out="int32"),
+    *NARROW,
     DENSE,
     replace(DENSE, batch=3, q_len=1, page_size=16, window=20),
 ]
@@ -179,6 +189,8 @@ def test_amds_types_are_mapped_with_one_note(tune):
         ([*ONE, "-dtype_a", "fp4"], "must be one of fp16"),
         ([*ONE, "-dtype_a", "int8"], "supported mixes are: a and b both fp16"),
         ([*ONE, "--block_scales"], "block_scales is for fp8"),
+        ([*ONE, "--group_size", 32], "group_size is only for int4"),
+        ([*ONE, "-dtype_b", "int4"], "give -col_b"),
         ([*ONE, "--iters", 0], "argument --iters"),
         ([*ONE, "--gpu_ids", "0,0"], "different numbers"),
         ([*ONE, "--gpu_ids", "0,1", "--ngpus", 3], "--gpu_ids names 2"),
@@ -327,6 +339,27 @@ def test_an_interrupted_benchmark_keeps_the_earlier_table(tune, monkeypatch):
     monkeypatch.setattr(command, "deal", lambda tasks, *rest: stop_after_one(tasks[:1], *rest))
     assert tune(*FROM_FILE[:2], "--benchmark", "--o", "times.csv")[0] == 130
     assert [row["M"] for row in rows_of("times.csv") + rows_of("times.partial.csv")] == ["24", "1"]
+
+
+def test_a_winner_serves_a_checkpoints_weights_of_its_own_format_and_groups(tune):
+    sizes = ["-m", 5, "-n", 160, "-k", 256, "-col_b", "--group_size", 64]
+    assert tune(*sizes, "-dtype_b", "int4", "--o", RESULTS)[0] == 0
+    entry = unlikely(entries_in(RESULTS)[0].size)
+    RESULTS.write_text(line_of(entry))
+    assert tw.load_tuning(RESULTS) == 1
+    for scheme in (Scheme(group=64), Scheme(group=64, zeros=True), Scheme(), Scheme("mxfp4")):
+        problem = gemm_problem(5, 160, 256, Operands(dtype=torch.float16, scheme=scheme))
+        assert (problem.operators()[0] == entry.winner.operator) == (scheme.group == 64)
+
+
+@pytest.mark.parametrize("size", NARROW, ids=str)
+def test_the_check_of_narrow_weights_notices_a_lost_term(size, monkeypatch):
+    monkeypatch.setattr(workloads, "PIECE", 1 << 10)  # So that the columns come in two pieces.
+    call = workloads.make_call(size, "randn", False, CPU)
+    check = workloads.make_check(call)
+    assert check(call.run()) is None
+    call.a.view(torch.uint8)[:, -2:] = 0
+    assert check(call.run())
 
 
 def test_block_scales_go_to_a_files_fp8_sizes(tune):

@@ -74,6 +74,8 @@ def test_a_file_as_people_save_it(content, saved):
         (size_line(1, dtype_a="fp4"), "dtype_a is 'fp4', but must be one of"),
         (size_line(1, dtype_a="int8"), "supported mixes"),
         (size_line(1, block_scales="true"), "block_scales is for fp8"),
+        (size_line(1, dtype_a="int4"), "dtype_a is 'int4', but must be one of"),
+        (size_line(1, dtype_b="int4", group_size=16), "group_size is 16, but must be one of 128"),
         (size_line(1, name='"a\\e[31m"'), "name is .* but must be one line"),
         (size_line(1, format_version=1, operator="x", device="y"), "BLOCK_SIZE_M is missing"),
         ("- {heads: 6, kv_heads: 4, q_len: 1, dim: 8}", "multiple of kv_heads"),
@@ -215,6 +217,38 @@ def test_a_quantised_model_with_experts(saved):
     assert str(sizes["experts.gate_up_proj"]) == "32x28672x4096 TN e4m3->bf16 in 8 groups by block"
     assert str(sizes["router"]) == "16x8x4096 TN bf16"
     assert "down_proj" not in sizes
+
+
+def compressed(num_bits, kind, strategy, **more):
+    weights = {"num_bits": num_bits, "type": kind, "strategy": strategy, **more}
+    return {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "types"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": -1}, "bf16*int4->bf16 g-1"),
+        ({"quant_method": "gptq", "bits": 3, "group_size": 128}, "bf16"),
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, "bf16*int4->bf16"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "bf16*nvfp4->bf16"),
+        ({"quant_method": "fp8", "weight_block_size": [32, 32]}, "e4m3->bf16 by block g32"),
+        (compressed(4, "int", "group", group_size=32), "bf16*int4->bf16 g32"),
+        (compressed(4, "float", "group", group_size=32), "bf16*mxfp4->bf16"),
+        (compressed(8, "int", "channel"), "bf16*int8->bf16"),
+        (compressed(8, "int", "group", group_size=128), "bf16"),
+        (compressed(8, "float", "block", block_structure=[128, 128]), "bf16*e4m3->bf16 by block"),
+    ],
+)
+def test_a_model_with_narrow_weights(quantisation, types, saved):
+    sizes = sizes_of(saved, LLAMA | {"quantization_config": quantisation})
+    assert str(sizes["qkv_proj"]) == f"16x6144x4096 TN {types}"
+    assert sizes["lm_head"].b == "bfloat16"
+
+
+def test_gpt_oss_has_only_its_experts_in_mxfp4(saved):
+    experts = {"num_local_experts": 8, "experts_per_token": 2}
+    sizes = sizes_of(saved, LLAMA | experts | {"quantization_config": {"quant_method": "mxfp4"}})
+    assert (sizes["experts.down_proj"].b, sizes["qkv_proj"].b) == ("mxfp4", "bfloat16")
 
 
 @pytest.mark.parametrize(("is_new", "kv_heads"), [(False, 1), (True, 8)])

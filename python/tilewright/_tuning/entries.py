@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from tilewright._files import YamlList, read_yaml
-from tilewright._tuning.sizes import Attention, Gemm, Size, usual_output
-from tilewright._type_names import AMD_TYPES, FLOAT8, short_name, type_named
+from tilewright._tuning.sizes import Attention, Gemm, Size, group_sizes_for, usual_output
+from tilewright._type_names import AMD_TYPES, FLOAT8, short_name, type_named, weights_named
 
 FORMAT_VERSION = 1
 TILING_KEYS = (
@@ -77,6 +77,7 @@ class TypeFlags:
     b: str | None = None
     out: str | None = None
     block_scales: bool = False
+    group_size: int = 0
 
     def resolved(self) -> tuple[str, str, str]:
         return self.a or "float16", self.b or "float16", self.out or "float16"
@@ -94,6 +95,10 @@ class Remarks:
     def type_named(self, word: str) -> str:
         self.amd_types |= word.lower() in AMD_TYPES
         return type_named(word)
+
+    def weights_named(self, word: str) -> str:
+        self.amd_types |= word.lower() in AMD_TYPES
+        return weights_named(word)
 
     def notes(self) -> list[str]:
         keys = ", ".join(map(reprlib.repr, list(self.ignored_keys)[:8]))
@@ -121,6 +126,10 @@ def whole_number(text: str, least: int = 1) -> int:
 
 def _count(text: str) -> int:
     return whole_number(text, least=0)
+
+
+def _count_or_all(text: str) -> int:
+    return whole_number(text, least=-1)
 
 
 def _flag(text: str) -> bool:
@@ -179,12 +188,15 @@ def _read_gemm(keys: _Keys, flags: TypeFlags, remarks: Remarks) -> Gemm:
     m, n, k = (keys.take(key, whole_number) for key in "MNK")
     common = keys.take("dtype", remarks.type_named, "")
     usual = (common, common, usual_output(common)) if common else flags.resolved()
-    a, b, out = (
-        keys.take(f"dtype_{operand}", remarks.type_named, default)
-        for operand, default in zip("abc", usual, strict=True)
-    )
+    a = keys.take("dtype_a", remarks.type_named, usual[0])
+    b = keys.take("dtype_b", remarks.weights_named, usual[1])
+    out = keys.take("dtype_c", remarks.type_named, usual[2])
     pairs = zip((flags.a, flags.b, flags.out), (a, b, out), strict=True)
     remarks.types_overrode_flags |= any(flag not in (None, dtype) for flag, dtype in pairs)
+    block_scales = keys.take("block_scales", _flag, flags.block_scales and a in FLOAT8)
+    group_size = 0
+    if group_sizes_for(b, block_scales):
+        group_size = keys.take("group_size", _count_or_all, flags.group_size)
     return Gemm(
         m=m,
         n=n,
@@ -195,7 +207,8 @@ def _read_gemm(keys: _Keys, flags: TypeFlags, remarks: Remarks) -> Gemm:
         a=a,
         b=b,
         out=out,
-        block_scales=keys.take("block_scales", _flag, flags.block_scales and a in FLOAT8),
+        block_scales=block_scales,
+        group_size=group_size,
     )
 
 
@@ -211,7 +224,7 @@ def _read_attention(keys: _Keys, flags: TypeFlags, remarks: Remarks) -> Attentio
         dim=dim,
         value_dim=keys.take("value_dim", whole_number, dim),
         page_size=page_size,
-        window=keys.take("window", lambda text: whole_number(text, least=-1), -1),
+        window=keys.take("window", _count_or_all, -1),
         causal=keys.take("causal", _flag, page_size > 0),  # As in the calls.
         dtype=keys.take("dtype", remarks.type_named, flags.out or "float16"),
     )
@@ -288,6 +301,7 @@ def _keys_of(size: Size) -> dict[str, object]:
         "dtype_b": short_name(size.b),
         "dtype_c": short_name(size.out),
         **({"block_scales": True} if size.block_scales else {}),
+        **({"group_size": size.group_size} if size.group_size else {}),
     }
 
 

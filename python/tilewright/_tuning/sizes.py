@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass
 
-from tilewright._type_names import FLOAT8, WIDE_FLOATS, item_bytes, short_name
+from tilewright._type_names import FLOAT8, PACKED, WIDE_FLOATS, item_bytes, short_name
 
 _MIXES = (
     "a and b both fp16, both bf16 or both fp32, or each fp8 or bf8, with c in fp16, bf16, fp32,"
-    " fp8 or bf8; or a and b both int8, with c in int32 or any of those; or, on the CPU, a in fp16"
-    " or bf16 and b in fp8, bf8 or int8"
+    " fp8 or bf8; or a and b both int8, with c in int32 or any of those; or a in fp16 or bf16, and"
+    " b in fp8, bf8 or int8; or a in fp16, bf16 or fp32, and b in int4, mxfp4 or nvfp4"
 )
+INT4_GROUPS = (128, 64, 32, -1)  # The last is all of K.
+SCALE_BLOCKS = (128, 32)
+
+
+def group_sizes_for(b: str, block_scales: bool) -> tuple[int, ...]:
+    """The choices of `group_size`, with the usual one first."""
+    return INT4_GROUPS if b == "int4" else SCALE_BLOCKS if block_scales else ()
 
 
 def usual_output(a: str) -> str:
@@ -30,18 +37,35 @@ class Gemm:
     b: str = "float16"
     out: str = "float16"
     block_scales: bool = False
+    group_size: int = 0  # Of int4's groups, or the side of a scale block. 0 is the usual one.
 
     def __post_init__(self) -> None:
         alike = self.a == self.b != "int32" or (self.a in FLOAT8 and self.b in FLOAT8)
-        widens = (item_bytes(self.a), item_bytes(self.b)) == (2, 1)
+        if self.b in PACKED:
+            widens = self.a in WIDE_FLOATS
+        else:
+            widens = (item_bytes(self.a), item_bytes(self.b)) == (2, 1)
         wrong_out = self.out in ("int8", "int32") and (self.a, self.out) != ("int8", "int32")
         if not (alike or widens) or wrong_out:
             given = ", ".join(map(short_name, (self.a, self.b, self.out)))
             raise ValueError(
                 f"dtype_a, dtype_b and dtype_c are {given}, but the supported mixes are: {_MIXES}"
             )
-        if self.block_scales and self.a not in FLOAT8:
-            raise ValueError(f"block_scales is for fp8 and bf8, not for {short_name(self.a)}")
+        if self.block_scales and (self.b in PACKED or not (self.a in FLOAT8 or widens)):
+            raise ValueError(
+                "block_scales is for fp8 and bf8, and for int8 under 16-bit inputs,"
+                f" not for {short_name(self.b)}"
+            )
+        if self.b in PACKED and not self.b_column_major:
+            raise ValueError(f"{self.b} weights are column-major: give -col_b, or rowMajorB: N")
+        choices = group_sizes_for(self.b, self.block_scales)
+        if self.group_size and not choices:
+            raise ValueError("group_size is only for int4, and for block_scales")
+        if self.group_size not in (0, *choices):
+            allowed = ", ".join(map(str, choices))
+            raise ValueError(f"group_size is {self.group_size}, but must be one of {allowed}")
+        if self.group_size in choices[:1]:  # Either way of saying it gives an equal size.
+            object.__setattr__(self, "group_size", 0)
 
     @property
     def operation(self) -> str:
@@ -58,13 +82,15 @@ class Gemm:
 
     @property
     def bytes(self) -> int:
-        operands = (self.m + max(self.groups, 1) * self.n) * self.k * item_bytes(self.a)
-        return operands + self.m * self.n * item_bytes(self.out)
+        weights = max(self.groups, 1) * self.n * self.k
+        b = -(-weights // 2) if self.b in PACKED else weights * item_bytes(self.b)
+        return b + self.m * (self.k * item_bytes(self.a) + self.n * item_bytes(self.out))
 
     def __str__(self) -> str:
         inputs = "*".join(dict.fromkeys(map(short_name, (self.a, self.b))))
         types = inputs if self.a == self.b == self.out else f"{inputs}->{short_name(self.out)}"
         extras = f" in {self.groups} groups" * bool(self.groups) + " by block" * self.block_scales
+        extras += f" g{self.group_size}" * bool(self.group_size)
         return f"{self.m}x{self.n}x{self.k} {self.layouts} {types}{extras}"
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tilewright._measuring.isolation import TIME_LIMIT
 from tilewright._tuning.entries import whole_number
-from tilewright._type_names import type_named
+from tilewright._type_names import type_named, weights_named
 from tilewright.cli._flags import seconds
 from tilewright.tune import command
 from tilewright.tune.tasks import Method
@@ -47,9 +47,9 @@ def _path(text: str) -> Path | None:
     return Path(text) if text else None
 
 
-def _type(word: str) -> str:
+def _type(named: Callable[[str], str], word: str) -> str:
     try:
-        type_named(word)
+        named(word)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{error}, not {word!r}") from None
     return word
@@ -65,11 +65,13 @@ def _add_sizes(parser: argparse.ArgumentParser) -> None:
     for operand in "abc":
         add(
             f"-dtype_{operand}",
-            type=_type,
+            type=partial(_type, weights_named if operand == "b" else type_named),
             metavar="TYPE",
-            help=f"{operand.upper()}'s type: fp16 (default), bf16, fp32, fp8, bf8, int8 or int32",
+            help=f"{operand.upper()}'s type: fp16 (default), bf16, fp32, fp8, bf8, int8 or int32"
+            + "; also int4, mxfp4 or nvfp4" * (operand == "b"),
         )
     switch("--block_scales", help="8-bit floats have a scale for every 128 values of K")
+    add("--group_size", type=_number(-1), metavar="G", help="of int4, or of --block_scales (128)")
     add("--gemm_size_file", type=_path, metavar="FILE", help="a YAML list of sizes, or of results")
     add("--model", help="a transformers config.json, its folder, or a name on the Hugging Face Hub")
     tokens = ",".join(map(str, command.DEFAULT_TOKENS))

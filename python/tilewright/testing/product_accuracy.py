@@ -125,7 +125,7 @@ def _core_error(operand: Tensor) -> float:
     return torch.finfo(torch.float32).eps * operand.shape[-1] / _TERMS_A_TRUNCATION
 
 
-def _widening_error(problem: Product) -> float:
+def widening_error(problem: Product) -> float:
     """What a sum may lose where a GPU rounds narrow weights' true values to 16 bits."""
     a, b = problem.a, problem.b
     if a.is_cpu or a.dtype in (torch.float32, torch.int8):
@@ -166,7 +166,7 @@ def _solve_product(problem: Product, rows: Sequence[int] | None) -> _Answer:
 
     rule = _rule(exact, plain, dtype) + core_error
     strict = stored.eps * (exact.abs() + stored.tiny) + _FP32_SUM_ERROR * reach + core_error
-    strict += _widening_error(problem) * reach
+    strict += widening_error(problem) * reach
     if problem.offsets is not None:
         numbers = torch.tensor(range(len(exact)) if rows is None else rows, device=exact.device)
         in_a_group = numbers < (problem.offsets[-1] if len(problem.offsets) else 0)

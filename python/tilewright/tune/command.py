@@ -10,7 +10,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from tilewright._tuning.entries import Entry, Remarks, TypeFlags, Winner, read_entries
-from tilewright._tuning.sizes import Gemm
+from tilewright._tuning.sizes import Gemm, group_sizes_for
 from tilewright.tune.model import model_entries
 from tilewright.tune.outputs import (
     BenchmarkTable,
@@ -44,11 +44,12 @@ def _check_flags(args: argparse.Namespace) -> None:
 def _gather(args: argparse.Namespace) -> list[Entry]:
     _check_flags(args)
     remarks = Remarks()
-    words = (args.dtype_a, args.dtype_b, args.dtype_c)
-    a, b, out = (word and remarks.type_named(word) for word in words)
-    flags = TypeFlags(a, b, out, args.block_scales)
+    a, out = (word and remarks.type_named(word) for word in (args.dtype_a, args.dtype_c))
+    b = args.dtype_b and remarks.weights_named(args.dtype_b)
+    flags = TypeFlags(a, b, out, args.block_scales, args.group_size or 0)
     a, b, out = flags.resolved()
-    one = Gemm(m=1, n=1, k=1, a=a, b=b, out=out)  # Refuses an unsupported mix of types.
+    # This refuses an unsupported mix of types.
+    one = Gemm(m=1, n=1, k=1, b_column_major=True, a=a, b=b, out=out)
 
     entries = []
     if args.gemm_size_file:
@@ -59,10 +60,13 @@ def _gather(args: argparse.Namespace) -> list[Entry]:
         entries += model_entries(args.model, flags, args.tokens or DEFAULT_TOKENS, args.tp or 1)
     if args.m:
         one = replace(one, m=args.m, n=args.n, k=args.k, block_scales=args.block_scales)
+        one = replace(one, group_size=flags.group_size)
         entries.append(Entry(replace(one, a_column_major=args.col_a, b_column_major=args.col_b)))
-    products = (entry.size for entry in entries if isinstance(entry.size, Gemm))
+    products = [entry.size for entry in entries if isinstance(entry.size, Gemm)]
     if args.block_scales and not any(size.block_scales for size in products):
         note("--block_scales changes no size: it is for fp8 and bf8 ones that do not say")
+    if args.group_size and not any(group_sizes_for(s.b, s.block_scales) for s in products):
+        note("--group_size changes no size: it is for int4 ones, and those with block scales")
     for text in remarks.notes():
         note(text)
     return entries

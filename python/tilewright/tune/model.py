@@ -11,8 +11,9 @@ from typing import Any
 
 from tilewright._files import read_limited
 from tilewright._tuning.entries import Entry, TypeFlags, whole_number
-from tilewright._tuning.sizes import Attention, Gemm, Size
-from tilewright._type_names import WIDE_FLOATS, short_name
+from tilewright._tuning.sizes import SCALE_BLOCKS, Attention, Gemm, Size
+from tilewright._type_names import PACKED, WIDE_FLOATS, short_name
+from tilewright.tune.quantisation import narrow_weights
 from tilewright.tune.report import note
 
 _DECODE_CONTEXT = 4096
@@ -144,33 +145,36 @@ class _Model:
                 yield "decode", replace(step, kv_len=min(limit, _DECODE_CONTEXT))
 
 
-def _templates(model: _Model, flags: TypeFlags) -> tuple[Gemm, Gemm]:
-    """The types and layouts of the model's linear layers, and of those that are never quantised."""
+def _templates(model: _Model, flags: TypeFlags) -> tuple[Gemm, Gemm, Gemm]:
+    """The types and layouts of the linear layers, the experts, and what is never quantised."""
     named = model.config.get("dtype") or model.config.get("torch_dtype")
     own = named if named in WIDE_FLOATS else "float16"
     a, b, out = (own, own, own) if flags == TypeFlags() else flags.resolved()
-    block_scales = flags.block_scales
+    block_scales, group_size, experts_only = flags.block_scales, flags.group_size, False
     quantisation = model.config.get("quantization_config")
     if flags == TypeFlags() and isinstance(quantisation, dict):
-        block_scales = quantisation.get("weight_block_size") == [128, 128]
         if quantisation.get("quant_method") == "fp8":
             a = b = "float8_e4m3fn"
-        else:
-            block_scales = False
+            block = quantisation.get("weight_block_size")
+            group_size = next((side for side in SCALE_BLOCKS if block == [side, side]), 0)
+            block_scales = group_size > 0
+        elif own != "float32" and (narrow := narrow_weights(quantisation)):
+            b, group_size, block_scales, experts_only = narrow
     wide = out if out in WIDE_FLOATS else own
     plain = Gemm(m=1, n=1, k=1, b_column_major=True, a=wide, b=wide, out=wide)
     # GPT-2 stores its weights as [K,N], and every later model as [N,K].
-    layer = replace(plain, b_column_major=not model.is_gpt2)
-    return replace(layer, a=a, b=b, out=out, block_scales=block_scales), plain
+    layer = replace(plain, b_column_major=not model.is_gpt2 or b in PACKED)
+    layer = replace(layer, a=a, b=b, out=out, block_scales=block_scales, group_size=group_size)
+    return plain if experts_only else layer, layer, plain
 
 
 def _sizes(model: _Model, flags: TypeFlags, tokens: int) -> Iterator[tuple[str, Size]]:
-    layer, plain = _templates(model, flags)
+    layer, experts, plain = _templates(model, flags)
     for name, n, k in (*model.attention_layers(), *model.dense_layers()):
         yield name, replace(layer, m=tokens, n=n, k=k)
     for name, n, k in model.expert_layers():
         rows = tokens * model.number("num_experts_per_tok", "experts_per_token")
-        yield name, replace(layer, m=rows, n=n, k=k, groups=model.experts)
+        yield name, replace(experts, m=rows, n=n, k=k, groups=model.experts)
     for name, n, k in model.unquantised_layers():
         yield name, replace(plain, m=tokens, n=n, k=k)
     yield from model.attention(tokens, plain.out)
@@ -184,10 +188,10 @@ def _caveats(config: dict[str, Any], model: _Model, flags: TypeFlags) -> Iterato
         for key, guess in guesses.items():
             if key not in model.config:
                 yield f"text_config has no {key}, so it is taken to be {guess}; add it if not"
-    layer, plain = _templates(model, flags)
-    if model.config.get("quantization_config") and flags == TypeFlags() and layer.a == plain.a:
+    _, experts, plain = _templates(model, flags)
+    if model.config.get("quantization_config") and flags == TypeFlags() and experts.b == plain.b:
         yield (
-            f"of quantization_config only the method fp8 is known, so the sizes are in"
+            f"this kind of quantization_config is not known, so the sizes are in"
             f" {short_name(plain.a)}; the -dtype flags give other types"
         )
     kinds = model.config.get("layer_types")

@@ -9,14 +9,17 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from tilewright import PackedWeights, pack_weights
 from tilewright._measuring.groups import group_sizes
 from tilewright._tuning.sizes import Attention, Gemm, Size
-from tilewright.testing import Expectation, Problem, Product, Sample
+from tilewright._type_names import FLOAT8, PACKED
+from tilewright.testing import Expectation, Problem, Product, Sample, Scheme, random_checkpoint
 from tilewright.testing.accuracy import as_ranges
 from tilewright.testing.memory import bits
 from tilewright.testing.problem import is_fp8
-from tilewright.testing.product_oracle import multiply
-from tilewright.testing.products import SCALE_BLOCK
+from tilewright.testing.product_accuracy import widening_error
+from tilewright.testing.product_oracle import has_small_blocks, multiply
+from tilewright.testing.products import SCALE_BLOCK, SMALL_SCALE_BLOCK
 
 Call = Product | Problem
 Check = Callable[[Tensor], str | None]  # Says what is wrong with an output.
@@ -29,6 +32,7 @@ _FP32_SUM_ERROR = 2.0**-16
 _FP8_CORE_ERROR = 2.0**-9
 _ERROR_A_TERM = 2.0**-27
 _DEVIATIONS = 5  # The largest sums, and so their errors, lie about this far out.
+_PACKED_DEVIATION = 2  # Of a sum, at most: `random_checkpoint` makes weights smaller as K grows.
 
 
 class _Source:
@@ -69,14 +73,29 @@ class _Source:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
 
+def _packed(size: Gemm, source: _Source) -> PackedWeights:
+    """With random codes, whatever the `init_type`. int4's scales have a's type."""
+    scheme = Scheme(size.b, size.group_size or None, scale_dtype=getattr(torch, size.a))
+    if size.k % (step := scheme.group_size(2)):  # Even a group of all K holds pairs of codes.
+        raise ValueError(f"K is {size.k}, but these {size.b} weights need a multiple of {step}")
+    shape = (*(size.groups,) * bool(size.groups), size.n, size.k)
+    return pack_weights(**vars(random_checkpoint(shape, scheme, source.generator)))
+
+
 def _product(size: Gemm, source: _Source, bias: bool) -> Product:
     groups = (size.groups,) if size.groups else ()
     a = source.matrices(size.a, (size.m, size.k), size.a_column_major)
-    b = source.matrices(size.b, (*groups, size.k, size.n), size.b_column_major)
+    shape = (*groups, size.k, size.n)
+    b = (
+        _packed(size, source)
+        if size.b in PACKED
+        else source.matrices(size.b, shape, size.b_column_major)
+    )
     options: dict[str, object] = {"out_dtype": getattr(torch, size.out)}
     if size.block_scales:
-        deep, wide = (-(-extent // SCALE_BLOCK) for extent in (size.k, size.n))
-        options["a_scale"] = source.scales(size.m, deep)
+        deep, wide = (-(-extent // (size.group_size or SCALE_BLOCK)) for extent in (size.k, size.n))
+        if size.a in FLOAT8:
+            options["a_scale"] = source.scales(size.m, deep)
         options["b_scale"] = source.scales(*groups, deep, wide)
     if bias:  # A grouped GEMM has only one form of bias: a row for each group.
         dtype = "float32" if size.out.startswith("float8") else size.out
@@ -112,7 +131,9 @@ def copy_of(call: Call) -> Call:
     """The same values, with the operands at other addresses."""
     if isinstance(call, Product):
         a, b, *_ = call.arguments
-        return replace(call, a=a.clone(), b=b.clone())
+        return replace(
+            call, a=a.clone(), b=b.clone() if isinstance(b, Tensor) else b.map(Tensor.clone)
+        )
     return replace(call, q=call.q.clone(), k=call.k.clone(), v=call.v.clone())
 
 
@@ -156,8 +177,10 @@ class _ProductCheck:
             self._exact.clamp_(stored.min, stored.max)
             error = _FP32_SUM_ERROR + _ERROR_A_TERM * depth
             error += _FP8_CORE_ERROR * (is_fp8(a.dtype) and a.is_cuda)
+            error += widening_error(product)
+            deviation = math.sqrt(depth) if isinstance(product.b, Tensor) else _PACKED_DEVIATION
             self._relative = stored.eps
-            self._absolute = _DEVIATIONS * math.sqrt(depth) * error + stored.eps * stored.tiny
+            self._absolute = _DEVIATIONS * deviation * error + stored.eps * stored.tiny
 
     def _pieces(self, height: int) -> Iterator[slice]:
         step = max(PIECE // height // SCALE_BLOCK, 1) * SCALE_BLOCK
@@ -185,19 +208,25 @@ class _ProductCheck:
 def _columns_of(product: Product, columns: slice) -> Product:
     options = dict(product.options)
     if "b_scale" in options:
-        blocks = slice(columns.start // SCALE_BLOCK, columns.stop // SCALE_BLOCK)
+        side = SMALL_SCALE_BLOCK if has_small_blocks(product) else SCALE_BLOCK
+        blocks = slice(columns.start // side, columns.stop // side)
         options["b_scale"] = options["b_scale"][..., blocks]
     if "bias" in options and product.offsets is not None:
         options["bias"] = options["bias"][:, columns]
-    _, b, *_ = product.arguments
-    return replace(product, b=bits(b)[..., columns].view(b.dtype), options=options)
+    if isinstance(b := product.b, Tensor):
+        return replace(product, b=bits(b)[..., columns].view(b.dtype), options=options)
+    parts = {name: tensor[..., columns] for name, tensor in b.tensors().items()}
+    parts["codes"] = b.codes[..., columns, :]
+    return replace(product, b=PackedWeights(b.format, b.k, **parts), options=options)
 
 
 def peer_of(call: Call, out: Tensor) -> Callable[[], object] | None:
     """The same dense GEMM through torch, which on a GPU calls cuBLAS. It may yet refuse."""
-    if not isinstance(call, Product) or call.offsets is not None or "a_scale" in call.options:
+    if not isinstance(call, Product) or call.offsets is not None or "b_scale" in call.options:
         return None
     (a, b), bias = call.arguments, call.options.get("bias")
+    if not isinstance(b, Tensor):
+        return None
     if a.is_cpu and a.dtype != torch.float32:  # Most CPUs get a very slow loop for these.
         return None
     if bias is not None:
