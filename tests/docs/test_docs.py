@@ -54,7 +54,7 @@ def test_the_size_file_and_the_suite_load(tmp_path):
     path = tmp_path / "example.yaml"
     path.write_text(*blocks("yaml", DOCS / "tune.md"))
     operations = [entry.size.operation for entry in entries_in(path)]
-    assert operations == ["gemm", "grouped_gemm", "attention", "paged_attention"]
+    assert operations == ["gemm", "grouped_gemm", "gemm", "attention", "paged_attention"]
     path.write_text(*blocks("yaml", DOCS / "judge.md"))
     assert load_suite(str(path), "cpu").performance[0].causal
 

@@ -18,7 +18,8 @@ _TORCH_K_TILES = 8  # Of 16 values each, in one step of its kernel. That is the 
 def _octets(weights: PackedWeights, *, even_first: bool) -> Tensor:
     """[N, K / 2], with even k in the low nibble or else in the high one."""
     even, odd = _packing.unpack(weights.codes, weights.k).unflatten(1, (-1, 2)).unbind(2)
-    return even | odd << 4 if even_first else odd | even << 4
+    low, high = (even, odd) if even_first else (odd, even)
+    return torch.bitwise_or(low, high << 4)
 
 
 def _as_gptq(weights: PackedWeights) -> Tensor:
