@@ -1,7 +1,6 @@
 """gpt-oss from a checkpoint with MXFP4 experts, against the model that transformers dequantises."""
 
 import copy
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import mxfp4_gpt_oss
@@ -13,7 +12,6 @@ from tiny_models import COMMON, FAMILIES, prompts
 from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config, modeling_utils
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
-import tilewright as tw
 from tilewright.integrations import _inquiry
 from tilewright.integrations.transformers import _mxfp4, accelerate, register
 from tilewright.operators import get_operators
@@ -43,10 +41,14 @@ def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
-def test_the_experts_run_as_they_are_stored(saved, products):
+def logits_of(model):
+    return model(TOKENS.to(model.device)).logits.float().cpu()
+
+
+def test_the_experts_run_as_they_are_stored(saved, products, device):
     folder, twin = saved
-    model = load(folder)
-    assert_near(model(TOKENS).logits, twin(TOKENS).logits)
+    model = load(folder).to(device)
+    assert_near(logits_of(model), logits_of(twin))
     assert [(name, x[1].format, x[2].format) for name, x, _ in products] == [
         ("moe", *["mxfp4"] * 2)
     ] * 2
@@ -65,30 +67,33 @@ def test_the_values_are_those_that_transformers_reads(saved):
     assert torch.equal(down.dequantize().mT, wanted.down_proj)
 
 
-def test_an_accelerated_layer_is_five_calls(saved):
+def test_an_accelerated_layer_is_five_calls(saved, device):
     folder, twin = saved
-    model = accelerate(load(folder))
+    model = accelerate(load(folder).to(device))
     with work() as seen:
-        found = model(TOKENS).logits
-    assert_near(found, twin(TOKENS).logits)
+        found = logits_of(model)
+    assert_near(found, logits_of(twin))
     assert seen.calls == {"gemm": 7, "append_attention": 2, "routed_moe": 2, "rms_norm": 1}
-    batch = prompts("cpu", "0011111", "1111111") | {"max_new_tokens": 8, "do_sample": False}
-    assert torch.equal(model.generate(**batch), twin.generate(**batch))
+    batch, greedy = prompts("cpu", "0011111", "1111111"), {"max_new_tokens": 8, "do_sample": False}
+    tokens = model.generate(**{name: x.to(device) for name, x in batch.items()}, **greedy)
+    assert torch.equal(tokens.cpu(), twin.generate(**batch, **greedy))
 
 
-def test_in_bf16(saved):
+def test_in_bf16(saved, device):
     folder, twin = saved
-    model = load(folder, dtype=torch.bfloat16, attn_implementation="tilewright")
-    error = (model(TOKENS).logits.float() - twin(TOKENS).logits).abs()
-    assert error.median() < 0.05 * twin(TOKENS).logits.std()
+    model = load(folder, dtype=torch.bfloat16, attn_implementation="tilewright").to(device)
+    assert {x.dtype for x in model.parameters()} == {torch.bfloat16}  # As fast kernels need biases.
+    for prepare in (lambda model: model, accelerate):
+        error = (logits_of(prepare(model)) - logits_of(twin)).abs()
+        assert error.median() < 0.05 * logits_of(twin).std()
 
 
-def test_it_compiles(saved):
+def test_it_compiles(saved, device):
     folder, twin = saved
-    block = load(folder).model.layers[0].mlp
+    block = load(folder).model.layers[0].mlp.to(device)
     x = torch.randn(1, 5, 64)
-    found, _ = torch.compile(block, fullgraph=True, backend="aot_eager")(x)
-    assert_near(found, twin.model.layers[0].mlp(x)[0])
+    found, _ = torch.compile(block, fullgraph=True, backend="aot_eager")(x.to(device))
+    assert_near(found.cpu(), twin.model.layers[0].mlp(x)[0])
 
 
 def test_it_saves_the_checkpoint_that_it_loaded(saved, tmp_path):
@@ -168,13 +173,5 @@ def test_a_gpu_that_the_library_cannot_reach_has_no_kernels(quantizer):
     assert quantizer({"": "cuda:0"}) is Mxfp4HfQuantizer
 
 
-def test_the_answer_is_that_of_a_plain_call(quantizer, device):
-    def experts(rows, k):
-        codes = torch.zeros(4, rows, k // 2, dtype=torch.uint8, device=device)
-        return tw.pack_weights(codes, codes[..., ::16], format="mxfp4")
-
-    x = torch.zeros(3, 64, dtype=torch.bfloat16, device=device)
-    ids = torch.zeros(3, 2, dtype=torch.int32, device=device)
-    is_ours = quantizer({"": device}) is _mxfp4._Quantizer
-    with nullcontext() if is_ours else pytest.raises(ValueError, match="operator"):
-        tw.moe(x, experts(192, 64), experts(64, 96), ids, ids.float())
+def test_each_device_has_kernels(quantizer, device):
+    assert quantizer({"": device}) is _mxfp4._Quantizer

@@ -1,10 +1,15 @@
 """Checkpoints of 4-bit and 8-bit weights, each against its dequantised twin in transformers."""
 
 import json
+import os
+import pickle
 import re
 import shutil
+import subprocess
+import sys
 import weakref
 from collections import Counter
+from pathlib import Path
 
 import checkpoints
 import mxfp4_gpt_oss
@@ -32,6 +37,8 @@ HALF = {"dtype": "float16"}
 BOUNDS = {"float16": 0.01, "bfloat16": 0.08}
 # The first layer has a plain MLP, and the second has experts.
 BOTH_KINDS = {"mlp_only_layers": [0], "num_experts": 4}
+# The wait for an engine to start would count as a hang.
+UNWATCHED = pytest.mark.parametrize("ledger", [None], ids=["unwatched"])
 ONLY_OLD = pytest.mark.skipif(RELEASE != "0.26", reason="only 0.26 loads activation order")
 
 
@@ -252,6 +259,42 @@ def test_mla_reads_a_narrow_projection_of_its_latents(tmp_path):
     with engine(tmp_path, **HALF) as running:
         assert {"gemm:int4", "moe:int4", "varlen_attention"} <= set(check(running, twin))
     assert "weight-only int8 linear x6, int4 linear x6" in running.log[0]
+
+
+def check_on_gpu(folder, twin):
+    """Returns the log's line. The engine has its own process, with vLLM's real platform."""
+    (folder / "prompts.json").write_text(json.dumps(PROMPTS))
+    command = [sys.executable, Path(__file__).with_name("on_gpu.py"), folder]
+    variables = os.environ | {"VLLM_PLUGINS": "none", "VLLM_CACHE_ROOT": str(folder / "cache")}
+    ran = subprocess.run(
+        command, env=variables, capture_output=True, text=True, timeout=400, check=False
+    )
+    lines = (ran.stdout + ran.stderr).splitlines()
+    assert ran.returncode == 0, "\n".join(lines[-60:])
+    answers = pickle.loads((folder / "answers.pickle").read_bytes())
+    assert errors(twin, answers).median() < BOUNDS["bfloat16"]
+    return next(line for line in lines if " runs attention" in line)
+
+
+@pytest.mark.gpu
+@UNWATCHED
+def test_an_int4_llama_on_a_gpu(tmp_path):
+    checkpoints.save("llama", tmp_path)
+    line = check_on_gpu(tmp_path, quantizers.compressed_tensors(tmp_path, [scheme("W4A16")]))
+    assert {"fused layer": 2, "int4 linear": 8}.items() <= counts(line).items()
+
+
+@pytest.mark.gpu
+@UNWATCHED
+def test_compressed_tensors_schemes_on_a_gpu(mixed):
+    assert "vLLM keeps" not in check_on_gpu(*mixed)
+
+
+@pytest.mark.gpu
+@UNWATCHED
+def test_gpt_oss_on_a_gpu(tmp_path):
+    checkpoints.save("gpt_oss", tmp_path, hidden_size=160, intermediate_size=96)
+    assert counts(check_on_gpu(tmp_path, mxfp4_gpt_oss.quantize(tmp_path)))["mxfp4 experts"] == 2
 
 
 def load_only(folder, monkeypatch, **options):
