@@ -22,6 +22,7 @@
 #include "tilewright/rope.h"
 #include "tilewright/route.h"
 #include "tilewright/routed_moe.h"
+#include "tilewright/sparse.h"
 // IWYU pragma: end_exports
 
 namespace tilewright {
@@ -31,7 +32,8 @@ using AnyArguments =
     std::variant<AttentionArguments, VarlenAttentionArguments, PagedAttentionArguments,
                  AppendAttentionArguments, WriteKvCacheArguments, MergeAttentionArguments,
                  GemmArguments, GroupedGemmArguments, MoeArguments, QuantizeArguments,
-                 RmsNormArguments, RopeArguments, RouteArguments, RoutedMoeArguments>;
+                 RmsNormArguments, RopeArguments, RouteArguments, RoutedMoeArguments,
+                 SparseAttentionArguments, WriteSparseCacheArguments, IndexTopKArguments>;
 
 struct OperatorDescription {
   std::string name;      ///< The back end's name, a dot, and more.

@@ -16,6 +16,7 @@ __all__ = [
     "attention",
     "gemm",
     "grouped_gemm",
+    "index_top_k",
     "load_tuning",
     "merge_attention",
     "moe",
@@ -26,10 +27,12 @@ __all__ = [
     "rope",
     "route",
     "routed_moe",
+    "sparse_attention",
     "supported_operators",
     "varlen_attention",
     "workspace_size",
     "write_kv_cache",
+    "write_sparse_cache",
 ]
 
 if TYPE_CHECKING:
@@ -45,6 +48,7 @@ if TYPE_CHECKING:
     from tilewright._ops.rms_norm import rms_norm
     from tilewright._ops.rope import rope
     from tilewright._ops.route import route
+    from tilewright._ops.sparse import index_top_k, sparse_attention, write_sparse_cache
     from tilewright._weights import PackedWeights, pack_weights
 else:
 

@@ -18,6 +18,8 @@ class Native:
 
     fields: tuple[tuple[str, str, str], ...]
     """Each field's role, name and kind."""
+    takes_bytes: bool
+    """Whether a tensor may be uint8."""
     direct: Callable[..., Any]
     """The whole call. If torch's dispatcher is needed, or an argument is of a wrong kind, it does
     nothing and returns NotImplemented."""
@@ -61,7 +63,7 @@ class Operation:
 
         # torch's operator is functional, so it takes the type of `out` in its place.
         out_dtype = {"out_dtype": Kind.OPTIONAL_DTYPE} if "out" in signature.parameters else {}
-        never_none = dict.fromkeys(defaults, Kind.NUMBER)
+        never_none = {x: Kind[inputs[x].name.removeprefix("OPTIONAL_")] for x in defaults}
         self.schema = inputs | never_none | {"backend": Kind.NAME} | out_dtype | flags
         """The parameters of torch's operator, in order."""
         self.packings = {f"{x}_packed": x for x, kind in inputs.items() if kind is Kind.WEIGHTS}
@@ -88,4 +90,5 @@ class Operation:
     def check(self, given: Given, devices: tuple[str, ...] = REAL_DEVICES) -> None:
         """Raises if any argument is of a kind that the library cannot be given."""
         for name, kind in self.parameters.items():
-            check(name, kind, given[name], devices, written=name in self.written)
+            written, takes_bytes = name in self.written, self.native.takes_bytes
+            check(name, kind, given[name], devices, written=written, takes_bytes=takes_bytes)

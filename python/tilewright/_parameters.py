@@ -75,12 +75,13 @@ def check(
     devices: tuple[str, ...] = REAL_DEVICES,
     *,
     written: bool = False,
+    takes_bytes: bool = False,
 ) -> None:
     """Raises TypeError for a wrong kind of object, and ValueError for one that C++ cannot read."""
     if not isinstance(value, kind.types):
         raise TypeError(f"{name} must be {kind.wanted}, not {_type_name(value)}") from None
     if isinstance(value, Tensor):
-        _check_tensor(name, value, devices, written)
+        _check_tensor(name, value, devices, written, takes_bytes)
     elif isinstance(value, PackedWeights):
         _check_packed(name, value, devices)
     elif isinstance(value, torch.dtype):
@@ -119,9 +120,12 @@ def _check_memory(name: str, tensor: Tensor, devices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} is on {tensor.device}, but must be on cpu or cuda") from None
 
 
-def _check_tensor(name: str, tensor: Tensor, devices: tuple[str, ...], written: bool) -> None:
+def _check_tensor(
+    name: str, tensor: Tensor, devices: tuple[str, ...], written: bool, takes_bytes: bool
+) -> None:
     _check_memory(name, tensor, devices)
-    _check_dtype(f"{name} has dtype", tensor.dtype)
+    if not (takes_bytes and tensor.dtype == torch.uint8):
+        _check_dtype(f"{name} has dtype", tensor.dtype)
     if written and not is_dynamo_compiling() and tensor.is_neg():
         raise ValueError(f"{name} is a lazily negated view, but must be plain memory") from None
 
@@ -146,12 +150,15 @@ def check_storage(name: str, value: Any) -> None:
 
 
 def _check_dtype(subject: str, dtype: torch.dtype) -> None:
+    if dtype == torch.uint8:
+        raise ValueError(
+            f"{subject} {dtype}, which only the caches of sparse attention may have; "
+            "4-bit codes go through pack_weights"
+        ) from None
     if dtype not in _DTYPES:
         raise ValueError(
             f"{subject} {dtype}, which no call takes: data must be float16, bfloat16, float32, "
             "float8_e4m3fn, float8_e5m2 or int8, indices int32 or int64, and masks bool or float"
-            + "; 4-bit codes go through pack_weights"
-            * (dtype == torch.uint8)
         ) from None
 
 

@@ -117,6 +117,7 @@ Field bind() {
   Object search = share(Py_None);
   if constexpr (Tunable<Arguments>) search = function<run_search<Arguments>>(name);
   return {name, record({{"fields", fields<Arguments>()},
+                        {"takes_bytes", share(TakesBytes<Arguments> ? Py_True : Py_False)},
                         {"direct", function<direct<Arguments>>(name)},
                         {"run", function<run<Arguments>>(name)},
                         {"output_layouts", function<output_layouts<Arguments>>(name)},

@@ -49,6 +49,11 @@ using Weights = std::tuple<TensorView&, std::optional<PackedWeights>&>;
 template <class Field>
 concept Named = requires(Field field) { names_of(field); };
 
+/// An operation that declares `kTakesBytes` may be given uint8 tensors. To any other they mean
+/// nothing, outside packed weights.
+template <class Arguments>
+concept TakesBytes = Op<Arguments>::kTakesBytes;
+
 /// The `Kind`, in python/tilewright/_parameters.py, of each type that a field may have.
 template <class Field>
 constexpr const char* kKind = nullptr;
@@ -80,6 +85,7 @@ class Reader {
   template <class Arguments>
   Arguments read() {
     Arguments arguments;
+    takes_bytes_ = TakesBytes<Arguments>;
     Op<Arguments>::fields(arguments, *this);
     return arguments;
   }
@@ -153,7 +159,7 @@ class Reader {
   Values values_;
   Tensors accepted_;
   std::size_t position_ = 0;
-  bool takes_bytes_ = false;  ///< uint8 means nothing outside packed weights.
+  bool takes_bytes_ = false;
   Device device_;
   DType dtype_{};
   std::optional<DType> out_dtype_;

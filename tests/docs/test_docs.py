@@ -27,7 +27,7 @@ def blocks(language, page=DOCS / "api.md"):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["api.md", "operators.md", "bench.md", "weights.md"])
+@pytest.mark.parametrize("page", ["api.md", "operators.md", "bench.md", "weights.md", "sparse.md"])
 def test_the_examples_run(page):
     torch.manual_seed(0)
     examples = blocks("python", DOCS / page)
@@ -41,6 +41,7 @@ def test_the_examples_run(page):
         *(tw.attention, tw.varlen_attention, tw.paged_attention, tw.write_kv_cache),
         *(tw.merge_attention, tw.gemm, tw.grouped_gemm, tw.moe, tw.quantize),
         *(tw.rms_norm, tw.rope, tw.append_attention, tw.route, tw.routed_moe),
+        *(tw.sparse_attention, tw.write_sparse_cache, tw.index_top_k),
     ],
 )
 def test_the_signatures_are_the_real_ones(call):
