@@ -45,9 +45,9 @@ TEST(SparseAttention, AveragesWhatWasWrittenUnderAQueryOfZeros) {
 
 TEST(SparsePlan, SplitsVisitEachEntryOnceAndInOrder) {
   for (const ListWalk walk : {ListWalk{}, {1, 0}, {0, 33}, {32, 32}, {70, 500}, {2048, 0}}) {
-    std::vector<std::pair<int, int>> wanted;
-    for (int i = 0; i < walk.length + walk.extra_length; ++i) {
-      wanted.push_back(i < walk.length ? std::pair(0, i) : std::pair(1, i - walk.length));
+    std::vector<std::pair<int, int>> wanted(walk.length + walk.extra_length);
+    for (int i = 0; i < std::ssize(wanted); ++i) {
+      wanted[i] = i < walk.length ? std::pair(0, i) : std::pair(1, i - walk.length);
     }
     for (const int splits : {1, 3, 32}) {
       std::vector<std::pair<int, int>> seen;

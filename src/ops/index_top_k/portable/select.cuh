@@ -72,8 +72,9 @@ class Selection {
     __syncthreads();
     const int warp_total = storage_.warp_totals[lane_index()];
     __syncthreads();
-    const int earlier = __reduce_add_sync(kAllLanes, lane_index() < thread() / 32 ? warp_total : 0);
-    return {.before = earlier + through - own, .total = __reduce_add_sync(kAllLanes, warp_total)};
+    const auto sum = [](int each) { return static_cast<int>(__reduce_add_sync(kAllLanes, each)); };
+    const int earlier = sum(lane_index() < thread() / 32 ? warp_total : 0);
+    return {.before = earlier + through - own, .total = sum(warp_total)};
   }
 
   /// A histogram of one digit, over the scores whose known bits match.

@@ -36,8 +36,9 @@ TW_DEVICE Query locate(const IndexProblem& problem, int query) {
   const int keys = problem.keys_of(query);
   const Damage damage = cta_find_damage(boundaries);
   int segment = 0;
-  TW_NO_UNROLL for (unsigned first = 0; first < boundaries.count; first += blockDim.x) {
-    const auto own = static_cast<int>(first + threadIdx.x);
+  TW_NO_UNROLL for (int first = 0; first < boundaries.count;
+                    first += static_cast<int>(blockDim.x)) {
+    const int own = first + static_cast<int>(threadIdx.x);
     segment += __syncthreads_count(boundaries.end_of(own, damage) <= query);
   }
   if (damage.touches(segment)) return {.is_poisoned = true};
