@@ -28,6 +28,8 @@ struct SparseAttentionArguments {
   TensorView indices;
   TensorView out;                 ///< [T,H,value_dim], in q's type.
   std::optional<TensorView> lse;  ///< [H,T], fp32.
+  /// [H,T], fp32: each row's largest logit, which is never its sink. It is -inf with no key.
+  std::optional<TensorView> max_logits;
   CacheLayout layout = CacheLayout::kPlain;
   std::optional<std::int64_t> value_dim;  ///< By default 512, or D if that is less.
   std::optional<TensorView> lengths;      ///< [T]. How many entries of each row count.

@@ -33,6 +33,7 @@ def sparse_attention(
     batch_invariant: bool = False,
     out: Tensor | None = None,
     return_lse: bool = False,
+    return_max_logits: bool = False,
     backend: str | None = None,
 ) -> Any:
     """Exact attention to the keys that each query lists, which all its heads share.
@@ -50,7 +51,8 @@ def sparse_attention(
         scale, sinks, batch_invariant: As in `attention`.
 
     Returns:
-        The output [T, H, value_dim]; with `return_lse`, it and the fp32 LSE [H, T].
+        The output [T, H, value_dim]. With `return_lse` the fp32 LSE [H, T] follows it, and with
+        `return_max_logits` each row's largest logit [H, T], which is never its sink.
     """
 
 

@@ -70,7 +70,7 @@ def sparse_attention(dice: Dice) -> Trial:
         options["scale"] = dice.pick(0.0, -0.05, 0.1)
     if dice.chance(0.5):
         options["sinks"] = guarded(dice.normal((heads,), dice.pick(*FLOATS)) * 4)
-    options["batch_invariant"] = dice.chance(0.3)
+    options |= {"batch_invariant": dice.chance(0.3), "return_max_logits": dice.chance(0.3)}
     q = guarded(q, _memory(dice, "transposed", "padded"))
     return sparse_trial(q, out_layout=_memory(dice, "transposed", "padded"), **options)
 

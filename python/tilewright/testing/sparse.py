@@ -63,6 +63,7 @@ class SparseExpectation:
         logits = (rows @ keys.mT).where(exists[:, None], -math.inf)
         sinks = options.get("sinks")
         sinks = rows.new_full(q.shape[1:2], -math.inf) if sinks is None else sinks.double()
+        self.max_logits = torch.nn.functional.pad(logits, (0, 1), value=-math.inf).amax(dim=2)
         self.lse = torch.logaddexp(logits.logsumexp(dim=2), sinks)
         weights = (logits - self.lse.nan_to_num(math.nan, math.inf, 0)[..., None]).exp()
         values = keys[..., :value_dim]
@@ -76,17 +77,25 @@ class SparseExpectation:
         errors = weights * (limits.eps + 2 * self._lse_bound[..., None]) + limits.tiny * limits.eps
         self._bound = errors @ values.abs() + limits.eps * (self.out.abs() + limits.tiny)
 
-    def fault(self, out: Tensor, lse: Tensor | None = None) -> str | None:
+    def fault(
+        self, out: Tensor, lse: Tensor | None = None, max_logits: Tensor | None = None
+    ) -> str | None:
         """Where the oracle has NaN, so must the result."""
         if (out.shape, out.dtype) != (self._shape, self._dtype):
             return f"out is {out.dtype} {list(out.shape)}"
-        fault = self._compare("out", out[self._queries], self.out, self._bound)
-        if fault or lse is None:
-            return fault
-        if (lse.shape, lse.dtype) != (self._shape[1::-1], torch.float32):
-            return f"lse is {lse.dtype} {list(lse.shape)}"
-        parts = (lse.T[self._queries], self.lse, self._lse_bound)
-        return self._compare("lse", *(part[..., None] for part in parts))
+        return (
+            self._compare("out", out[self._queries], self.out, self._bound)
+            or self._row_fault("lse", lse, self.lse)
+            or self._row_fault("max_logits", max_logits, self.max_logits)
+        )
+
+    def _row_fault(self, name: str, got: Tensor | None, exact: Tensor) -> str | None:
+        if got is None:
+            return None
+        if (got.shape, got.dtype) != (self._shape[1::-1], torch.float32):
+            return f"{name} is {got.dtype} {list(got.shape)}"
+        parts = (got.T[self._queries], exact, self._lse_bound)
+        return self._compare(name, *(part[..., None] for part in parts))
 
     def _compare(self, name: str, got: Tensor, exact: Tensor, bound: Tensor) -> str | None:
         right = ((got - exact).abs() <= bound) | (got == exact) | (got.isnan() & exact.isnan())

@@ -106,6 +106,11 @@ class Task {
       line_[d] = panel_.sums[(d * panel_.width) + row] * factor;
     kernels_.write(line_.data(), row_of(p_.out, row_offset(p_.out, row), p_.value_dim));
     if (p_.lse.data != nullptr) host::store(p_.lse, row_offset(p_.lse, row), lse);
+    if (p_.max_logits.data != nullptr) {
+      const float total = panel_.total[row];
+      host::store(p_.max_logits, row_offset(p_.max_logits, row),
+                  std::isnan(total) ? total : panel_.maximum[row]);
+    }
   }
 
   const SparseAttentionProblem& p_;

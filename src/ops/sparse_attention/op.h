@@ -38,10 +38,12 @@ struct Op<SparseAttentionArguments> {
       out.shape[2] = {.count = clamp<std::int64_t>(wanted, 0, kMaxValueDim)};
       return out;
     });
-    visit(kOutput, "lse", a.lse, [&] {
+    const auto by_row = [&] {
       return a.q.rank == 3 ? OutputLayout(DType::kFloat32, {{&a.q, 1}, {&a.q, 0}})
                            : OutputLayout(DType::kFloat32, a.q);
-    });
+    };
+    visit(kOutput, "lse", a.lse, by_row);
+    visit(kOutput, "max_logits", a.max_logits, by_row);
   }
 };
 

@@ -28,9 +28,9 @@ struct KeyLists {
 struct SparseAttentionProblem {
   int queries = 0, heads = 0, dim = 0, value_dim = 0;  ///< queries x heads is at most kMaxLength.
 
-  Strided q, out;  ///< By (head, row, column), where rows are queries.
-  Strided lse;     ///< fp32, by (head, row). Null if it is not wanted.
-  Strided sinks;   ///< Any float type, by head. Null if there are none.
+  Strided q, out;           ///< By (head, row, column), where rows are queries.
+  Strided lse, max_logits;  ///< fp32, by (head, row). Null if not wanted.
+  Strided sinks;            ///< Any float type, by head. Null if there are none.
   /// The two have one layout and type. With no extra cache, the second has a width of 0.
   KeyLists lists[2];
 

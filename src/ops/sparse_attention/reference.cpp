@@ -1,4 +1,5 @@
 // The definition of sparse attention, one query at a time.
+#include <cmath>
 #include <cstddef>
 #include <vector>
 
@@ -17,10 +18,15 @@ void attend(const SparseAttentionProblem& p, int query, int head, const Keys& ke
   for (int d = 0; d < p.dim; ++d) q[d] = host::load(p.q, p.q.offset(0, head, query, d));
 
   std::vector<double> logits;
+  double largest = kHidden;
   for (const std::vector<double>& key : keys) {
     double score = 0;
     for (int d = 0; d < p.dim; ++d) score += q[d] * key[d];
     logits.push_back(score * p.scale);
+    if (std::isnan(logits.back()) || logits.back() > largest) largest = logits.back();
+  }
+  if (p.max_logits.data != nullptr) {
+    host::store(p.max_logits, p.max_logits.offset(0, head, query), largest);
   }
   if (p.sinks.data != nullptr) logits.push_back(host::load(p.sinks, p.sinks.offset(0, head)));
   const Softmax softmax(logits);

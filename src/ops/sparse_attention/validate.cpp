@@ -106,12 +106,14 @@ SparseAttentionProblem validate(const SparseAttentionArguments& arguments, Purpo
   out.require_shape({problem.queries, problem.heads, value_dim}, "[T,H,value_dim]");
   out.require_type_of(q);
   problem.out = out.strided(kPackedAxes);
-  if (arguments.lse) {
-    const Argument lse = call.output("lse", *arguments.lse);
-    lse.require_shape({problem.heads, problem.queries}, "[H,T]");
-    lse.require_type(std::array{kFloat32});
-    problem.lse = lse.strided(kPackedLseAxes);
-  }
+  const auto by_row = [&](const char* name, const TensorView& view) {
+    const Argument values = call.output(name, view);
+    values.require_shape({problem.heads, problem.queries}, "[H,T]");
+    values.require_type(std::array{kFloat32});
+    return values.strided(kPackedLseAxes);
+  };
+  if (arguments.lse) problem.lse = by_row("lse", *arguments.lse);
+  if (arguments.max_logits) problem.max_logits = by_row("max_logits", *arguments.max_logits);
 
   problem.lists[0] = validate_lists(call, kNames[0], arguments.layout, arguments.cache,
                                     arguments.indices, arguments.lengths);

@@ -116,7 +116,7 @@ def test_nan_reaches_only_the_rows_that_use_it(device, layout):
     indices = indices.where(indices >= 16, -1)
     bits(cache)[0] = -1
     indices[1, 150], q[2, 3, 7] = 5, math.nan
-    trial = sparse_trial(q, cache, indices, layout=layout)
+    trial = sparse_trial(q, cache, indices, layout=layout, return_max_logits=True)
     verify_trial(trial)
     spoilt = trial.run(None, {})[0].isnan().all(dim=2)
     assert spoilt.sum(dim=1).tolist() == [0, 5, 1, 0]

@@ -33,16 +33,20 @@ TW_DEVICE float weight_of(float logit, float peak) {
   return ptx::exp2((logit - (peak == -INFINITY ? 0.0F : peak)) * ptx::kLog2E);
 }
 
-/// Adds the sink to a whole row, and returns what its sums of P V are to be multiplied by.
+/// Adds the sink to a whole row, and returns what its sums of P V are to be multiplied by. The
+/// thread that leads the row stores its LSE.
 TW_DEVICE float close_row(const SparseAttentionProblem& problem, int query, int head,
-                          Denominator denominator, bool stores_lse) {
+                          Denominator denominator, bool leads_row) {
   RowTotal total = RowTotal::of(denominator);
   if (problem.sinks.data != nullptr) {
     total.add_sink(load_float(problem.sinks, problem.sinks.offset(0, head)));
   }
-  if (stores_lse && problem.lse.data != nullptr) {
-    static_cast<float*>(problem.lse.data)[problem.lse.offset(0, head, query)] = total.lse;
-  }
+  const auto store = [&](const Strided& tensor, float value) {
+    if (!leads_row || tensor.data == nullptr) return;
+    static_cast<float*>(tensor.data)[tensor.offset(0, head, query)] = value;
+  };
+  store(problem.lse, total.lse);
+  store(problem.max_logits, std::isnan(denominator.sum) ? NAN : denominator.peak);
   return total.factor;
 }
 
@@ -105,7 +109,7 @@ class Work {
     if (!has_row(row)) return 0.0F;
     if (has_wrong_length_) denominator.sum = NAN;
     if (params_.splits.value() == 1) {
-      return close_row(params_.problem, query, first_head + row, denominator, /*stores_lse=*/true);
+      return close_row(params_.problem, query, first_head + row, denominator, /*leads_row=*/true);
     }
     params_.denominator(query, first_head + row, split) = denominator;
     return 1.0F;
