@@ -29,6 +29,12 @@ FORMATS = {
 }
 
 
+def page_pitch(layout: str, page_size: int) -> int:
+    """The bytes from one page to the next, in the engines."""
+    size = page_size * FORMATS[layout].bytes
+    return size + -size % _PAGE_MULTIPLE if layout == "v4" else size
+
+
 def encode(keys: Tensor, layout: str, *, round_scales: bool = True) -> Tensor:
     """Keys [pages, P, D] as bytes [pages, P, 1, bytes]. V4's scales are always powers of two."""
     form = FORMATS[layout]
@@ -83,7 +89,7 @@ def decode(cache: Tensor, layout: str | None, slots: Tensor) -> Tensor:
 
 
 def in_memory(cache: Tensor, memory: str = "contiguous") -> Tensor:
-    """A copy amid poison: in one of memory.LAYOUTS, or with "padded_pages" as in the engines."""
+    """A copy amid poison: in one of memory.LAYOUTS, or "padded_pages" for a gap after each."""
     if memory != "padded_pages":
         return guarded(cache, memory)
     page = math.prod(cache.shape[1:])
