@@ -15,8 +15,6 @@ from tilewright.integrations._arguments import UnsupportedError
 from tilewright.integrations.transformers import register
 
 LEFT_PADDED = ("111111111111111", "000001111111111", "000000000000011")
-# These two read the mask, or extend it, before attention does.
-NEED_A_MASK = ("deepseek_v32", "deepseek_v4")
 GREEDY = {
     "max_new_tokens": 4,
     "do_sample": False,
@@ -33,7 +31,7 @@ def assert_same(found, wanted):
 def mask_rows(calls):
     """The most rows that any call's mask had."""
     masks = [options.get("mask") for _, _, options in calls]
-    return max(0 if mask is None else mask.shape[-2] for mask in masks)
+    return max((mask.shape[-2] for mask in masks if mask is not None), default=0)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -48,7 +46,7 @@ def test_generation_from_left_padded_prompts(device, calls, family, cache):
     )
     assert_same(found, wanted)
     # Some releases give Gemma 4's last layers only the last row of the mask.
-    assert family in NEED_A_MASK or mask_rows(calls) <= (cache == "static" or "gemma4" in family)
+    assert mask_rows(calls) <= (cache == "static" or "gemma4" in family)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -67,7 +65,7 @@ def test_packed_sequences(device, calls, family):
         eager, texts = build(family, "eager", device), ids.view(1, -1).split([9, 1, 6, 2, 14], 1)
         wanted = torch.cat([eager(text).logits for text in texts], dim=1).view_as(found)
     assert_same(found, wanted)
-    assert family in NEED_A_MASK or mask_rows(calls) == 0
+    assert mask_rows(calls) == 0
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "llama4_text"])

@@ -69,6 +69,8 @@ EXCEPTIONS = {
     "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"]},
+    # With few heads, ReLU leaves many keys tied at 0, and `eager` picks any of them.
+    **{name: {"index_n_heads": 32} for name in ("deepseek_v32", "deepseek_v4")},
     "dory": {
         "num_hidden_layers": 4,
         "n_input_layers": 1,

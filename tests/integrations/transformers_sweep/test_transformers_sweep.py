@@ -41,7 +41,7 @@ LEAST = {
 # Their results take in the states at padding, which each implementation fills in its own way.
 READS_PADDING = ("diffusion_gemma", "kolibri1_1", "videoprism_text_model")
 KERNELS = {
-    AttentionInterface: ("attention", "varlen_attention"),
+    AttentionInterface: ("attention", "varlen_attention", "sparse_attention"),
     ExpertsInterface: ("moe", "grouped_gemm"),
 }
 
@@ -217,7 +217,8 @@ def run_ours(model, case, right):
         calls = sum(counts[name] for name in names)
         if calls < counts[interface]:
             return f"FAILED: {counts[interface]} layers made {calls} calls of {names}"
-    if not counts[AttentionInterface] and getattr(case, "func", None) is packed:
+    attends = counts[AttentionInterface] or counts["sparse_attention"]
+    if not attends and getattr(case, "func", None) is packed:
         return "its attention is its own"
     off = [error(found, wanted) for wanted in right]
     if not off[0] <= TOLERANCE:

@@ -1,7 +1,7 @@
 """The mask that models hand to their attention layers.
 
-Most models only pass it along, and then it is never built. Some read or extend it first, as
-DeepSeek V3.2 and V4 do. To those it is the float mask of the `eager` implementation.
+Most models only pass it along, and then it is never built. Some read or extend it first, as GLM's
+sparse attention does. To those it is the float mask of the `eager` implementation.
 """
 
 from collections.abc import Callable
@@ -204,6 +204,8 @@ def make_mask(
     mask: Any
     if at_once:
         mask = recipe.for_model()
+        if q_length == 1:  # Sparse attention can list the keys of a row that has no biases.
+            mask.only_hides = True
         if chunk or unmasked:  # A layer may yet learn that the batch is packed.
             mask.recipe = Recipe({**rule, "q_offset": q_offset + 0}, dtype, chunk, firsts, unmasked)
     else:

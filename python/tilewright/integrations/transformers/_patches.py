@@ -16,6 +16,7 @@ from transformers.generation.continuous_batching import (
 )
 
 from tilewright.integrations.transformers._batching import layer_of_allocator
+from tilewright.integrations.transformers._deepseek import take_over_sparse_layers
 from tilewright.integrations.transformers._marks import NAMES, marks_for, note_marks
 from tilewright.integrations.transformers._mxfp4 import choose_quantizer
 from tilewright.integrations.transformers._packing import mask_of_restarts
@@ -71,6 +72,7 @@ def _watch_calls(stock: Callable[..., Any], model: Any, *args: Any, **kwargs: An
     name = stock(model, *args, **kwargs)
     if name in NAMES:
         note_marks(type(model))
+        take_over_sparse_layers(model.config)
     return name
 
 
