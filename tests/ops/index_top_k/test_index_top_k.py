@@ -120,8 +120,8 @@ def test_the_workspace_is_bounded(target, queries, columns, top_k):
 @each_layout
 def test_nan_is_the_best_score_and_unseen_keys_do_not_count(device, layout):
     q, cache, weights, starts, visible, table = problem(device, [[64, 190]], layout)
-    last = token_bytes(cache, layout)[0][table[0, 2]] if layout else cache[table[0, 2], :, 0]
-    bits(last)[[5, 62, 63]] = -1
+    keys = token_bytes(cache, layout)[0] if layout else cache[:, :, 0]
+    bits(keys)[int(table[0, 2]), [5, 62, 63]] = -1
     trial = index_trial(q, cache, weights, starts, visible, table, top_k=3, layout=layout)
     verify_with_reference(trial)
     assert 133 in trial.run(None, {})[0][1]
