@@ -38,7 +38,7 @@ def _lists(dice: Dice, q: Tensor, layout: str | None, prefix: str = "") -> dict[
     indices[dice.uniform(indices.shape, 0, 1) < dice.pick(0, 0, 0.3, 0.98)] = dice.pick(-1, -7)
     lists = {}
     counted = indices >= 0
-    if dice.chance(0.5):
+    if dice.chance(0.5) or not width:  # Some index must be there to be corrupted.
         lengths = dice.uniform((len(q),), 0, width + 1).long().clamp(max=width)
         beyond = torch.arange(width, device=q.device) >= lengths[:, None]
         counted &= ~beyond
