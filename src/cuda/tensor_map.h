@@ -20,11 +20,16 @@ constexpr bool tma_accepts(std::int64_t bytes) {
   return bytes >= 0 && bytes % 16 == 0 && bytes < (std::int64_t{1} << 40);
 }
 
-/// A map of values of one or two bytes, whose boxes are one panel of a SharedTile wide. The address
-/// must be mapped even if no box touches it: TMA reads there in place of what is out of bounds. A
-/// miss in L2 fetches 128 or 256 bytes.
+/// The rows of a box. By default they are one panel of a SharedTile wide.
+struct BoxRow {
+  int bytes = 128;
+  bool swizzled = true;  ///< Only rows of 32, 64 or 128 bytes can be.
+};
+
+/// A map of values of one, two or four bytes. The address must be mapped even if no box touches it:
+/// TMA reads there in place of what is out of bounds. A miss in L2 fetches 128 or 256 bytes.
 CUtensorMap make_tensor_map(std::uintptr_t address, int columns,
                             const std::array<TensorMapAxis, 4>& axes, int fetched_bytes = 128,
-                            int element_bytes = 2);
+                            int element_bytes = 2, BoxRow row = {});
 
 }  // namespace tilewright::cuda

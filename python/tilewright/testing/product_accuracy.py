@@ -133,7 +133,7 @@ def widening_error(problem: Product) -> float:
     if is_fp8(a.dtype):
         wide, widens = torch.bfloat16, has_small_blocks(problem)
     else:
-        wide, widens = a.dtype, not isinstance(b, Tensor) or b.itemsize == 1
+        wide, widens = a.dtype, not isinstance(b, Tensor) or b.dtype != a.dtype
     eps = torch.finfo(wide).eps
     return eps if widens and torch.finfo(problem.out_dtype).eps >= eps else 0.0
 

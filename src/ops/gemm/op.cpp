@@ -3,6 +3,7 @@
 #include "dispatch/dispatch.h"
 #include "dispatch/recent_choices.h"
 #include "dispatch/tuned_choices.h"
+#include "ops/gemm/narrow/input_pass.h"
 #include "ops/gemm/norm.h"
 
 namespace tilewright {
@@ -21,14 +22,27 @@ void list_cpu_gemms(OperatorList<GemmProblem>& list) {
 
 #if TILEWRIGHT_WITH_CUDA
 void list_portable_gemms(OperatorList<GemmProblem>& list) {
-  add_with_norm_pass(list, cuda::add_portable_operators);
+  add_with_norm_pass(list, [](OperatorList<GemmProblem>& gemms) {
+    cuda::add_portable_operators(gemms);
+    cuda::add_portable_narrow_operators(gemms);
+    cuda::narrow_gemm::add_input_pass(gemms, /*widens_float8=*/false);
+  });
 }
 #endif
 
 #if TILEWRIGHT_WITH_HOPPER
 void list_hopper_gemms(OperatorList<GemmProblem>& list) {
-  add_with_norm_pass(list, cuda::add_hopper_operators);
-  add_with_norm_pass(list, cuda::add_skinny_operators, cuda::skinny_gemm::fuses_norm);
+  add_with_norm_pass(list, [](OperatorList<GemmProblem>& gemms) {
+    cuda::add_hopper_operators(gemms);
+    cuda::narrow_gemm::add_input_pass(gemms, /*widens_float8=*/true);
+  });
+  add_with_norm_pass(
+      list,
+      [](OperatorList<GemmProblem>& gemms) {
+        cuda::add_skinny_operators(gemms);
+        cuda::narrow_gemm::add_input_pass(gemms, /*widens_float8=*/true);
+      },
+      cuda::skinny_gemm::fuses_norm);
 }
 #endif
 

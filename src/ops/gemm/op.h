@@ -90,6 +90,7 @@ void add_operators(OperatorList<GemmProblem>& list);
 }
 namespace cuda {
 void add_portable_operators(OperatorList<GemmProblem>& list);
+void add_portable_narrow_operators(OperatorList<GemmProblem>& list);
 void add_hopper_operators(OperatorList<GemmProblem>& list);
 void add_blackwell_operators(OperatorList<GemmProblem>& list);
 void add_skinny_operators(OperatorList<GemmProblem>& list);

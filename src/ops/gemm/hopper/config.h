@@ -22,6 +22,7 @@ struct Config {
   int subtiles = 4;  ///< For each consumer: 1, 4 or 5.
   /// Blackwell's: one more producer warp issues the MMAs, and consumers only run the epilogue.
   bool tcgen05 = false;
+  bool narrow_weights = false;  ///< b has 4 or 8 bits, and is widened to a's 16.
 
   [[nodiscard]] constexpr bool small() const { return subtiles == 1; }
   [[nodiscard]] constexpr bool tall() const { return subtiles == 5; }
@@ -32,7 +33,11 @@ struct Config {
   /// wgmma's N, which we take in steps of 16 and not 64. fp8 cannot: each thread would need the
   /// scales of 64 rows, not of 2.
   [[nodiscard]] constexpr bool transposes() const { return !float8(); }
-  [[nodiscard]] constexpr int row_step() const { return transposes() ? kWarpRows : kSubtile; }
+  /// Narrow weights have a loop for each format at each height, and so half as many heights.
+  [[nodiscard]] constexpr int row_step() const {
+    if (!transposes()) return kSubtile;
+    return narrow_weights ? 2 * kWarpRows : kWarpRows;
+  }
   /// Subtiles that TmaStore stages at once. A tall tile's pipeline leaves room for only one.
   [[nodiscard]] constexpr int staged_subtiles() const { return subtiles == 4 ? 2 : 1; }
   /// How many k-blocks before a tile's end the next tile must be known, and its scales fetched.

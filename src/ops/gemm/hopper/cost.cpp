@@ -21,6 +21,7 @@ struct Rates {
 };
 
 constexpr Rates kHalf{.value = 1.9e-5, .extra_rows = 7, .energy = 1.0e-7, .k_block = 0.14};
+constexpr Rates kNarrow{.value = 1.9e-5, .extra_rows = 22, .energy = 1.0e-7, .k_block = 0.31};
 constexpr Rates kFloat8{.value = 1.65e-5, .extra_rows = 43, .energy = 1.13e-7, .k_block = 0.21};
 constexpr Rates kScaledFloat8{.value = 1.9e-5, .extra_rows = 43, .energy = 1.3e-7, .k_block = 0.21};
 
@@ -65,13 +66,13 @@ class Estimate {
   [[nodiscard]] double k_block() const {
     return soft_maximum({(paced_rows() + rates().extra_rows) * shape_.columns * rates().value,
                          rates().k_block,
-                         (loaded_rows_ + shape_.columns) * (paired() ? kRowToPair : kRowToSm),
+                         (loaded_rows_ + b_rows()) * (paired() ? kRowToPair : kRowToSm),
                          kLatency / plan_.shared.stages});
   }
 
   [[nodiscard]] double total(const Target& target) const {
     const double k_blocks = tiles() * shape_.cluster * plan_.tiling.k_blocks;
-    const double stage_rows = k_blocks * ((loaded_rows_ / shape_.cluster) + shape_.columns);
+    const double stage_rows = k_blocks * ((loaded_rows_ / shape_.cluster) + b_rows());
     const double charged_rows = rows_ + (shape_.tall() ? kTallRows : 0);
     const double energy =
         (k_blocks * charged_rows * shape_.columns * rates().energy) + (stage_rows * kRowEnergy);
@@ -110,8 +111,12 @@ class Estimate {
   }
 
   [[nodiscard]] const Rates& rates() const {
-    if (!float8_) return kHalf;
+    if (!float8_) return size_of(problem_.b.dtype) == 1 ? kNarrow : kHalf;
     return has_block_scales(problem_) ? kScaledFloat8 : kFloat8;
+  }
+  /// b's part of a stage, in rows of 128 bytes.
+  [[nodiscard]] double b_rows() const {
+    return (plan_.shared.stage_bytes - plan_.shared.a_bytes) / 128.0;
   }
   [[nodiscard]] bool paired() const { return shape_.cluster > 1; }
   [[nodiscard]] double tiles() const { return row_tiles_ * plan_.tiling.column_tiles; }
@@ -124,7 +129,8 @@ class Estimate {
 
   [[nodiscard]] double bytes() const {
     const double rows = 1.0 * problem_.rows * (problem_.grouped ? 1 : problem_.batch);
-    return ((rows + (matrices_ * problem_.columns)) * problem_.k * size_of(problem_.a.dtype)) +
+    return (rows * problem_.k * size_of(problem_.a.dtype)) +
+           (matrices_ * problem_.columns * narrow_gemm::column_bytes(problem_)) +
            (rows * problem_.out_columns() * size_of(problem_.out.dtype));
   }
 

@@ -107,9 +107,7 @@ class Epilogue {
   [[nodiscard]] TW_DEVICE int column_at(const Tile& tile, int subtile, int place) const {
     const int first = first_column(params_, tile) + warp_tile_.column(subtile);
     const int shift = params_.sources[kB].mn_shift;
-    if (C.transposes() && params_.gate_store) {  // Its runs of eight, put back in order.
-      place = (place & 7) | ((place & 8) << 2) | ((place & 48) >> 1);
-    }
+    if (C.transposes() && params_.gate_store) place = without_gate_runs(place);
     const int ups = shift * (place / (kSubtile / 2)) * ((problem_.columns - kSubtile) / 2);
     return min((first >> shift) + place + ups, problem_.columns - 1);
   }

@@ -12,14 +12,15 @@
 
 #include "ops/gemm/hopper/mainloop.cuh"
 #include "ops/gemm/hopper/mainloop_fp8.cuh"
+#include "ops/gemm/hopper/mainloop_narrow.cuh"
 #include "ops/gemm/hopper/roles.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
-template <Input InputType, int Subtiles>
+template <Input InputType, int Subtiles, bool Narrow = false>
 __global__ void __maxnreg__((Config{InputType, Subtiles}.registers()))
     gemm_kernel(const __grid_constant__ Params params) {
-  constexpr Config C{.input = InputType, .subtiles = Subtiles};
+  constexpr Config C{.input = InputType, .subtiles = Subtiles, .narrow_weights = Narrow};
   const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
   const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
 
@@ -31,7 +32,8 @@ __global__ void __maxnreg__((Config{InputType, Subtiles}.registers()))
     wait_for_barriers(params);
     if (threadIdx.x == 0 && params.tma_store) ptx::prefetch_tensor_map(params.out_map);
     if constexpr (!C.small()) ptx::claim_registers<232>();
-    using Loop = std::conditional_t<C.float8(), Float8Mainloop<C>, Mainloop<C>>;
+    using Loop = std::conditional_t<C.float8(), Float8Mainloop<C>,
+                                    std::conditional_t<Narrow, NarrowMainloop<C>, Mainloop<C>>>;
     consume<C, Loop>(params, {.consumer = warpgroup, .warp = warp});
   }
 }

@@ -75,7 +75,8 @@ PersistentOperator::PersistentOperator(const Shape& shape)
                 .tile_depth = Config{}.block_k(),
                 .band = shape.raster_height(),
                 .splits = shape.splits,
-                .never_run = shape.tcgen05}),
+                .never_run = shape.tcgen05,
+                .features = shape.tcgen05 ? 0 : kAllFeatures}),
       shape_(shape) {}
 
 double PersistentOperator::cost(const GemmProblem& given, const Target& target) const {
@@ -97,6 +98,10 @@ void PersistentOperator::run(const GemmProblem& given, const Launch& launch) con
   auto* base = static_cast<std::byte*>(launch.workspace);
   params.sources[kA] = Operand::a(problem).prepare(params.of_a, base + workspace.a, launch);
   params.sources[kB] = Operand::b(problem).prepare(params.of_b, base + workspace.b, launch);
+  if (problem.packed()) {
+    params.tables = narrow_gemm::describe_tables(problem, params.weights,
+                                                 params.sources[kB].batched ? problem.batch : 1);
+  }
   if (params.tma_store) params.out_map = describe_output(given);
   params.tile_counter = reinterpret_cast<TileCounterWords*>(base);
   params.flags = reinterpret_cast<std::uint64_t*>(base);

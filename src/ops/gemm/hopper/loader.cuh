@@ -46,6 +46,12 @@ class Loader {
   struct Walk : Boxes {
     const Source& source;
     int batch, mn, k;
+    int narrow_bytes;  ///< Of a row in a stage, with narrow weights. k then counts bytes for b.
+    int narrow_step;
+
+    [[nodiscard]] TW_DEVICE int row_bytes() const {
+      return C.narrow_weights ? narrow_bytes : kPanelRowBytes;
+    }
 
     [[nodiscard]] TW_DEVICE const CUtensorMap& map() const {
       return is_short ? source.last_map : source.map;
@@ -59,11 +65,11 @@ class Loader {
       TW_NO_UNROLL for (int offset = first; OneBox || offset < extent; offset += step) {
         const int at = (mn + offset) >> source.mn_shift;
         visit(
-            offset * kPanelRowBytes,
+            offset * row_bytes(),
             ptx::Corner{.column = mn_major ? at : k, .second = mn_major ? k : at, .fourth = batch});
         if constexpr (OneBox) break;
       }
-      k += C.block_k();
+      k += C.narrow_weights ? narrow_step : C.block_k();
     }
   };
 
@@ -79,8 +85,31 @@ class Loader {
   [[nodiscard]] TW_DEVICE Walk walk_of(const Tile& tile) const {
     const int mn = of_a_ ? tile.row : first_column(params_, tile);
     const int extent = of_a_ ? tile.rows : params_.shape.columns;
-    return {source_.of(mn, extent, of_a_ ? cta_rank(params_) : 0, sharers()), source_,
-            source_.batched ? tile.batch : 0, mn, tile.first_k_block * C.block_k()};
+    const int code_bytes = narrow_gemm::code_bytes(params_.weights.format, C.block_k());
+    const int step = C.narrow_weights && !of_a_ ? code_bytes : C.block_k();
+    return {source_.of(mn, extent, of_a_ ? cta_rank(params_) : 0, sharers()),
+            source_,
+            source_.batched ? tile.batch : 0,
+            mn,
+            tile.first_k_block * step,
+            of_a_ ? kPanelRowBytes : code_bytes,
+            step};
+  }
+
+  [[nodiscard]] TW_DEVICE bool loads_tables() const {
+    return C.narrow_weights && !of_a_ && params_.problem.packed();
+  }
+
+  /// The scales and zeros of packed weights, for the k-block that the walk takes next.
+  TW_DEVICE void load_tables(const Walk& walk, std::uint32_t to, ptx::Mbarrier& full) const {
+    constexpr auto kNormal = ptx::CachePolicy::kNormal;
+    const Packing& packing = params_.problem.packing;
+    const ptx::Corner corner{.column = walk.mn >> source_.mn_shift,
+                             .third = (2 * walk.k) >> packing.group_shift,
+                             .fourth = walk.batch};
+    ptx::tma_load(to + params_.weights.scales_start, params_.tables.scales, corner, full, kNormal);
+    if (packing.zeros == nullptr) return;
+    ptx::tma_load(to + params_.weights.zeros_start, params_.tables.zeros, corner, full, kNormal);
   }
 
   /// Memory would otherwise stand idle from the last load of one kernel to the first of the next.
@@ -115,7 +144,9 @@ class Loader {
       }
       stages_.wait_until_empty();
       ptx::Mbarrier& full = stages_.full();
-      full.arrive_expecting(walk.extent * kPanelRowBytes);
+      full.arrive_expecting((walk.extent * walk.row_bytes()) +
+                            (loads_tables() ? params_.weights.loaded_table_bytes : 0));
+      if (loads_tables()) load_tables(walk, stages_.address() + start, full);
       walk.template take<OneBox>([&](int offset, ptx::Corner corner) {
         const std::uint32_t to = stages_.address() + start + offset;
         sharers() == 1 ? ptx::tma_load(to, walk.map(), corner, full, policy)

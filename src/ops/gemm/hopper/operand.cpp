@@ -27,8 +27,9 @@ Operand::Operand(const Matrix& matrix, int batch, int mn, int k)
 
 Operand Operand::a(const GemmProblem& problem) {
   Operand a(problem.a, problem.batch, problem.rows, problem.k);
-  // wgmma cannot transpose fp8, and a group may start at a row that is not aligned.
-  if (a.mn_major() && (size_of(problem.a.dtype) == 1 || problem.grouped)) {
+  // wgmma cannot transpose fp8, the loops for narrow weights do not, and a group may start at a row
+  // that is not aligned.
+  if (a.mn_major() && (size_of(problem.b.dtype) == 1 || problem.grouped)) {
     a.layout_ = Layout::kUnreadable;
   }
   return a;
@@ -37,7 +38,12 @@ Operand Operand::a(const GemmProblem& problem) {
 Operand Operand::b(const GemmProblem& problem) {
   Matrix by_mn = problem.b;
   std::swap(by_mn.row, by_mn.column);
-  Operand b(by_mn, problem.batch, problem.columns, problem.k);
+  Operand b(by_mn, problem.batch, problem.columns,
+            problem.packed() ? packed_row_bytes(problem.k) : problem.k);
+  if (narrow_gemm::has_narrow_weights(problem)) {
+    b.row_bytes_ = narrow_gemm::code_bytes(narrow_gemm::format_of(problem), Config{}.block_k());
+    if (b.mn_major()) b.layout_ = Layout::kUnreadable;
+  }
   b.in_halves_ = problem.gate.layout == Gate::Layout::kHalves;
   b.gate_run_ = gates_in_registers(problem) ? 8 : kSubtile / 2;
   return b;
@@ -80,7 +86,8 @@ Source Operand::prepare(const Reading& reading, std::byte* room, const Launch& l
     }
     axes[2] = {.size = batch_, .stride = bytes(matrix.batch)};
     return make_tensor_map(reinterpret_cast<std::uintptr_t>(matrix.data), mn_major() ? mn_ : k_,
-                           axes, /*fetched_bytes=*/128, size_of(matrix.dtype));
+                           axes, /*fetched_bytes=*/128, size_of(matrix.dtype),
+                           {.bytes = row_bytes_});
   };
   Source source{reading};
   source.mn_shift = in_halves_ ? 1 : 0;

@@ -42,6 +42,7 @@ class Operand {
   int batch_, mn_, k_;
   Layout layout_ = Layout::kUnreadable;
   bool in_halves_ = false;  ///< It is b, with all its gates before all its ups.
+  int row_bytes_ = 128;     ///< In a stage.
   int gate_run_ = 0;        ///< Then a box takes so many gates, then their ups, and so on.
 };
 

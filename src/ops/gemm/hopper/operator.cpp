@@ -20,6 +20,9 @@ class HopperOperator final : public PersistentOperator {
 
  private:
   [[nodiscard]] Kernel kernel_for(const Config& config) const override {
+    if (config.narrow_weights) {
+      return config.input == Input::kFloat16 ? narrow_float16_kernel() : narrow_bfloat16_kernel();
+    }
     if (config.narrow_scales()) return float8_narrow_scales_kernel(config.subtiles);
     if (config.float8()) return float8_kernel(config.subtiles);
     return config.input == Input::kFloat16 ? float16_kernel(config.subtiles)

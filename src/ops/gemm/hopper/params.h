@@ -9,6 +9,7 @@
 #include "cuda/tile/tile_counter.h"
 #include "ops/gemm/hopper/boxes.h"
 #include "ops/gemm/hopper/config.h"
+#include "ops/gemm/hopper/narrow_source.h"
 #include "ops/gemm/problem.h"
 #include "ops/gemm/schedule/tiling.h"
 
@@ -67,6 +68,7 @@ struct Plan {
   Tiling tiling;
   PersistentOrder order;
   SharedLayout shared;
+  narrow_gemm::Layout weights;  ///< b's part of a stage, if it is narrow.
   int workers = 0;
   int opening_k_blocks = 0;  ///< Loaders ask for no more until the first stage is full.
   Reading of_a, of_b;
@@ -92,6 +94,7 @@ struct Params : Plan {
   GemmProblem problem;
   Source sources[2];
   CUtensorMap out_map;
+  narrow_gemm::TableMaps tables;
   std::uint64_t token = 0;                   ///< What a raised flag holds.
   TileCounterWords* tile_counter = nullptr;  ///< Only for grouped GEMMs.
   std::uint64_t* flags = nullptr;            ///< Only for split-K, as are the partials.

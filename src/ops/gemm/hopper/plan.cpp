@@ -124,7 +124,8 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
   const int warps = stages_all ? 4 : min(ceil_div(rows, kWarpRows), 4);
   SharedLayout layout{
       .a_bytes = a_bytes,
-      .stage_bytes = a_bytes + (plan.shape.columns * kStageRowBytes),
+      .stage_bytes = a_bytes + (config.narrow_weights ? plan.weights.bytes
+                                                      : plan.shape.columns * kStageRowBytes),
       .staging_bytes = warps * kWarpRowsBytes * (plan.tma_store ? config.staged_subtiles() : 2),
       .consumers = plan.shape.consumers()};
   const auto stages_in = [&](int bytes) {
@@ -162,6 +163,10 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
   choose_epilogue(problem, plan);
   choose_boxes(problem, plan);
   if (!shape.tcgen05) choose_prefetches(problem, plan);  // Its verifier knows no prefetch.
+  if (config.narrow_weights) {
+    plan.weights =
+        narrow_gemm::lay_out(problem, shape.columns, config.block_k(), problem.packing.scale_dtype);
+  }
   plan.shared = lay_out(plan, problem, target);
   const double k_block_time = k_block_microseconds(plan, problem);
   plan.opening_k_blocks = opening_k_blocks(plan, problem, k_block_time);

@@ -11,6 +11,19 @@
 #include "ops/gemm/scales.h"
 
 namespace tilewright::cuda::hopper_gemm {
+namespace {
+
+std::string_view narrow_refusal(const Shape& shape, const GemmProblem& problem) {
+  if (shape.small() || shape.tall() || shape.swap_ab || shape.consumers() == 1) {
+    return "takes no narrow weights";
+  }
+  if (problem.packing.global_scale != nullptr && problem.b_scale.data != nullptr) {
+    return "takes a global scale or a b_scale, but not both";
+  }
+  return narrow_gemm::hopper_refusal(problem);
+}
+
+}  // namespace
 
 std::vector<Shape> shapes() {
   std::vector<Shape> all;
@@ -32,6 +45,15 @@ std::vector<Shape> shapes() {
 }
 
 GemmProblem as_computed(const Shape& shape, GemmProblem problem) {
+  if (problem.packed()) {  // What NVFP4's mainloop leaves out is the epilogue's.
+    const Packing& packing = problem.packing;
+    problem.alpha = narrow_gemm::alpha_of(problem);
+    if (packing.global_scale != nullptr) {
+      problem.b_scale = {.data = packing.global_scale,
+                         .batch = packing.global_batch,
+                         .mn = packing.global_by_column ? 1 : 0};
+    }
+  }
   if (!shape.swap_ab) return problem;
   std::swap(problem.rows, problem.columns);
   std::swap(problem.a, problem.b);
@@ -68,13 +90,19 @@ Config config_for(const Shape& shape, const GemmProblem& problem) {
   return {.input = is_fp8(problem.a.dtype) ? float8 : half,
           .subtiles = shape.small()  ? 1
                       : shape.tall() ? 5
-                                     : 4};
+                                     : 4,
+          .narrow_weights = narrow_gemm::has_narrow_weights(problem)};
 }
 
 std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target) {
   const bool float8 = is_fp8(problem.a.dtype);
   if (!float8 && size_of(problem.a.dtype) != 2) return "takes float16, bfloat16 or float8 operands";
   if (problem.k == 0) return "needs K above 0";
+  if (float8 && features_of(problem) != 0) return "takes scale blocks of 32 only to bfloat16";
+  if (narrow_gemm::has_narrow_weights(problem)) {
+    const std::string_view reason = narrow_refusal(shape, problem);
+    if (!reason.empty()) return reason;
+  }
   if (shape.swap_ab && (float8 || problem.grouped || !has_tma_output(problem))) {
     return "takes dense 16-bit GEMMs whose output has aligned 16-bit rows";
   }
@@ -83,7 +111,8 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
     if (float8) return "needs float8 weights to have K contiguous";
     if (halves) return "needs gated weights to be interleaved, or to have K contiguous";
   }
-  if (halves && problem.b_scale.varies_with_k() && problem.out_columns() % kSubtile != 0) {
+  if (halves && float8 && problem.b_scale.varies_with_k() &&
+      problem.out_columns() % kSubtile != 0) {
     return "needs block-scaled gates to come in multiples of 64";
   }
   for (const OperandScale& scale : {problem.a_scale, problem.b_scale}) {

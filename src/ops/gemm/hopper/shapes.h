@@ -16,7 +16,8 @@ std::vector<Shape> shapes();
 /// An empty view, or the reason why the shape cannot run the problem.
 std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target);
 
-/// The problem as the plan and the kernel see it: transposed, under swap-AB.
+/// The problem as the plan and the kernel see it: transposed under swap-AB, and with any global
+/// scale as its b_scale.
 GemmProblem as_computed(const Shape& shape, GemmProblem problem);
 
 /// The output's rows are contiguous, and start at multiples of 16 bytes.

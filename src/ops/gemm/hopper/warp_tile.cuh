@@ -16,6 +16,12 @@ namespace tilewright::cuda::hopper_gemm {
 inline constexpr int kSubtileValues = kSubtile / 2;   ///< In each thread.
 inline constexpr int kSubtileBytes = kSubtile * 128;  ///< Of an operand, in a stage.
 
+/// For GateStore, a subtile has eight gates and eight ups in turn. This is where a column would be
+/// if it had all its gates first.
+TW_DEVICE int without_gate_runs(int column) {
+  return (column & 7) | ((column & 8) << 2) | ((column & 48) >> 1);
+}
+
 template <Config C>
 using Accumulators = Accumulator<C.subtiles * kSubtile>;
 

@@ -49,7 +49,9 @@ Packing packing_of(const Call& call, const WeightNames& names, const PackedWeigh
                   .scale_group = by_group.row,
                   .format = weights.format,
                   .scale_dtype = scale_type_of(weights.format, scales)};
-  if (groups > 1) packing.group_shift = static_cast<std::uint8_t>(std::countr_zero(group));
+  if (groups > 1 || weights.format != WeightFormat::kInt4) {
+    packing.group_shift = static_cast<std::uint8_t>(std::countr_zero(group));
+  }
 
   if (weights.zeros) {
     require_format(weights.format, WeightFormat::kInt4, names.zeros);

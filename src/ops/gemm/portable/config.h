@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/host_device.h"
+#include "core/operator.h"
 #include "tilewright/tensor.h"
 
 namespace tilewright::cuda::portable_gemm {
@@ -17,6 +18,8 @@ struct Config {
   DType dtype = DType::kFloat16;  ///< e4m3 stands for any pair of fp8 types.
   int rows = 0;
   int stages = 0;
+  bool packed = false;        ///< In fp32: the loader writes the true values of 4-bit weights.
+  bool small_blocks = false;  ///< In fp8: scale blocks may have a side of 32.
 
   [[nodiscard]] TW_HOST_DEVICE constexpr int block_k() const {
     return kPanelBytes / size_of(dtype);
@@ -30,6 +33,9 @@ struct Config {
     return dtype == DType::kFloat8E4M3;
   }
 
+  /// Of each row and column, in a stage.
+  [[nodiscard]] TW_HOST_DEVICE constexpr int scales() const { return small_blocks ? 4 : 1; }
+
   /// Whether each 128 of K is summed apart and then promoted: in fp8 for its block scales, in fp32
   /// for accuracy. That takes a second set of accumulators, and so a lower tile.
   [[nodiscard]] TW_HOST_DEVICE constexpr bool promotes() const {
@@ -40,9 +46,13 @@ struct Config {
 /// A flat tile is for few rows, where the time goes into reading b.
 enum class Shape : std::uint8_t { kTall, kFlat };
 
-TW_HOST_DEVICE constexpr Config config_for(DType dtype, Shape shape) {
-  if (shape == Shape::kFlat) return {.dtype = dtype, .rows = 16, .stages = 4};
-  return {.dtype = dtype, .rows = Config{.dtype = dtype}.promotes() ? 64 : 128, .stages = 3};
+TW_HOST_DEVICE constexpr Config config_for(DType dtype, Shape shape, Features features = 0) {
+  const int tall_rows = Config{.dtype = dtype}.promotes() ? 64 : 128;
+  return {.dtype = dtype,
+          .rows = shape == Shape::kFlat ? 16 : tall_rows,
+          .stages = shape == Shape::kFlat ? 4 : 3,
+          .packed = features == kPackedWeights,
+          .small_blocks = features == kSmallScaleBlocks};
 }
 
 }  // namespace tilewright::cuda::portable_gemm

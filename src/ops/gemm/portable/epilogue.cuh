@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "cuda/tile/chunk.cuh"
+#include "cuda/tile/damage.cuh"
 #include "ops/gemm/activation.cuh"
 #include "ops/gemm/portable/plan.h"
 
@@ -27,7 +28,8 @@ class Epilogue {
   /// Call it once the accumulators are in `results`. It begins with the barrier that they need.
   TW_DEVICE void run() const {
     const bool exact = problem_.out.dtype == DType::kInt32;
-    if (!exact) describe_column(static_cast<int>(threadIdx.x));
+    const auto thread = static_cast<int>(threadIdx.x);
+    if (!exact && thread < plan_.tile_columns) describe_column(thread);
     __syncthreads();
     for_each_chunk([&](int r, int place) {
       if constexpr (std::is_integral_v<Accum>) {
@@ -61,7 +63,8 @@ class Epilogue {
     const int thread = static_cast<int>(threadIdx.x);
     const int place = thread % row_threads * kChunkSize;
     if (count(place) <= 0) return;
-    TW_NO_UNROLL for (int r = thread / row_threads; r < tile_.rows; r += kThreads / row_threads) {
+    TW_NO_UNROLL for (int r = thread / row_threads; r < tile_.rows;
+                      r += static_cast<int>(blockDim.x) / row_threads) {
       visit(r, place);
     }
   }
@@ -84,9 +87,10 @@ class Epilogue {
   }
 
   TW_DEVICE void describe_column(int tile_column) const {
-    const int column = min(plan_.columns_from(tile_, tile_column).begin, problem_.columns - 1);
+    const int column = plan_.column_of_b(tile_, tile_column);
     results_.factors[plan_.place_of(tile_column)] =
-        problem_.alpha * final_scale(problem_.b_scale, column);
+        problem_.alpha * final_scale(problem_.b_scale, column) *
+        problem_.packing.global_scale_of(tile_.batch, column);
     results_.biases[plan_.place_of(tile_column)] = problem_.bias.row == 0 ? bias(0, column) : 0.0F;
   }
 
@@ -114,7 +118,7 @@ class Epilogue {
     }
     if (problem_.gated()) {
       Values ups;
-      linear(ups, place + Plan::kHalf);
+      linear(ups, place + plan_.half());
       apply_gate(problem_, values, ups);
     } else {
       activate(problem_, values);
@@ -144,5 +148,19 @@ class Epilogue {
   const Tile& tile_;
   Results<Accum, Rows>& results_;
 };
+
+/// All that a CTA does. mainloop(tile) leaves the accumulators in `results`.
+template <class Accum, int Rows, class Mainloop>
+TW_DEVICE void compute_tile(const Plan& plan, Results<Accum, Rows>& results, Mainloop mainloop) {
+  const GemmProblem& problem = plan.problem;
+  const Damage damage = problem.checks_offsets() ? cta_find_damage(problem.groups()) : Damage{};
+  const Tile tile = plan.tile(plan.first_cta + blockIdx.x, damage);
+  if (tile.rows == 0) return;
+  const Epilogue epilogue(plan, tile, results);
+  if (damage.touches(tile.batch)) return epilogue.fill(nan_bits(size_of(problem.out.dtype)));
+  if (tile.batch == problem.batch) return epilogue.fill(0);
+  mainloop(tile);
+  epilogue.run();
+}
 
 }  // namespace tilewright::cuda::portable_gemm

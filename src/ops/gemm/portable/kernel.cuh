@@ -4,7 +4,6 @@
 #include <cstddef>
 
 #include "cuda/pdl.cuh"
-#include "cuda/tile/damage.cuh"
 #include "ops/gemm/portable/epilogue.cuh"
 #include "ops/gemm/portable/stage.cuh"
 #include "ops/gemm/portable/warp_mma.cuh"
@@ -45,27 +44,20 @@ TW_DEVICE void mainloop(const Plan& plan, const Tile& tile, Shared<C>& shared) {
 }
 
 /// nvcc cannot launch a kernel whose template argument is a struct.
-template <DType kType, Shape kShape>
+template <DType kType, Shape kShape, Features kFeatures>
 __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const __grid_constant__ Plan plan) {
-  constexpr Config C = config_for(kType, kShape);
+  constexpr Config C = config_for(kType, kShape, kFeatures);
   static_assert(sizeof(Shared<C>) <= 99 * 1024, "sm_86, sm_89 and sm_120 give a CTA no more");
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = reinterpret_cast<Shared<C>&>(memory);
   pdl_prologue();
-
-  const GemmProblem& problem = plan.problem;
-  const Damage damage = problem.checks_offsets() ? cta_find_damage(problem.groups()) : Damage{};
-  const Tile tile = plan.tile(plan.first_cta + blockIdx.x, damage);
-  if (tile.rows == 0) return;
-  const Epilogue epilogue(plan, tile, shared.results);
-  if (damage.touches(tile.batch)) return epilogue.fill(nan_bits(size_of(problem.out.dtype)));
-  if (tile.batch == problem.batch) return epilogue.fill(0);
-  if (plan.b_k_major) {
-    mainloop<C, true>(plan, tile, shared);
-  } else {
-    mainloop<C, false>(plan, tile, shared);
-  }
-  epilogue.run();
+  compute_tile(plan, shared.results, [&](const Tile& tile) {
+    if (C.packed || plan.b_k_major) {
+      mainloop<C, true>(plan, tile, shared);
+    } else {
+      mainloop<C, false>(plan, tile, shared);
+    }
+  });
 }
 
 }  // namespace tilewright::cuda::portable_gemm

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "ops/gemm/narrow/layout.h"
 #include "ops/gemm/portable/config.h"
 #include "ops/gemm/repack.h"
 
@@ -18,6 +19,7 @@ bool is_whole_vectors(std::int64_t values, DType dtype) {
 
 /// b is read MN-major only if it lies so, and any ups that follow its gates start at a vector.
 bool is_read_k_major(const GemmProblem& problem) {
+  if (narrow_gemm::has_narrow_weights(problem)) return true;
   if (problem.b.column != 1 || problem.b.row == 1) return true;
   return problem.gate.layout == Gate::Layout::kHalves &&
          !is_whole_vectors(problem.out_columns(), problem.b.dtype);
@@ -60,7 +62,9 @@ Operands::Operands(const GemmProblem& problem)
       b_{.matrix = b_k_major_ ? transposed(problem.b) : problem.b,
          .batch = problem.b.batch == 0 ? 1 : problem.batch,
          .rows = b_k_major_ ? problem.columns : problem.k,
-         .columns = b_k_major_ ? problem.k : problem.columns} {}
+         .columns = b_k_major_ ? problem.k : problem.columns} {
+  if (problem.packed()) b_.columns = packed_row_bytes(problem.k);
+}
 
 std::size_t Operands::workspace_size() const {
   const std::size_t copies = a_.copy_size() + b_.copy_size();

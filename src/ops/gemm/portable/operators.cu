@@ -1,13 +1,13 @@
 // The portable GEMM operators: which kernel takes which problem, and at what cost.
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 #include <memory>
 #include <string>
 #include <string_view>
 
 #include "ops/gemm/op.h"
 #include "ops/gemm/portable/kernel.cuh"
+#include "ops/gemm/portable/launch.h"
 #include "ops/gemm/portable/operands.h"
 
 namespace tilewright::cuda {
@@ -19,7 +19,8 @@ struct Family {
   DType dtype;
   const char* name;
   const char* refusal;
-  double teraflops;  ///< A rough rate on an H100, which only has to rank operators.
+  double teraflops;   ///< A rough rate on an H100, which only has to rank operators.
+  Features features;  ///< Which its problems must all need.
 };
 
 class PortableOperator final : public Operator<GemmProblem> {
@@ -32,7 +33,8 @@ class PortableOperator final : public Operator<GemmProblem> {
                   .tile_columns = kTileColumns,
                   .stages = config.stages,
                   .tile_depth = config.block_k(),
-                  .band = Plan::kRasterHeight}),
+                  .band = Plan::kRasterHeight,
+                  .features = family.features}),
         family_(family),
         kernel_(kernel),
         shared_bytes_(shared_bytes) {}
@@ -42,7 +44,8 @@ class PortableOperator final : public Operator<GemmProblem> {
     if (target.sm < 80) return "needs a GPU of compute capability 8.0 or later";
     const DType dtype =
         problem.a.dtype == DType::kFloat8E5M2 ? DType::kFloat8E4M3 : problem.a.dtype;
-    return dtype == family_.dtype ? "" : family_.refusal;
+    return dtype == family_.dtype && features_of(problem) == family_.features ? ""
+                                                                              : family_.refusal;
   }
 
   /// Offsets lie on the device, so this takes the groups to be of one size.
@@ -76,16 +79,12 @@ class PortableOperator final : public Operator<GemmProblem> {
   }
 
   void run(const GemmProblem& problem, const Launch& launch) const override {
-    constexpr std::int64_t kLargestGrid = std::numeric_limits<int>::max();
     const Operands operands(problem);
-    Plan plan{.problem = operands.prepare(launch),
-              .tile_rows = info().tile_rows,
-              .b_k_major = operands.b_k_major()};
-    for (; plan.first_cta < plan.ctas(); plan.first_cta += kLargestGrid) {
-      LaunchShape shape = grid_of(min(plan.ctas() - plan.first_cta, kLargestGrid), kThreads);
-      shape.shared_bytes = shared_bytes_;
-      launch_with_pdl(kernel_, shape, launch, plan);
-    }
+    launch_tiles(kernel_,
+                 {.problem = operands.prepare(launch),
+                  .tile_rows = info().tile_rows,
+                  .b_k_major = operands.b_k_major()},
+                 kThreads, shared_bytes_, launch);
   }
 
  private:
@@ -94,19 +93,23 @@ class PortableOperator final : public Operator<GemmProblem> {
   int shared_bytes_;
 };
 
-template <DType kType, Shape kShape>
+template <DType kType, Shape kShape, Features kFeatures>
 void add_operator(OperatorList<GemmProblem>& list, const Family& family) {
-  constexpr Config C = config_for(kType, kShape);
-  list.push_back(std::make_unique<PortableOperator>(family, C, gemm_kernel<kType, kShape>,
-                                                    static_cast<int>(sizeof(Shared<C>))));
+  constexpr Config C = config_for(kType, kShape, kFeatures);
+  list.push_back(std::make_unique<PortableOperator>(
+      family, C, gemm_kernel<kType, kShape, kFeatures>, static_cast<int>(sizeof(Shared<C>))));
 }
 
-template <DType kType>
+template <DType kType, Features kFeatures = 0>
 void add_family(OperatorList<GemmProblem>& list, const char* name, const char* refusal,
                 double teraflops) {
-  const Family family{.dtype = kType, .name = name, .refusal = refusal, .teraflops = teraflops};
-  add_operator<kType, Shape::kTall>(list, family);
-  add_operator<kType, Shape::kFlat>(list, family);
+  const Family family{.dtype = kType,
+                      .name = name,
+                      .refusal = refusal,
+                      .teraflops = teraflops,
+                      .features = kFeatures};
+  add_operator<kType, Shape::kTall, kFeatures>(list, family);
+  add_operator<kType, Shape::kFlat, kFeatures>(list, family);
 }
 
 }  // namespace
@@ -119,6 +122,10 @@ void add_portable_operators(OperatorList<GemmProblem>& list) {
   add_family<DType::kFloat8E4M3>(list, "mma_fp8", "needs fp8 operands", 250);
   add_family<DType::kInt8>(list, "mma_int8", "needs int8 operands", 750);
   add_family<DType::kFloat32>(list, "fma_fp32", "needs float32 operands", 35);
+  add_family<DType::kFloat8E4M3, kSmallScaleBlocks>(list, "mma_fp8_block32",
+                                                    "needs fp8 operands in blocks of 32", 200);
+  add_family<DType::kFloat32, kPackedWeights>(list, "fma_fp32_packed",
+                                              "needs 4-bit weights under float32", 25);
 }
 
 }  // namespace tilewright::cuda

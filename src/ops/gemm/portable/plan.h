@@ -16,22 +16,22 @@ struct Tile {
   int column = 0;  ///< Of the output.
 };
 
-/// A `slot` is a row of tiles. A `tile_column` counts the 128 columns of b that a tile reads.
+/// A `slot` is a row of tiles. A `tile_column` counts the columns of b that a tile reads.
 struct Plan {
   /// Slots in a raster group. They run side by side, and so find each other's columns of b in L2.
   static constexpr int kRasterHeight = 8;
-  static constexpr int kHalf = kTileColumns / 2;
 
   GemmProblem problem;
-  int tile_rows = 0;
+  int tile_rows = 0, tile_columns = kTileColumns;
   bool b_k_major = true;  ///< Otherwise b is MN-major.
   std::int64_t first_cta = 0;
 
+  [[nodiscard]] TW_HOST_DEVICE int half() const { return tile_columns / 2; }
   [[nodiscard]] TW_HOST_DEVICE int out_tile_columns() const {
-    return problem.gated() ? kHalf : kTileColumns;
+    return problem.gated() ? half() : tile_columns;
   }
   [[nodiscard]] TW_HOST_DEVICE int tiles_across() const {
-    return ceil_div(problem.columns, kTileColumns);
+    return ceil_div(problem.columns, tile_columns);
   }
   [[nodiscard]] TW_HOST_DEVICE std::int64_t slots() const {
     return problem.grouped ? std::int64_t{problem.rows / tile_rows} + problem.batch + 1
@@ -58,14 +58,19 @@ struct Plan {
     if (problem.gate.layout != Gate::Layout::kHalves) {
       return {.begin = first + tile_column, .end = problem.columns};
     }
-    if (tile_column < kHalf) return {.begin = first + tile_column, .end = problem.out_columns()};
-    return {.begin = problem.up_column(tile.column + tile_column - kHalf), .end = problem.columns};
+    if (tile_column < half()) return {.begin = first + tile_column, .end = problem.out_columns()};
+    return {.begin = problem.up_column(tile.column + tile_column - half()), .end = problem.columns};
+  }
+
+  /// Past b's edge, it repeats the last.
+  [[nodiscard]] TW_HOST_DEVICE int column_of_b(const Tile& tile, int tile_column) const {
+    return min(columns_from(tile, tile_column).begin, problem.columns - 1);
   }
 
   /// Where a tile column's accumulators wait for the epilogue, which wants gates before ups.
   [[nodiscard]] TW_HOST_DEVICE int place_of(int tile_column) const {
     return problem.gate.layout == Gate::Layout::kInterleaved
-               ? (tile_column % 2 * kHalf) + (tile_column / 2)
+               ? (tile_column % 2 * half()) + (tile_column / 2)
                : tile_column;
   }
 

@@ -8,6 +8,7 @@
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "ops/gemm/portable/layout.h"
+#include "ops/gemm/portable/packed_scale.cuh"
 #include "ops/gemm/portable/plan.h"
 
 namespace tilewright::cuda::portable_gemm {
@@ -16,7 +17,8 @@ template <Config C>
 struct alignas(kPanelBytes) Stage {
   std::byte a[C.rows * kPanelBytes];
   std::byte b[kTileColumns * kPanelBytes];
-  float scales[C.is_float8() ? C.rows + kTileColumns : 1];  ///< The rows', and then the columns'.
+  /// The rows', and then the columns'.
+  float scales[C.scales()][C.is_float8() ? C.rows + kTileColumns : 1];
 };
 
 template <Config C, bool KMajorB>
@@ -33,12 +35,14 @@ class Loader {
     const Matrix& b = problem_.b;
     fetch_panel<C.rows>(stage.a, a, a.offset(tile_.batch, tile_.row, 0) + own_k, a.row, tile_.rows,
                         values);
-    if constexpr (KMajorB) {
-      TW_UNROLL for (int tile_column = 0; tile_column < kTileColumns; tile_column += Plan::kHalf) {
+    if constexpr (C.packed) {
+      dequantize(stage, k);
+    } else if constexpr (KMajorB) {
+      TW_UNROLL for (int tile_column = 0; tile_column < kTileColumns; tile_column += kHalf) {
         const Range columns = plan_.columns_from(tile_, tile_column);
-        fetch_panel<Plan::kHalf>(stage.b + (tile_column * kPanelBytes), b,
-                                 b.offset(tile_.batch, 0, columns.begin) + own_k, b.column,
-                                 columns.size(), values);
+        fetch_panel<kHalf>(stage.b + (tile_column * kPanelBytes), b,
+                           b.offset(tile_.batch, 0, columns.begin) + own_k, b.column,
+                           columns.size(), values);
       }
     } else {
       TW_UNROLL for (int tile_column = 0; tile_column < kTileColumns; tile_column += C.block_k()) {
@@ -51,13 +55,20 @@ class Loader {
     if constexpr (C.is_float8()) {
       const int thread = static_cast<int>(threadIdx.x);
       const Range rows{.begin = tile_.row + thread, .end = tile_.row + tile_.rows};
-      if (thread < C.rows) fetch_scale(stage.scales[thread], problem_.a_scale, rows, k_block);
-      fetch_scale(stage.scales[C.rows + thread], problem_.b_scale,
-                  plan_.columns_from(tile_, thread), k_block);
+      TW_UNROLL for (int i = 0; i < C.scales(); ++i) {
+        const auto block = [&](int side) {
+          return C.small_blocks ? min(k + (i * kSmallScaleBlock), problem_.k - 1) / side : k_block;
+        };
+        float* to = stage.scales[i] + thread;
+        if (thread < C.rows) fetch_scale(*to, problem_.a_scale, rows, block(problem_.a_block));
+        fetch_scale(to[C.rows], problem_.b_scale, plan_.columns_from(tile_, thread),
+                    block(problem_.b_block));
+      }
     }
   }
 
  private:
+  static constexpr int kHalf = kTileColumns / 2;
   static constexpr int kValueBytes = size_of(C.dtype);
   static constexpr int kVectorValues = kVectorBytes / kValueBytes;
   static constexpr int kRowThreads = kPanelBytes / kVectorBytes;
@@ -79,6 +90,33 @@ class Loader {
                                     row < rows - own_row && values > 0);
       from += stride * kPassRows * kValueBytes;
     }
+  }
+
+  /// A k-block of fp32 is one chunk of codes, and each thread takes a column's.
+  TW_DEVICE void dequantize(Stage<C>& stage, int first_k) const {
+    const Packing& packing = problem_.packing;
+    const auto tile_column = static_cast<int>(threadIdx.x);
+    const int column = plan_.column_of_b(tile_, tile_column);
+    const auto* words = reinterpret_cast<const std::uint32_t*>(
+        static_cast<const std::byte*>(problem_.b.data) + problem_.b.offset(tile_.batch, 0, column) +
+        (first_k / 2));
+    TW_NO_UNROLL for (int j = 0; j < kChunkCodes / 8; ++j) {
+      const int k = min(first_k + (8 * j), problem_.k - 1);
+      const std::int64_t entry = packing.offset(tile_.batch, k >> packing.group_shift, column);
+      const float scale = scale_at(packing, entry);
+      const int zero = packing.zeros != nullptr ? packing.zeros[entry] : kUsualZero;
+      TW_UNROLL for (int i = 0; i < 8; ++i) {
+        const int code = static_cast<int>(words[i / 2] >> ((4 * j) + (i % 2 * 16))) & 15;
+        const float value =
+            packing.format == WeightFormat::kInt4 ? static_cast<float>(code - zero) : e2m1(code);
+        reinterpret_cast<float*>(stage.b + panel_place(tile_column, (2 * j) + (i / 4)))[i % 4] =
+            first_k + (8 * j) + i < problem_.k ? value * scale : 0.0F;
+      }
+    }
+  }
+
+  static TW_DEVICE float e2m1(int code) {
+    return __int_as_float(((code & 8) << 28) | ((code & 7) << 22)) * 0x1p126F;
   }
 
   /// A scale that does not vary with K is left to the epilogue.

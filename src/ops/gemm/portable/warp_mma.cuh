@@ -22,11 +22,17 @@ class WarpTile {
   TW_DEVICE void add(const Stage<C>& stage, int k_block, int k_blocks) {
     if constexpr (C.dtype == DType::kFloat32) {
       TW_NO_UNROLL for (int vector = 0; vector < 2 * kSlices; ++vector) add_floats(stage, vector);
+    } else if constexpr (C.small_blocks) {
+      TW_NO_UNROLL for (int slice = 0; slice < kSlices; ++slice) {
+        add_slice(stage, slice);
+        promote(stage.scales[slice]);
+      }
     } else {
       TW_UNROLL for (int slice = 0; slice < kSlices; ++slice) add_slice(stage, slice);
     }
-    if constexpr (C.promotes()) {
-      if ((k_block + 1) * C.block_k() % kScaleBlock == 0 || k_block + 1 == k_blocks) promote(stage);
+    if constexpr (C.promotes() && !C.small_blocks) {
+      if ((k_block + 1) * C.block_k() % kScaleBlock == 0 || k_block + 1 == k_blocks)
+        promote(stage.scales[0]);
     }
   }
 
@@ -160,11 +166,11 @@ class WarpTile {
     }
   }
 
-  TW_DEVICE void promote(const Stage<C>& stage) {
+  TW_DEVICE void promote(const float* scales) {
     for_each_place([&](int r, int i) {
       float& value = at(acc_, r, i);
       if constexpr (C.is_float8()) {
-        at(totals_, r, i) += value * stage.scales[row(r)] * stage.scales[C.rows + column(i)];
+        at(totals_, r, i) += value * scales[row(r)] * scales[C.rows + column(i)];
       } else {
         at(totals_, r, i) += value;
       }

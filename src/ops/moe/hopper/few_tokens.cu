@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "core/argument.h"
 #include "ops/gemm/hopper/skinny/kernel.cuh"
 #include "ops/gemm/hopper/skinny/plan.h"
 #include "ops/gemm/norm.h"
@@ -28,21 +29,32 @@ struct Step {
   Operands operands;
 
   [[nodiscard]] Plan plan(const Target& target) const {
-    return make_plan(usual_splits(problem, target, operands), problem, target, operands);
+    return make_plan(usual_shape(problem, target, operands), problem, target, operands);
   }
 
   [[nodiscard]] std::string_view refusal(const Target& target) const {
+    if (problem.packing.order != nullptr) return "takes no activation order";
+    const bool scales_columns =
+        problem.packing.global_scale != nullptr ||
+        (problem.b_scale.data != nullptr && !problem.b_scale.varies_with_k());
+    if (operands.segments > 1 && scales_columns) return "takes only scales that vary with K";
     const std::string_view reason = layout_refusal(problem, operands);
-    return reason.empty() ? size_refusal(1, problem, target, operands) : reason;
+    return reason.empty() ? size_refusal({}, problem, target, operands) : reason;
   }
 
   template <class Policy>
   void run(const Policy::Arguments& arguments, bool prefetches, const Launch& launch) const {
     Plan plan = this->plan(launch.target);
     if (!prefetches) plan.early_k_blocks = 0;
-    launch_kernel(problem.a.dtype == DType::kFloat16 ? skinny_kernel<Half, 16, Policy>
-                                                     : skinny_kernel<BFloat16, 16, Policy>,
-                  launch_shape(plan), launch, {make_params(plan, problem, operands), arguments});
+    launch_kernel(
+        problem.a.dtype == DType::kFloat16 ? kernel<Half, Policy>() : kernel<BFloat16, Policy>(),
+        launch_shape(plan, problem), launch, {make_params(plan, problem, operands), arguments});
+  }
+
+  template <class Element, class Policy>
+  [[nodiscard]] auto kernel() const -> void (*)(ParamsFor<Policy>) {
+    return narrow_gemm::has_narrow_weights(problem) ? skinny_kernel<Element, 8, true, Policy>
+                                                    : skinny_kernel<Element, 16, false, Policy>;
   }
 };
 
@@ -97,7 +109,9 @@ struct Steps {
 
 class FewTokensOperator final : public Operator<RoutedMoeProblem> {
  public:
-  FewTokensOperator() : Operator({.name = "hopper.few_tokens", .backend = Backend::kHopper}) {}
+  FewTokensOperator()
+      : Operator(
+            {.name = "hopper.few_tokens", .backend = Backend::kHopper, .features = kAllFeatures}) {}
 
   [[nodiscard]] std::string_view refusal(const RoutedMoeProblem& problem,
                                          const Target& target) const override {
@@ -108,6 +122,7 @@ class FewTokensOperator final : public Operator<RoutedMoeProblem> {
     if (route.top_k == 0 || route.experts > kMaxExperts || route.groups > kMaxGroups) {
       return "takes 1 to 256 experts, in at most 32 groups";
     }
+    if (is_fp8(problem.layer.up.a.dtype)) return "does not round its inputs to float8";
     const Steps steps(problem);
     const std::string_view reason = steps.up.refusal(target);
     return reason.empty() ? steps.down.refusal(target) : reason;

@@ -28,9 +28,10 @@ struct Choice {
 /// The choices of a tile's token, in shared memory. b's loader finds them.
 class TokenChoices {
  public:
+  static constexpr bool kTakesGroups = false;
   static constexpr int kSharedBytes = 2048;  ///< All that is static, and its padding.
 
-  static TW_DEVICE void wait_for_choice() { ptx::named_sync(kBarrier, kConsumerThreads + 32); }
+  static TW_DEVICE void wait_for_choice(int threads) { ptx::named_sync(kBarrier, threads); }
 
  protected:
   struct Table {
@@ -42,9 +43,9 @@ class TokenChoices {
     __shared__ Table table;
     return table;
   }
-  static TW_DEVICE void announce() {
+  static TW_DEVICE void announce(int threads) {
     __syncwarp();
-    ptx::named_arrive(kBarrier, kConsumerThreads + 32);
+    ptx::named_arrive(kBarrier, threads);
   }
 
  private:
@@ -66,7 +67,7 @@ class ExpertsUp : public TokenChoices {
         token_(tile.batch / arguments.top_k),
         k_(tile.batch % arguments.top_k) {}
 
-  TW_DEVICE void choose() const {
+  TW_DEVICE void choose(int threads) const {
     __shared__ routing::Key keys[kMaxExperts + kMaxGroups];
     const RouteProblem& route = arguments_.route;
     const routing::Choices choices{table().experts, table().weights, keys};
@@ -75,7 +76,7 @@ class ExpertsUp : public TokenChoices {
                                            route, arguments_.group_size, token_, choices)
                                      : routing::WarpRouter<kMaxExperts / 32>::route(
                                            route, arguments_.group_size, token_, choices);
-    announce();
+    announce(threads);
     if (tile_.first_column == 0 && split_index() == 0 && lane_index() == 0) {
       arguments_.saved[tile_.batch] = {matrix_of_b(0), output_weight()};
     }
@@ -106,14 +107,14 @@ class ExpertsDown : public TokenChoices {
         token_(tile.batch),
         saved_(arguments.saved + (token_ * arguments.top_k)) {}
 
-  TW_DEVICE void choose() const {
+  TW_DEVICE void choose(int threads) const {
     const int k = lane_index();
     ptx::pdl_wait();
     if (k < arguments_.top_k) {  // Past L1, where the guesses may have left stale values.
       table().experts[k] = __ldcg(&saved_[k].expert);
       table().weights[k] = __ldcg(&saved_[k].weight);
     }
-    announce();
+    announce(threads);
   }
 
   [[nodiscard]] TW_DEVICE int matrix_of_a() const { return token_; }

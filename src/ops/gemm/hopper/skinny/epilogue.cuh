@@ -1,8 +1,8 @@
 // The epilogue, wholly in registers. The next kernel waits for its every instruction, so all that
 // can be fetched or worked out before the mainloop is.
 //
-// A thread's two rows of wgmma's result lie in two runs of eight columns of b: neighbours, or gates
-// and their ups. Eight rows of a run are one 8x8 matrix, which is transposed for the store.
+// A warp has two runs of eight columns of b. Eight rows of a run are one 8x8 matrix, which is
+// transposed for the store.
 #pragma once
 
 #include <cstdint>
@@ -13,24 +13,25 @@
 
 namespace tilewright::cuda::skinny_gemm {
 
-template <class Element, int Rows>
+template <class Element, Config C>
 class Epilogue {
  public:
   template <class Policy>
   TW_DEVICE Epilogue(const Params& params, const Tile& tile, const Policy& policy, int warp)
-      : params_(params), problem_(params.problem), reduction_(params, warp) {
-    const int column = tile.first_column + (warp * (problem_.gated() ? 8 : 16));
+      : params_(params), problem_(params.problem), tile_(tile), reduction_(params, warp) {
+    const int column = tile.column_of(params, warp);
     columns_ = reduction_.owns() ? problem_.out_columns() - column : 0;
-    out_ = pair_of(problem_.out, tile.batch, column);
+    out_ = pair_of(problem_.out, column);
     weight_ = policy.output_weight();
     if (problem_.c.data != nullptr) {
-      for_each_pair</*Runs=*/2>(problem_.c, pair_of(problem_.c, tile.batch, column),
+      for_each_pair</*Runs=*/2>(problem_.c, pair_of(problem_.c, column),
                                 [&](std::uint32_t pair, int i) { c_[i] = pair; });
     }
-    if (problem_.bias.data != nullptr) load_bias(policy, column + (lane_index() / 4));
+    if (problem_.bias.data != nullptr) load_bias(policy, warp);
+    if constexpr (C.narrow) load_column_scales(policy.matrix_of_b(0), warp);
   }
 
-  TW_DEVICE void run(Sums<Rows>& sums) const {
+  TW_DEVICE void run(Sums<C.rows>& sums) const {
     reduction_.run(sums);
     if (columns_ <= 0) return;
     float factors[kPerRun];
@@ -41,26 +42,34 @@ class Epilogue {
         factor = problem_.alpha * rsqrtf(fmaf(factor, params_.inverse_k, problem_.norm.eps));
       }
     }
-    sums.products.for_each(
-        [&](float& value, int run, int i) { value = fmaf(value, factors[i], bias_[run]); });
+    sums.products.for_each([&](float& value, int run, int i) {
+      value = fmaf(C.narrow ? value * column_scales_[run] : value, factors[i], bias_[run]);
+    });
+    if (C.narrow && problem_.row_weights != nullptr) [[unlikely]] {
+      sums.products.for_each([&](float& value, int /*run*/, int i) {
+        const int row = min(fragment_column(lane_index(), i), tile_.rows - 1);
+        value *= problem_.row_weights[tile_.first_row + row];
+      });
+    }
     problem_.gated() ? finish_gated(sums.products) : finish(sums.products.values);
   }
 
  private:
-  static constexpr int kPerRun = Accumulator<Rows>::kPerRow;  ///< A thread's values.
+  static constexpr int kPerRun = Accumulator<C.rows>::kPerRow;  ///< A thread's values.
 
   /// This thread's pair of a transposed matrix, at the first rows.
-  static TW_DEVICE std::uint32_t* pair_of(const Matrix& matrix, int batch, int column) {
-    Element* row = static_cast<Element*>(matrix.data) + matrix.offset(batch, lane_index() / 4, 0);
+  [[nodiscard]] TW_DEVICE std::uint32_t* pair_of(const Matrix& matrix, int column) const {
+    Element* row = static_cast<Element*>(matrix.data) +
+                   matrix.offset(tile_.batch, tile_.first_row + (lane_index() / 4), 0);
     return reinterpret_cast<std::uint32_t*>(row + column) + (lane_index() % 4);
   }
 
   /// Calls visit(pair, index of its 8x8 matrix) wherever the thread's pair exists.
   template <int Runs, class Visit>
   TW_DEVICE void for_each_pair(const Matrix& matrix, std::uint32_t* first, Visit visit) const {
-    TW_UNROLL for (int eighth = 0; eighth < Rows / 8; ++eighth, first += 4 * matrix.row) {
+    TW_UNROLL for (int eighth = 0; eighth < C.rows / 8; ++eighth, first += 4 * matrix.row) {
       TW_UNROLL for (int run = 0; run < Runs; ++run) {
-        if (8 * run < columns_ && (8 * eighth) + (lane_index() / 4) < problem_.rows) {
+        if (8 * run < columns_ && (8 * eighth) + (lane_index() / 4) < tile_.rows) {
           visit(first[4 * run], (Runs * eighth) + run);
         }
       }
@@ -69,19 +78,27 @@ class Epilogue {
 
   /// The four lanes that share a column share out its segments.
   template <class Policy>
-  TW_DEVICE void load_bias(const Policy& policy, int column) {
-    const bool gated = problem_.gated();
-    const int columns[2] = {gated ? problem_.gate_column(column) : column,
-                            gated ? problem_.up_column(column) : column + 8};
+  TW_DEVICE void load_bias(const Policy& policy, int warp) {
+    const int columns[2] = {tile_.column_of_b(params_, warp, 0),
+                            tile_.column_of_b(params_, warp, 1)};
     TW_NO_UNROLL for (int segment = lane_index() % 4; segment < params_.segments; segment += 4) {
       const Element* bias = static_cast<const Element*>(problem_.bias.data) +
                             (policy.matrix_of_b(segment) * problem_.bias.batch);
       TW_UNROLL for (int run = 0; run < 2; ++run) {
-        if (columns_ <= (gated ? 0 : 8 * run)) continue;
         bias_[run] += policy.bias_weight(segment) * static_cast<float>(bias[columns[run]]);
       }
     }
     TW_UNROLL for (float& bias : bias_) bias = sum_across_row(bias);
+  }
+
+  /// Those that do not vary with K. Then a tile has only one segment.
+  TW_DEVICE void load_column_scales(int matrix, int warp) {
+    const OperandScale& scale = problem_.b_scale;
+    TW_UNROLL for (int run = 0; run < 2; ++run) {
+      const int column = tile_.column_of_b(params_, warp, run);
+      column_scales_[run] = problem_.packing.global_scale_of(matrix, column) *
+                            (scale.varies_with_k() ? 1.0F : scale.at(matrix, column));
+    }
   }
 
   TW_DEVICE void finish(float (&values)[2 * kPerRun]) const {
@@ -100,7 +117,7 @@ class Epilogue {
     store(values);
   }
 
-  TW_DEVICE void finish_gated(const Accumulator<Rows>& products) const {
+  TW_DEVICE void finish_gated(const Accumulator<C.rows>& products) const {
     float gates[kPerRun], ups[kPerRun];
     TW_UNROLL for (int i = 0; i < kPerRun; ++i) {
       gates[i] = products.at(0, i);
@@ -123,12 +140,13 @@ class Epilogue {
 
   const Params& params_;
   const GemmProblem& problem_;
-  Reduction<Rows> reduction_;
+  const Tile& tile_;
+  Reduction<C> reduction_;
   int columns_;  ///< Of the output, from the warp's first on. 0 if another split stores them.
   std::uint32_t* out_;
   float weight_;  ///< Of a gated output.
   std::uint32_t c_[kPerRun] = {};
-  float bias_[2] = {};
+  float bias_[2] = {}, column_scales_[2] = {};
 };
 
 }  // namespace tilewright::cuda::skinny_gemm

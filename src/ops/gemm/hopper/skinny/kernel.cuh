@@ -9,8 +9,9 @@
 // A Policy says which matrices a tile multiplies, and so lets an expert layer share the kernel:
 //
 //     Policy(arguments, tile)   `Arguments` is its part of the launch's parameters.
-//     choose()                  For b's loader, as a whole warp, before its first load.
-//     wait_for_choice()         For the consumer.
+//     kTakesGroups              Whether the problem may be a grouped GEMM, of narrow weights.
+//     choose(threads)           For b's loader, as a whole warp, before its first load.
+//     wait_for_choice(threads)  For the consumers. Both count the threads of the two roles.
 //     matrix_of_a()
 //     matrix_of_b(segment)      guess_matrix_of_b(segment) may be called before pdl_wait().
 //     bias_weight(segment), output_weight()
@@ -19,7 +20,10 @@
 #pragma once
 
 #include "ops/gemm/hopper/skinny/epilogue.cuh"
+#include "ops/gemm/hopper/skinny/groups.cuh"
 #include "ops/gemm/hopper/skinny/mainloop.cuh"
+#include "ops/gemm/hopper/skinny/narrow_mainloop.cuh"
+#include "ops/gemm/hopper/skinny/norm_loader.cuh"
 #include "ops/gemm/hopper/skinny/producers.cuh"
 
 namespace tilewright::cuda::skinny_gemm {
@@ -29,39 +33,66 @@ struct ParamsFor : Params {
   Policy::Arguments arguments;
 };
 
-template <class Element, int Rows, class Policy>
-__global__ void __maxnreg__(registers_for(Rows))
-    skinny_kernel(const __grid_constant__ ParamsFor<Policy> params) {
-  constexpr int kLoaderOfB = kConsumerThreads / 32;
-  constexpr int kLoaderOfA = kLoaderOfB + 1;
-  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
-  const Tile tile(params);
-  const Policy policy(params.arguments, tile);
+template <class Element, Config C, class Policy>
+TW_DEVICE void consume(const Params& params, const Tile& tile, const Policy& policy, int warp) {
+  Sums<C.rows> sums;
+  const auto mainloop = [&] {
+    if constexpr (C.narrow) {
+      NarrowMainloop<Element, C.rows, Policy>(params, tile, policy, warp).run(sums.products);
+    } else {
+      Mainloop<Element, C>(params, sums).run(tile.k_blocks.size());
+    }
+  };
+  // The epilogue is prepared first, unless widening needs the registers.
+  constexpr bool kPrepares = !C.narrow || C.rows == 8;
+  if constexpr (!kPrepares) mainloop();
+  const Epilogue<Element, C> epilogue(params, tile, policy, warp);
+  if constexpr (kPrepares) mainloop();
+  epilogue.run(sums);
+}
 
-  if (warp == kLoaderOfB) barriers().init(lane_index());
-  if (warp == kLoaderOfA) {
+template <class Element, int Rows, bool Narrow, class Policy>
+__global__ void __maxnreg__(registers_for(Rows, Narrow))
+    skinny_kernel(const __grid_constant__ ParamsFor<Policy> params) {
+  constexpr Config C{.rows = Rows, .narrow = Narrow};
+  const int loader_of_b = C.consumer_warps(params);
+  const int loader_of_a = loader_of_b + 1;
+  const int choosers = 32 * (loader_of_b + 1);
+  const int warp = uniform(static_cast<int>(threadIdx.x / 32));
+  Tile tile(params);
+
+  if (warp == loader_of_b) barriers().init(lane_index(), C.consumer_warps(params));
+  if (warp == loader_of_a) {
     ptx::prefetch_tensor_map(params.b);
     ptx::prefetch_tensor_map(params.a);
-    if (params.problem.norm.exists()) ptx::prefetch_tensor_map(params.norm);
+    if (!Narrow && params.problem.norm.exists()) ptx::prefetch_tensor_map(params.norm);
+    if (Narrow && params.problem.packed()) ptx::prefetch_tensor_map(params.tables.scales);
     prefetch_norm(params, lane_index());
   }
   __syncwarp();
+  if (Narrow && Policy::kTakesGroups && params.problem.grouped) [[unlikely]] {
+    if (!find_in_groups(params, tile)) return;
+  }
+  const Policy policy(params.arguments, tile);
   params.splits == 1 ? ptx::cta_sync() : ptx::cluster_sync_after_init();
 
-  if (warp < kLoaderOfB) {
+  if (warp < loader_of_b) {
     ptx::pdl_wait();
-    policy.wait_for_choice();
-    const Epilogue<Element, Rows> epilogue(params, tile, policy, warp);
-    Sums<Rows> sums;
-    Mainloop<Element, Rows>(params, sums).run(tile.k_blocks.size());
-    epilogue.run(sums);
-  } else if (warp == kLoaderOfB) {
-    policy.choose();
-    if (ptx::elect()) load_b(params, tile, policy);
-  } else if (warp == kLoaderOfA) {
-    if (ptx::elect()) load_a(params, tile, policy);
-  } else if (ptx::elect()) {
-    prefetch_b(params, tile, policy);
+    policy.wait_for_choice(choosers);
+    consume<Element, C>(params, tile, policy, warp);
+  } else if (warp == loader_of_b) {
+    policy.choose(choosers);
+    if (ptx::elect()) load_b<C>(params, tile, policy);
+  } else if (warp == loader_of_a) {
+    if (Narrow && ptx::elect()) prefetch_b<C>(params, tile, policy);
+    __syncwarp();
+    if (Narrow && Rows == 8 && !kIsHalf<Element> && params.problem.norm.exists()) {
+      NormLoader(params, tile, policy.matrix_of_a()).run();
+    } else if (ptx::elect()) {
+      load_a<C>(params, tile, policy);
+    }
+  } else if (!Narrow && ptx::elect()) {
+    prefetch_b<C>(params, tile, policy);
   }
 }
 

@@ -1,5 +1,5 @@
-// The consumer's mainloop. As in the large kernel, wgmma's A is 64 columns of b, and its B is all
-// the rows of a.
+// The consumer's mainloop for 16-bit weights. As in the large kernel, wgmma's A is 64 columns of b,
+// and its B is all the rows of a.
 //
 // An RMS norm is x * weight / rms(x), and needs no pass of its own. Its weights multiply b, which
 // for that goes through registers. The squares of a are summed while the MMAs run. And the division
@@ -9,27 +9,14 @@
 #include <cstdint>
 
 #include "cuda/ptx/grid.cuh"
-#include "cuda/tile/chunk.cuh"
-#include "cuda/tile/warpgroup.cuh"
-#include "ops/gemm/hopper/skinny/storage.cuh"
+#include "ops/gemm/hopper/skinny/sums.cuh"
 
 namespace tilewright::cuda::skinny_gemm {
 
-/// A thread's part of a tile. Eight neighbouring threads share the squares of every 16th row.
-template <int Rows>
-struct Sums {
-  Accumulator<Rows> products;
-  float squares[Rows / 16] = {};
-
-  static TW_DEVICE int row_of_squares(int i) {
-    return (16 * i) + static_cast<int>(threadIdx.x / 8);
-  }
-};
-
-template <class Element, int Rows>
+template <class Element, Config C>
 class Mainloop {
  public:
-  TW_DEVICE Mainloop(const Params& params, Sums<Rows>& sums) : params_(params), sums_(sums) {}
+  TW_DEVICE Mainloop(const Params& params, Sums<C.rows>& sums) : params_(params), sums_(sums) {}
 
   TW_DEVICE void run(int k_blocks) {
     ptx::discard(sums_.products.values);
@@ -40,7 +27,8 @@ class Mainloop {
   }
 
  private:
-  using Panel = SharedTile<kTileColumns, kPanelColumns>;
+  using Panel = SharedTile<kConsumerColumns, kPanelColumns>;
+  static constexpr int kPanels = kBlockK / kPanelColumns;
   static constexpr int kSteps = kBlockK / 16;  ///< One wgmma each.
   static constexpr int kStepsInPanel = kSteps / kPanels;
 
@@ -82,7 +70,7 @@ class Mainloop {
   TW_DEVICE void multiply(BOf b_of, bool add) const {
     ptx::wgmma_fence();
     TW_UNROLL for (int step = 0; step < kSteps; ++step) {
-      ptx::Wgmma<Rows>::template issue<kIsHalf<Element>, false>(
+      ptx::Wgmma<C.rows>::template issue<kIsHalf<Element>, false>(
           sums_.products.values, b_of(step), describe(a_panel(step), step), add || step > 0);
     }
     ptx::wgmma_commit();
@@ -92,7 +80,7 @@ class Mainloop {
   [[nodiscard]] TW_DEVICE FragmentA<kBlockK> load_weighted() const {
     const int lane = lane_index();
     const int in_b = Panel::offset((threadIdx.x / 32 * 16) + (lane & 15), lane >> 4 << 3);
-    const int in_weights = Panel::offset(params_.problem.rows, lane & 24);  // For all eight rows.
+    const int in_weights = Panel::offset(params_.rows, lane & 24);  // For all eight rows.
     FragmentA<kBlockK> b;
     std::uint32_t weights[2 * kSteps];
     TW_UNROLL for (int step = 0; step < kSteps; ++step) {
@@ -120,18 +108,14 @@ class Mainloop {
     TW_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
       const auto* a =
           reinterpret_cast<Chunk<Element>*>(stage_.b_panel(params_, panel) + kBPanelBytes);
-      TW_UNROLL for (int i = 0; i < Rows / 16; ++i) {
-        float values[kChunkSize];
-        Chunk<Element>(a[(i * kConsumerThreads) + threadIdx.x]).to(values);
-        float sum = 0.0F;
-        TW_UNROLL for (const float value : values) sum = fmaf(value, value, sum);
-        sums_.squares[i] += sum;
+      TW_UNROLL for (int i = 0; i < C.rows / 16; ++i) {
+        sums_.squares[i] += sum_of_squares(a[(i * kWarpgroupThreads) + threadIdx.x]);
       }
     }
   }
 
   const Params& params_;
-  Sums<Rows>& sums_;
+  Sums<C.rows>& sums_;
   Stage stage_;
 };
 

@@ -19,14 +19,14 @@ struct Operands {
 /// An empty view, or the reason why the kernel cannot take these types and layouts.
 std::string_view layout_refusal(const GemmProblem& problem, const Operands& operands = {});
 
-/// An empty view, or the reason why the GEMM cannot be cut into tiles of so many splits.
-std::string_view size_refusal(int splits, const GemmProblem& problem, const Target& target,
+/// An empty view, or the reason why the GEMM cannot be cut into tiles of this shape.
+std::string_view size_refusal(Shape shape, const GemmProblem& problem, const Target& target,
                               const Operands& operands = {});
 
-/// The splits that are quickest in a chain of launches.
-int usual_splits(const GemmProblem& problem, const Target& target, const Operands& operands = {});
+/// The shape that is quickest in a chain of launches.
+Shape usual_shape(const GemmProblem& problem, const Target& target, const Operands& operands = {});
 
-Plan make_plan(int splits, const GemmProblem& problem, const Target& target,
+Plan make_plan(Shape shape, const GemmProblem& problem, const Target& target,
                const Operands& operands = {});
 
 /// Microseconds, on the scale of hopper/cost.h.
@@ -34,6 +34,6 @@ double cost(const Plan& plan, const GemmProblem& problem, const Target& target);
 
 Params make_params(const Plan& plan, const GemmProblem& problem, const Operands& operands = {});
 
-LaunchShape launch_shape(const Plan& plan);
+LaunchShape launch_shape(const Plan& plan, const GemmProblem& problem);
 
 }  // namespace tilewright::cuda::skinny_gemm

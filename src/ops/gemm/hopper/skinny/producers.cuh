@@ -1,4 +1,4 @@
-// Three lone threads feed the consumer: a loader for a, a loader for b, and a prefetcher.
+// Lone threads feed the consumers: a loader for a, a loader for b, and a prefetcher.
 #pragma once
 
 #include <cstdint>
@@ -9,81 +9,104 @@
 
 namespace tilewright::cuda::skinny_gemm {
 
-struct KBlock {
-  int segment, first_k;
-
-  TW_DEVICE KBlock(const Plan& plan, int number)
-      : segment(number / plan.segment_k_blocks),
-        first_k(number % plan.segment_k_blocks * kBlockK) {}
-};
-
-/// Fills one operand's rows of every stage. load(to, segment, k, full) copies those of one panel.
+/// Fills one operand's part of every stage. load(stage, k-block, full) copies so many bytes.
 template <class Load>
-TW_DEVICE void fill_stages(const Plan& plan, const Tile& tile, int rows, Load load) {
+TW_DEVICE void fill_stages(const Plan& plan, const Tile& tile, int bytes, Load load) {
   Stage stage;
   TW_NO_UNROLL for (int number = tile.k_blocks.begin; number < tile.k_blocks.end; ++number) {
     const KBlock block(plan, number);
     ptx::Mbarrier& full = barriers().full[stage.slot];
     barriers().empty[stage.slot].wait(stage.parity ^ 1);
-    full.arrive_expecting(kPanels * rows * kPanelRowBytes);
+    full.arrive_expecting(bytes);
     ptx::pdl_wait();  // As late as can be. After the first time it costs nothing.
-    TW_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      load(ptx::shared_address(stage.b_panel(plan, panel)), block.segment,
-           block.first_k + (panel * kPanelColumns), full);
-    }
+    load(ptx::shared_address(stage.start(plan)), block, full);
     stage.advance(plan);
   }
 }
 
-/// Under a gate, a box takes eight gates and their eight ups in turn.
-TW_DEVICE ptx::Corner corner_of_b(const Tile& tile, int k, int matrix) {
-  return {.column = k, .fourth = tile.first_column / 8, .fifth = matrix};
+/// Calls visit(bytes into the stage, map, corner) on each box of a k-block of b. Under a gate, a
+/// box of weights takes eight gates and their eight ups in turn.
+template <Config C, class Visit>
+TW_DEVICE void for_each_box(const Params& params, const Tile& tile, int k, int matrix,
+                            Visit visit) {
+  const auto corner = [&](int along) {
+    return ptx::Corner{.column = along, .fourth = tile.first_column / 8, .fifth = matrix};
+  };
+  if constexpr (C.narrow) {
+    const GemmProblem& problem = params.problem;
+    visit(0, params.b, corner(narrow_gemm::code_bytes(params.weights.format, k)));
+    const bool interleaved = problem.gate.layout == Gate::Layout::kInterleaved;
+    const ptx::Corner in_table{.column = interleaved ? 2 * tile.first_column : tile.first_column,
+                               .third = k >> problem.packing.group_shift,
+                               .fourth = matrix};
+    if (problem.packed()) visit(params.weights.scales_start, params.tables.scales, in_table);
+    if (problem.packing.zeros != nullptr) {
+      visit(params.weights.zeros_start, params.tables.zeros, in_table);
+    }
+  } else {
+    TW_UNROLL for (int panel = 0; panel < kBlockK / kPanelColumns; ++panel) {
+      visit(panel * params.shared.panel_bytes, params.b, corner(k + (panel * kPanelColumns)));
+    }
+  }
 }
 
-template <class Policy>
+template <Config C, class Policy>
 TW_DEVICE void load_b(const Params& params, const Tile& tile, const Policy& policy) {
-  int panels = 0;
-  fill_stages(params, tile, kTileColumns,
-              [&](std::uint32_t to, int segment, int k, ptx::Mbarrier& full) {
-                ptx::tma_load(to, params.b, corner_of_b(tile, k, policy.matrix_of_b(segment)), full,
-                              ptx::CachePolicy::kEvictFirst);
-                barriers().requested = ++panels / kPanels;
-              });
+  const int bytes = C.narrow ? params.weights.scales_start + params.weights.loaded_table_bytes
+                             : kBlockK / kPanelColumns * kBPanelBytes;
+  int k_blocks = 0;
+  fill_stages(params, tile, bytes, [&](std::uint32_t stage, KBlock block, ptx::Mbarrier& full) {
+    for_each_box<C>(params, tile, block.first_k, policy.matrix_of_b(block.segment),
+                    [&](int offset, const CUtensorMap& map, ptx::Corner corner) {
+                      ptx::tma_load(stage + offset, map, corner, full,
+                                    ptx::CachePolicy::kEvictFirst);
+                    });
+    barriers().requested = ++k_blocks;
+  });
 }
 
-template <class Policy>
+template <Config C, class Policy>
 TW_DEVICE void load_a(const Params& params, const Tile& tile, const Policy& policy) {
   constexpr auto kNormal = ptx::CachePolicy::kNormal;
-  const int rows = params.problem.rows;
-  const bool normalises = params.problem.norm.exists();
-  fill_stages(params, tile, normalises ? rows + 1 : rows,
-              [&](std::uint32_t to, int segment, int k, ptx::Mbarrier& full) {
-                const ptx::Corner corner{
-                    .column = k, .third = segment, .fourth = policy.matrix_of_a()};
-                to += kBPanelBytes;
-                ptx::tma_load(to, params.a, corner, full, kNormal);
-                to += rows * kPanelRowBytes;
-                if (normalises) ptx::tma_load(to, params.norm, {.column = k}, full, kNormal);
-              });
+  const bool normalises = !C.narrow && params.problem.norm.exists();
+  const int block_k = C.narrow ? params.block_k : kBlockK;
+  const int bytes = 2 * block_k * (normalises ? params.rows + 1 : params.rows);
+  fill_stages(params, tile, bytes, [&](std::uint32_t stage, KBlock block, ptx::Mbarrier& full) {
+    std::uint32_t to = stage + params.shared.a_start;
+    _Pragma("unroll 2") for (int k = 0; k < block_k; k += kPanelColumns) {
+      const ptx::Corner corner{.column = block.first_k + k,
+                               .second = tile.first_row,
+                               .third = block.segment,
+                               .fourth = policy.matrix_of_a()};
+      ptx::tma_load(to, params.a, corner, full, kNormal);
+      if (normalises) {
+        ptx::tma_load(to + (params.rows * kPanelRowBytes), params.norm, {.column = corner.column},
+                      full, kNormal);
+      }
+      to += params.shared.panel_bytes;
+    }
+  });
 }
 
 /// Keeps memory busy while the previous kernel ends. The weights go to L2 only, where they cannot
 /// go stale, so this is right even if that kernel is writing them. They are asked for at a steady
 /// pace: a burst would hold up that kernel's last, urgent reads.
-template <class Policy>
+template <Config C, class Policy>
 TW_DEVICE void prefetch_b(const Params& params, const Tile& tile, const Policy& policy) {
   const auto now = [] { return static_cast<std::uint32_t>(clock()); };
   std::uint32_t due = now();
   TW_NO_UNROLL for (int n = 0; n < min(params.early_k_blocks, tile.k_blocks.size()); ++n) {
     const KBlock block(params, tile.k_blocks.begin + n);
     const int matrix = policy.guess_matrix_of_b(block.segment);
-    while (static_cast<int>(now() - due) < 0) continue;
+    do {
+      if (C.narrow && barriers().requested > 0) return;  // The wait is over, and a is needed.
+    } while (static_cast<int>(now() - due) < 0);
     // What the loader has had may be evicted already, and would be read a second time.
     if (n < barriers().requested) continue;
-    TW_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::tma_prefetch(params.b,
-                        corner_of_b(tile, block.first_k + (panel * kPanelColumns), matrix));
-    }
+    for_each_box<C>(params, tile, block.first_k, matrix,
+                    [](int /*offset*/, const CUtensorMap& map, ptx::Corner corner) {
+                      ptx::tma_prefetch(map, corner);
+                    });
     due += params.cycles_apart;
   }
 }

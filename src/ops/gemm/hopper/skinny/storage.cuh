@@ -9,17 +9,27 @@
 
 namespace tilewright::cuda::skinny_gemm {
 
+/// A compiled kernel.
+struct Config {
+  int rows = 16;
+  bool narrow = false;  ///< It widens weights of 4 or 8 bits.
+
+  [[nodiscard]] TW_DEVICE int consumer_warps(const Plan& plan) const {
+    return narrow ? 4 * plan.consumers : 4;
+  }
+};
+
 struct Barriers {
   ptx::Mbarrier full[kMaxStages], empty[kMaxStages];
   ptx::Mbarrier sums;      ///< Counts the bytes that the splits send.
   volatile int requested;  ///< The k-blocks of b that its loader has asked for.
 
   /// For a whole warp.
-  TW_DEVICE void init(int lane) {
+  TW_DEVICE void init(int lane, int consumer_warps) {
     constexpr int kLoaders = 2;
     if (lane < kMaxStages) {
       full[lane].init(kLoaders);
-      empty[lane].init(kConsumerThreads / 32);
+      empty[lane].init(consumer_warps);
     }
     if (lane == 0) {
       sums.init(1);
@@ -42,9 +52,15 @@ struct Stage {
   int slot = 0;
   std::uint32_t parity = 0;
 
-  /// The panel of a follows it.
+  [[nodiscard]] TW_DEVICE std::byte* start(const Plan& plan) const {
+    return shared_memory() + kBarrierBytes + (slot * plan.shared.stage_bytes);
+  }
+  /// Of 16-bit weights.
   [[nodiscard]] TW_DEVICE std::byte* b_panel(const Plan& plan, int panel) const {
-    return shared_memory() + kBarrierBytes + (((kPanels * slot) + panel) * plan.shared.panel_bytes);
+    return start(plan) + (panel * plan.shared.panel_bytes);
+  }
+  [[nodiscard]] TW_DEVICE std::byte* a_panel(const Plan& plan, int panel) const {
+    return b_panel(plan, panel) + plan.shared.a_start;
   }
   TW_DEVICE void advance(const Plan& plan) {
     if (++slot == plan.shared.stages) {
@@ -59,17 +75,45 @@ TW_DEVICE int split_index() { return static_cast<int>(blockIdx.x); }
 TW_DEVICE int tile_index() { return static_cast<int>(blockIdx.y); }
 
 struct Tile {
-  int batch;
+  int batch;  ///< Or the group.
+  int first_row = 0, rows;
   int first_column;  ///< Of the output.
   Range k_blocks;    ///< This split's, counted through all the segments.
 
-  explicit TW_DEVICE Tile(const Params& params) : batch(tile_index() / params.column_tiles) {
-    const int width = params.problem.gated() ? kTileColumns / 2 : kTileColumns;
+  explicit TW_DEVICE Tile(const Params& params)
+      : batch(tile_index() / params.column_tiles), rows(params.rows) {
     const int shift = __ffs(params.splits) - 1;
-    first_column = tile_index() % params.column_tiles * width;
+    first_column = tile_index() % params.column_tiles * out_columns(params);
     k_blocks = {.begin = (split_index() * params.k_blocks()) >> shift,
                 .end = ((split_index() + 1) * params.k_blocks()) >> shift};
   }
+
+  static TW_DEVICE int out_columns(const Params& params) {
+    return params.problem.gated() ? params.columns() / 2 : params.columns();
+  }
+
+  /// The first column of the output that a consumer's warp computes.
+  [[nodiscard]] TW_DEVICE int column_of(const Params& params, int warp) const {
+    return first_column + (warp * (params.problem.gated() ? 8 : 16));
+  }
+
+  /// The column of b behind either of a thread's rows of wgmma's result. They lie in two runs of
+  /// eight: neighbours, or gates and their ups. Past b's edge, they repeat earlier ones.
+  [[nodiscard]] TW_DEVICE int column_of_b(const Params& params, int warp, int run) const {
+    const GemmProblem& problem = params.problem;
+    const int column = column_of(params, warp) + static_cast<int>(threadIdx.x % 32 / 4);
+    if (!problem.gated()) return min(column + (8 * run), problem.columns - 1);
+    const int inside = min(column, problem.out_columns() - 1);
+    return run == 0 ? problem.gate_column(inside) : problem.up_column(inside);
+  }
+};
+
+struct KBlock {
+  int segment, first_k;
+
+  TW_DEVICE KBlock(const Plan& plan, int number)
+      : segment(number / plan.segment_k_blocks),
+        first_k(number % plan.segment_k_blocks * plan.block_k) {}
 };
 
 }  // namespace tilewright::cuda::skinny_gemm

@@ -1,0 +1,8 @@
+#include "ops/gemm/hopper/kernel.cuh"
+#include "ops/gemm/hopper/kernels.h"
+
+namespace tilewright::cuda::hopper_gemm {
+
+Kernel narrow_float16_kernel() { return gemm_kernel<Input::kFloat16, 4, /*Narrow=*/true>; }
+
+}  // namespace tilewright::cuda::hopper_gemm
