@@ -32,6 +32,8 @@ TW_DEVICE void load_stages(const NarrowPlan& plan, const Tile& tile, std::byte* 
   constexpr int kStages = narrow_stages(Rows, Packed);
   const int k_blocks = narrow_gemm::kept(ceil_div(plan.problem.k, plan.block_k));
   NarrowLoader<Rows, Packed> loader(plan, tile);
+  loader.prefetch(min(k_blocks, kStages - 1));
+  ptx::pdl_wait();
   int slot = 0;
   TW_NO_UNROLL for (int ahead = 0; ahead < k_blocks + kStages - 1; ++ahead) {
     if (ahead >= kStages - 1) {
@@ -39,6 +41,8 @@ TW_DEVICE void load_stages(const NarrowPlan& plan, const Tile& tile, std::byte* 
       ptx::cta_sync();  // The consumers' next stage is full, and their last one is empty.
     }
     if (ahead < k_blocks) loader.fetch_next(stages + (slot * plan.stage_bytes));
+    // Any sooner, and the next kernel's CTAs would crowd onto whichever SMs have room.
+    if (ahead == k_blocks) ptx::pdl_launch_dependents();
     ptx::close_copy_group();
     if (++slot == kStages) slot = 0;
   }
@@ -51,6 +55,7 @@ TW_DEVICE void consume(const NarrowPlan& plan, const Tile& tile, Results<float, 
   const narrow_gemm::Place place = place_of_warp(plan, tile);
   narrow_gemm::PromotingMma<Element, kFormat, Rows, kWarpK, Span> mma(plan.problem, plan.weights,
                                                                       place);
+  ptx::pdl_wait();
   mma.look_ahead(tile.batch, 0);
   Accumulator<Rows> totals = {};
   int slot = 0;
@@ -90,7 +95,7 @@ __global__ void __launch_bounds__(kNarrowThreads, Rows > 16 ? 1 : 2)
     narrow_kernel(const __grid_constant__ NarrowPlan plan) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& results = reinterpret_cast<Results<float, Rows>&>(memory);
-  ptx::pdl_wait();
+  if (plan.problem.grouped) ptx::pdl_wait();  // Otherwise each role first works out its addresses.
   compute_tile(plan, results, [&](const Tile& tile) {
     if (threadIdx.x < kConsumerThreads) {
       narrow_gemm::with_format_and_span(plan.problem, plan.weights.format,
@@ -101,8 +106,6 @@ __global__ void __launch_bounds__(kNarrowThreads, Rows > 16 ? 1 : 2)
       plan.problem.packed() ? load_stages<Rows, /*Packed=*/true>(plan, tile, memory)
                             : load_stages<Rows, /*Packed=*/false>(plan, tile, memory);
     }
-    // Any sooner, and the next kernel's CTAs would crowd onto whichever SMs have room.
-    ptx::pdl_launch_dependents();
     add_parts(results, plan.tile_columns);
   });
 }

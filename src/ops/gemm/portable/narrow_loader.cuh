@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "ops/gemm/portable/narrow_plan.h"
 #include "ops/gemm/portable/packed_scale.cuh"
@@ -40,6 +41,16 @@ class NarrowLoader {
       scale_bytes_ = narrow_gemm::kept(size_of(plan.weights.scale_dtype));
       scales_ = table_copy(problem_.packing.scales, plan.weights.scales_start, scale_bytes_);
       zeros_ = table_copy(problem_.packing.zeros, plan.weights.zeros_start, 1);
+    }
+  }
+
+  /// The first codes, into L2, while the previous kernel ends (PDL).
+  TW_DEVICE void prefetch(int k_blocks) const {
+    TW_NO_UNROLL for (int k = 0; k < min(k_blocks * plan_.block_k, codes_[0].k_end);
+                      k += plan_.block_k) {
+      TW_UNROLL for (const Copy& copy : codes_) {
+        if (thread() % 2 == 0) ptx::prefetch(copy.from + (k / kCodesInByte));  // A sector for two.
+      }
     }
   }
 

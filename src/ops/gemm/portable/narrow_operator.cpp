@@ -37,13 +37,13 @@ class NarrowOperator final : public Operator<GemmProblem> {
     return narrow_gemm::scale_refusal(problem);
   }
 
-  /// On the scale of the other portable operators. Groups are taken to fill at random.
+  /// Fitted on an H100, and on the scale of the other portable operators. Groups are taken to fill
+  /// at random.
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
     constexpr double kOverhead = 8;
-    constexpr double kTileOverhead = 0.7;
-    constexpr double kKBlock = 0.13, kKBlockRow = 0.006;  // On an SM that is kept busy.
-    constexpr double kByteFromL2 = 1.9e-7;
-    constexpr double kByte = 4e-7;
+    constexpr double kTileOverhead = 2;
+    constexpr double kKBlock = 0.2, kKBlockRow = 0.008, kByteOfA = 1.2e-5;
+    constexpr double kByteCopied = 8e-7;
     const double rows = info().tile_rows;
     const double matrices = problem.grouped
                                 ? -problem.batch * std::expm1(-1.0 * problem.rows / problem.batch)
@@ -51,16 +51,13 @@ class NarrowOperator final : public Operator<GemmProblem> {
     const double slots = problem.grouped
                              ? std::max(matrices, (problem.rows / rows) + (matrices / 2))
                              : matrices * std::ceil(problem.rows / rows);
-    const double across = ceil_div(problem.columns, info().tile_columns);
-    const double tile =
-        kTileOverhead + (ceil_div(problem.k, info().tile_depth) * (kKBlock + (kKBlockRow * rows)));
-    const double b_bytes = 1.0 * problem.columns * narrow_gemm::column_bytes(problem);
-    const double a_bytes = 2.0 * problem.k * problem.rows * (problem.grouped ? 1 : problem.batch);
-    const double copied = 2.0 * static_cast<double>(workspace_size(problem, target));
-    return kOverhead + (copied * kByte) +
-           (((slots * b_bytes) + (across * a_bytes)) * kByteFromL2 / 4) +
-           std::max(std::ceil(slots * across / target.processors) * tile,
-                    matrices * b_bytes * kByte);
+    const double own_rows = std::max(problem.rows * (problem.grouped ? 1 : matrices), 1.0) / slots;
+    const double k_block = kKBlock + (kKBlockRow * std::min(std::ceil(own_rows / 16) * 16, rows)) +
+                           (kByteOfA * 2 * own_rows * info().tile_depth);
+    const double waves =
+        std::ceil(slots * ceil_div(problem.columns, info().tile_columns) / target.processors);
+    return kOverhead + (kByteCopied * static_cast<double>(workspace_size(problem, target))) +
+           (waves * (kTileOverhead + (ceil_div(problem.k, info().tile_depth) * k_block)));
   }
 
   [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,

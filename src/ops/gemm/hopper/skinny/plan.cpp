@@ -129,7 +129,9 @@ Shape narrow_shape(const GemmProblem& problem, const Target& target, const Opera
                                 consumers_on_an_sm({.consumers = 2}, problem, target);
     return {.consumers = takes_four ? 4 : 2};
   }
-  const int most = std::min({kMaxSplits, k_blocks_of(problem, operands) / 2, target.processors});
+  constexpr int kLeastK = 512;  // Of a split.
+  const int depth = k_blocks_of(problem, operands) * block_k_of(problem);
+  const int most = std::min({kMaxSplits, depth / kLeastK, target.processors});
   Shape shape;
   while (2 * shape.splits <= most && fits({.splits = 2 * shape.splits})) shape.splits *= 2;
   return shape;
@@ -288,16 +290,15 @@ double cost(const Plan& plan, const GemmProblem& problem, const Target& target) 
   constexpr double kLaterWave = 1.5;  // A CTA's start and end.
   const double ctas = likely_ctas(plan, problem);
   const double column_bytes = 1.0 * plan.segments * narrow_gemm::column_bytes(problem);
-  const double row_bytes = 1.0 * plan.segments * problem.k * kElementBytes;
   const double matrices = problem.grouped ? likely_groups(problem) : problem.batch;
   const double memory = column_bytes * matrices * problem.columns * kByte;
-  const double l2 = ctas / plan.splits *
-                    ((column_bytes * plan.columns()) + (row_bytes * plan.rows)) * kByteFromL2;
+  if (narrow_gemm::has_narrow_weights(problem)) {
+    return kStartAndEnd + std::max(memory, kLaterWave + widening_time(plan, problem, target));
+  }
+  const double l2 = ctas / plan.splits * column_bytes * (plan.columns() + plan.rows) * kByteFromL2;
   const double waves = ctas / resident_ctas(plan, problem, target);
   const double chain =
-      narrow_gemm::has_narrow_weights(problem)
-          ? kLaterWave + widening_time(plan, problem, target)
-          : (waves * ceil_div(plan.k_blocks(), plan.splits) * kKBlock) + ((waves - 1) * kLaterWave);
+      (waves * ceil_div(plan.k_blocks(), plan.splits) * kKBlock) + ((waves - 1) * kLaterWave);
   return kStartAndEnd + std::max({memory, l2, chain});
 }
 
