@@ -55,6 +55,8 @@ struct Config {
     return transport == Transport::kTma ? 1 : 32;
   }
   [[nodiscard]] constexpr bool widens() const { return transport == Transport::kPagedFloat8; }
+  /// MLA's stages leave no room for fp8 ones, so its keys are widened within their stage.
+  [[nodiscard]] constexpr bool widens_in_place() const { return widens() && values_in_keys; }
   [[nodiscard]] constexpr int producers() const { return widens() || tcgen05 ? 2 : 1; }
   [[nodiscard]] constexpr int threads() const { return 128 * (producers() + consumers); }
 

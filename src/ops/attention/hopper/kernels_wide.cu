@@ -10,6 +10,9 @@ void add_wide_kernels(OperatorList<AttentionProblem>& list) {
              .staged_columns = 0, .shapes_logits = true, .transport = kPaged}>(list, 450);
   add<Config{.dim = 576, .value_dim = 512, .keys = 64, .held_columns = 128, .staged_columns = 0,
              .shapes_logits = true, .transport = kPaged, .values_in_keys = true}>(list, 560);
+  add<Config{.dim = 576, .value_dim = 512, .keys = 64, .held_columns = 128, .staged_columns = 0,
+             .shapes_logits = true, .takes_masks = false, .transport = Transport::kPagedFloat8,
+             .values_in_keys = true}>(list, 480);
 }
 // clang-format on
 

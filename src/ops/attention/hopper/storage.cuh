@@ -66,6 +66,21 @@ struct Float8Tiles {
   SharedTile<C.keys, C.value_dim / 2> v[C.stages];
 };
 
+/// An fp8 KV block in the last panels of the stage in which it will be widened.
+template <Config C>
+struct Float8Tail {
+  using Block = SharedTile<C.keys, C.dim / 2>;
+  static constexpr int kFreePanels = SharedTile<C.keys, C.dim>::kPanels - Block::kPanels;
+  static constexpr int kPanels = Block::kPanels, kPanelBytes = Block::kPanelBytes;
+  static constexpr int kBytes = Block::kBytes;
+
+  SharedTile<C.keys, kFreePanels * kPanelColumns> free;
+  Block block;
+
+  [[nodiscard]] TW_DEVICE std::uint32_t address() const { return block.address(); }
+  static TW_DEVICE int offset(int row, int column) { return Block::offset(row, column); }
+};
+
 /// Passes P from WideConsumer's leader to its follower. Each thread reads what its counterpart
 /// wrote, so the fragments need no layout.
 template <Config C>
@@ -87,7 +102,7 @@ struct Storage {
   KeyTile k[C.stages];
   [[no_unique_address]] Optional<!C.values_in_keys, ValueTile[C.stages]> v;
   [[no_unique_address]] Optional<(C.staged_columns > 0), OutputTile[C.consumers][4]> out;
-  [[no_unique_address]] Optional<C.widens(), Float8Tiles<C>> float8;
+  [[no_unique_address]] Optional<C.widens() && !C.widens_in_place(), Float8Tiles<C>> float8;
   [[no_unique_address]] Optional<C.wide(), Mailbox<C>> mailbox;
 
   schedule::Planner::Scratch planning;
@@ -99,7 +114,10 @@ struct Storage {
 
   /// The pipelines that the K and V loaders fill.
   TW_DEVICE auto arriving_keys() {
-    if constexpr (C.widens()) {
+    if constexpr (C.widens_in_place()) {
+      static_assert(sizeof(Float8Tail<C>) == sizeof(KeyTile));
+      return Pipeline(reinterpret_cast<Float8Tail<C>(&)[C.stages]>(k), float8_k_barriers);
+    } else if constexpr (C.widens()) {
       return Pipeline(float8.k, float8_k_barriers);
     } else {
       return Pipeline(k, k_barriers);
@@ -122,7 +140,7 @@ struct Storage {
     k_barriers.init(kWriters, kKeyReaders * C.cluster);
     v_barriers.init(kWriters, C.consumers * C.cluster);
     if constexpr (C.widens()) {
-      float8_k_barriers.init(C.loading_lanes(), kWideningWarps);
+      float8_k_barriers.init(C.loading_lanes(), C.widens_in_place() ? C.consumers : kWideningWarps);
       float8_v_barriers.init(C.loading_lanes(), kWideningWarps);
     }
     ptx::fence_mbarrier_init();

@@ -35,6 +35,8 @@ class WideConsumer {
 
  private:
   static constexpr int kColumns = C.value_dim / 2;
+  /// One instruction may not name more registers than a thread has at the launch.
+  static constexpr int kMmaColumns = C.widens() ? kColumns / 2 : kColumns;
   static constexpr int kMailSent = 1;  // Named barriers.
   static constexpr int kMailRead = 2;
   static constexpr int kBoth = 2 * kWarpgroupThreads;
@@ -104,12 +106,22 @@ class WideConsumer {
   }
 
   TW_DEVICE void add_pv(bool first, bool last) {
-    const auto& values = values_.wait_until_full().template columns<kColumns>(index_);
+    const auto& stage = values_.wait_until_full();
     Loader::fence_loads(params_, first || last);
-    multiply<Element>(probabilities_, values, output_, /*add=*/!first, /*halved=*/false);
+    auto* parts = reinterpret_cast<Accumulator<kMmaColumns>*>(&output_);
+    TW_UNROLL for (int i = 0; i < kColumns / kMmaColumns; ++i) {
+      const auto& values =
+          stage.template columns<kMmaColumns>((index_ * kColumns / kMmaColumns) + i);
+      multiply<Element>(probabilities_, values, parts[i], /*add=*/!first, /*halved=*/false);
+    }
     finish<0>(output_);
     ptx::pin(probabilities_.pairs);
-    values_.template release<1>(warp_);
+    if constexpr (C.widens_in_place()) {
+      storage_.float8_k_barriers.empty[&stage - storage_.k].arrive(warp_ == 0 && lane_index() == 0);
+      values_.advance();
+    } else {
+      values_.template release<1>(warp_);
+    }
   }
 
   TW_DEVICE void send(const Rescaling& rescaling) {

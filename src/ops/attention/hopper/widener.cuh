@@ -41,6 +41,46 @@ TW_DEVICE void widen_kv_block(bool is_e4m3, Pipeline<Narrow, C.stages>& from,
   to.advance();
 }
 
+/// A panel of fp8 becomes two, which overwrite no later one. A row stays within one warp, and two
+/// lanes share it.
+template <Config C, class Element, bool IsE4M3>
+TW_DEVICE void widen_own_rows(Float8Tail<C>& stage) {
+  static_assert(C.keys == kWarpgroupThreads / 2 && C.dim % kPanelColumns == 0);
+  auto& wide = reinterpret_cast<SharedTile<C.keys, C.dim>&>(stage);
+  const int row = static_cast<int>(threadIdx.x / 32 % 4 * 16) + (lane_index() % 16);
+  TW_NO_UNROLL for (int panel = 0; panel < stage.kPanels; ++panel) {
+    const int first = (panel * kPanelColumns) + (lane_index() / 16 * kPanelColumns / 2);
+    uint4 stored[4];
+    TW_UNROLL for (int i = 0; i < 4; ++i) stored[i] = stage.block.chunk(row, first + (8 * i));
+    __syncwarp();
+    if (2 * first >= C.dim) break;
+    TW_UNROLL for (int i = 0; i < 4; ++i) {
+      wide.chunk(row, (2 * first) + (16 * i)) = widen<Element, IsE4M3>(stored[i].x, stored[i].y);
+      wide.chunk(row, (2 * first) + (16 * i) + 8) =
+          widen<Element, IsE4M3>(stored[i].z, stored[i].w);
+    }
+  }
+}
+
+/// It is the consumers who then hand the stage back to the loader.
+template <Config C, class Element>
+TW_DEVICE void run_widener_in_place(const Params& params, Storage<C>& storage) {
+  const bool is_e4m3 = params.problem.k.dtype == DType::kFloat8E4M3;
+  auto narrow = storage.arriving_keys();
+  Pipeline keys(storage.k, storage.k_barriers);
+  for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
+    TW_NO_UNROLL for (int step = 0; step < tile.kv_blocks; ++step) {
+      auto& stage = const_cast<Float8Tail<C>&>(narrow.wait_until_full());
+      is_e4m3 ? widen_own_rows<C, Element, true>(stage) : widen_own_rows<C, Element, false>(stage);
+      ptx::fence_async_proxy();
+      __syncwarp();
+      keys.full().arrive(lane_index() == 0);
+      keys.advance();
+      narrow.advance();
+    }
+  });
+}
+
 /// All four warps share each block, as K in bf16 is far more work than V, which is always fp16.
 template <Config C, class Element>
 TW_DEVICE void run_widener(const Params& params, Storage<C>& storage) {

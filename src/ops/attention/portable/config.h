@@ -27,7 +27,8 @@ struct Config {
   int fragments = 1;    ///< MMA tiles of 16 rows for each warp. Two halve the reads of K and V.
   int ctas_per_sm = 2;  ///< Registers are rationed to fit this many.
 
-  /// Adds pages, fp8, any strides, softcap, ALiBi and masks, all behind run-time branches.
+  /// Adds pages, fp8, any strides, softcap, ALiBi, masks and split-KV, all behind run-time
+  /// branches.
   bool general = false;
 
   static constexpr int kWarps = 4;
@@ -38,8 +39,8 @@ struct Config {
   [[nodiscard]] TW_HOST_DEVICE constexpr int value_dim() const { return min(dim, kWidestSlice); }
 };
 
-// Kernels of one width must agree on `keys`. They then give the same bits, so that neither strides
-// nor the rest of a batch change a result.
+// Kernels of one width must agree on `keys`. They then give the same bits, so that without
+// split-KV neither strides nor the rest of a batch change a result.
 inline constexpr Config kPlain64{.dim = 64, .keys = 128, .fragments = 2};
 inline constexpr Config kPlain128{.dim = 128, .fragments = 2};
 inline constexpr Config kPlain256{.dim = 256};

@@ -60,10 +60,13 @@ class MmaAttention {
   }
 
   TW_DEVICE void attend() {
-    if (plan_.needed_keys(tile_).size() == 0) return;
+    Range own = plan_.needed_keys(tile_);
+    if (own.size() > 0 && is_split()) own = plan_.splits.keys_of(split(), own, kKeys);
+    if (own.size() == 0) return;
     fetch_q();
     if (const int row = static_cast<int>(threadIdx.x); row < kConfig.rows()) {
-      shared_.visible[row] = plan_.visible_keys(tile_, row);
+      const Range all = plan_.visible_keys(tile_, row);
+      shared_.visible[row] = {.begin = max(all.begin, own.begin), .end = min(all.end, own.end)};
     }
     __syncthreads();
 
@@ -103,7 +106,8 @@ class MmaAttention {
     const float unscaled = tile_.poisoned ? NAN : 1.0F;
     const float output_scale = kConfig.general ? plan_.output_scale(tile_) : unscaled;
     for_each_row([&](int f, int half, int row) {
-      const float factor = finish_row(softmax_[f].total(half, softmax_scale_), row) * output_scale;
+      const float factor =
+          finish_row(softmax_[f].denominator(half, softmax_scale_), row) * output_scale;
       TW_UNROLL for (int i = 0; i < kValueDim / 4; i += 2) {
         staged<float2>(row, fragment_column(lane_index(), i)) = {
             output_[f].at(half, i) * factor, output_[f].at(half, i + 1) * factor};
@@ -123,7 +127,11 @@ class MmaAttention {
       const float values[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
       const std::int64_t offset =
           plan_.query_start(out, tile_, row).offset + ((tile_.first_column + column) * out.column);
-      if constexpr (kConfig.general) {
+      if (is_split()) {
+        float* to = plan_.splits.values_of(split(), plan_.split_row(tile_, row),
+                                           tile_.first_column + column);
+        if (count > 0) reinterpret_cast<Chunk<float>&>(*to) = Chunk<float>::from(values);
+      } else if constexpr (kConfig.general) {
         store_quantised<Element>(values, out, offset, count);
       } else {
         Chunk<Element>::from(values).store(out, offset, count);
@@ -133,6 +141,11 @@ class MmaAttention {
 
  private:
   static TW_DEVICE int first_row() { return static_cast<int>(threadIdx.x / 32) * kWarpRows; }
+
+  [[nodiscard]] TW_DEVICE bool is_split() const {
+    return kConfig.general && plan_.splits.count > 1;
+  }
+  static TW_DEVICE int split() { return static_cast<int>(blockIdx.y); }
 
   [[nodiscard]] TW_DEVICE Range needed() const {
     return {.begin = shared_.visible[0].begin, .end = shared_.visible[kConfig.rows() - 1].end};
@@ -232,8 +245,19 @@ class MmaAttention {
     });
   }
 
-  /// Writes the row's LSE, and returns what normalises its output.
-  [[nodiscard]] TW_DEVICE float finish_row(RowTotal total, int row) const {
+  /// Writes the row's LSE, or in a split its denominator, and returns what normalises its output.
+  [[nodiscard]] TW_DEVICE float finish_row(Denominator denominator, int row) const {
+    RowTotal total = RowTotal::of(denominator);
+    if (is_split()) {
+      if (tile_.is_padding()) denominator.sum = Splits::kSumOfPadding;
+      if (tile_.poisoned) denominator.sum = NAN;
+      if (lane_index() % 4 == 0 && tile_.first_column == 0 && row < tile_.rows) {
+        reinterpret_cast<Denominator*>(plan_.splits.denominators)[(split() * plan_.splits.rows) +
+                                                                  plan_.split_row(tile_, row)] =
+            denominator;
+      }
+      return total.factor;
+    }
     const Strided& sinks = problem_.sinks;
     if (sinks.data != nullptr && !tile_.is_padding()) {
       total.add_sink(load_float(sinks, sinks.offset(0, plan_.row(tile_, row).head)));

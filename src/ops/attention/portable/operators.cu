@@ -9,6 +9,7 @@
 #include "cuda/runtime.h"
 #include "cuda/tile/damage.cuh"
 #include "ops/attention/op.h"
+#include "ops/attention/portable/combine.cuh"
 #include "ops/attention/portable/config.h"
 #include "ops/attention/portable/fma_attention.cuh"
 #include "ops/attention/portable/mma_attention.cuh"
@@ -42,23 +43,38 @@ constexpr double kFmaTeraflops = 20;
 template <class Attention>
 class PortableOperator : public Operator<AttentionProblem> {
  public:
-  PortableOperator(const std::string& name, int rows, int keys, int slice_columns)
+  PortableOperator(const std::string& name, int rows, int keys, int slice_columns,
+                   bool splits = false)
       : Operator({.name = "portable." + name,
                   .backend = Backend::kPortable,
                   .tile_rows = rows,
                   .tile_columns = keys}),
-        slice_columns_(slice_columns) {}
+        slice_columns_(slice_columns),
+        splits_(splits) {}
+
+  [[nodiscard]] std::size_t workspace_size(const AttentionProblem& problem,
+                                           const Target& target) const override {
+    const std::size_t bytes = plan_for(problem, target).splits.bytes();
+    return bytes > 0 ? kAlignment + bytes : 0;
+  }
 
   void run(const AttentionProblem& problem, const Launch& launch) const override {
     constexpr std::int64_t kLargestGrid = std::numeric_limits<int>::max();
-    for (Plan plan = plan_for(problem); plan.first_cta < plan.ctas();
-         plan.first_cta += kLargestGrid) {
+    Plan plan = plan_for(problem, launch.target);
+    Splits& splits = plan.splits;
+    splits.values = reinterpret_cast<float*>(
+        round_up(reinterpret_cast<std::uintptr_t>(launch.workspace), kAlignment));
+    splits.denominators = splits.values_of(splits.count, 0, 0);
+    for (; plan.first_cta < plan.ctas(); plan.first_cta += kLargestGrid) {
       const auto ctas = static_cast<unsigned>(min(plan.ctas() - plan.first_cta, kLargestGrid));
-      const LaunchShape shape{.grid = dim3(ctas),
+      const LaunchShape shape{.grid = dim3(ctas, splits.count),
                               .threads = Attention::kThreads,
                               .shared_bytes = sizeof(typename Attention::Shared)};
       launch_kernel(attention_kernel<Attention>, shape, launch, plan);
     }
+    if (splits.count == 1) return;
+    const auto ctas = ceil_div<std::int64_t>(combining_threads(plan), kCombineThreads);
+    launch_with_pdl(combine_kernel, grid_of(ctas, kCombineThreads), launch, plan);
   }
 
  protected:
@@ -68,18 +84,27 @@ class PortableOperator : public Operator<AttentionProblem> {
     constexpr int kTileOverheadKeys = 256;  // Finding the tile, loading Q and storing the output.
     const double overhead = problem.layout == KvLayout::kDense ? 5 : 10;
     constexpr double kH100Processors = 132;
-    const auto waves = ceil_div<std::int64_t>(plan_for(problem).ctas(), target.processors);
-    const int keys = round_up(problem.kv_rows, info().tile_columns) + kTileOverheadKeys;
+    const Plan plan = plan_for(problem, target);
+    const int splits = plan.splits.count;
+    const auto waves = ceil_div<std::int64_t>(plan.ctas() * splits, target.processors);
+    const int keys = round_up(problem.kv_rows / splits, info().tile_columns) + kTileOverheadKeys;
     const double tile_flops = 2.0 * info().tile_rows * keys * columns;
     return overhead + (static_cast<double>(waves) * tile_flops * kH100Processors / teraflops / 1e6);
   }
 
  private:
-  [[nodiscard]] Plan plan_for(const AttentionProblem& problem) const {
-    return make_plan(problem, info().tile_rows, slice_columns_);
+  static constexpr std::uintptr_t kAlignment = 32;
+
+  [[nodiscard]] Plan plan_for(const AttentionProblem& problem, const Target& target) const {
+    Plan plan = make_plan(problem, info().tile_rows, slice_columns_);
+    const int fitting = target.shared_memory / static_cast<int>(sizeof(typename Attention::Shared));
+    const int on_an_sm = clamp(fitting, 1, Attention::kCtasPerSm);
+    if (splits_) plan.splits = plan_splits(plan, on_an_sm * target.processors);
+    return plan;
   }
 
   int slice_columns_;
+  bool splits_;
 };
 
 /// Why a problem needs a general kernel, or an empty view if it does not.
@@ -97,10 +122,10 @@ template <class Element, Config kConfig>
 class MmaOperator final : public PortableOperator<MmaAttention<Element, kConfig>> {
  public:
   MmaOperator()
-      : MmaOperator::PortableOperator(std::string(kIsHalf<Element> ? "mma_fp16_d" : "mma_bf16_d") +
-                                          std::to_string(kConfig.dim) +
-                                          (kConfig.general ? "_general" : ""),
-                                      kConfig.rows(), kConfig.keys, kConfig.value_dim()) {}
+      : MmaOperator::PortableOperator(
+            std::string(kIsHalf<Element> ? "mma_fp16_d" : "mma_bf16_d") +
+                std::to_string(kConfig.dim) + (kConfig.general ? "_general" : ""),
+            kConfig.rows(), kConfig.keys, kConfig.value_dim(), kConfig.general) {}
 
   [[nodiscard]] std::string_view refusal(const AttentionProblem& problem,
                                          const Target& target) const override {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 
 #include "core/divisor.h"
@@ -47,6 +48,38 @@ struct alignas(8) KeyPlace {
   }
 };
 
+/// Split-KV, for a problem of too few tiles to fill the GPU. Each of a tile's CTAs takes a share
+/// of its keys, and leaves its rows' results and denominators in the workspace.
+struct Splits {
+  static constexpr int kMost = 64;
+  static constexpr int kLeastKeys = 256;
+  static constexpr float kSumOfPadding = -1.0F;  ///< Tells the combine kernel to add no sink.
+
+  int count = 1;
+  int rows = 0;   ///< Of the whole output, by (request, head, query).
+  int pitch = 0;  ///< Floats in a row of results.
+  float* values = nullptr;
+  float* denominators = nullptr;  ///< Two floats for each row of each split.
+
+  [[nodiscard]] TW_HOST_DEVICE float* values_of(int split, int row, int column) const {
+    return values + (((std::int64_t{split} * rows) + row) * pitch) + column;
+  }
+  [[nodiscard]] std::size_t bytes() const {
+    return count > 1 ? sizeof(float) * count * rows * (pitch + 2) : 0;
+  }
+
+  /// One split's share of a tile's keys, in whole steps. Lengths are known only on the device, so
+  /// later splits may get none.
+  [[nodiscard]] TW_HOST_DEVICE Range keys_of(int split, Range needed, int step) const {
+    const int first = needed.begin / step * step;
+    const std::int64_t each = round_up(max(ceil_div(needed.end - first, count), kLeastKeys), step);
+    const auto edge = [&](int n) {
+      return static_cast<int>(clamp<std::int64_t>(first + (n * each), needed.begin, needed.end));
+    };
+    return {.begin = edge(split), .end = edge(split + 1)};
+  }
+};
+
 /// A kernel's only argument.
 struct Plan {
   AttentionProblem problem;
@@ -61,6 +94,7 @@ struct Plan {
   /// request or in a whole packed batch. A section is the strands that run together.
   std::int64_t strands = 0, strand_tiles = 0, section_strands = 0;
   std::int64_t first_cta = 0;  ///< Of this launch, should one grid not hold them all.
+  Splits splits;               ///< They are the grid's second axis.
 
   [[nodiscard]] std::int64_t ctas() const { return strands * strand_tiles; }
 
@@ -124,6 +158,13 @@ struct Plan {
     const auto [head, query] = row(tile, index);
     return {.offset = tensor.offset(tile.request, head, tile.span.q_start + query),
             .exists = index < tile.rows};
+  }
+
+  /// A row's number in Splits.
+  [[nodiscard]] TW_HOST_DEVICE int split_row(const Tile& tile, int index) const {
+    const auto [head, query] = row(tile, index);
+    const int request = problem.layout == KvLayout::kDense ? tile.request : 0;
+    return (((request * problem.heads) + head) * problem.q_rows) + tile.span.q_start + query;
   }
 
   /// A key outside `needed` is not even looked up, as its column may lie outside the table. A
@@ -218,6 +259,24 @@ inline Plan make_plan(const AttentionProblem& problem, int tile_rows, int slice_
   plan.strand_tiles = ceil_div<std::int64_t>(rows, tile_rows);
   plan.section_strands = max<std::int64_t>(kSectionBytes / head_bytes, 1) * plan.slices;
   return plan;
+}
+
+/// As many splits as still let all the CTAs run at once, if the requests are alike.
+inline Splits plan_splits(const Plan& plan, int resident_ctas) {
+  const AttentionProblem& problem = plan.problem;
+  const bool dense = problem.layout == KvLayout::kDense;
+  const std::int64_t rows = std::int64_t{problem.q_rows} * problem.group_size();
+  const std::int64_t tiles =
+      plan.strands *
+      max<std::int64_t>(ceil_div<std::int64_t>(rows, plan.tile_rows), dense ? 1 : problem.batch);
+  const std::int64_t keys = min<std::int64_t>(
+      problem.kv_rows, std::int64_t{problem.band.left} + problem.band.right + plan.tile_rows);
+  const std::int64_t count =
+      min(resident_ctas / max<std::int64_t>(tiles, 1), keys / Splits::kLeastKeys);
+  if (count < 2 || problem.batch_invariant) return {};
+  return {.count = static_cast<int>(min<std::int64_t>(count, Splits::kMost)),
+          .rows = (dense ? problem.batch : 1) * problem.heads * problem.q_rows,
+          .pitch = round_up(problem.value_dim, 8)};
 }
 
 }  // namespace tilewright::cuda::portable
