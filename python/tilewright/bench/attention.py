@@ -17,13 +17,39 @@ class DenseShape(AttentionShape):
     batch: int = 1
     seq: int
     kv_seq: int | None = None
+    documents: int | None = None  # A bool mask parts each request into so many causal texts.
+    padding: int | None = None  # A bool mask hides so many last keys.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.documents or self.padding):
+            return
+        if self.causal or self.window or (self.documents and (self.padding or self.kv_seq)):
+            raise ValueError("a mask goes with no causal, window or other mask, and no kv_seq")
+        if self.seq % (self.documents or 1) or (self.padding or 0) >= self.lengths[1]:
+            raise ValueError("documents must divide seq, and padding must leave a key")
+
+    def masks(self, device: torch.device) -> dict[str, torch.Tensor]:
+        """Each request has its own, which its heads share."""
+        keys = torch.arange(self.lengths[1], device=device)
+        if self.documents:
+            text = keys // (self.seq // self.documents)
+            mask = (text[:, None] == text) & (keys[:, None] >= keys)
+        elif self.padding:
+            mask = keys < len(keys) - self.padding
+        else:
+            return {}
+        return {"mask": mask.repeat(self.batch, 1, 1, 1)}
 
     @property
     def lengths(self) -> tuple[int, int]:
         return self.seq, self.kv_seq or self.seq
 
     def flops(self) -> float:
-        return self.batch * self.request_flops(*self.lengths)
+        if self.documents:
+            pairs = self.seq * (self.seq // self.documents + 1) / 2
+            return 2.0 * self.batch * pairs * self.heads * self.width
+        return self.batch * self.request_flops(self.seq, self.lengths[1] - (self.padding or 0))
 
     def traffic(self) -> float:
         return self._bytes(self.keys_read(*self.lengths))
@@ -55,6 +81,8 @@ def _rows_first(
 
 
 def _by_peer(name: str, shape: DenseShape, problems: Sequence[Problem]) -> Contender:
+    if shape.documents or shape.padding:
+        return Contender(name, [], refusal="peers are not timed with a mask")
     if name == "fa3":
         attend = partial(flash_attention_3().flash_attn_func, **shape.fa3_options())
         return _rows_first(name, attend, problems)
@@ -69,10 +97,9 @@ def _by_peer(name: str, shape: DenseShape, problems: Sequence[Problem]) -> Conte
 
 
 def _prepare(shape: DenseShape, lineup: Lineup, sets: int) -> Case:
+    options = shape.options() | shape.masks(lineup.device)
     problems = [
-        dense_problem(
-            shape.batch, *shape.lengths, shape.spec(lineup.device, seed), **shape.options()
-        )
+        dense_problem(shape.batch, *shape.lengths, shape.spec(lineup.device, seed), **options)
         for seed in range(sets)
     ]
     contenders = lineup.ours(problems)

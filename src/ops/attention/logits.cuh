@@ -80,9 +80,9 @@ TW_DEVICE void apply_mask(Accumulator<Keys>& logits, int half, const AttentionPr
 
 /// Turns one row's scores into logits. They stay in base e, where a mask's lowest finite value
 /// is still finite, so the softmax's scale is log2(e). Call hide_outside() afterwards.
-template <bool MayHaveMask = true, int Keys>
+template <int Keys>
 TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const AttentionProblem& problem,
-                            const QueryRow& row, int first_key, float scale) {
+                            const QueryRow& row, int first_key, float scale, bool reads_mask) {
   if (problem.softcap != 0.0F) {
     // The quarters keep the reciprocal of the largest float from being flushed to zero.
     const float quotient = scale * 0.25F * ptx::reciprocal(0.25F * problem.softcap);
@@ -102,9 +102,7 @@ TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const Attention
       scores.at(half, i) -= slope * fabsf(distance - static_cast<float>(fragment_column(0, i)));
     }
   }
-  if constexpr (MayHaveMask) {
-    if (problem.mask.data != nullptr) detail::apply_mask(scores, half, problem, row, first_key);
-  }
+  if (reads_mask) detail::apply_mask(scores, half, problem, row, first_key);
 }
 
 }  // namespace tilewright::cuda

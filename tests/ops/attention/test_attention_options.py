@@ -121,6 +121,34 @@ def test_masks_that_hide_whole_rows_and_blocks(device, hidden, dtype, dims):
     verify(dense_problem(1, 140, 450, spec, mask=mask))
 
 
+def runs_of_keys(shape, kv_len, device):
+    """Masks whose every row sees one run of keys, which a kernel may take in place of the mask."""
+    keys = torch.arange(kv_len, device=device)
+    queries = keys[: shape[-1], None]
+    requests = torch.arange(shape[0], device=device).view(-1, 1, 1, 1)
+    first = uniform([*shape, 1], device, -100, kv_len)
+    return {
+        "padding": (keys >= 70 * requests) & (keys < kv_len - 3),
+        "documents": (keys // 250 == queries // 250) & (keys <= queries),
+        "scattered": (keys >= first) & (keys < first + uniform([*shape, 1], device, -30, 400, 1)),
+        "nothing": keys < 0,
+    }
+
+
+@pytest.mark.parametrize("dims", TUNED_DIMS[:3], ids=label)
+@pytest.mark.parametrize("dtype", [torch.bool, FP16], ids=label)
+@pytest.mark.parametrize("kind", ["padding", "documents", "scattered", "nothing"])
+def test_masks_of_runs_of_keys(device, kind, dtype, dims):
+    q_len, kv_len = sized(device, cpu=(70, 272), gpu=(700, 1040))
+    spec = spec_of(device, dims, heads=4, kv_heads=2, dtype=FP16)
+    runs = runs_of_keys((2, 4, q_len), kv_len, device)[kind]
+    holed = runs.expand(2, 1 if runs.dim() < 4 else -1, q_len, kv_len).clone()
+    holed[1, :, -5, kv_len // 2 :: 7] ^= True  # The other tiles stay as they were.
+    for keep, options in ((runs, {}), (runs, {"causal": True, "softcap": 5.0}), (holed, {})):
+        mask = keep if dtype == torch.bool else keep.to(dtype).log()
+        verify(dense_problem(2, q_len, kv_len, spec, mask=guarded(mask), **options))
+
+
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=label)
 def test_a_wide_mask_keeps_its_range_under_narrow_inputs(device, dtype):
     mask = torch.zeros(130, 300, device=device)

@@ -85,6 +85,24 @@ def test_latent_attention(device, heads, q_len, page_size, cache_dtype):
     verify(paged(lengths, spec, pool="latent", page_size=page_size, cache_dtype=cache_dtype))
 
 
+@pytest.mark.parametrize("page_size", [1, 64])
+@pytest.mark.parametrize(("dtype", "cache_dtype"), FP8_TYPES, ids=label)
+def test_latent_attention_over_each_fp8_type(device, dtype, cache_dtype, page_size):
+    spec = spec_of(device, (576, 512), heads=16, kv_heads=1, dtype=dtype)
+    options = {"k_scale": 0.7, "v_scale": 1.3, "cache_dtype": cache_dtype, "page_size": page_size}
+    lengths = [(1, sized(device, cpu=130, gpu=2100)), (5, 70)]
+    verify(paged(lengths, spec, pool="latent", window=(1500, 0), **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dims", [(64, 64), (72, 40), (576, 512)], ids=label)
+def test_a_few_long_requests_with_sinks_and_padding(dims):
+    """Every GPU's kernels split these, and a sink must count once, and not in the padding."""
+    device = torch.device("cuda")
+    lengths = [(1, 20_000), (3, 300), (1, 0)]
+    verify(paged(lengths, grouped(device, dims), sinks=normal([8], device) + 8, padding=2))
+
+
 def test_wide_heads_on_one_kv_head(device):
     spec = spec_of(device, (512, 512), heads=64, kv_heads=1)
     verify(paged([(1, 700), (3, 130)], spec, sinks=normal([64], device), window=(511, 0)))

@@ -23,3 +23,11 @@
 - {name: gemma-8k, group: model, heads: 16, kv_heads: 8, seq: 8192, dim: 256, causal: true}
 - {name: vit-729, group: model, batch: 64, heads: 16, seq: 729, dim: 72}
 - {name: video-32k, group: model, heads: 12, seq: 32760, dim: 128}
+
+# Masks and softcap, beside the plain call.
+- {name: plain-4k, group: options, batch: 2, heads: 16, seq: 4096, dim: 128}
+- {name: padding-4k, group: options, batch: 2, heads: 16, seq: 4096, dim: 128, padding: 16,
+   versus: plain-4k}
+- {name: softcap-4k, group: options, batch: 2, heads: 16, seq: 4096, dim: 128, softcap: 50,
+   versus: plain-4k}
+- {name: documents-8k, group: options, batch: 2, heads: 16, seq: 8192, dim: 128, documents: 8}

@@ -32,3 +32,9 @@
    page: 64, requests: [[64, 1, 4096]]}
 - {name: mla-128x2, group: mla, heads: 128, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
    page: 64, requests: [[64, 2, 4096]]}
+- {name: mla-16-fp8, group: mla, heads: 16, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
+   page: 64, cache_dtype: e4m3, requests: [[64, 1, 4096]], versus: mla-16}
+- {name: mla-1x32k, group: mla, heads: 128, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
+   page: 64, requests: [[1, 1, 32768]]}
+- {name: mla-1x32k-fp8, group: mla, heads: 128, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
+   page: 64, cache_dtype: e4m3, requests: [[1, 1, 32768]], versus: mla-1x32k}

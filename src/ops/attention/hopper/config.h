@@ -50,6 +50,11 @@ struct Config {
     return warpgroup_rows() * warpgroup_tiles() * cluster;
   }
 
+  /// Whether it skips what a mask hides: see schedule/mask_rows.h.
+  [[nodiscard]] constexpr bool sums_up_masks() const {
+    return takes_masks && transport == Transport::kTma;
+  }
+
   /// The active lanes of each loader's warp. A stage is full when all of them have arrived.
   [[nodiscard]] constexpr int loading_lanes() const {
     return transport == Transport::kTma ? 1 : 32;

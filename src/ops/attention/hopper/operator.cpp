@@ -1,6 +1,7 @@
 // Launches a Hopper or Blackwell attention kernel and, under split-KV, the combine kernel after it.
 #include "ops/attention/hopper/operator.h"
 
+#include <cstddef>
 #include <numbers>
 #include <string>
 
@@ -47,7 +48,8 @@ class PersistentOperator final : public Operator<AttentionProblem> {
 
   [[nodiscard]] std::size_t workspace_size(const AttentionProblem& problem,
                                            const Target& target) const override {
-    return schedule_of(kernel_.config, problem, target).workspace_bytes(problem);
+    return schedule_of(kernel_.config, problem, target).workspace_bytes(problem) +
+           mask_rows_of(problem).bytes();
   }
 
   void run(const AttentionProblem& problem, const Launch& launch) const override {
@@ -56,12 +58,20 @@ class PersistentOperator final : public Operator<AttentionProblem> {
     Params params{schedule.job(problem, launch.workspace)};
     params.scale = static_cast<float>(problem.scale);
     params.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
-    params.shaped = needs_shaping(problem);
+    AttentionProblem unmasked = problem;
+    unmasked.mask = {};
+    params.shaped = needs_shaping(unmasked);
     params.planned = schedule.planned;
     params.dynamic = schedule.dynamic;
     if (params.dynamic) params.token = fresh_token(&params.plan->tile_counter.open, 1, launch);
     params.order = schedule.order;
     describe_tensors(config, params);
+    params.mask_rows = mask_rows_of(problem);
+    if (params.mask_rows.count > 0) {
+      params.mask_rows.data = reinterpret_cast<schedule::MaskRow*>(
+          static_cast<std::byte*>(launch.workspace) + schedule.workspace_bytes(problem));
+      schedule::sum_up_mask(problem, params.mask_rows, launch);
+    }
 
     launch_kernel(problem.q.dtype == DType::kFloat16 ? kernel_.for_half : kernel_.for_bfloat16,
                   {.grid = dim3(schedule.workers * config.cluster),
@@ -74,6 +84,10 @@ class PersistentOperator final : public Operator<AttentionProblem> {
   }
 
  private:
+  [[nodiscard]] schedule::MaskRows mask_rows_of(const AttentionProblem& problem) const {
+    return kernel_.config.sums_up_masks() ? schedule::MaskRows(problem) : schedule::MaskRows();
+  }
+
   Kernel kernel_;
 };
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "ops/attention/schedule/job.h"
+#include "ops/attention/schedule/mask_rows.h"
 
 namespace tilewright::cuda::hopper {
 
@@ -25,7 +26,8 @@ struct Params : schedule::Job {
   CUtensorMap k, v;         ///< (column, key, head, request or page, wrap)
   float scale = 1.0F;       ///< problem.scale
   float scale_log2 = 1.0F;  ///< The same, for exp2.
-  bool shaped = false;      ///< needs_shaping(problem)
+  bool shaped = false;      ///< needs_shaping(problem), if it had no mask.
+  schedule::MaskRows mask_rows;
 
   /// Tiles come from the plan or, if all requests are alike and none is split, from `order`.
   bool planned = false;

@@ -111,19 +111,47 @@ class TileScheduler {
     return tile_counter().next();
   }
 
-  /// Takes tiles from `order`. It reads no global memory before the K loader has begun, so it needs
-  /// no pdl_wait() of its own.
+  /// Takes tiles from `order`. Without a mask it reads no global memory before the K loader has
+  /// begun, and so needs no pdl_wait() of its own.
   TW_DEVICE void follow_order() {
     const schedule::Tiling& tiling = params_.tiling;
     const Request request{.q_len = params_.problem.q_rows, .kv_len = params_.problem.kv_rows};
     for (int n = 0;; ++n) {
       const int index = next_item(n);
       if (index >= params_.order.groups * params_.order.tiles) return end(n);
-      const auto [group, tile] = params_.order.at(index);
-      if (lane_index() == 0) {
-        publish(n, tiling.tile(request, group / tiling.groups, group % tiling.groups, tile));
-      }
+      const auto [group, in_group] = params_.order.at(index);
+      Tile tile = tiling.tile(request, group / tiling.groups, group % tiling.groups, in_group);
+      if (C.sums_up_masks() && params_.mask_rows.data != nullptr) fit_to_mask(tile);
+      if (lane_index() == 0) publish(n, tile);
       __syncwarp();
+    }
+  }
+
+  /// For the whole warp. Drops the keys at either end that the mask hides from all the tile's rows.
+  TW_DEVICE void fit_to_mask(Tile& tile) const {
+    const schedule::Tiling& tiling = params_.tiling;
+    ptx::pdl_wait();
+    Range any{.begin = kMaxLength, .end = 0};
+    Range all{.begin = 0, .end = kMaxLength};
+    bool solid = true;
+    _Pragma("unroll 3") for (int first = 0; first < C.rows(); first += 32) {
+      const int row = tile.first_row + first + lane_index();
+      const schedule::MaskRow own =
+          params_.mask_rows.at(tile.request_index, tile.first_head + (row % tiling.pack),
+                               tiling.query_of(tile.request, row));
+      const Range keys = own.keys();
+      if (keys.size() > 0)
+        any = {.begin = min(any.begin, keys.begin), .end = max(any.end, keys.end)};
+      all = {.begin = max(all.begin, keys.begin), .end = min(all.end, keys.end)};
+      solid &= own.is_solid();
+    }
+    const int end = min(tile.keys.end, __reduce_max_sync(kAllLanes, any.end));
+    const int begin = max(tile.keys.begin, __reduce_min_sync(kAllLanes, any.begin));
+    tiling.set_keys(tile, begin < end ? Range{.begin = begin, .end = end} : Range{});
+    if (!__all_sync(kAllLanes, solid)) {
+      tile.shaping = schedule::kShapesLogits | schedule::kReadsMask;
+    } else if (__any_sync(kAllLanes, all.begin > begin || all.end < end)) {
+      tile.shaping = schedule::kHasMaskRows;
     }
   }
 
@@ -163,7 +191,12 @@ class TileScheduler {
       tile.scale *= of(problem.q_scale) * of(problem.k_scale);
       tile.output_scale = of(problem.v_scale) * ptx::reciprocal(of(problem.out_scale));
     }
-    if constexpr (C.shapes_logits) tile.shaped = params_.shaped || !folds_into_softmax(tile.scale);
+    if (C.shapes_logits && (params_.shaped || !folds_into_softmax(tile.scale))) {
+      tile.shaping |= schedule::kShapesLogits;
+    }
+    if (C.takes_masks && !C.sums_up_masks() && problem.mask.data != nullptr) {
+      tile.shaping = schedule::kShapesLogits | schedule::kReadsMask;
+    }
     storage_.ring.template publish<C.cluster>(n, tile);
   }
 

@@ -15,7 +15,7 @@ struct WarpRows {
   const Params& params;
   const Tile& tile;
   int first_row;
-  bool shaped = C.shapes_logits && tile.shaped != 0;
+  bool shaped = C.shapes_logits && (tile.shaping & schedule::kShapesLogits) != 0;
   /// What the softmax multiplies a score by, before exp2.
   float exponent_scale =
       !C.shapes_logits ? params.scale_log2 : ptx::kLog2E * (shaped ? 1.0F : tile.scale);
@@ -46,12 +46,27 @@ struct WarpRows {
                              .head = head(half),
                              .query = query,
                              .position = tile.request.position(query)};
-        shape_logits<C.takes_masks>(scores, half, params.problem, place, first_key, tile.scale);
+        const bool reads_mask = C.takes_masks && (tile.shaping & schedule::kReadsMask) != 0;
+        shape_logits(scores, half, params.problem, place, first_key, tile.scale, reads_mask);
       }
+    }
+    if (C.sums_up_masks() && (tile.shaping & schedule::kHasMaskRows) != 0) {
+      hide_outside_mask_rows(scores, first_key);
     }
     if (first_key < unmasked.begin || first_key + Keys > unmasked.end) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         hide_outside(scores, half, first_key, params.tiling.keys_of(tile, row(half)));
+      }
+    }
+  }
+
+  template <int Keys>
+  TW_DEVICE void hide_outside_mask_rows(Accumulator<Keys>& scores, int first_key) const {
+    TW_UNROLL for (int half = 0; half < 2; ++half) {
+      const int query = params.tiling.query_of(tile.request, row(half));
+      const Range seen = params.mask_rows.at(tile.request_index, head(half), query).keys();
+      if (__any_sync(kAllLanes, first_key < seen.begin || first_key + Keys > seen.end)) {
+        hide_outside(scores, half, first_key, seen);
       }
     }
   }

@@ -235,7 +235,8 @@ class MmaAttention {
                          .head = head,
                          .query = query,
                          .position = tile_.span.position(query)};
-      shape_logits(scores[f], half, problem_, row, key, logit_scale_);
+      shape_logits(scores[f], half, problem_, row, key, logit_scale_,
+                   problem_.mask.data != nullptr);
     });
   }
 

@@ -87,8 +87,9 @@ struct Schedule {
              .groups = problem.batch * tiling.groups.value()};
     const int tiles = order.tiles * order.groups;
     workers = std::min(workers, tiles);
-    const bool all_alike = order.tiles == 1 || (problem.band.right >= problem.q_rows &&
-                                                problem.band.left >= problem.kv_rows);
+    const bool all_alike = problem.mask.data == nullptr &&
+                           (order.tiles == 1 || (problem.band.right >= problem.q_rows &&
+                                                 problem.band.left >= problem.kv_rows));
     if (all_alike) return;
     // A few rounds are balanced by sorting them all, which needs no counter.
     dynamic = tiles > 2 * kSortedRounds * workers;

@@ -6,6 +6,8 @@
 // decode. A KV block is the keys and values that one step of the main loop takes.
 #pragma once
 
+#include <cstdint>
+
 #include "core/divisor.h"
 #include "core/host_device.h"
 #include "ops/attention/problem.h"
@@ -13,6 +15,13 @@
 namespace tilewright::cuda::schedule {
 
 inline constexpr int kWarpgroupTileRows = 64;
+
+/// What a tile's scores need, besides a positive scale and the band.
+enum Shaping : std::uint8_t {
+  kShapesLogits = 1,  ///< shape_logits(),
+  kReadsMask = 2,     ///< with the mask.
+  kHasMaskRows = 4,   ///< In place of the mask, each row's own run of keys.
+};
 
 /// A work item, as the tile scheduler hands it to producers and consumers.
 struct alignas(16) Tile {
@@ -28,7 +37,7 @@ struct alignas(16) Tile {
   int partial_row = -1;
   float scale = 1.0F;         ///< Turns a score into a logit.
   float output_scale = 1.0F;  ///< v_scale / out_scale. The K loader makes it NaN at a bad page.
-  int shaped = 0;  ///< Whether logits need more than a positive scale: see shape_logits().
+  int shaping = 0;
 };
 
 /// One consumer's rows of a tile. It walks KV blocks [0, kv_blocks) from the top down, so that
@@ -95,11 +104,15 @@ struct Tiling {
               .first_head = group * pack.value(),
               .kv_head = group / groups_per_kv_head,
               .first_row = index * rows.value()};
-    tile.keys = {.begin = keys_of(request, tile.first_row).begin,
-                 .end = keys_of(request, tile.first_row + rows.value() - 1).end};
-    tile.first_key = tile.keys.begin & -key_alignment;
-    tile.kv_blocks = kv_blocks_over(tile.keys.end - tile.first_key);
+    set_keys(tile, {.begin = keys_of(request, tile.first_row).begin,
+                    .end = keys_of(request, tile.first_row + rows.value() - 1).end});
     return tile;
+  }
+
+  TW_HOST_DEVICE void set_keys(Tile& tile, Range seen) const {
+    tile.keys = seen;
+    tile.first_key = seen.begin & -key_alignment;
+    tile.kv_blocks = kv_blocks_over(seen.end - tile.first_key);
   }
 
   /// Narrows a tile to one of `splits` equal runs of its KV blocks. A split may be empty.

@@ -1,0 +1,121 @@
+// A CTA sums up one row of a mask at a time. A key is hidden by False or -inf, and is left as it is
+// by True or 0.
+#include <cstdint>
+
+#include "cuda/pdl.cuh"
+#include "cuda/tile/element.cuh"
+#include "cuda/tile/fragment.cuh"
+#include "ops/attention/schedule/mask_rows.h"
+
+namespace tilewright::cuda::schedule {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kVectorKeys = sizeof(uint4);
+constexpr int kMostCtas = 1 << 20;
+
+struct MaskJob {
+  Strided mask;
+  MaskRows rows;
+  int heads, queries, keys;
+};
+
+/// Of some keys of a row.
+struct Tally {
+  int begin = kMaxLength, end = 0;  ///< Of those that are not hidden.
+  int untouched = 0;
+
+  TW_DEVICE void add(const Tally& other) {
+    begin = min(begin, other.begin);
+    end = max(end, other.end);
+    untouched += other.untouched;
+  }
+};
+
+TW_DEVICE Tally tally_of(const Strided& mask, std::int64_t row, int key) {
+  const std::int64_t offset = row + (key * mask.column);
+  const bool is_bool = mask.dtype == DType::kBool;
+  const float bias = is_bool ? 0.0F : load_float(mask, offset);
+  const bool hidden =
+      is_bool ? static_cast<const std::uint8_t*>(mask.data)[offset] == 0 : bias == -INFINITY;
+  return hidden ? Tally{} : Tally{.begin = key, .end = key + 1, .untouched = bias == 0.0F ? 1 : 0};
+}
+
+/// The thread's part of a row. Bools come 16 at a time, and are nearly always all alike.
+TW_DEVICE Tally own_tally(const MaskJob& job, std::int64_t row) {
+  const Strided& mask = job.mask;
+  const auto* bytes = static_cast<const std::byte*>(mask.data) + row;
+  const bool has_vectors = mask.dtype == DType::kBool && mask.column == 1 &&
+                           reinterpret_cast<std::uintptr_t>(bytes) % sizeof(uint4) == 0;
+  const int vectors = has_vectors ? job.keys / kVectorKeys : 0;
+  Tally tally;
+  for (int first = static_cast<int>(threadIdx.x); first < vectors; first += 4 * kThreads) {
+    uint4 loaded[4];
+    TW_UNROLL for (int i = 0; i < 4; ++i) {
+      const int vector = first + (i * kThreads);
+      loaded[i] = vector < vectors ? reinterpret_cast<const uint4*>(bytes)[vector] : uint4{};
+    }
+    TW_UNROLL for (int i = 0; i < 4; ++i) {
+      const auto [x, y, z, w] = loaded[i];
+      const int key = (first + (i * kThreads)) * kVectorKeys;
+      if ((x & y & z & w) == 0x01010101) {
+        tally.add({.begin = key, .end = key + kVectorKeys, .untouched = kVectorKeys});
+      } else if ((x | y | z | w) != 0) {
+        TW_UNROLL for (int j = 0; j < kVectorKeys; ++j) {
+          const std::uint32_t word = j < 4 ? x : j < 8 ? y : j < 12 ? z : w;
+          if ((word >> (j % 4 * 8) & 0xFF) != 0) tally.add({key + j, key + j + 1, 1});
+        }
+      }
+    }
+  }
+  _Pragma("unroll 4") for (int key = (vectors * kVectorKeys) + static_cast<int>(threadIdx.x);
+                           key < job.keys; key += kThreads) {
+    tally.add(tally_of(mask, row, key));
+  }
+  return tally;
+}
+
+/// Valid in thread 0.
+TW_DEVICE MaskRow sum_up_row(const MaskJob& job, std::int64_t row) {
+  if (job.mask.dtype != DType::kBool) {  // A bias mostly shows itself at the ends, unread.
+    Tally ends = tally_of(job.mask, row, 0);
+    ends.add(tally_of(job.mask, row, job.keys - 1));
+    if (ends.begin == 0 && ends.end == job.keys && ends.untouched < 2) return {~0, job.keys};
+  }
+  __shared__ int4 of_warps[kWarps];
+  const Tally own = own_tally(job, row);
+  const int4 of_warp{__reduce_min_sync(kAllLanes, own.begin), __reduce_max_sync(kAllLanes, own.end),
+                     __reduce_add_sync(kAllLanes, own.untouched)};
+  __syncthreads();  // The last row's have been read.
+  if (lane_index() == 0) of_warps[threadIdx.x / 32] = of_warp;
+  __syncthreads();
+  Tally all;
+  TW_UNROLL for (const int4 each : of_warps) all.add({each.x, each.y, each.z});
+  if (all.end == 0) return {0, 0};
+  return {all.untouched == all.end - all.begin ? all.begin : ~all.begin, all.end};
+}
+
+__global__ void __launch_bounds__(kThreads) mask_rows_kernel(const __grid_constant__ MaskJob job) {
+  pdl_prologue();
+  for (std::int64_t index = blockIdx.x; index < job.rows.count; index += gridDim.x) {
+    const std::int64_t of_head = index / job.queries;
+    const MaskRow row = sum_up_row(
+        job, job.mask.offset(of_head / job.heads, of_head % job.heads, index % job.queries));
+    if (threadIdx.x == 0) job.rows.data[index] = row;
+  }
+}
+
+}  // namespace
+
+void sum_up_mask(const AttentionProblem& problem, const MaskRows& rows, const Launch& launch) {
+  launch_with_pdl(mask_rows_kernel, grid_of(min<std::int64_t>(rows.count, kMostCtas), kThreads),
+                  launch,
+                  {.mask = problem.mask,
+                   .rows = rows,
+                   .heads = rows.head != 0 ? problem.heads : 1,
+                   .queries = rows.query != 0 ? problem.q_rows : 1,
+                   .keys = problem.kv_rows});
+}
+
+}  // namespace tilewright::cuda::schedule
