@@ -93,9 +93,9 @@ TEST(PortablePlan, PlacesEachUpHalfATileAfterItsGate) {
         const Range columns = plan.columns_from(tile, tile_column);
         if (columns.size() > 0) column_in[plan.place_of(tile_column)] = columns.begin;
       }
-      for (int i = 0; i < Plan::kHalf && tile.column + i < 130; ++i, ++outputs) {
+      for (int i = 0; i < plan.half() && tile.column + i < 130; ++i, ++outputs) {
         EXPECT_EQ(column_in.at(i), plan.problem.gate_column(tile.column + i));
-        EXPECT_EQ(column_in.at(Plan::kHalf + i), plan.problem.up_column(tile.column + i));
+        EXPECT_EQ(column_in.at(plan.half() + i), plan.problem.up_column(tile.column + i));
       }
     }
     EXPECT_EQ(outputs, 130);

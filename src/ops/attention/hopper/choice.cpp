@@ -131,7 +131,10 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   const double busy_rounds = by_rows || tiles < workers ? busy_tiles / workers : rounds;
   // Small pages cost a loader about the time of 32 keys for each KV block.
   const double gathering = box_keys_of(config, problem) == 0 ? 1 + (32.0 / config.keys) : 1;
-  const double mma_time = std::max(busy_rounds * time_of(average) * gathering, split_time);
+  // These kernels read all of a mask, which takes about as long as the rest.
+  const double masking = problem.mask.data != nullptr && !decodes ? 2 : 1;
+  const double mma_time =
+      masking * std::max(busy_rounds * time_of(average) * gathering, split_time);
   const double combining = decodes ? kCombineMicroseconds : 3 * kCombineMicroseconds;
   return kLaunchMicroseconds + kPlanningMicroseconds + combining + std::max(mma_time, memory) +
          (kTieBreak * (decodes ? split_time : mma_time));

@@ -9,7 +9,7 @@ void add_shaped_tma_kernels(OperatorList<AttentionProblem>& list) {
              .shapes_logits = true}>(list, 380);
   add<Config{.dim = 128, .keys = 64, .consumers = 3, .stages = 4,
              .shapes_logits = true}>(list, 520);
-  add<Config{.dim = 256, .keys = 64, .shapes_logits = true}>(list, 560);
+  add<Config{.dim = 256, .keys = 64, .shapes_logits = true, .producer_registers = 24}>(list, 560);
 }
 // clang-format on
 

@@ -59,7 +59,7 @@ class PersistentOperator final : public Operator<AttentionProblem> {
     params.scale = static_cast<float>(problem.scale);
     params.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
     AttentionProblem unmasked = problem;
-    unmasked.mask = {};
+    if (config.sums_up_masks()) unmasked.mask = {};
     params.shaped = needs_shaping(unmasked);
     params.planned = schedule.planned;
     params.dynamic = schedule.dynamic;

@@ -158,6 +158,14 @@ class PagedLoader {
     // In a short tile, a second load in flight only delays the first.
     if (C.stages == 2 && !C.widens() && read_once && tile.kv_blocks <= 8)
       pipeline.wait_for_last_load();
+    // Such a stage is held from its load through its widening to its P V, so that load must be
+    // quick.
+    if (C.widens_in_place() && row >= 0 && row < C.keys) {
+      TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
+        ptx::tma_prefetch(map, {panel * kPanelColumns, box.row, head, box.page});
+      }
+    }
+    if constexpr (C.widens_in_place()) __syncwarp();
     const std::uint32_t to = pipeline.wait_until_empty().address() + (row * kPanelRowBytes);
     if constexpr (S == Side::kKeys) poison(tile, box.page == kBadPage);
     if (lane_index() == 0) {

@@ -11,6 +11,7 @@
 namespace tilewright::cuda::hopper {
 
 using schedule::kWarpgroupTileRows;
+using schedule::Shaping;
 using schedule::Tile;
 
 /// How TMA clips a packed request. It clips only at the ends of an axis, so the row axis is given
@@ -26,7 +27,7 @@ struct Params : schedule::Job {
   CUtensorMap k, v;         ///< (column, key, head, request or page, wrap)
   float scale = 1.0F;       ///< problem.scale
   float scale_log2 = 1.0F;  ///< The same, for exp2.
-  bool shaped = false;      ///< needs_shaping(problem), if it had no mask.
+  bool shaped = false;      ///< needs_shaping(problem), but for a mask that is summed up.
   schedule::MaskRows mask_rows;
 
   /// Tiles come from the plan or, if all requests are alike and none is split, from `order`.

@@ -149,9 +149,9 @@ class TileScheduler {
     const int begin = max(tile.keys.begin, __reduce_min_sync(kAllLanes, any.begin));
     tiling.set_keys(tile, begin < end ? Range{.begin = begin, .end = end} : Range{});
     if (!__all_sync(kAllLanes, solid)) {
-      tile.shaping = schedule::kShapesLogits | schedule::kReadsMask;
+      tile.shaping = Shaping::kLogits;
     } else if (__any_sync(kAllLanes, all.begin > begin || all.end < end)) {
-      tile.shaping = schedule::kHasMaskRows;
+      tile.shaping = Shaping::kMaskRows;
     }
   }
 
@@ -192,10 +192,7 @@ class TileScheduler {
       tile.output_scale = of(problem.v_scale) * ptx::reciprocal(of(problem.out_scale));
     }
     if (C.shapes_logits && (params_.shaped || !folds_into_softmax(tile.scale))) {
-      tile.shaping |= schedule::kShapesLogits;
-    }
-    if (C.takes_masks && !C.sums_up_masks() && problem.mask.data != nullptr) {
-      tile.shaping = schedule::kShapesLogits | schedule::kReadsMask;
+      tile.shaping = Shaping::kLogits;
     }
     storage_.ring.template publish<C.cluster>(n, tile);
   }

@@ -15,7 +15,7 @@ struct WarpRows {
   const Params& params;
   const Tile& tile;
   int first_row;
-  bool shaped = C.shapes_logits && (tile.shaping & schedule::kShapesLogits) != 0;
+  bool shaped = C.shapes_logits && tile.shaping == Shaping::kLogits;
   /// What the softmax multiplies a score by, before exp2.
   float exponent_scale =
       !C.shapes_logits ? params.scale_log2 : ptx::kLog2E * (shaped ? 1.0F : tile.scale);
@@ -46,11 +46,11 @@ struct WarpRows {
                              .head = head(half),
                              .query = query,
                              .position = tile.request.position(query)};
-        const bool reads_mask = C.takes_masks && (tile.shaping & schedule::kReadsMask) != 0;
+        const bool reads_mask = C.takes_masks && params.problem.mask.data != nullptr;
         shape_logits(scores, half, params.problem, place, first_key, tile.scale, reads_mask);
       }
     }
-    if (C.sums_up_masks() && (tile.shaping & schedule::kHasMaskRows) != 0) {
+    if (C.sums_up_masks() && tile.shaping == Shaping::kMaskRows) {
       hide_outside_mask_rows(scores, first_key);
     }
     if (first_key < unmasked.begin || first_key + Keys > unmasked.end) {

@@ -79,27 +79,31 @@ class PortableOperator : public Operator<AttentionProblem> {
 
  protected:
   /// Lengths lie on the device, so this counts every tile as whole and every key as visible.
+  /// Split-KV is counted against the kernels that lack it, which keeps them all behind Hopper's.
   [[nodiscard]] double microseconds(const AttentionProblem& problem, const Target& target,
                                     int columns, double teraflops) const {
     constexpr int kTileOverheadKeys = 256;  // Finding the tile, loading Q and storing the output.
     const double overhead = problem.layout == KvLayout::kDense ? 5 : 10;
     constexpr double kH100Processors = 132;
-    const Plan plan = plan_for(problem, target);
-    const int splits = plan.splits.count;
-    const auto waves = ceil_div<std::int64_t>(plan.ctas() * splits, target.processors);
-    const int keys = round_up(problem.kv_rows / splits, info().tile_columns) + kTileOverheadKeys;
+    const auto waves = ceil_div<std::int64_t>(plan_for(problem, target).ctas(), target.processors);
+    const int keys = round_up(problem.kv_rows, info().tile_columns) + kTileOverheadKeys;
     const double tile_flops = 2.0 * info().tile_rows * keys * columns;
-    return overhead + (static_cast<double>(waves) * tile_flops * kH100Processors / teraflops / 1e6);
+    const int forgone = splits_ ? 1 : splits_for(plan_for(problem, target), target).count;
+    return overhead +
+           (static_cast<double>(waves) * forgone * tile_flops * kH100Processors / teraflops / 1e6);
   }
 
  private:
   static constexpr std::uintptr_t kAlignment = 32;
 
+  static Splits splits_for(const Plan& plan, const Target& target) {
+    const int fitting = target.shared_memory / static_cast<int>(sizeof(typename Attention::Shared));
+    return plan_splits(plan, clamp(fitting, 1, Attention::kCtasPerSm) * target.processors);
+  }
+
   [[nodiscard]] Plan plan_for(const AttentionProblem& problem, const Target& target) const {
     Plan plan = make_plan(problem, info().tile_rows, slice_columns_);
-    const int fitting = target.shared_memory / static_cast<int>(sizeof(typename Attention::Shared));
-    const int on_an_sm = clamp(fitting, 1, Attention::kCtasPerSm);
-    if (splits_) plan.splits = plan_splits(plan, on_an_sm * target.processors);
+    if (splits_) plan.splits = splits_for(plan, target);
     return plan;
   }
 

@@ -17,10 +17,10 @@ namespace tilewright::cuda::schedule {
 inline constexpr int kWarpgroupTileRows = 64;
 
 /// What a tile's scores need, besides a positive scale and the band.
-enum Shaping : std::uint8_t {
-  kShapesLogits = 1,  ///< shape_logits(),
-  kReadsMask = 2,     ///< with the mask.
-  kHasMaskRows = 4,   ///< In place of the mask, each row's own run of keys.
+enum class Shaping : std::uint8_t {
+  kNone,
+  kMaskRows,  ///< In place of the mask, each row's own run of keys.
+  kLogits,    ///< All of shape_logits().
 };
 
 /// A work item, as the tile scheduler hands it to producers and consumers.
@@ -37,7 +37,7 @@ struct alignas(16) Tile {
   int partial_row = -1;
   float scale = 1.0F;         ///< Turns a score into a logit.
   float output_scale = 1.0F;  ///< v_scale / out_scale. The K loader makes it NaN at a bad page.
-  int shaping = 0;
+  Shaping shaping = Shaping::kNone;
 };
 
 /// One consumer's rows of a tile. It walks KV blocks [0, kv_blocks) from the top down, so that
