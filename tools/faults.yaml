@@ -4,8 +4,8 @@
 
 - name: Hopper attention, a mask off by one
   file: ops/attention/hopper/warp_rows.cuh
-  right: hide_outside(scores, half, first_key,
-  wrong: hide_outside(scores, half, first_key - BROKEN,
+  right: hide_outside(scores, half, first_key, params
+  wrong: hide_outside(scores, half, first_key - BROKEN, params
   tests: ops/attention/test_attention_shapes.py -k "tile_edges and causal"
 - name: Hopper paged attention, a read of one value too many
   file: ops/attention/hopper/paged_loader.cuh

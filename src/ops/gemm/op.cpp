@@ -3,7 +3,7 @@
 #include "dispatch/dispatch.h"
 #include "dispatch/recent_choices.h"
 #include "dispatch/tuned_choices.h"
-#include "ops/gemm/narrow/input_pass.h"
+#include "ops/gemm/input_pass.h"
 #include "ops/gemm/norm.h"
 
 namespace tilewright {

@@ -48,8 +48,6 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig
     ptx::give_up_registers<C.producer_registers>();
     if (warpgroup == 0) {
       produce<C, Loader>(params, storage, warp);
-    } else if constexpr (C.widens_in_place()) {
-      run_widener_in_place<C, Element>(params, storage);
     } else if constexpr (C.widens()) {
       run_widener<C, Element>(params, storage);
     }

@@ -64,8 +64,7 @@ TW_DEVICE void widen_own_rows(Float8Tail<C>& stage) {
 
 /// It is the consumers who then hand the stage back to the loader.
 template <Config C, class Element>
-TW_DEVICE void run_widener_in_place(const Params& params, Storage<C>& storage) {
-  const bool is_e4m3 = params.problem.k.dtype == DType::kFloat8E4M3;
+TW_DEVICE void widen_in_place(bool is_e4m3, Storage<C>& storage) {
   auto narrow = storage.arriving_keys();
   Pipeline keys(storage.k, storage.k_barriers);
   for_each_tile(storage.ring, [&](const Tile& tile, unsigned) {
@@ -83,10 +82,9 @@ TW_DEVICE void run_widener_in_place(const Params& params, Storage<C>& storage) {
 
 /// All four warps share each block, as K in bf16 is far more work than V, which is always fp16.
 template <Config C, class Element>
-TW_DEVICE void run_widener(const Params& params, Storage<C>& storage) {
+TW_DEVICE void widen_into_stages(bool is_e4m3, Storage<C>& storage) {
   // A lone consumer has no ping-pong to cover a wait, so it gets the next K before this V.
   constexpr int kValueLag = C.consumers == 1 ? 1 : 0;
-  const bool is_e4m3 = params.problem.k.dtype == DType::kFloat8E4M3;
   auto narrow_keys = storage.arriving_keys();
   auto narrow_values = storage.arriving_values();
   Pipeline keys(storage.k, storage.k_barriers);
@@ -97,6 +95,16 @@ TW_DEVICE void run_widener(const Params& params, Storage<C>& storage) {
       if (step >= kValueLag) widen_kv_block<C, Half>(is_e4m3, narrow_values, values);
     }
   });
+}
+
+template <Config C, class Element>
+TW_DEVICE void run_widener(const Params& params, Storage<C>& storage) {
+  const bool is_e4m3 = params.problem.k.dtype == DType::kFloat8E4M3;
+  if constexpr (C.widens_in_place()) {
+    widen_in_place<C, Element>(is_e4m3, storage);
+  } else {
+    widen_into_stages<C, Element>(is_e4m3, storage);
+  }
 }
 
 }  // namespace tilewright::cuda::hopper

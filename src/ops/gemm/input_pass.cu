@@ -6,7 +6,7 @@
 
 #include "cuda/pdl.cuh"
 #include "cuda/tile/chunk.cuh"
-#include "ops/gemm/narrow/input_pass.h"
+#include "ops/gemm/input_pass.h"
 
 namespace tilewright::cuda::narrow_gemm {
 namespace {
