@@ -44,10 +44,14 @@ struct AttentionProblem {
   int kv_rows = 0;  ///< Dense: in each request. Packed: in all. Paged: the most that a table spans.
 
   Strided q, k, v, out;
-  Strided lse;           ///< fp32, by (batch, head, row).
-  Strided mask;          ///< Bool or any float type; its columns are keys. Dense only.
-  Strided sinks;         ///< Any float type, by head.
-  Strided alibi_slopes;  ///< Any float type, by (batch, head).
+  Strided lse;    ///< fp32, by (batch, head, row).
+  Strided mask;   ///< Bool or any float type; its columns are keys. Dense only.
+  Strided sinks;  ///< Any float type, by head.
+  /// Bool or any float type. A row is a packed query, and its columns are the last q_len keys of
+  /// its request. It stands in for the causal rule, so the band is open on the right. Paged only.
+  Strided tree_mask;
+  int tree_width = kMaxLength;  ///< Its columns. A request with more queries is wrong.
+  Strided alibi_slopes;         ///< Any float type, by (batch, head).
 
   Indices cu_seqlens_q, cu_seqlens_k;
   Indices kv_lens, block_table;
