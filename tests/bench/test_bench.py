@@ -141,6 +141,42 @@ def test_the_peers_without_pages_solve_the_same_problem(bench, device, keys):
 
 
 @pytest.mark.paged
+@pytest.mark.parametrize("keys", ["page=16", "page=1,sinks=true", "cache_dtype=e4m3,scaled=true"])
+def test_a_shared_prefix_is_stored_once_and_raced_with_a_cascade(bench, device, keys):
+    text = f"heads=4,kv_heads=2,dim=64,requests=[[3,1,70],[1,9,60]],prefix=48,{keys}"
+    status, printed, results = bench("paged", "--shape", text, "--peers", "cascade")
+    assert status == 0, printed
+    assert results["rows"][0]["contenders"][1]["speedup"]
+
+    shape = shapes.from_flag(paged.SUITE, text, 1)
+    (ours,) = paged.SUITE.prepare(shape, Lineup(device, [None], []), 1).contenders
+    *_, lengths, table = ours.calls[0].args
+    assert lengths.tolist() == [70, 70, 70, 60]
+    pages = 48 // shape.page
+    assert (table[:, :pages] == table[0, :pages]).all()
+    own = sum(-(-(length - 48) // shape.page) for length in (70, 70, 70, 60))
+    assert len(table[table >= 0].unique()) == pages + own
+
+
+def test_a_tree_lets_each_query_see_its_ancestors():
+    shape = paged.PagedShape(name="", heads=1, dim=8, requests=((1, 5, 9), (2, 2, 2)), tree=True)
+    rows = shape.options(torch.device("cpu"))["tree_mask"]
+    seen = [row.nonzero().flatten().tolist() for row in rows]
+    assert seen == [[0], [0, 1], [0, 2], [0, 1, 3], [0, 1, 4], *[[0], [0, 1]] * 2]
+
+
+def test_a_row_may_force_a_back_end_unless_the_run_does(bench):
+    words = ["--shape", f"{SMALL},backend=reference", "--shape", SMALL, "--peers", "none"]
+
+    def forced(*more):
+        rows = bench(*words, *more)[2]["rows"]
+        return [row["contenders"][0]["operator"].startswith("reference") for row in rows]
+
+    assert forced() == [True, False]
+    assert forced("--backend", "each") == [False, False]
+
+
+@pytest.mark.paged
 @pytest.mark.parametrize("card", ["NVIDIA H100 80GB HBM3", "NVIDIA H200"])
 def test_recorded_times_stand_in_only_on_their_card_and_their_shapes(bench, monkeypatch, card):
     monkeypatch.setattr("tilewright.bench.plan.device_name", lambda _: card)
@@ -212,12 +248,18 @@ def test_only_visible_keys_count_as_work(q_len, kv_len, causal, window):
 
 def test_the_gpu_workloads():
     dense, steps = (shapes.built_in(m.SUITE, torch.device("cuda")) for m in (attention, paged))
-    assert [shape.group for shape in dense] == ["judge"] * 6 + ["model"] * 7
+    assert [shape.group for shape in dense] == ["judge"] * 6 + ["model"] * 7 + ["options"] * 5
     assert [s.name for s in steps if s.group == "serving"] == list(paged.SUITE.recorded["fa3"])
     traffic = {shape.name: shape.traffic() for shape in steps}
     assert traffic["decode-64x4k"] == 2**30 + 2**20
     assert traffic["decode-64x4k-fp8"] == 2**29 + 2**20
     assert traffic["mla-16"] == 2 * 64 * (4096 * 576 + 16 * (576 + 512))
+    assert traffic["decode-64x16k-shared"] == 4096 * (16384 + 64 * 256) + 2**20
+    options = {shape.name: shape for shape in (*dense, *steps) if shape.group == "options"}
+    twins = {shape.versus for shape in options.values()} - {None}
+    assert twins == {name for name, shape in options.items() if not shape.versus}
+    assert options["documents-8k"].flops() == options["causal-16x1k"].flops()
+    assert options["documents-8k"].traffic() == options["causal-16x1k"].traffic() + 2 * 8192**2
 
 
 def test_the_sweep_is_seeded_and_each_shape_can_be_typed_again():

@@ -22,6 +22,8 @@ class AppendShape(PagedShape):
         super().__post_init__()
         if self.pool == "latent":
             raise ValueError("pool is 'latent', but K and V must each have their own memory")
+        if self.prefix or self.tree or self.scaled:
+            raise ValueError("prefix, tree and scaled are for the paged suite")
         if any(kv_len < q_len for _, q_len, kv_len in self.requests):
             raise ValueError("in requests, each kv_len must count its q_len new tokens")
 
@@ -62,8 +64,8 @@ def _separately(problem: AppendProblem, slots: Tensor, options: dict[str, Any]) 
 
 
 def _prepare(shape: AppendShape, lineup: Lineup, sets: int) -> Case:
-    lengths = [lengths for count, *lengths in shape.requests for _ in range(count)]
-    q_lens, kv_lens = zip(*lengths, strict=True)
+    q_lens, kv_lens = shape.lengths()
+    options = shape.options(lineup.device)
     problems = [
         append_problem(
             q_lens,
@@ -73,7 +75,7 @@ def _prepare(shape: AppendShape, lineup: Lineup, sets: int) -> Case:
             page_size=shape.page,
             pool=shape.pool,
             cache_dtype=shape.cache_dtype,
-            **shape.options(),
+            **options,
         )
         for seed in range(sets)
     ]
@@ -83,7 +85,7 @@ def _prepare(shape: AppendShape, lineup: Lineup, sets: int) -> Case:
         calls = []
         for each in copies:
             _, _, (pages, rows) = each.new_tokens()
-            calls.append(partial(_separately, each, pages * shape.page + rows, shape.options()))
+            calls.append(partial(_separately, each, pages * shape.page + rows, options))
         contenders.append(Contender("separate", calls))
     expectation = cache(lambda: AppendExpectation(first, Sample.spread(first.paged)))
     return _WritingCase(contenders, expectation, first, copies[0])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -19,17 +20,20 @@ class DenseShape(AttentionShape):
     kv_seq: int | None = None
     documents: int | None = None  # A bool mask parts each request into so many causal texts.
     padding: int | None = None  # A bool mask hides so many last keys.
+    float_mask: bool = False  # That mask is 0 and -inf instead.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.documents or self.padding):
+            if self.float_mask:
+                raise ValueError("float_mask needs documents or padding")
             return
         if self.causal or self.window or (self.documents and (self.padding or self.kv_seq)):
             raise ValueError("a mask goes with no causal, window or other mask, and no kv_seq")
         if self.seq % (self.documents or 1) or (self.padding or 0) >= self.lengths[1]:
             raise ValueError("documents must divide seq, and padding must leave a key")
 
-    def masks(self, device: torch.device) -> dict[str, torch.Tensor]:
+    def _masks(self, device: torch.device) -> dict[str, torch.Tensor]:
         """Each request has its own, which its heads share."""
         keys = torch.arange(self.lengths[1], device=device)
         if self.documents:
@@ -39,7 +43,22 @@ class DenseShape(AttentionShape):
             mask = keys < len(keys) - self.padding
         else:
             return {}
+        if self.float_mask:
+            mask = torch.where(mask, 0.0, -torch.inf).to(self._mask_dtype)
         return {"mask": mask.repeat(self.batch, 1, 1, 1)}
+
+    @property
+    def _mask_dtype(self) -> torch.dtype:
+        if not self.float_mask:
+            return torch.bool
+        return self.dtype if self.dtype.itemsize > 1 else torch.bfloat16
+
+    def options(self, device: torch.device) -> dict[str, Any]:
+        return super().options(device) | self._masks(device)
+
+    def peers_refusal(self) -> str | None:
+        has_mask = self.documents or self.padding
+        return "peers are not timed with a mask" if has_mask else super().peers_refusal()
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -58,8 +77,10 @@ class DenseShape(AttentionShape):
         return self._bytes(self.lengths[1])
 
     def _bytes(self, keys: int) -> float:
-        rows = self.seq * self.heads + keys * (self.kv_heads or self.heads)
-        return self.batch * rows * self.width * self.dtype.itemsize
+        key_bytes = (self.kv_heads or self.heads) * self.width * self.dtype.itemsize
+        mask_rows = self.seq if self.documents else 1 if self.padding else 0
+        mask_bytes = mask_rows * self.lengths[1] * self._mask_dtype.itemsize
+        return self.batch * (self.seq * self.query_bytes() + keys * key_bytes + mask_bytes)
 
 
 def _peers(device: torch.device) -> list[str]:
@@ -81,8 +102,8 @@ def _rows_first(
 
 
 def _by_peer(name: str, shape: DenseShape, problems: Sequence[Problem]) -> Contender:
-    if shape.documents or shape.padding:
-        return Contender(name, [], refusal="peers are not timed with a mask")
+    if refusal := shape.peers_refusal():
+        return Contender(name, [], refusal=refusal)
     if name == "fa3":
         attend = partial(flash_attention_3().flash_attn_func, **shape.fa3_options())
         return _rows_first(name, attend, problems)
@@ -97,7 +118,7 @@ def _by_peer(name: str, shape: DenseShape, problems: Sequence[Problem]) -> Conte
 
 
 def _prepare(shape: DenseShape, lineup: Lineup, sets: int) -> Case:
-    options = shape.options() | shape.masks(lineup.device)
+    options = shape.options(lineup.device)
     problems = [
         dense_problem(shape.batch, *shape.lengths, shape.spec(lineup.device, seed), **options)
         for seed in range(sets)
@@ -116,4 +137,6 @@ SUITE = Suite(
         "cpu": DenseShape(name="probe", heads=1, seq=1, dim=8),
         "cuda": DenseShape(name="probe", heads=32, kv_heads=8, seq=512, dim=128, causal=True),
     },
+    # FlexAttention, compiled, with its block mask made at no charge.
+    recorded={"flex": {"documents-8k": 268.0}},
 )

@@ -10,6 +10,8 @@ import torch
 from tilewright.bench.suite import Case, Contender, Shape
 from tilewright.testing import Expectation, Problem, Sample, Spec
 
+_FP8_SCALE = 0.75
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionShape(Shape):
@@ -21,7 +23,10 @@ class AttentionShape(Shape):
     causal: bool = False
     window: int | None = None  # A query sees at most this many keys to its left.
     softcap: float | None = None
+    sinks: bool = False
+    alibi: bool = False
     scale: float | None = None
+    scaled: bool = False  # Each fp8 operand has a scale, as a tensor.
     std: float = 1.0
 
     def __post_init__(self) -> None:
@@ -49,10 +54,27 @@ class AttentionShape(Shape):
             seed=seed,
         )
 
-    def options(self) -> dict[str, Any]:
+    @property
+    def kv_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    def options(self, device: torch.device) -> dict[str, Any]:
         window = None if self.window is None else (self.window, -1)
-        options = {"window": window, "softcap": self.softcap, "scale": self.scale}
+        options: dict[str, Any] = {"window": window, "softcap": self.softcap, "scale": self.scale}
+        if self.sinks:
+            options["sinks"] = torch.linspace(-2, 6, self.heads, device=device)
+        if self.alibi:
+            slopes = torch.logspace(-8 / self.heads, -8, self.heads, base=2)
+            options["alibi_slopes"] = slopes.to(device)
+        for name, dtype in {"q": self.dtype, "k": self.kv_dtype, "v": self.kv_dtype}.items():
+            if self.scaled and dtype.itemsize == 1:
+                options[f"{name}_scale"] = torch.full((1,), _FP8_SCALE, device=device)
         return {"causal": self.causal} | {k: v for k, v in options.items() if v is not None}
+
+    def peers_refusal(self) -> str | None:
+        """Why no other library is timed on this row."""
+        beyond_them = self.sinks or self.alibi or self.scaled
+        return "peers are not timed with sinks, ALiBi or scales" if beyond_them else None
 
     def fa3_options(self) -> dict[str, Any]:
         return {
@@ -69,6 +91,11 @@ class AttentionShape(Shape):
             behind = kv_len - 1 - self.window  # The keys left of the last query's window.
             pairs -= _triangle(behind) - _triangle(behind - q_len)
         return 2.0 * pairs * self.heads * self.width
+
+    def query_bytes(self) -> int:
+        """Of one token's queries and its output, which is bf16 under fp8 queries."""
+        out_bytes = (self.value_dim or self.dim) * max(self.dtype.itemsize, 2)
+        return self.heads * (self.dim * self.dtype.itemsize + out_bytes)
 
     def keys_read(self, q_len: int, kv_len: int) -> int:
         return kv_len if self.window is None else min(kv_len, q_len + self.window)

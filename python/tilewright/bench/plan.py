@@ -14,6 +14,7 @@ from tilewright.bench import shapes, sweep
 from tilewright.bench.suite import Lineup, S, Shape, Suite
 
 _RECORDED_ON = "H100 80GB HBM3"
+_OUR_OWN_PEERS = ("invariant", "cascade")
 _SWEEP_COUNTS = {"cuda": 200, "cpu": 20}
 
 
@@ -54,7 +55,7 @@ def _sweep_plans(args: argparse.Namespace, device: torch.device) -> list[Plan]:
     plans = []
     drawn = sweep.draw(args.seed or 0, args.count or _SWEEP_COUNTS[device.type], device)
     for name, found in drawn.items():
-        peers = [peer for peer in suite_named(name).peers(device) if peer != "invariant"]
+        peers = [peer for peer in suite_named(name).peers(device) if peer not in _OUR_OWN_PEERS]
         lineup = Lineup(device, args.backend or [None], peers, never_run_on(device))
         plans.append(Plan(suite_named(name), found, lineup, [], times_the_host=False))
     return plans

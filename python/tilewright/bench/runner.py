@@ -99,7 +99,7 @@ def run_shape(suite: Suite[S], shape: S, lineup: Lineup, method: Method) -> Row:
     if needed > free:
         return Row(shape, skipped=f"needs {needed / 1e9:,.1f} GB, and {free / 1e9:.1f} are free")
     try:
-        case = suite.prepare(shape, lineup, sets)
+        case = suite.prepare(shape, lineup.for_row(shape), sets)
         if refusal := case.contenders[0].refusal:
             return Row(shape, skipped=refusal)
         entries, timed, timers = [], [], []
@@ -121,7 +121,7 @@ def run_shape(suite: Suite[S], shape: S, lineup: Lineup, method: Method) -> Row:
             entry.rounds, entry.microseconds = samples, statistics.mean(samples)
     except torch.OutOfMemoryError:
         return Row(shape, skipped="ran out of memory")
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         return Row(shape, error=_first_line(error))
 
     best: dict[str, Entry] = {}

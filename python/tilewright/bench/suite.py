@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -20,6 +20,7 @@ class Shape:
     name: str
     group: str = "own"  # Means are taken over each group.
     versus: str | None = None  # Another row, to compare our two times.
+    backend: str | None = None  # Forced on this row, unless the run forces its own.
 
     def flops(self) -> float:
         """The arithmetic that the result needs."""
@@ -99,6 +100,10 @@ class Lineup:
     peers: Sequence[str]
     never_run: Sequence[str] = ()  # The device's operators that have never run.
     lost: Mapping[str, str] = field(default_factory=dict)  # How an operator has hung or crashed.
+
+    def for_row(self, shape: Shape) -> "Lineup":
+        is_forced = list(self.backends) != [None]
+        return self if is_forced else replace(self, backends=[shape.backend])
 
     def ours(self, problems: Sequence[Invocation]) -> list[Contender]:
         """Unless back ends are forced, those that have never run race the plain call."""

@@ -19,6 +19,8 @@ PEERS = {"cuda": ("cudnn-unpaged", "fa2-unpaged"), "cpu": ("torch-unpaged",)}
 def contenders(name: str, shape: AttentionShape, problems: Sequence[Problem]) -> list[Contender]:
     """The problems must all have the same lengths."""
     first = problems[0]
+    if refusal := shape.peers_refusal():
+        return [Contender(name, [], refusal=refusal)]
     if first.k.dtype != first.q.dtype or first.q.dtype.itemsize == 1:
         return [Contender(name, [], refusal="torch has no fp8 attention")]
     if first.k.shape[-1] > 256:

@@ -30,4 +30,6 @@
    versus: plain-4k}
 - {name: softcap-4k, group: options, batch: 2, heads: 16, seq: 4096, dim: 128, softcap: 50,
    versus: plain-4k}
-- {name: documents-8k, group: options, batch: 2, heads: 16, seq: 8192, dim: 128, documents: 8}
+- {name: causal-16x1k, group: options, batch: 16, heads: 16, seq: 1024, dim: 128, causal: true}
+- {name: documents-8k, group: options, batch: 2, heads: 16, seq: 8192, dim: 128, documents: 8,
+   versus: causal-16x1k}

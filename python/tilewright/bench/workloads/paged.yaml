@@ -32,9 +32,37 @@
    page: 64, requests: [[64, 1, 4096]]}
 - {name: mla-128x2, group: mla, heads: 128, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
    page: 64, requests: [[64, 2, 4096]]}
-- {name: mla-16-fp8, group: mla, heads: 16, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
-   page: 64, cache_dtype: e4m3, requests: [[64, 1, 4096]], versus: mla-16}
-- {name: mla-1x32k, group: mla, heads: 128, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
+
+# Work just beside the usual, each row after its plain twin.
+- {name: mla-64x4k, group: options, heads: 16, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
+   page: 64, requests: [[64, 1, 4096]]}
+- {name: mla-64x4k-fp8, group: options, heads: 16, kv_heads: 1, dim: 576, value_dim: 512,
+   pool: latent, page: 64, requests: [[64, 1, 4096]], cache_dtype: e4m3, scaled: true,
+   versus: mla-64x4k}
+- {name: mla-1x32k, group: options, heads: 128, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
    page: 64, requests: [[1, 1, 32768]]}
-- {name: mla-1x32k-fp8, group: mla, heads: 128, kv_heads: 1, dim: 576, value_dim: 512, pool: latent,
-   page: 64, cache_dtype: e4m3, requests: [[1, 1, 32768]], versus: mla-1x32k}
+- {name: mla-1x32k-fp8, group: options, heads: 128, kv_heads: 1, dim: 576, value_dim: 512,
+   pool: latent, page: 64, requests: [[1, 1, 32768]], cache_dtype: e4m3, scaled: true,
+   versus: mla-1x32k}
+- {name: prefill-2x8k, group: options, heads: 32, kv_heads: 8, dim: 128,
+   requests: [[2, 8192, 8192]]}
+- {name: prefill-2x8k-fp8, group: options, heads: 32, kv_heads: 8, dim: 128,
+   requests: [[2, 8192, 8192]], cache_dtype: e4m3, scaled: true, versus: prefill-2x8k}
+- {name: prefill-2x8k-fp8-queries, group: options, heads: 32, kv_heads: 8, dim: 128,
+   requests: [[2, 8192, 8192]], dtype: e4m3, scaled: true, versus: prefill-2x8k}
+- {name: decode-d64, group: options, heads: 64, kv_heads: 8, dim: 64, requests: [[64, 1, 4096]]}
+- {name: decode-d64-fp8, group: options, heads: 64, kv_heads: 8, dim: 64, requests: [[64, 1, 4096]],
+   cache_dtype: e4m3, scaled: true, versus: decode-d64}
+- {name: decode-short, group: options, heads: 32, kv_heads: 8, dim: 128, requests: [[256, 1, 512]]}
+- {name: decode-short-fp8, group: options, heads: 32, kv_heads: 8, dim: 128,
+   requests: [[256, 1, 512]], cache_dtype: e4m3, scaled: true, versus: decode-short}
+- {name: decode-1x32k, group: options, heads: 32, kv_heads: 8, dim: 128, requests: [[1, 1, 32768]]}
+- {name: decode-1x32k-portable, group: options, heads: 32, kv_heads: 8, dim: 128,
+   requests: [[1, 1, 32768]], backend: portable, versus: decode-1x32k}
+- {name: decode-64x16k, group: options, heads: 32, kv_heads: 8, dim: 128,
+   requests: [[64, 1, 16640]]}
+- {name: decode-64x16k-shared, group: options, heads: 32, kv_heads: 8, dim: 128,
+   requests: [[64, 1, 16640]], prefix: 16384, versus: decode-64x16k}
+- {name: draft-32x16, group: options, heads: 32, kv_heads: 8, dim: 128, requests: [[32, 16, 4096]]}
+- {name: draft-32x16-tree, group: options, heads: 32, kv_heads: 8, dim: 128,
+   requests: [[32, 16, 4096]], tree: true, versus: draft-32x16}
