@@ -28,7 +28,8 @@ struct AttentionOptions {
   bool batch_invariant = false;            ///< A request's bits do not depend on its batch.
 };
 
-/// Requests of equal length.
+/// Requests of equal length. If q, k and v are e4m3, `out` is bf16. A scale tensor has one value,
+/// [Hkv] or [B,Hkv].
 struct AttentionArguments {
   TensorView q;                    ///< [B,H,Sq,D]
   TensorView k;                    ///< [B,Hkv,Sk,D]
@@ -37,9 +38,12 @@ struct AttentionArguments {
   std::optional<TensorView> lse;   ///< [B,H,Sq], fp32: receives each row's log-sum-exp.
   std::optional<TensorView> mask;  ///< Broadcasts to [B,H,Sq,Sk]. Bool: true keeps. Float: added.
   AttentionOptions options;
+  Scale q_scale = 1.0F;
+  Scale k_scale = 1.0F;
+  Scale v_scale = 1.0F;
 };
 
-/// Requests of any lengths, packed end to end.
+/// Requests of any lengths, packed end to end. Types and scales are as in AttentionArguments.
 struct VarlenAttentionArguments {
   TensorView q;                   ///< [Tq,H,D]
   TensorView k;                   ///< [Tk,Hkv,D]
@@ -49,6 +53,9 @@ struct VarlenAttentionArguments {
   TensorView out;                 ///< [Tq,H,Dv]
   std::optional<TensorView> lse;  ///< [H,Tq], fp32
   AttentionOptions options;
+  Scale q_scale = 1.0F;
+  Scale k_scale = 1.0F;
+  Scale v_scale = 1.0F;
 };
 
 /// Packed queries over keys and values that lie in pages of a pool. A scale tensor has one value,
@@ -67,6 +74,9 @@ struct PagedAttentionArguments {
   Scale v_scale = 1.0F;
   Scale out_scale = 1.0F;
   AttentionOptions options;
+  /// [Tq,W], with W at least the longest q_len. In place of the causal rule, row t says which of
+  /// its request's last q_len keys query t sees. Bool: true keeps. Float: added.
+  std::optional<TensorView> tree_mask;
 };
 
 struct WriteKvCacheArguments {

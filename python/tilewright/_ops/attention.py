@@ -9,6 +9,8 @@ from tilewright._autocast import follow, lower
 from tilewright._calls import operation
 from tilewright._parameters import Scale
 
+_SCALES = ("q_scale", "k_scale", "v_scale")
+
 
 class Options(TypedDict, total=False):
     """The keywords of all three calls, which `attention` explains."""
@@ -24,7 +26,7 @@ class Options(TypedDict, total=False):
     backend: str | None
 
 
-@operation(lower("q", "k", "v"))
+@operation(lower("q", "k", "v"), added=_SCALES)
 def attention(
     q: Tensor,
     k: Tensor,
@@ -32,6 +34,9 @@ def attention(
     *,
     causal: bool = False,
     mask: Tensor | None = None,
+    q_scale: Scale | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """Exact attention over requests of equal length.
@@ -39,11 +44,13 @@ def attention(
     Query i sits at position p = Sk - Sq + i, so the last query lines up with the last key.
 
     Args:
-        q: [B, H, Sq, D].
+        q: [B, H, Sq, D]. If q, k and v are e4m3, the output is bf16.
         k: [B, Hkv, Sk, D]. Query head h reads KV head h // (H // Hkv).
         v: [B, Hkv, Sk, Dv].
         causal: Keeps the keys j <= p.
         mask: Broadcasts to [B, H, Sq, Sk]. True keeps a key; a float is added to its logit.
+        q_scale, k_scale, v_scale: Stored value x scale = true value. Each is a float, or an fp32
+            tensor of one value or one for each KV head.
         scale: Multiplies q.k. By default, D ** -0.5.
         window: (left, right) keeps p - left <= j <= p + right; -1 leaves a side open.
         softcap: A logit x becomes softcap * tanh(x / softcap).
@@ -59,7 +66,7 @@ def attention(
     """
 
 
-@operation(lower("q", "k", "v"))
+@operation(lower("q", "k", "v"), added=_SCALES)
 def varlen_attention(
     q: Tensor,
     k: Tensor,
@@ -68,6 +75,9 @@ def varlen_attention(
     cu_seqlens_k: Tensor,
     *,
     causal: bool = False,
+    q_scale: Scale | None = None,
+    k_scale: Scale | None = None,
+    v_scale: Scale | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """Exact attention over requests packed end to end, with the options of `attention`.
@@ -84,7 +94,7 @@ def varlen_attention(
     """
 
 
-@operation(follow("q", cache="k_cache"))
+@operation(follow("q", cache="k_cache"), added=("tree_mask",))
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
@@ -98,6 +108,7 @@ def paged_attention(
     k_scale: Scale | None = None,
     v_scale: Scale | None = None,
     out_scale: Scale | None = None,
+    tree_mask: Tensor | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """Exact attention for any mix of prefill and decode, with the options of `attention`.
@@ -111,6 +122,9 @@ def paged_attention(
         block_table: [B, max_pages]. Each request's pages, in order.
         q_scale, k_scale, v_scale, out_scale: Stored value x scale = true value. Each is a float,
             or an fp32 tensor of one value or one for each KV head.
+        tree_mask: [Tq, W], with W at least the longest q_len. In place of the causal rule, row t
+            says which of its request's last q_len keys query t sees. True keeps a key; a float is
+            added to its logit. Columns from q_len on are ignored.
 
     Returns:
         The output [Tq, H, Dv]; with `return_lse`, it and the fp32 LSE [H, Tq].

@@ -68,7 +68,6 @@ def draw_options(dice: Dice, batch: int, heads: int) -> dict[str, Any]:
 
 
 def _mask(dice: Dice, shape: list[int]) -> Tensor:
-    shape = [dice.pick(size, size, 1) for size in shape]
     keep = dice.uniform(shape, 0, 1) < dice.pick(0.05, 0.8)
     dtype = dice.pick(torch.bool, *FLOATS)
     return keep if dtype == torch.bool else dice.normal(shape, dtype).where(keep, -math.inf)
@@ -81,6 +80,14 @@ def draw_scales(dice: Dice, spec: Spec, *names: str) -> dict[str, Any]:
         return dice.pick(*choices)
 
     return {f"{name}_scale": scale() for name in names} if dice.chance(0.5) else {}
+
+
+def _quantised(dice: Dice, spec: Spec) -> tuple[Spec, dict[str, Any]]:
+    """Now and then, scales for a dense or packed call, and most often e4m3 with them."""
+    if not dice.chance(0.25):
+        return spec, {}
+    dtype = dice.pick(E4M3, E4M3, spec.dtype)
+    return replace(spec, dtype=dtype), draw_scales(dice, spec, "q", "k", "v")
 
 
 def draw_page_size(dice: Dice) -> int:
@@ -97,8 +104,10 @@ def dense(dice: Dice) -> Trial:
     q_lens, kv_lens = _lengths(dice, spec.heads, ragged=False)
     options = draw_options(dice, len(q_lens), spec.heads)
     if dice.chance(0.35):
-        options["mask"] = _mask(dice, [len(q_lens), spec.heads, q_lens[0], kv_lens[0]])
-    problem = dense_problem(len(q_lens), q_lens[0], kv_lens[0], spec, **options)
+        whole = [len(q_lens), spec.heads, q_lens[0], kv_lens[0]]
+        options["mask"] = _mask(dice, [dice.pick(size, size, 1) for size in whole])
+    spec, scales = _quantised(dice, spec)
+    problem = dense_problem(len(q_lens), q_lens[0], kv_lens[0], spec, **options, **scales)
     return attention_trial(problem, **_destination(dice, spec))
 
 
@@ -121,7 +130,8 @@ def packed(dice: Dice) -> Trial:
     spec = draw_spec(dice)
     lengths = _lengths(dice, spec.heads, ragged=True)
     options = draw_options(dice, len(lengths[0]), spec.heads)
-    problem = packed_problem(*lengths, spec, padding=dice.pick(0, 0, 3, 70), **options)
+    spec, scales = _quantised(dice, spec)
+    problem = packed_problem(*lengths, spec, padding=dice.pick(0, 0, 3, 70), **options, **scales)
     return attention_trial(problem, **_destination(dice, spec))
 
 
@@ -139,6 +149,9 @@ def paged(dice: Dice) -> Trial:
         **draw_options(dice, len(q_lens), spec.heads),
         **draw_scales(dice, spec, "q", "k", "v", "out"),
     )
+    if dice.chance(0.3):
+        width = max(q_lens) + dice.pick(0, 0, 1, 40)
+        problem = problem.with_options(tree_mask=_mask(dice, [len(problem.q), width]))
     return attention_trial(problem, **_destination(dice, spec))
 
 

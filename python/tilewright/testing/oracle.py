@@ -258,15 +258,25 @@ class _Batch:
         if (slopes := problem.options.get("alibi_slopes")) is not None:
             slopes = slopes.expand(problem.batch, problem.heads)[self.request, heads[:, None]]
             biases.append(-slopes.double()[..., None] * self.distance.abs())
-        if (mask := problem.options.get("mask")) is not None:
-            whole = mask.expand(*problem.q.shape[:3], problem.k.shape[2])
-            mask = whole[self.request, heads[:, None], self.query]
+        if (mask := self._mask(heads)) is not None:
             if mask.dtype == torch.bool:
                 hidden = hidden | ~mask
             else:
                 hidden = hidden | mask.isneginf()
                 biases.append(mask.double())
         return hidden, biases
+
+    def _mask(self, heads: torch.Tensor) -> torch.Tensor | None:
+        """The dense or the tree mask, with a column for every key."""
+        problem = self.problem
+        if (tree := problem.options.get("tree_mask")) is not None:
+            column = self.query[..., None] - self.distance
+            mask: torch.Tensor = tree[self.row[..., None], column.clamp(0, tree.shape[1] - 1)]
+            return mask.masked_fill(column < 0, tree.dtype == torch.bool)
+        if problem.options.get("mask") is None:
+            return None
+        mask = problem.options["mask"].expand(*problem.q.shape[:3], problem.k.shape[2])
+        return mask[self.request, heads[:, None], self.query]
 
 
 def _peak(values: torch.Tensor) -> torch.Tensor:

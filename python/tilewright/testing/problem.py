@@ -93,6 +93,8 @@ class Problem(Invocation):
     def band(self) -> tuple[int, int]:
         """How many keys a query sees to its left and to its right; -1 stands for all."""
         left, right = self.options.get("window") or (-1, -1)
+        if self.options.get("tree_mask") is not None:
+            return left, -1
         return left, 0 if self.options.get("causal", self.kind == "paged") else right
 
     def requests(self) -> list[Request]:

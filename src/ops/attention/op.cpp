@@ -46,7 +46,7 @@ const Operator<AttentionProblem>*& recent_choice(const AttentionProblem& problem
       .problem = problem, .target = target, .shares_memory = problem.k.data == problem.v.data};
   AttentionProblem& p = question.problem;
   recent::keep_alignment(p.q.data, p.k.data, p.v.data, p.out.data, p.lse.data, p.mask.data,
-                         p.sinks.data, p.alibi_slopes.data, p.cu_seqlens_q.data,
+                         p.tree_mask.data, p.sinks.data, p.alibi_slopes.data, p.cu_seqlens_q.data,
                          p.cu_seqlens_k.data, p.kv_lens.data, p.block_table.data, p.q_scale.data,
                          p.k_scale.data, p.v_scale.data, p.out_scale.data);
   return recent::look_up<4>(question);

@@ -10,6 +10,12 @@ namespace tilewright {
 
 class DeviceScope;
 
+void scale_fields(auto& a, auto&& visit) {
+  visit(kInput, "q_scale", a.q_scale);
+  visit(kInput, "k_scale", a.k_scale);
+  visit(kInput, "v_scale", a.v_scale);
+}
+
 /// What follows each call's own inputs. `v` is its values.
 void attention_fields(auto& a, const TensorView& v, const char* v_name, auto&& visit) {
   visit(kInput, "causal", a.options.causal);
@@ -44,6 +50,7 @@ struct Op<AttentionArguments> {
     visit(kInput, "k", a.k);
     visit(kInput, "v", a.v);
     visit(kInput, "mask", a.mask);
+    scale_fields(a, visit);
     attention_fields(a, a.v, "v", visit);
   }
 };
@@ -59,6 +66,7 @@ struct Op<VarlenAttentionArguments> {
     visit(kInput, "v", a.v);
     visit(kInput, "cu_seqlens_q", a.cu_seqlens_q);
     visit(kInput, "cu_seqlens_k", a.cu_seqlens_k);
+    scale_fields(a, visit);
     attention_fields(a, a.v, "v", visit);
   }
 };
@@ -75,10 +83,9 @@ struct Op<PagedAttentionArguments> {
     visit(kInput, "cu_seqlens_q", a.cu_seqlens_q);
     visit(kInput, "kv_lens", a.kv_lens);
     visit(kInput, "block_table", a.block_table);
-    visit(kInput, "q_scale", a.q_scale);
-    visit(kInput, "k_scale", a.k_scale);
-    visit(kInput, "v_scale", a.v_scale);
+    scale_fields(a, visit);
     visit(kInput, "out_scale", a.out_scale);
+    visit(kInput, "tree_mask", a.tree_mask);
     attention_fields(a, a.v_cache, "v_cache", visit);
   }
 };

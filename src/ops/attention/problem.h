@@ -22,6 +22,10 @@ struct Request {
   [[nodiscard]] TW_HOST_DEVICE constexpr int position(int query) const {
     return kv_len - q_len + query;
   }
+  /// A key's column in a tree mask. It is negative for the keys before the tree.
+  [[nodiscard]] TW_HOST_DEVICE constexpr int tree_column(int key) const {
+    return key - position(0);
+  }
 };
 
 /// The keys that a query sees, around its own position: a sliding window. Causal has `right` = 0.
@@ -81,7 +85,7 @@ struct AttentionProblem {
     return result;
   }
 
-  /// Whether request() has had nothing to clamp.
+  /// Whether request() has had nothing to clamp, and any tree mask is wide enough.
   [[nodiscard]] TW_HOST_DEVICE bool is_as_stored(int index, const Request& request) const {
     if (layout == KvLayout::kDense) return true;
     // There is no branch between the loads, so they overlap.
@@ -93,7 +97,7 @@ struct AttentionProblem {
         (cu_seqlens_q.at(index) ^ request.q_start) |
         (cu_seqlens_q.at(index + 1) ^ (request.q_start + request.q_len)) |
         (paged ? 0 : kv_start ^ request.kv_start) | (kv_end ^ (request.kv_start + request.kv_len));
-    return differences == 0;
+    return differences == 0 && request.q_len <= tree_width;
   }
 
   // Packed rows fall into batch + 2 segments: padding, the requests, and padding again.
@@ -114,12 +118,15 @@ struct AttentionProblem {
     return segment == 0 || segment > batch;
   }
 
-  /// Whether a segment's rows must be NaN, as its boundaries or its `kv_lens` cannot be right.
+  /// Whether a segment's rows must be NaN, as its boundaries or its `kv_lens` cannot be right,
+  /// or it has more queries than the tree mask has columns.
   [[nodiscard]] TW_HOST_DEVICE bool is_poisoned(int segment, Damage damage) const {
     if (damage.touches(segment)) return true;
     if (layout != KvLayout::kPaged || is_padding(segment)) return false;
     const std::int64_t length = kv_lens.at(segment - 1);
-    return length < 0 || length > kv_rows;
+    if (length < 0 || length > kv_rows) return true;
+    return tree_width < q_rows &&
+           cu_seqlens_q.at(segment) - cu_seqlens_q.at(segment - 1) > tree_width;
   }
 
   /// The pool page in a column of a request's table, or -1 if the entry names none.
@@ -132,10 +139,12 @@ struct AttentionProblem {
 /// Whether a softmax can take raw scores, and fold this scale into its FMA.
 TW_HOST_DEVICE bool folds_into_softmax(float scale) { return scale >= 1e-20F && scale <= 1e20F; }
 
-/// Whether logits need more than such a scale: softcap, ALiBi, a mask, or a scale that cannot fold.
+/// Whether logits need more than such a scale: softcap, ALiBi, either mask, or a scale that cannot
+/// fold.
 TW_HOST_DEVICE bool needs_shaping(const AttentionProblem& problem) {
   return problem.softcap != 0.0F || problem.alibi_slopes.data != nullptr ||
-         problem.mask.data != nullptr || !folds_into_softmax(static_cast<float>(problem.scale));
+         problem.mask.data != nullptr || problem.tree_mask.data != nullptr ||
+         !folds_into_softmax(static_cast<float>(problem.scale));
 }
 
 }  // namespace tilewright

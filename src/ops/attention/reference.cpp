@@ -29,11 +29,19 @@ std::int64_t key_offset(const AttentionProblem& p, const Strided& tensor, const 
   return tensor.offset(query.batch, query.kv_head, query.request.kv_start + key);
 }
 
+double bias_at(const Strided& mask, std::int64_t offset) {
+  if (mask.dtype != DType::kBool) return load(mask, offset);
+  return static_cast<const std::uint8_t*>(mask.data)[offset] != 0 ? 0 : kHidden;
+}
+
 double mask_bias(const AttentionProblem& p, const Query& query, int key) {
-  if (p.mask.data == nullptr) return 0;
-  const std::int64_t offset = p.mask.offset(query.batch, query.head, query.index, key);
-  if (p.mask.dtype != DType::kBool) return load(p.mask, offset);
-  return static_cast<const std::uint8_t*>(p.mask.data)[offset] != 0 ? 0 : kHidden;
+  if (p.mask.data != nullptr) {
+    return bias_at(p.mask, p.mask.offset(query.batch, query.head, query.index, key));
+  }
+  const int column = query.request.tree_column(key);
+  if (p.tree_mask.data == nullptr || column < 0) return 0;
+  return bias_at(p.tree_mask,
+                 p.tree_mask.offset(0, 0, query.request.q_start + query.index, column));
 }
 
 double logit(const AttentionProblem& p, const Query& query, int key) {

@@ -17,6 +17,7 @@ namespace {
 using enum DType;
 using FloatLimits = std::numeric_limits<float>;
 
+constexpr std::array kQueryTypes{kFloat16, kBFloat16, kFloat32, kFloat8E4M3};
 constexpr std::array kFloatTypes{kFloat16, kBFloat16, kFloat32, kFloat64};
 constexpr std::array kMaskTypes{kBool, kFloat16, kBFloat16, kFloat32, kFloat64};
 
@@ -106,15 +107,20 @@ AttentionProblem describe(const Operands& operands, const Layout& layout) {
 }
 
 void require_one_type(const Operands& operands) {
-  operands.q.require_type(kComputeTypes);
-  operands.k.require_type_of(operands.q);
-  operands.v.require_type_of(operands.q);
-  operands.out.require_type_of(operands.q);
+  const auto& [call, q, out, lse, k, v] = operands;
+  q.require_type(kQueryTypes);
+  k.require_type_of(q);
+  v.require_type_of(q);
+  if (is_fp8(q.dtype())) {
+    out.require_type(std::array{kBFloat16}, ", given q's dtype");
+  } else {
+    out.require_type_of(q);
+  }
 }
 
 void require_paged_types(const Operands& operands) {
   const auto& [call, q, out, lse, k, v] = operands;
-  q.require_type(std::array{kFloat16, kBFloat16, kFloat32, kFloat8E4M3});
+  q.require_type(kQueryTypes);
   const bool fp8_queries = is_fp8(q.dtype());
   if (fp8_queries) {
     k.require_type(std::array{kFloat8E4M3, kFloat8E5M2}, ", given q's dtype");
@@ -171,6 +177,23 @@ void add_mask(AttentionProblem& problem, const Argument& mask) {
   if (one_column && problem.kv_rows > 1) problem.mask.column = 0;
 }
 
+/// It stands in for the band's right edge, so it comes after the options.
+void add_tree_mask(AttentionProblem& problem, const Argument& mask) {
+  mask.require_type(kMaskTypes);
+  mask.require_rank(2, "[Tq,W]");
+  mask.require_shape({problem.q_rows, mask.size(1)}, "[Tq,W]");
+  problem.tree_mask = mask.strided({.row = 0, .column = 1});
+  problem.tree_width = mask.size(1);
+  problem.band.right = Band::kOpen;
+}
+
+void add_input_scales(AttentionProblem& problem, const Call& call, const auto& arguments) {
+  const ScaleRule rule{.batch = problem.batch, .kv_heads = problem.kv_heads};
+  problem.q_scale = validate_scale(call, "q_scale", arguments.q_scale, rule);
+  problem.k_scale = validate_scale(call, "k_scale", arguments.k_scale, rule);
+  problem.v_scale = validate_scale(call, "v_scale", arguments.v_scale, rule);
+}
+
 Band band_of(const AttentionOptions& options, KvLayout layout) {
   const auto [left, right] = options.window;
   if (left < -1 || right < -1) {
@@ -218,6 +241,14 @@ void add_options(AttentionProblem& problem, const Call& call, const AttentionOpt
   }
 }
 
+void check_tree_width(const AttentionProblem& problem, int index) {
+  const int queries = problem.request(index).q_len;
+  if (queries > problem.tree_width) {
+    reject("tree_mask has ", problem.tree_width, " columns, but needs one for each of the ",
+           queries, " queries that cu_seqlens_q gives request ", index);
+  }
+}
+
 /// Only pages that some query sees need to exist: engines free those left of a window.
 void check_pages(const AttentionProblem& problem, int index) {
   const std::int64_t length = problem.kv_lens.at(index);
@@ -251,6 +282,7 @@ AttentionProblem validate(const AttentionArguments& arguments, Purpose purpose) 
   require_one_type(operands);
   add_outputs(problem, operands, kDense);
   if (arguments.mask) add_mask(problem, operands.call.input("mask", *arguments.mask));
+  add_input_scales(problem, operands.call, arguments);
   add_options(problem, operands.call, arguments.options);
   return problem;
 }
@@ -269,6 +301,7 @@ AttentionProblem validate(const VarlenAttentionArguments& arguments, Purpose pur
   const Argument key_starts = call.input("cu_seqlens_k", arguments.cu_seqlens_k);
   key_starts.require_shape({problem.batch + 1}, "[B+1]");
   problem.cu_seqlens_k = key_starts.indices();
+  add_input_scales(problem, call, arguments);
   add_options(problem, call, arguments.options);
   return problem;
 }
@@ -300,13 +333,11 @@ AttentionProblem validate(const PagedAttentionArguments& arguments, Purpose purp
   problem.kv_rows =
       static_cast<int>(std::min<std::int64_t>(std::int64_t{table.size(1)} * page_size, kMaxLength));
 
-  ScaleRule rule{.batch = problem.batch, .kv_heads = problem.kv_heads};
-  problem.q_scale = validate_scale(call, "q_scale", arguments.q_scale, rule);
-  problem.k_scale = validate_scale(call, "k_scale", arguments.k_scale, rule);
-  problem.v_scale = validate_scale(call, "v_scale", arguments.v_scale, rule);
-  rule.divides = true;
+  add_input_scales(problem, call, arguments);
+  const ScaleRule rule{.batch = problem.batch, .kv_heads = problem.kv_heads, .divides = true};
   problem.out_scale = validate_scale(call, "out_scale", arguments.out_scale, rule);
   add_options(problem, call, arguments.options);
+  if (arguments.tree_mask) add_tree_mask(problem, call.input("tree_mask", *arguments.tree_mask));
   return problem;
 }
 
@@ -323,7 +354,10 @@ void check_index_values(const AttentionProblem& problem, DeviceScope& scope) {
   host.kv_lens = scope.on_host(problem.kv_lens, problem.batch);
   host.block_table = scope.on_host(problem.block_table, problem.batch,
                                    ceil_div(problem.kv_rows, problem.page_size));
-  for (int index = 0; index < problem.batch; ++index) check_pages(host, index);
+  for (int index = 0; index < problem.batch; ++index) {
+    check_tree_width(host, index);
+    check_pages(host, index);
+  }
 }
 
 }  // namespace tilewright

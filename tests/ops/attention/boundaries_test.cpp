@@ -108,5 +108,23 @@ TEST(Boundaries, PortableAttentionWritesEveryRowOnceWhateverTheyHold) {
   }
 }
 
+TEST(Boundaries, ARequestWiderThanTheTreeMaskIsPoisoned) {
+  const Values queries{1, 5, 10, 10, 13};
+  const Values lengths{9, 9, 9, 9};
+  const AttentionProblem problem{.layout = KvLayout::kPaged,
+                                 .batch = 4,
+                                 .q_rows = 20,
+                                 .kv_rows = 16,
+                                 .tree_width = 4,
+                                 .cu_seqlens_q = boundaries_of(queries, 20).values,
+                                 .kv_lens = boundaries_of(lengths, 20).values};
+  for (int segment = 0; segment <= problem.batch + 1; ++segment) {
+    EXPECT_EQ(problem.is_poisoned(segment, {}), segment == 2) << segment;
+  }
+  for (int index = 0; index < problem.batch; ++index) {
+    EXPECT_EQ(problem.is_as_stored(index, problem.request(index)), index != 1) << index;
+  }
+}
+
 }  // namespace
 }  // namespace tilewright

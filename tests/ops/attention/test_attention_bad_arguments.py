@@ -158,23 +158,32 @@ def test_an_integer_mask(device):
 
 
 @pytest.mark.parametrize("kind", ["dense", "packed"])
-def test_fp8_needs_a_paged_cache(device, kind):
-    Call(kind, device, dtype=E4M3).refuses(ValueError, "q")
+def test_only_a_paged_call_mixes_fp8_with_other_types(device, kind):
+    plain, fp8 = Call(kind, device), Call(kind, device, dtype=E4M3)
+    plain.refuses(ValueError, "k", k=fp8.problem.k, v=fp8.problem.v)
+    fp8.refuses_then_works(ValueError, "v", plain.problem.v)
+    fp8.refuses_then_works(ValueError, "out", fp8.out.to(E4M3))
+
+
+def test_e5m2_queries(device, kind):
+    Call(kind, device, dtype=E5M2).refuses(ValueError, "q")
+
+
+def test_bad_scales(device, kind):
+    call = Call(kind, device)
+    for name in ["q_scale", "k_scale", "v_scale", *["out_scale"] * (kind == "paged")]:
+        for count, dtype in ((3, FP32), (2, FP64)):
+            call.refuses(ValueError, name, **{name: torch.ones(count, dtype=dtype, device=device)})
+        call.refuses(ValueError, name, **{name: math.nan})
+        call.refuses_then_works(TypeError, name, "1")
 
 
 @pytest.mark.paged
-def test_e5m2_queries(device):
-    Call("paged", device, dtype=E5M2).refuses(ValueError, "q")
-
-
-@pytest.mark.paged
-@pytest.mark.parametrize("name", ["q_scale", "k_scale", "v_scale", "out_scale"])
-def test_bad_scales(device, name):
-    for count, dtype in ((3, FP32), (2, FP64)):
-        scale = torch.ones(count, dtype=dtype, device=device)
-        Call("paged", device).refuses_then_works(ValueError, name, scale)
-    Call("paged", device).refuses_then_works(ValueError, name, math.nan)
-    Call("paged", device).refuses_then_works(TypeError, name, "1")
+def test_bad_tree_masks(device):
+    call, good = Call("paged", device), torch.ones(8, 5, dtype=torch.bool, device=device)
+    for mask in (good[:7], good[:1], good[0], good[None], good.int()):
+        call.refuses(ValueError, "tree_mask", tree_mask=mask)
+    call.refuses_then_works(TypeError, "tree_mask", good.tolist())
 
 
 def test_a_back_end_of_another_device(device, kind):

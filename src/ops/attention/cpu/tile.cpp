@@ -153,13 +153,21 @@ class TileRunner {
     }
   }
 
+  /// The first key that has a column in the dense or the tree mask.
+  [[nodiscard]] int first_masked_key() const {
+    if (p_.mask.data != nullptr) return 0;
+    return p_.tree_mask.data != nullptr ? tile_.request.position(0) : kMaxLength;
+  }
+
   MaskEffect gather_mask(const Panel& panel, int first_row, Range keys) const {
+    const Strided& mask = p_.mask.data != nullptr ? p_.mask : p_.tree_mask;
+    const int first_column = max(keys.begin - first_masked_key(), 0);
+    const int unmasked = max(first_masked_key() - keys.begin, 0);
     float* rows = scratch_ + layout_.scores;  // Free until the next GEMM.
     for (int row = 0; row < panel.rows; ++row) {
-      const std::int64_t offset =
-          row_offset(p_.mask, first_row + row) + (keys.begin * p_.mask.column);
-      kernels_.read(row_of(p_.mask, offset, keys.size()),
-                    rows + (std::ptrdiff_t{row} * keys.size()));
+      const std::int64_t offset = row_offset(mask, first_row + row) + (first_column * mask.column);
+      float* biases = std::fill_n(rows + (std::ptrdiff_t{row} * keys.size()), unmasked, 0.0F);
+      kernels_.read(row_of(mask, offset, keys.size() - unmasked), biases);
     }
     return kernels_.arrange_mask(panel, rows, keys.size(), scratch_ + layout_.bias);
   }
@@ -169,7 +177,7 @@ class TileRunner {
     const Range keys{.begin = max(seen.begin, kv_block.begin), .end = min(seen.end, kv_block.end)};
     if (keys.size() == 0) return;
     const float* bias = nullptr;
-    if (p_.mask.data != nullptr) {
+    if (keys.end > first_masked_key()) {
       const MaskEffect effect = gather_mask(panel, first_row, keys);
       if (effect == MaskEffect::kHidesAll) return;
       if (effect == MaskEffect::kMixed) bias = scratch_ + layout_.bias;

@@ -196,9 +196,12 @@ class FmaAttention {
       const auto distance = static_cast<float>(tile_.span.position(query) - key);
       x -= load_float(slopes, slopes.offset(tile_.request, head)) * fabsf(distance);
     }
-    const Strided& mask = problem_.mask;
-    if (mask.data == nullptr) return x;
-    const std::int64_t offset = mask.offset(tile_.request, head, query, key);
+    const bool has_tree = problem_.tree_mask.data != nullptr;
+    const Strided& mask = has_tree ? problem_.tree_mask : problem_.mask;
+    const int column = has_tree ? tile_.span.tree_column(key) : key;
+    if (mask.data == nullptr || column < 0) return x;
+    const std::int64_t offset =
+        mask.offset(tile_.request, head, tile_.span.q_start + query, column);
     if (mask.dtype != DType::kBool) return x + load_float(mask, offset);
     return static_cast<const std::uint8_t*>(mask.data)[offset] != 0 ? x : -INFINITY;
   }

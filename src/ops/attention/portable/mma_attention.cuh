@@ -13,6 +13,7 @@
 #include "ops/attention/portable/plan.h"
 #include "ops/attention/portable/tiles.cuh"
 #include "ops/attention/softmax.cuh"
+#include "ops/attention/tree_mask.cuh"
 
 namespace tilewright::cuda::portable {
 
@@ -237,6 +238,7 @@ class MmaAttention {
                          .position = tile_.span.position(query)};
       shape_logits(scores[f], half, problem_, row, key, logit_scale_,
                    problem_.mask.data != nullptr);
+      apply_tree_mask(scores[f], half, problem_, tile_.span, query, key);
     });
   }
 

@@ -114,6 +114,10 @@ class PortableOperator : public Operator<AttentionProblem> {
 /// Why a problem needs a general kernel, or an empty view if it does not.
 std::string_view need_for_general(const AttentionProblem& problem) {
   if (problem.layout == KvLayout::kPaged) return "takes no paged cache";
+  if (size_of(problem.q.dtype) == 1 || !problem.q_scale.is_one() || !problem.k_scale.is_one() ||
+      !problem.v_scale.is_one()) {
+    return "takes no fp8 or quantisation scale";
+  }
   if (needs_shaping(problem)) return "takes no softcap, ALiBi, mask or unusual scale";
   if (!is_chunked(problem.q, problem.dim) || !is_chunked(problem.k, problem.dim) ||
       !is_chunked(problem.v, problem.value_dim)) {
