@@ -17,6 +17,8 @@ def exact(q, k, v, *, causal=False, window=(-1, -1), chunk=0, scale=None, **shap
         logits = cap * torch.tanh(logits / cap)
     if (slopes := shaping.get("slopes")) is not None:
         logits -= slopes.cpu()[:, None, None] * (position - key).abs()
+    if (bias := shaping.get("qq_bias")) is not None:  # It covers the queries' own keys.
+        logits[..., len(k) - len(q) :] += bias.cpu()[: len(q), : len(q)]
     left, right = window[0], 0 if causal else window[1]
     hidden = ((key < position - left) & (left >= 0)) | ((key > position + right) & (right >= 0))
     if chunk:

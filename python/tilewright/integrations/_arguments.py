@@ -73,7 +73,9 @@ def descales(tensors: Sequence[Tensor], scales: Sequence[Tensor | None]) -> dict
     Engines pass a layer's descales whatever its types, and rely on 16-bit data not being scaled.
     """
     named = zip(("q_scale", "k_scale", "v_scale"), tensors, scales, strict=True)
-    return {name: scale for name, tensor, scale in named if tensor.dtype in FLOAT8}
+    return {
+        name: scale for name, tensor, scale in named if getattr(tensor, "dtype", None) in FLOAT8
+    }
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:

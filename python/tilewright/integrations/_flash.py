@@ -9,12 +9,7 @@ import torch
 from torch import Tensor
 
 import tilewright as tw
-from tilewright._parameters import FLOAT8
-from tilewright.integrations._arguments import (
-    UnsupportedError,
-    require_layout,
-    require_one_per_request,
-)
+from tilewright.integrations._arguments import require_layout, require_one_per_request
 from tilewright.integrations._indices import (
     checked_starts,
     fill_nan,
@@ -29,14 +24,6 @@ Result = tuple[Tensor, Any]
 
 def _pair(result: Any) -> Result:
     return result if isinstance(result, tuple) else (result, None)
-
-
-def _refuse_float8(q: Tensor, k: Tensor) -> None:
-    if q.dtype in FLOAT8 or k.dtype in FLOAT8:
-        raise UnsupportedError(
-            f"q and k are {q.dtype} and {k.dtype}, but tilewright reads fp8 only from a KV cache: "
-            "use flash_attn_with_kvcache, or pass a block table"
-        )
 
 
 def even_starts(tensor: Tensor) -> Tensor:
@@ -66,7 +53,6 @@ def dense(
 ) -> Result:
     """`out`, if given, is contiguous."""
     require_layout("[B,S,heads,D]", q=q, k=k, v=v)
-    _refuse_float8(q, k)
     if chunk:
         if v.shape[:2] != k.shape[:2]:
             raise ValueError(f"v has shape {list(v.shape)}, but must have k's {list(k.shape[:2])}")
@@ -92,7 +78,6 @@ def packed(
     chunk: int = 0,
 ) -> Result:
     require_layout("[tokens,heads,D]", q=q, k=k, v=v)
-    _refuse_float8(q, k)
     if (used_q is None and used_k is None and not chunk) or _count_requests(cu_seqlens_q) < 1:
         return _pair(tw.varlen_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options))
     require_indices(cu_seqlens_k=cu_seqlens_k)

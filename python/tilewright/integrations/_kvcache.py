@@ -11,7 +11,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright._parameters import FLOAT8
-from tilewright.integrations import _flash
+from tilewright.integrations import _flash, _qv
 from tilewright.integrations._arguments import require_layout, require_one_per_request
 from tilewright.integrations._indices import (
     checked_starts,
@@ -71,11 +71,14 @@ def attend(
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k_new: Tensor | None = None,
     chunk: int = 0,
+    qv: Tensor | None = None,
 ) -> _flash.Result:
     """A request with a wrong index appends nothing, and goes to the kernels with a length of -1."""
     require_layout("[B or pages,S,Hkv,D]", k_cache=k_cache, v_cache=v_cache)
     _require_together(k, v, rotary, cache_seqlens)
     queries = _Tokens.of("q", q, cu_seqlens_q)
+    if qv is not None:
+        _qv.require_joinable(q, k_cache, v_cache, qv)
     batch = len(queries.starts) - 1
     table, found = _choose_table(table, cache_batch_idx, batch, k_cache)
     capacity = table.shape[1] * k_cache.shape[1]
@@ -128,6 +131,8 @@ def attend(
     elif found is not None:
         lengths = lengths.where(found, -1)
 
+    if qv is not None:
+        rows, k_cache, v_cache = _qv.join(rows, k_cache, v_cache, qv.flatten(0, -3))
     data = (rows, k_cache, v_cache, queries.starts if cu_seqlens_q is None else cu_seqlens_q)
     result = _flash.paged(*data, lengths, table, options, leftpad=cache_leftpad, chunk=chunk)
     return _flash.unpack(result, q.shape[:2]) if cu_seqlens_q is None else result

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import tilewright as tw
 from tilewright._parameters import FLOAT8
-from tilewright.integrations import _flash, _kvcache
+from tilewright.integrations import _flash, _kvcache, _qv
 from tilewright.integrations._arguments import (
     FLOATS,
     descales,
@@ -62,9 +62,13 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Attention over [B,S,heads,D]. As in the original, `return_attn_probs` adds only the LSE."""
-    refuse(qv=qv is not None)
+    if qv is not None:
+        _qv.require_joinable(q, k, v, qv)
+        q, k, v = _qv.join(q, k, v, qv)
     options = flash_options(softmax_scale, causal, window_size, softcap)
-    options.update(return_lse=return_attn_probs)
+    options.update(
+        descales((q, k, v), (q_descale, k_descale, v_descale)), return_lse=return_attn_probs
+    )
     out = _contiguous_output(q, v)
     return _results(_flash.dense(q, k, v, options, chunk=attention_chunk, out=out))
 
@@ -158,8 +162,6 @@ def flash_attn_varlen_func(
     _require_versions(fa_version=fa_version, ver=ver)
     refuse_dropout("dropout_p", dropout_p)
     refuse(
-        qv=qv is not None,
-        q_v=q_v is not None,
         cp_world_size=cp_world_size != 1,
         cp_rank=cp_rank != 0,
         cp_tot_seqused_k=cp_tot_seqused_k is not None,
@@ -174,8 +176,14 @@ def flash_attn_varlen_func(
         gather_kv_indices=gather_kv_indices is not None,
         gather_kv_valid_length=gather_kv_valid_length is not None,
     )
+    if (qv := _either(qv=qv, q_v=q_v)) is not None:
+        _qv.require_joinable(q, k, v, qv, "qv" if q_v is None else "q_v")
+        if q_v is not None and softmax_scale is None:
+            softmax_scale = q.shape[-1] ** -0.5  # vLLM's default leaves out q_v's dims.
+        q, k, v = _qv.join(q, k, v, qv)
     options = flash_options(softmax_scale, causal, window_size, softcap)
     options.update(
+        descales((q, k, v), (q_descale, k_descale, v_descale)),
         sinks=_either(sinks=sinks, s_aux=s_aux),
         alibi_slopes=alibi_slopes,
         batch_invariant=num_splits == 1,
@@ -193,7 +201,6 @@ def flash_attn_varlen_func(
         if cu_seqlens_k is None:
             raise ValueError("seqused_k is None, but must give the lengths that block_table holds")
         seqused_k = lengths_between("cu_seqlens_k", cu_seqlens_k)
-    options.update(descales((q, k, v), (q_descale, k_descale, v_descale)))
     table = table[: len(seqused_k)]
     return _results(_flash.paged(q, k, v, cu_seqlens_q, seqused_k, table, options, **rows), out)
 
@@ -244,7 +251,6 @@ def flash_attn_with_kvcache(
     """Attention over a dense or paged cache, after rotating and appending `k` and `v` if given."""
     _require_versions(fa_version=fa_version, ver=ver)
     refuse(
-        qv=qv is not None,
         only_qv=only_qv,
         score_mod=score_mod is not None,
         aux_tensors=aux_tensors is not None,
@@ -274,6 +280,7 @@ def flash_attn_with_kvcache(
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k_new=cu_seqlens_k_new,
         chunk=attention_chunk or 0,
+        qv=qv,
     )
     return _results(result, None if out is None else out.copy_(result[0]))
 

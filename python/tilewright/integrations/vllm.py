@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 import tilewright as tw
 from tilewright._parameters import FLOAT8
@@ -20,7 +21,7 @@ from tilewright.integrations._arguments import (
     require_output,
 )
 from tilewright.integrations._fused_experts import fused_experts
-from tilewright.integrations._indices import require_indices
+from tilewright.integrations._indices import request_of_rows, require_indices, within
 
 __all__ = ["fused_experts", "merge_attn_states", "reshape_and_cache_flash", "unified_attention"]
 
@@ -74,7 +75,6 @@ def unified_attention(
     """Paged attention into `out`. Arguments that tune Triton's kernel have no effect here."""
     by_request = isinstance(causal, Tensor)
     refuse(
-        qq_bias=qq_bias is not None,
         mm_prefix_range=mm_prefix_range is not None,
         rswa_prefix_lens=rswa_prefix_lens is not None,
         use_alibi_sqrt=use_alibi_sqrt,
@@ -93,12 +93,16 @@ def unified_attention(
     # vLLM reads only the left side, and applies it to both. With no lookback, it sizes the chunks.
     reach = window_size[0]
     chunk = reach + 1 if chunk_lookback == 0 and reach >= 0 else 0
+    if qq_bias is not None and chunk:
+        raise UnsupportedError("qq_bias does not go with chunks: leave chunk_lookback at -1")
     scales = descales((q, k, v), (q_descale, k_descale, v_descale))
     table = block_table[: len(seqused_k)]
 
     def attend(ordered: bool, lengths: Tensor, into: Tensor) -> Tensor:
         options = flash_options(softmax_scale, ordered, (reach, reach), softcap) | scales
         options.update(alibi_slopes=alibi_slopes, sinks=sinks, out_scale=output_scale, out=into)
+        if qq_bias is not None:
+            options["tree_mask"] = _tree_mask(qq_bias, q, cu_seqlens_q, 0 if ordered else reach)
         data = (q, k, v, cu_seqlens_q, lengths, table)
         return _flash.paged(*data, options, chunk=chunk)[0]
 
@@ -115,6 +119,29 @@ def unified_attention(
         out.copy_(attend(causal, seqused_k, torch.empty_like(out, dtype=dtype)))
     else:
         attend(causal, seqused_k, out)
+
+
+def _tree_mask(qq_bias: Tensor, q: Tensor, cu_seqlens_q: Tensor, right: int) -> Tensor:
+    """Every request shares `qq_bias`, which vLLM adds to the keys that its own rule leaves.
+
+    A tree mask replaces that rule, so it must also hide what lies over `right` keys ahead.
+    """
+    require_layout("[queries,keys]", qq_bias=qq_bias)
+    require_indices(cu_seqlens_q=cu_seqlens_q)
+    require_layout("[B+1]", cu_seqlens_q=cu_seqlens_q)
+    side, columns = qq_bias.shape
+    if qq_bias.dtype not in (*FLOATS, torch.float64) or qq_bias.device != q.device or not side:
+        raise ValueError(
+            f"qq_bias is {qq_bias.dtype} {[side, columns]} on {qq_bias.device}, but must have a "
+            f"float type and a row for each of a request's queries, and be on {q.device}"
+        )
+    if q.is_cpu:  # Only for the wording: our kernels find such a request too.
+        within("cu_seqlens_q.diff()", cu_seqlens_q.diff(), 0, side, "the rows of qq_bias")
+    bias = qq_bias if columns == side else pad(qq_bias, (0, side - columns))
+    if right >= 0:
+        bias = bias.where(torch.ones_like(bias, dtype=torch.bool).tril(right), -torch.inf)
+    first_rows = cu_seqlens_q[request_of_rows(cu_seqlens_q, len(q))]
+    return bias[(torch.arange(len(q), device=q.device) - first_rows).clamp(0, side - 1)]
 
 
 def reshape_and_cache_flash(

@@ -144,6 +144,24 @@ def test_version_3_varlen_as_vllm_calls_it(device, dtype, chunk):
         assert_near(lse.split(Q_LENS, dim=1)[b].half(), wanted_lse)
 
 
+@pytest.mark.parametrize("chunk", [0, 8])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+def test_version_3_descales_apply_to_fp8_without_a_cache(device, dtype, chunk):
+    q, kv = (x.to(dtype) for x in dense_inputs(device, 9, 20))
+    data, scales = (q, *kv.unbind(2)), torch.rand(3, 2, KV_HEADS, device=device) + 0.5
+    given = dict(zip(("q_descale", "k_descale", "v_descale"), scales, strict=True))
+    given.update(causal=True, attention_chunk=chunk)
+    true = (
+        x.float() * scale.repeat_interleave(x.shape[2] // KV_HEADS, dim=1)[:, None, :, None]
+        for x, scale in zip(data, scales ** int(dtype != torch.float16), strict=True)
+    )
+    wanted = torch.stack([exact(*x, causal=True, chunk=chunk)[0] for x in zip(*true, strict=True)])
+    packed = (*(x.flatten(0, 1) for x in data), starts(device, [9, 9]), starts(device, [20, 20]))
+    for out in (fa3.flash_attn_func(*data, **given), fa3.flash_attn_varlen_func(*packed, **given)):
+        assert out.dtype == (dtype if dtype == torch.float16 else torch.bfloat16)
+        assert (out.cpu().view_as(wanted) - wanted).norm() < 0.05 * wanted.norm()
+
+
 @pytest.mark.parametrize("call", ["packed", "block_table", "kvcache"])
 def test_chunks_do_not_rely_on_max_seqlen(device, call):
     for seed in range(30):
@@ -228,10 +246,8 @@ def test_what_is_not_supported_says_so():
     q = torch.randn(1, 4, 2, 16)
     with pytest.raises(NotImplementedError, match="dropout_p"):
         fa2.flash_attn_func(q, q, q, 0.1, return_attn_probs=True)
-    with pytest.raises(NotImplementedError, match="qv"):
-        fa3.flash_attn_func(q, q, q, qv=q)
-    with pytest.raises(NotImplementedError, match="fp8 only from a KV cache"):
-        fa3.flash_attn_func(*[q.to(torch.float8_e4m3fn)] * 3)
+    with pytest.raises(NotImplementedError, match="only_qv"):
+        fa3.flash_attn_varlen_func(q, q, q, None, qv=q, only_qv=True)
     unknown = {"cp_world_size": 2, "cp_rank": 1, "cp_tot_seqused_k": q, "fa_version": 5, "ver": 1}
     for name, value in unknown.items():
         with pytest.raises(ValueError, match=name):

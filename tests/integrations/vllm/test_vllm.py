@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from harness import record
 from plain_attention import (
     DIM,
     HEADS,
@@ -51,6 +52,55 @@ def test_unified_attention(device, given, meant):
     sinks, descale = normal(device, HEADS), torch.full((3, KV_HEADS), 9.0, device=device)
     out = attend(*data, torch.empty_like(data[0]), sinks=sinks, descale=descale, **given)
     assert_near(out, expect(*data, sinks=sinks, **meant))
+
+
+def tree_bias(device):
+    """Above the diagonal it has values too, which only a call that is not causal may see."""
+    hidden = (torch.rand(14, 14) < 0.4).fill_diagonal_(False)
+    return torch.randn(14, 14).masked_fill(hidden, -torch.inf).to(device)
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ({}, {"causal": True}),
+        ({"window": (7, 0)}, {"causal": True, "window": (7, 0)}),
+        ({"causal": False}, {}),
+        ({"window": (4, 0), "causal": False}, {"window": (4, 4)}),
+    ],
+)
+def test_qq_bias_comes_on_top_of_the_band(device, given, meant):
+    data, bias = (normal(device, 16, HEADS, DIM), *pool(device, 3, 2, 16)), tree_bias(device)
+    out = attend(*data, torch.empty_like(data[0]), qq_bias=bias, **given)
+    assert_near(out, expect(*data, qq_bias=bias, **meant))
+
+
+def test_a_graph_holds_qq_bias_with_padding_and_a_causal_flag_for_each_request(device):
+    q, (k, v, table) = normal(device, 19, HEADS, DIM), pool(device, 3, 2, 16)
+    out, bias = torch.empty_like(q), torch.zeros(14, 9, device=device)
+    lengths = (starts(device, Q_LENS), 1, indices(device, KV_LENS), 1)
+    options = (0.1, indices(device, [1, 0, 1]), (-1, -1), table, 0, None, None, None)
+    replay = record(
+        lambda: vllm.unified_attention(q, k, v, out, *lengths, *options, qq_bias=bias), device
+    )
+    whole = tree_bias(device)
+    whole[:, 9:] = 0  # As vLLM reads the columns that a bias lacks.
+    bias.copy_(whole[:, :9])
+    replay()
+    wanted = expect(q[:16], k, v, table, causal=True, qq_bias=whole)
+    wanted[1:13] = expect(q[:16], k, v, table, qq_bias=whole)[1:13]
+    assert_near(out[:16], wanted)
+    assert not out[16:].any()
+
+
+def test_a_wrong_qq_bias_is_named():
+    data, bias = (normal("cpu", 16, HEADS, DIM), *pool("cpu", 3, 2, 16)), tree_bias("cpu")
+    out = torch.empty_like(data[0])
+    for wrong in (bias[0], bias[:0], bias[:11], bias > 0):
+        with pytest.raises(ValueError, match="qq_bias"):
+            attend(*data, out, qq_bias=wrong)
+    with pytest.raises(NotImplementedError, match="qq_bias does not go with chunks"):
+        attend(*data, out, qq_bias=bias, window=(7, 0), chunk_lookback=0)
 
 
 def test_alibi_is_vllms_or_is_refused(device):
@@ -151,7 +201,7 @@ def test_arguments_that_contradict_each_other():
 
 def test_what_is_not_supported_says_so():
     q, (k, v, table) = normal("cpu", 16, HEADS, DIM), pool("cpu", 3, 2, 16)
-    for name, value in {"qq_bias": q, "kv_quant_mode": 2, "chunk_lookback": 1}.items():
+    for name, value in {"mm_prefix_range": q, "kv_quant_mode": 2, "chunk_lookback": 1}.items():
         with pytest.raises(NotImplementedError, match=name):
             attend(q, k, v, table, torch.empty_like(q), **{name: value})
     with pytest.raises(NotImplementedError, match="'nvfp4'"):
