@@ -11,6 +11,7 @@ import tilewright
 from tilewright._measuring import timing
 from tilewright.bench import (
     attention,
+    combinations,
     command,
     gemm,
     grouped,
@@ -198,6 +199,8 @@ def test_recorded_times_stand_in_only_on_their_card_and_their_shapes(bench, monk
         (["sweep", "--shape", SMALL], "its own shapes"),
         (["sweep", "--plot", "chart.png"], "one suite at a time"),
         (["--seed", "0"], "only to the sweep"),
+        (["--full"], "only to the sweep"),
+        (["sweep", "--full", "--count", "3"], "without --seed and --count"),
         (["gemm", "moe", "--plot", "chart.png"], "one suite at a time"),
         (["--peers", "abacus"], "--peers 'abacus'"),
         (["--shape", SMALL, "--backend", "abacus"], "abacus"),
@@ -283,13 +286,66 @@ def test_the_sweep_lists_the_shapes_that_lose_to_their_best_peer(bench, monkeypa
     peer_times = iter([8.0, 9.5, 5.0, 20.0])
     monkeypatch.setattr(sweep, "draw", lambda *_: drawn)
     monkeypatch.setattr("tilewright.bench.runner.race", race)
-    status, text, results = bench("sweep")
+    status, text, results = bench("sweep", "--count", "4")
     assert status == 0, text
     assert [len(suite["rows"]) for suite in results] == [3, 1]
     assert re.search(r"^all +4 +0.934 +0.500 +2.000", text, re.MULTILINE)
     cliffs = re.findall(r"^(0\.\d+) (\w): \S+ 10.0 us, \w+ (\S+) us", text, re.MULTILINE)
     assert cliffs == [("0.500", "c", "5"), ("0.800", "a", "8")]
     assert text.endswith("attention --shape 'heads=2,dim=64,seq=40'\n")
+
+
+def test_each_combination_can_be_typed_again_and_the_covering_few_have_every_trait():
+    every = combinations.every(torch.device("cuda"))
+    few = combinations.covering(every)
+    assert len({one.shape.name for one in every}) == len(every) > 20 * len(few)
+    traits = [set().union(*map(combinations.traits, listed)) for listed in (every, few)]
+    assert traits[0] == traits[1]
+    twins = {one.shape.name: one for one in few if not one.shape.versus}
+    for one in few:
+        twin = twins[one.shape.versus or one.shape.name]
+        assert (twin.model, twin.step, twin.options, twin.types) == (*one[:2], "", "bf16")
+        assert max(one.shape.flops() / 650e6, one.shape.traffic() / 3.1e6) > 30, "microseconds"
+        again = shapes.from_flag(combinations.suite_of(one.shape), shapes.as_flag(one.shape), 1)
+        assert replace(one.shape, name=again.name, group=again.group, versus=None) == again
+
+
+def test_the_combinations_give_right_results(bench, device):
+    only = "combinations" if device.type == "cpu" else "gptoss-*"
+    status, text, (results,) = bench("sweep", "--only", only, "--window", "0.01", "--rounds", "1")
+    assert status == 0, text
+    assert results["suite"] == "combinations"
+    assert all(row["contenders"][0]["microseconds"] for row in results["rows"])
+    assert "0 failed and 0 were skipped" in text
+
+
+def test_a_combination_is_held_against_its_twin_or_its_floor(bench, monkeypatch):
+    def race(*_):
+        if (time := next(times)) is None:
+            raise RuntimeError("no luck")
+        return [[time]]
+
+    # Under the fixture's ceilings, the floor is 2.56 us in bf16, and about half that over fp8.
+    plain = paged.PagedShape(name="a", group="g", heads=1, dim=64, requests=((1, 1, 999),))
+    fp8 = replace(plain, cache_dtype=torch.float8_e4m3fn, versus="a")
+    rows = [plain, *(replace(fp8, name=name) for name in "bcd"), replace(plain, name="e")]
+    listed = [combinations.Combination("", "", "", "", 16, shape) for shape in rows]
+    times = iter([3.2, 1.6016, None, 3.2032, 4.096])
+    monkeypatch.setattr(combinations, "every", lambda _: listed)
+    monkeypatch.setattr("tilewright.bench.runner.race", race)
+    status, text, (results,) = bench("sweep", "--full", "--only", "b,c,d,e")
+    assert status == 1
+    assert "c: FAILED: no luck" in text
+    justified = [row["justified_microseconds"] for row in results["rows"]]
+    assert justified == pytest.approx([2.56, 1.6016, 1.6016, 1.6016, 2.56])
+    worst = re.findall(r"^(\w) +\S+ +(twin|floor) .* (\S+)$", text, re.MULTILINE)
+    assert worst == [
+        ("d", "twin", "2.00"),
+        ("e", "floor", "1.60"),
+        ("a", "floor", "1.25"),
+        ("b", "twin", "1.00"),
+    ]
+    assert text.endswith("1 failed and 0 were skipped. Over 1.5 times what is justified: 2.\n")
 
 
 PRODUCTS = """

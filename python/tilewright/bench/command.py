@@ -13,12 +13,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from tilewright._measuring.device import default_device, device_name, is_lost
 from tilewright._measuring.isolation import Caller, StepLostError, caller_for
-from tilewright.bench import report, shapes
+from tilewright.bench import combinations, report, shapes
 from tilewright.bench.ceilings import measure_ceilings
 from tilewright.bench.outputs import JsonFile, check_writable
 from tilewright.bench.plan import Plan, from_flags, suite_named
 from tilewright.bench.runner import (
     FULL_METHODS,
+    QUICK_COMBINATIONS_METHOD,
     QUICK_METHOD,
     SWEEP_METHOD,
     Entry,
@@ -36,9 +37,9 @@ _SECONDS_BETWEEN_SAVES = 2  # A save after each of many quick rows would take lo
 T = TypeVar("T")
 
 
-def _method(args: argparse.Namespace, device: torch.device) -> Method:
+def _method(args: argparse.Namespace, device: torch.device, quick: Method = QUICK_METHOD) -> Method:
     usual = SWEEP_METHOD if args.suites == ["sweep"] else FULL_METHODS[device.type]
-    usual = QUICK_METHOD if args.quick else usual
+    usual = quick if args.quick else usual
     windows = (args.window or usual.window_ms, args.window or usual.memory_window_ms)
     return Method(*windows, args.rounds or usual.rounds)
 
@@ -108,7 +109,7 @@ def _run_suite(
     plan: Plan, results: Results, survivors: _Survivors, save: Callable[[], None]
 ) -> None:
     suite, device = plan.suite, plan.lineup.device
-    built_in, saved = shapes.built_in(suite, device), 0.0
+    built_in, saved = shapes.built_in(suite, device) if plan.recorded_peers else [], 0.0
     with _progress_bar() as progress:
         task = progress.add_task(suite.name, total=len(plan.shapes))
         for shape in plan.shapes:
@@ -169,7 +170,9 @@ def _run_plans(
     finished = False
     try:  # A run that is cut short still shows, and saves, what it has measured.
         for plan in plans:
-            everything.append(Results(plan.suite.name, device_name(device), ceilings, method))
+            is_combinations = plan.suite is combinations.SUITE
+            own = _method(args, device, QUICK_COMBINATIONS_METHOD) if is_combinations else method
+            everything.append(Results(plan.suite.name, device_name(device), ceilings, own))
             try:
                 _run_suite(plan, everything[-1], survivors, save)
             finally:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from tilewright._measuring.device import device_name, never_run_on
-from tilewright.bench import shapes, sweep
+from tilewright.bench import combinations, shapes, sweep
 from tilewright.bench.suite import Lineup, S, Shape, Suite
 
 _RECORDED_ON = "H100 80GB HBM3"
 _OUR_OWN_PEERS = ("invariant", "cascade")
+_MOST_NAMES = 500
 _SWEEP_COUNTS = {"cuda": 200, "cpu": 20}
 
 
@@ -58,6 +59,11 @@ def _sweep_plans(args: argparse.Namespace, device: torch.device) -> list[Plan]:
         peers = [peer for peer in suite_named(name).peers(device) if peer not in _OUR_OWN_PEERS]
         lineup = Lineup(device, args.backend or [None], peers, never_run_on(device))
         plans.append(Plan(suite_named(name), found, lineup, [], times_the_host=False))
+    if args.seed is None and not args.count:
+        listed = combinations.every(device)
+        found = [one.shape for one in (listed if args.full else combinations.covering(listed))]
+        lineup = Lineup(device, args.backend or [None], [], never_run_on(device))
+        plans.append(Plan(combinations.SUITE, found, lineup, [], times_the_host=False))
     return plans
 
 
@@ -82,7 +88,8 @@ def from_flags(args: argparse.Namespace, device: torch.device) -> list[Plan]:
     found = [shape for plan in whole for shape in plan.shapes]
     for pattern in args.only:
         if not any(_matches(shape, pattern) for shape in found):
-            names = ", ".join(shape.name for shape in found)
+            names = ", ".join(shape.name for shape in found[:_MOST_NAMES])
+            names += ", ..." * (len(found) > _MOST_NAMES)
             raise ValueError(f"--only {pattern!r} matches none of {names}")
     known = [peer for plan in whole for peer in (*plan.lineup.peers, *plan.recorded_peers)]
     known = list(dict.fromkeys([*known, "none"]))
@@ -92,6 +99,9 @@ def from_flags(args: argparse.Namespace, device: torch.device) -> list[Plan]:
 
     def narrowed(plan: Plan) -> Plan:
         chosen = [s for s in plan.shapes if any(_matches(s, word) for word in args.only or ["*"])]
+        if plan.suite is combinations.SUITE:  # Each brings its twin.
+            wanted = {name for shape in chosen for name in (shape.name, shape.versus)}
+            chosen = [shape for shape in plan.shapes if shape.name in wanted]
         live, recorded = (
             [peer for peer in peers if peer in (args.peers or known)]
             for peers in (plan.lineup.peers, plan.recorded_peers)

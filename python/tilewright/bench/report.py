@@ -12,12 +12,15 @@ from rich.table import Table
 from rich.text import Text
 
 from tilewright import __version__
+from tilewright.bench import combinations
 from tilewright.bench.ceilings import Ceilings
 from tilewright.bench.runner import Entry, Results, Row
 from tilewright.bench.shapes import as_entry, as_flag
 from tilewright.bench.suite import Shape
 
 _CLIFF = 0.9
+_SLOW_PATH = 1.5  # Times what is justified.
+_WORST_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,24 @@ def comparisons(results: Results) -> list[Comparison]:
     return summary
 
 
-def speedup_over_other_row(results: Results, row: Row) -> float | None:
-    other = next((other for other in results.rows if other.shape.name == row.shape.versus), None)
-    return other.time / row.time if other and other.time and row.time else None
+def with_twins(results: Results) -> list[tuple[Row, Row | None]]:
+    """Each row, and the one that its `versus` names."""
+    named: dict[str | None, Row] = {row.shape.name: row for row in results.rows}
+    return [(row, named.get(row.shape.versus)) for row in results.rows]
+
+
+def speedup_over(twin: Row | None, row: Row) -> float | None:
+    return twin.time / row.time if twin and twin.time and row.time else None
+
+
+def justified_microseconds(row: Row, twin: Row | None, ceilings: Ceilings) -> float:
+    """The row's floor, stretched by as much as its twin takes over its own."""
+
+    def floor(shape: Shape) -> float:
+        return rates(shape, 1, ceilings).share_of_ceiling
+
+    stretch = twin.time / floor(twin.shape) if twin and twin.time else 1
+    return floor(row.shape) * max(stretch, 1)
 
 
 def figure(value: float) -> str:
@@ -116,8 +134,8 @@ def _summary(results: Results) -> list[str]:
             f"{one.group}, over {one.contender}: mean {one.mean:.3f}, geometric"
             f" {one.geometric_mean:.3f}, worst {one.worst:.3f} ({one.worst_row}), of {one.rows}"
         )
-    for row in results.rows:
-        if speedup := speedup_over_other_row(results, row):
+    for row, twin in with_twins(results) if results.suite != combinations.SUITE.name else ():
+        if speedup := speedup_over(twin, row):
             lines.append(f"{row.shape.name}, over {row.shape.versus}: {speedup:.3f}")
     if lines:
         lines.insert(0, "Speed-up is our speed over the other's; below 1, we are slower.")
@@ -152,6 +170,37 @@ def show(results: Results, console: Console) -> None:
 
 
 def show_sweep(everything: list[Results], console: Console) -> None:
+    if drawn := [results for results in everything if results.suite != combinations.SUITE.name]:
+        _show_cliffs(drawn, console)
+    for results in everything:
+        if results.suite == combinations.SUITE.name:
+            _show_slow_paths(results, console)
+
+
+def _show_slow_paths(results: Results, console: Console) -> None:
+    """The worst rows, and all that take far longer than their bytes and arithmetic justify."""
+    timed = [
+        (row.time / justified_microseconds(row, twin, results.ceilings), row.time, row, twin)
+        for row, twin in with_twins(results)
+        if row.time
+    ]
+    timed.sort(key=lambda one: -one[0])
+    slow = sum(ratio > _SLOW_PATH for ratio, *_ in timed)
+    table = new_table(["combination", "operator", "held against"], ["us", "justified", "times"])
+    for ratio, time, row, twin in timed[: max(slow, _WORST_SHOWN)]:
+        words = row.shape.name, row.entries[0].operator, "twin" if twin and twin.time else "floor"
+        table.add_row(*words, figure(time), figure(time / ratio), f"{ratio:.2f}")
+    failed = sum(row.is_wrong for row in results.rows)
+    skipped = sum(bool(row.skipped) for row in results.rows)
+    console.print("", table, "")
+    console.print(
+        f"Of {len(results.rows)} combinations, {failed} failed and {skipped} were skipped."
+        f" Over {_SLOW_PATH} times what is justified: {slow}.",
+        soft_wrap=True,
+    )
+
+
+def _show_cliffs(everything: list[Results], console: Console) -> None:
     """The means over each row's best peer, and the rows that fall far short of it."""
     speedups, cliffs = defaultdict(list), []
     rows = [(results.suite, row) for results in everything for row in results.rows]
@@ -201,10 +250,11 @@ def as_json(results: Results) -> dict[str, Any]:
                 "shape": as_entry(row.shape),
                 "skipped": row.skipped,
                 "error": row.error,
-                "speedup_over_versus": speedup_over_other_row(results, row),
+                "speedup_over_versus": speedup_over(twin, row),
+                "justified_microseconds": justified_microseconds(row, twin, results.ceilings),
                 "contenders": [contender(row, entry) for entry in row.entries],
             }
-            for row in results.rows
+            for row, twin in with_twins(results)
         ],
         "summary": [asdict(one) for one in comparisons(results)],
     }

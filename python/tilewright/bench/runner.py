@@ -37,6 +37,7 @@ class Method:
 FULL_METHODS = {"cuda": Method(350, 40, 4), "cpu": Method(100, 100, 4)}
 QUICK_METHOD = Method(100, 25, 2)
 SWEEP_METHOD = Method(20, 6, 2)
+QUICK_COMBINATIONS_METHOD = Method(4, 2, 2)
 
 
 @dataclass

@@ -103,6 +103,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--count", type=_count, metavar="N", help="shapes in the sweep (default: 200; 20 on a CPU)"
     )
+    parser.add_argument(
+        "--full", action="store_true", help="the sweep times every combination, not a covering few"
+    )
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     add_time_limit(parser)
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure to a file")
@@ -117,6 +120,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("the sweep runs by itself, and draws its own shapes")
     if "sweep" not in args.suites and (args.seed is not None or args.count):
         raise ValueError("--seed and --count apply only to the sweep")
+    if args.full and ("sweep" not in args.suites or args.seed is not None or args.count):
+        raise ValueError("--full applies only to the sweep, without --seed and --count")
     if args.time_limit and {"model", "step"} & set(args.suites):
         raise ValueError("--time-limit does not apply to the model and step suites")
     if args.suites == ["step"]:
