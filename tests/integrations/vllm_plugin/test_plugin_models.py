@@ -8,6 +8,9 @@ from engines import engine
 from vllm.compilation import backends
 from vllm.lora.request import LoRARequest
 
+import tilewright as tw
+from tilewright.integrations.vllm_plugin import _attention
+
 PROMPTS = prompts([3, 20, 70], shared=33)
 EXACT = 2e-4  # In fp32, on log-probs of about -3.
 E4M3, BF16 = 2**-3, 2**-7  # Their epsilons. Logits have a deviation of 1.3.
@@ -88,6 +91,29 @@ def test_fp8_cache(family, cache, tmp_path):
     with engine(tmp_path, dtype="bfloat16", kv_cache_dtype=cache) as running:
         found = errors(model, running.generate(PROMPTS))
         assert found.mean() < 2 * E4M3
+
+
+def test_mla_decodes_over_an_fp8_cache(tmp_path):
+    """Prompts come whole, as on a CPU vLLM cannot gather a chunk's context from such a cache."""
+    model = checkpoints.save("deepseek_v3", tmp_path)
+    with engine(tmp_path, dtype="bfloat16", kv_cache_dtype="fp8") as running:
+        assert errors(model, running.generate(prompts([3, 20], shared=0))).median() < 2 * E4M3
+        assert "paged_attention" in running.kernels()
+
+
+def test_vllms_own_layers_round_their_queries_where_that_is_faster(tmp_path, monkeypatch):
+    seen, attend = set(), tw.paged_attention
+
+    def attend_and_note(q, *arguments, **options):
+        seen.add((q.dtype, torch.is_tensor(options.get("q_scale"))))
+        return attend(q, *arguments, **options)
+
+    monkeypatch.setattr(_attention, "_multiplies_float8", lambda: True)
+    monkeypatch.setattr(tw, "paged_attention", attend_and_note)
+    model = checkpoints.save("gemma2", tmp_path)
+    with engine(tmp_path, dtype="bfloat16", kv_cache_dtype="fp8") as running:
+        assert errors(model, running.generate(PROMPTS)).mean() < 2 * E4M3
+    assert seen == {(torch.float8_e4m3fn, True)}
 
 
 def test_lora_keeps_vllms_layers_around_our_kernels(tmp_path):

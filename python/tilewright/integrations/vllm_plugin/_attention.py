@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -71,6 +72,11 @@ class StepBuilder(AttentionMetadataBuilder):
         """vLLM advances the lengths in place, and nothing here is derived from them."""
 
 
+def _multiplies_float8() -> bool:
+    """Only on Hopper do e4m3 queries run on fp8 tensor cores."""
+    return bool(current_platform.is_cuda() and current_platform.is_device_capability(90))
+
+
 class PagedImpl(AttentionImpl):
     supports_dcp = False
 
@@ -106,6 +112,13 @@ class PagedImpl(AttentionImpl):
         self._invariant = bool(envs.VLLM_BATCH_INVARIANT)
         # A drafter lengthens requests without telling the host.
         self._knows_lengths = not self._invariant and self.vllm_config.speculative_config is None
+        # vLLM then rounds the queries of its own layers. Their output must be bf16.
+        self.supports_quant_query_input = (
+            self._float8 == torch.float8_e4m3fn
+            and attn_type == AttentionType.DECODER
+            and torch.get_default_dtype() == torch.bfloat16
+            and _multiplies_float8()
+        )
 
     @property
     def options(self) -> dict[str, Any]:
@@ -168,6 +181,8 @@ class PagedImpl(AttentionImpl):
             options = self.options | self.scales(layer)
             requests = step.query_start_loc, step.seq_lens, self.table(kv_cache, step)
             options |= {"causal": step.causal, "out": output}
+            if query.dtype == torch.float8_e4m3fn:
+                options["q_scale"] = layer._q_scale
             tw.paged_attention(query, *self.caches(kv_cache), *requests, **options)
         return output
 
