@@ -131,7 +131,8 @@ def packed(dice: Dice) -> Trial:
     lengths = _lengths(dice, spec.heads, ragged=True)
     options = draw_options(dice, len(lengths[0]), spec.heads)
     spec, scales = _quantised(dice, spec)
-    problem = packed_problem(*lengths, spec, padding=dice.pick(0, 0, 3, 70), **options, **scales)
+    options.update(scales)
+    problem = packed_problem(*lengths, spec, padding=dice.pick(0, 0, 3, 70), **options)
     return attention_trial(problem, **_destination(dice, spec))
 
 

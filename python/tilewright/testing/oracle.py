@@ -269,14 +269,16 @@ class _Batch:
     def _mask(self, heads: torch.Tensor) -> torch.Tensor | None:
         """The dense or the tree mask, with a column for every key."""
         problem = self.problem
-        if (tree := problem.options.get("tree_mask")) is not None:
+        tree: torch.Tensor | None = problem.options.get("tree_mask")
+        if tree is not None:
             column = self.query[..., None] - self.distance
-            mask: torch.Tensor = tree[self.row[..., None], column.clamp(0, tree.shape[1] - 1)]
-            return mask.masked_fill(column < 0, tree.dtype == torch.bool)
-        if problem.options.get("mask") is None:
+            own = tree[self.row[..., None], column.clamp(0, tree.shape[1] - 1)]
+            return own.masked_fill(column < 0, tree.dtype == torch.bool)
+        mask: torch.Tensor | None = problem.options.get("mask")
+        if mask is None:
             return None
-        mask = problem.options["mask"].expand(*problem.q.shape[:3], problem.k.shape[2])
-        return mask[self.request, heads[:, None], self.query]
+        whole = mask.expand(*problem.q.shape[:3], problem.k.shape[2])
+        return whole[self.request, heads[:, None], self.query]
 
 
 def _peak(values: torch.Tensor) -> torch.Tensor:

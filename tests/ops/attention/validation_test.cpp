@@ -73,7 +73,7 @@ TEST_F(Validation, Shapes) {
 }
 
 TEST_F(Validation, TypesAndDevices) {
-  expect(dense, "q has dtype int32, but must be float16, bfloat16 or float32",
+  expect(dense, "q has dtype int32, but must be float16, bfloat16, float32 or float8_e4m3fn",
          [](auto& a) { a.q.dtype = kInt32; });
   expect(dense, "v has dtype float16, but must be float32", [](auto& a) { a.v.dtype = kFloat16; });
   expect(dense, "lse has dtype float16", [&](auto& a) { a.lse = t.poisoned(kFloat16, {2, 4, 3}); });
