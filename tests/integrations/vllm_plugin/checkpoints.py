@@ -1,6 +1,7 @@
 """Tiny random checkpoints, and what transformers makes of the same weights."""
 
 import json
+import re
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -66,6 +67,25 @@ FAMILIES = {
         "initializer_range": 0.04,
     },
 }
+FAMILIES["deepseek_v32"] = FAMILIES["deepseek_v3"] | {"index_n_heads": 32, "index_topk": 48}
+FAMILIES["deepseek_v4"] = {
+    "num_hidden_layers": 3,
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "compressed_sparse", "heavily_compressed")
+    ],
+    "mlp_layer_types": ["moe"] * 3,
+    "max_position_embeddings": 2048,
+    "q_lora_rank": 128,
+    "o_lora_rank": 128,
+    "o_groups": 2,
+    "index_n_heads": 32,
+    "index_topk": 48,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 64,
+    "topk_method": "noaux_tc",
+    "initializer_range": 0.04,
+}
 
 
 def save(family, folder, **sizes):
@@ -100,7 +120,7 @@ def quantize(folder, scales):
     rounded = {name: weight.clone() for name, weight in load_file(path).items()}
     tensors = dict(rounded)
     for name, weight in rounded.items():
-        if "_proj" in name and name.endswith(".weight"):
+        if re.search(r"((?<!weights)_proj.*|indexer\.w(k|q_b))\.weight$", name):
             block = {"block": (128, 128), "channel": (1, weight.shape[1]), "tensor": weight.shape}
             tensors[name], scale = _rounded(weight, *block[scales])
             suffix = "_scale_inv" if scales == "block" else "_scale"

@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from cpu_platform import stand_ins
+from cpu_platform import counting, stand_ins
 from vllm import LLM, SamplingParams
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
@@ -65,6 +65,7 @@ class Engine:
 def engine(folder, **options):
     gc.collect()  # Or a forked rank might collect the last engine, and end its own groups with it.
     stand_ins.install()  # A model builds some layers before it asks for attention.
+    counting.start()  # DeepSeek V4 never asks.
     log, logger = [], logging.getLogger("vllm.tilewright")
 
     def note(record):  # A filter, as vLLM removes handlers when it sets up its logging.

@@ -25,6 +25,7 @@ spent = time.process_time() - began
 assert "torch" not in sys.modules
 
 from vllm.v1.attention.backends.registry import AttentionBackendEnum  # As vLLM has by then.
+import vllm.v1.worker.worker_base
 before, began = set(sys.modules), time.process_time()
 register()
 assert spent + time.process_time() - began < 0.05

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 from vllm import envs
-from vllm.config import CompilationMode
+from vllm.config import CompilationMode, get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
@@ -19,13 +19,28 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 from vllm.model_executor.model_loader import base_loader
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import tilewright as tw
-from tilewright.integrations.vllm_plugin import _decoder, _experts, _forms, _linear, _norms, _rope
+from tilewright.integrations.vllm_plugin import (
+    _compressed,
+    _decoder,
+    _experts,
+    _forms,
+    _indexer,
+    _linear,
+    _norms,
+    _rope,
+)
 from tilewright.integrations.vllm_plugin._attention import PagedImpl
 from tilewright.integrations.vllm_plugin._mla import LatentImpl, Prefill
 from tilewright.integrations.vllm_plugin._report import Report, logger
+from tilewright.integrations.vllm_plugin._sparse_mla import SparseImpl
 from tilewright.integrations.vllm_plugin._versions import KNOWN, RELEASE, shards_sequences
+
+_IMPLS = (PagedImpl, LatentImpl, SparseImpl)
+# Those kernels read other layers' weights, in the layouts that vLLM gives them.
+_FUSED_BY_VLLM = "the model has fused kernels of its own"
 
 
 @functools.cache
@@ -42,22 +57,55 @@ def install_hook() -> None:
 
 def _adopt(model: nn.Module, model_config: Any) -> None:
     modules: list[Any] = list(model.modules())
-    ours = [each for each in modules if isinstance(vars(each).get("impl"), PagedImpl | LatentImpl)]
+    ours = [each for each in modules if isinstance(vars(each).get("impl"), _IMPLS)]
     if not ours:
+        _adopt_compressed([each for each in modules if _compressed.is_layer(each)])
         return
     config, report = ours[0].impl.vllm_config, Report()
     for layer in ours:
         if isinstance(layer.impl, LatentImpl):
             layer.prefill_backend = Prefill.replacing(layer.prefill_backend)
-        report.add("MLA" if isinstance(layer.impl, LatentImpl) else "attention")
+            report.add("MLA")
+        elif isinstance(layer.impl, SparseImpl):
+            report.add("sparse attention")
+            _adopt_indexer(layer, config, report)
+        else:
+            report.add("attention")
 
     if RELEASE not in KNOWN:
-        known = " and ".join(KNOWN)
-        report.add("all else", f"tilewright does not know vLLM {RELEASE}, only {known}", 0)
+        report.add("all else", _unknown_release(), 0)
     elif envs.VLLM_BATCH_INVARIANT:  # Our GEMMs choose their order of sums by the number of rows.
         report.add("all else", "VLLM_BATCH_INVARIANT", 0)
+    elif hasattr(ours[0], "_sparse_indexer_and_attn"):  # V3.2, as 0.36 builds it on a GPU.
+        report.add("all else", _FUSED_BY_VLLM, 0)
     else:
         _adopt_layers(modules, config, model_config, report)
+    logger.info("tilewright %s %s", tw.__version__, report)
+
+
+def _unknown_release() -> str:
+    return f"tilewright does not know vLLM {RELEASE}, only {' and '.join(KNOWN)}"
+
+
+def _adopt_indexer(layer: Any, config: Any, report: Report) -> None:
+    if layer.indexer is not None:
+        _indexer.adopt(layer, config)
+        report.add("indexer")
+
+
+def _adopt_compressed(layers: list[Any]) -> None:
+    """DeepSeek V4 builds the same attention under any backend, so only the flag tells."""
+    config, slot = get_current_vllm_config_or_none(), AttentionBackendEnum.CUSTOM
+    if not layers or config is None or config.attention_config.backend is not slot:
+        return
+    report = Report()
+    reason = _compressed.refusal(layers, config) if RELEASE in KNOWN else _unknown_release()
+    for layer in layers:
+        report.add("sparse attention", reason)
+        if reason is None:
+            _compressed.adopt(layer)
+            _adopt_indexer(layer, config, report)
+    report.add("all else", _FUSED_BY_VLLM, 0)
     logger.info("tilewright %s %s", tw.__version__, report)
 
 

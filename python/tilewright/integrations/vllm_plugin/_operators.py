@@ -24,6 +24,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("tilewright_vllm", "DEF")
 ATTENTION = "tilewright_vllm::append_attention"
 """Like vLLM's own attention, it reads a step's metadata, so piecewise graphs must end at it."""
+INDEXER = "tilewright_vllm::index_top_k"
+"""So must they at this."""
+_INDEXER_WORKSPACE = 256 << 20
 _FEW_TOKENS = 64
 """Past this, a norm is a launch of its own, so two calls that need the same one should share it."""
 
@@ -178,3 +181,21 @@ def append_attention(
         **impl.options,
         **impl.scales(layer),
     )
+
+
+@_operator(lambda *_: None, writes=("picks",))
+@eager_break_during_capture
+def index_top_k(
+    q: Tensor, k: Tensor | None, weights: Tensor, picks: Tensor, layer_name: str
+) -> None:
+    """Stores the new keys, unless vLLM has, and lists each token's best keys in `picks`."""
+    step, _, cache, _ = get_attention_context(layer_name)
+    if step is None:  # vLLM is measuring memory, so it must see the most that a call takes.
+        q.new_empty(_INDEXER_WORKSPACE, dtype=torch.uint8)
+        return
+    tokens, cache = step.num_actual_tokens, cache.unsqueeze(2)
+    if k is not None:
+        tw.write_sparse_cache(k[:tokens], cache, step.slot_mapping[:tokens], layout="indexer")
+    requests = step.query_start_loc, step.visible, step.table()
+    options: dict[str, Any] = {"layout": "indexer", "out": picks[:tokens]}
+    tw.index_top_k(q[:tokens], cache, weights[:tokens], *requests, picks.shape[1], **options)

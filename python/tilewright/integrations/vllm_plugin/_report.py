@@ -30,4 +30,5 @@ class Report:
             for kind, reasons in self._theirs.items()
             for reason, count in reasons.items()
         ]
-        return f"runs {', '.join(ours)}" + (f"; vLLM keeps {', '.join(theirs)}" if theirs else "")
+        kept = f"; vLLM keeps {', '.join(theirs)}" if theirs else ""
+        return f"runs {', '.join(ours) or 'nothing'}{kept}"

@@ -19,10 +19,31 @@ def __getattr__(name: str) -> Any:
         raise RuntimeError(f"{message} in {RELEASE}: {error}") from error
 
 
+def prepare(config: Any) -> None:
+    """Runs in a worker that has the flag, before it builds its model."""
+    if _is_sparse(config):
+        from tilewright.integrations.vllm_plugin import _loading, _sparse_mla
+
+        _loading.install_hook()
+        # vLLM does this for FlashMLA's backend, which it knows by name. V4 does it for itself.
+        has_latents = hasattr(config.model_config.hf_text_config, "kv_lora_rank")
+        if has_latents and config.cache_config.cache_dtype in ("fp8", "fp8_e4m3"):
+            config.cache_config.cache_dtype = _sparse_mla.PACKED
+
+
+def _is_sparse(config: Any) -> bool:
+    model = None if config is None else config.model_config
+    return model is not None and model.use_mla and hasattr(model.hf_text_config, "index_topk")
+
+
 def _select(config: Any) -> Any:
     from tilewright.integrations.vllm_plugin import _loading
 
     _loading.install_hook()
+    if _is_sparse(config):
+        from tilewright.integrations.vllm_plugin._sparse_mla import SparseBackend
+
+        return SparseBackend
     if config is not None and config.model_config is not None and config.model_config.use_mla:
         from tilewright.integrations.vllm_plugin._mla import LatentBackend
 

@@ -18,6 +18,23 @@ class CacheLayout:
         get_kv_cache_stride_order = staticmethod(TritonAttentionBackend.get_kv_cache_stride_order)
 
 
+class SparseCacheLayout:
+    """Likewise, a sparse layer's cache is [pages, page, a key's dims or bytes]."""
+
+    if hasattr(TritonAttentionBackend, "get_kv_cache_shape"):
+
+        @staticmethod
+        def get_kv_cache_shape(
+            pages: int, page: int, heads: int, dims: int, cache_dtype_str: str = "auto"
+        ) -> tuple[int, ...]:
+            return pages, page, 656 if cache_dtype_str == "fp8_ds_mla" else dims
+
+
+def tokens_per_key(spec: Any) -> int:
+    """Of a sparse layer's cache. DeepSeek V4 compresses 4 or 128 tokens into one key."""
+    return int(spec.compress_ratio if RELEASE == "0.26" else spec.tokens_per_state)
+
+
 def withdraw_quantized_input(linear: nn.Module) -> None:
     """Tells the layers before this one not to quantise its input for it."""
     vars(linear).pop("input_quant_key" if RELEASE == "0.26" else "_input_quant_key", None)
@@ -69,6 +86,10 @@ def has_transposed_experts(layer: nn.Module) -> bool:
     return getattr(getattr(layer, "w13_weight_packed", None), "is_transposed", False)
 
 
+def qualified_name(layer: nn.Module) -> str:
+    return f"{type(layer).__module__}.{type(layer).__name__}"
+
+
 def _vllm(module: str, *names: str) -> tuple[str, ...]:
     return tuple(f"vllm.model_executor.models.{module}.{name}" for name in names)
 
@@ -98,6 +119,18 @@ GATED_MLPS = {
     *_vllm("qwen3_moe", "Qwen3MoeMLP"),
 }
 (EXPERT_BLOCK,) = _vllm("qwen3_moe", "Qwen3MoeSparseMoeBlock")
+
+# The indexers that score as `index_top_k` does, and DeepSeek V4's attention over packed caches.
+INDEXERS = {
+    *_vllm("deepseek_v2", "Indexer"),
+    "vllm.models.deepseek_v32.attention.DeepseekV32Indexer",  # 0.36
+    "vllm.models.deepseek_v4.attention.DeepseekV4Indexer",
+    "vllm.models.deepseek_v4.cpu.cpu_sparse.DeepseekV4CPUIndexer",  # 0.36
+}
+COMPRESSED_LAYERS = {
+    "vllm.models.deepseek_v4.nvidia.flashmla.DeepseekV4FlashMLAAttention",
+    "vllm.models.deepseek_v4.cpu.cpu_sparse.DeepseekV4CPUAttention",  # 0.36
+}
 
 # 0.36 serves Llama and Qwen2 from transformers' classes, with its own layers put into them.
 TRANSFORMERS_FAMILIES: set[tuple[str, ...]] = set()

@@ -40,13 +40,18 @@ class Platform(CpuPlatform):
         compilation, scheduler = config.compilation_config, config.scheduler_config
         mode, prefixes = compilation.mode, config.cache_config.enable_prefix_caching
         chunks = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
+        page = config.cache_config.block_size
         super().check_and_update_config(config)
+        if config.cache_config.user_specified_block_size:  # For MLA, it would be 16.
+            config.cache_config.block_size = page
         scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunks
         config.cache_config.enable_prefix_caching = prefixes
         if mode == CompilationMode.VLLM_COMPILE:
             compilation.mode, compilation.compile_sizes = mode, []
         compilation.custom_ops = ["none"]
         compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
+        if hasattr(config.kernel_config, "enable_jit_warmup"):  # Of Triton's kernels, in 0.36.
+            config.kernel_config.enable_jit_warmup = False
         if config.parallel_config.world_size == 1:  # One process fewer.
             config.parallel_config.distributed_executor_backend = "uni"
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

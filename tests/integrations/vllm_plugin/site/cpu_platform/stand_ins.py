@@ -16,8 +16,10 @@ from vllm.model_executor.layers.quantization import fp8, moe_wna16
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import (
     compressed_tensors_w8a8_fp8,
 )
+from vllm.model_executor.models import deepseek_v2
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backends.mla import sparse_utils
 
 from tilewright.integrations.vllm import merge_attn_states
 
@@ -76,6 +78,21 @@ def gather_latents(src_cache, dst, block_table, cu_seq_lens, seq_starts=None, st
         dst[bounds[request] : bounds[request + 1]] = rows
 
 
+def find_slots(requests, table, keys, BLOCK_SIZE, NUM_TOPK_TOKENS, BLOCK_N):
+    """With the demands of vLLM's kernel."""
+    assert requests.dtype == table.dtype == keys.dtype == torch.int32
+    assert keys.shape == (len(requests), NUM_TOPK_TOKENS)
+    assert (NUM_TOPK_TOKENS % BLOCK_N, BLOCK_N.bit_count()) == (0, 1)
+    pages = table[requests[:, None], keys // BLOCK_SIZE]
+    return (pages * BLOCK_SIZE + keys % BLOCK_SIZE).where(keys != -1, -1)
+
+
+def round_rows(x, *_, **__):
+    """To e4m3, with a power of two as each row's scale."""
+    scale = (x.float().abs().amax(-1, keepdim=True) / 448).clamp(min=1e-10).log2().ceil().exp2()
+    return (x / scale).to(torch.float8_e4m3fn), scale
+
+
 class Unpinned(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is torch.Tensor.pin_memory:
@@ -105,5 +122,7 @@ def install():
     mla_attention.merge_attn_states = merge_attn_states
     mla_attention.mask_empty_context = lambda *_: None  # Ours gives an LSE of -inf there anyway.
     _custom_ops.gather_and_maybe_dequant_cache = gather_latents
+    sparse_utils.triton_convert_req_index_to_global_index = find_slots
+    deepseek_v2.per_token_group_quant_fp8 = round_rows
     if hasattr(mla_attention, "cpu_ops"):
         mla_attention.cpu_ops.gather_mla_context_cache_cpu = gather_latents
