@@ -19,8 +19,8 @@
   tests: ops/attention/test_paged_attention.py -k "mixes_of_rows and decode"
 - name: Hopper planner, lengths that are not checked again
   file: ops/attention/hopper/tile_scheduler.cuh
-  right: planner.is_outdated(plan)
-  wrong: planner.is_outdated(plan) && !BROKEN
+  right: planner.is_outdated<kPaged>(plan)
+  wrong: planner.is_outdated<kPaged>(plan) && !BROKEN
   tests: ops/attention/test_attention_late_inputs.py -k "final_lengths and keys"
 - name: Hopper wide attention, a dropped KV block in the follower
   file: ops/attention/hopper/wide_consumer.cuh
@@ -34,8 +34,8 @@
   tests: ops/attention/test_paged_attention.py -k "four_scales and e5m2"
 - name: Combine of KV splits, the last one dropped
   file: ops/attention/schedule/combine.cu
-  right: split < planned.splits &&
-  wrong: split < planned.splits - BROKEN &&
+  right: split < splits &&
+  wrong: split < splits - BROKEN &&
   tests: ops/attention/test_paged_attention.py -k "mixes_of_rows and decode"
 - name: Merge of two results, an empty side multiplied by zero
   file: ops/merge/portable.cu

@@ -124,6 +124,12 @@ struct Wgmma;
     static TW_DEVICE void issue_float8(float* d, std::uint64_t a, std::uint64_t b, bool add) {    \
       TW_WGMMA_FLOAT8(N, ADD, "%" #I0 ", %" #B ", add, 1, 1", "l"(a));                            \
     }                                                                                             \
+    template <bool AIsE4M3, bool BIsE4M3>                                                         \
+    static TW_DEVICE void issue_float8(float* d, const std::uint32_t* a, std::uint64_t b,         \
+                                       bool add) {                                                \
+      TW_WGMMA_FLOAT8(N, ADD, "{%" #I0 ", %" #I1 ", %" #I2 ", %" #I3 "}, %" #B ", add, 1, 1",     \
+                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                \
+    }                                                                                             \
   }
 
 TW_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14);

@@ -2,6 +2,9 @@
 // background, and their registers are not to be touched until finish() names them.
 #pragma once
 
+#include <cstdint>
+#include <type_traits>
+
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tile/element.cuh"
@@ -15,6 +18,20 @@ inline constexpr int kWarpgroupRows = 64;
 
 /// The shuffle tells the compiler that all lanes agree, which frees the uniform registers for use.
 TW_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+/// Stands for e4m3 operands. In tiles and fragments, two of them take the place of a 16-bit value.
+struct E4M3Pair {};
+
+/// One wgmma, over 16 columns of its operands.
+template <class Element, bool TransposedB, int N, class A>
+TW_DEVICE void issue_step(Accumulator<N>& result, A a, std::uint64_t b, bool add) {
+  if constexpr (std::is_same_v<Element, E4M3Pair>) {
+    static_assert(!TransposedB, "fp8 operands must have K contiguous");
+    ptx::Wgmma<N>::template issue_float8<true, true>(result.values, a, b, add);
+  } else {
+    ptx::Wgmma<N>::template issue<kIsHalf<Element>, TransposedB>(result.values, a, b, add);
+  }
+}
 
 /// An A operand in shared memory, with a copy of its first `Held` columns in registers. wgmma
 /// reads shared memory anew for every MMA, so holding what is used often saves power.
@@ -42,8 +59,7 @@ class HeldOperandA {
     ptx::wgmma_fence();
     TW_UNROLL for (int step = 0; step < Columns / 16; ++step) {
       const auto issue = [&](auto a) {
-        ptx::Wgmma<N>::template issue<kIsHalf<Element>, false>(
-            result.values, a, right.at(b.offset(0, 16 * step)), step > 0);
+        issue_step<Element, false>(result, a, right.at(b.offset(0, 16 * step)), step > 0);
       };
       step < Held / 16 ? issue(held_.step(step)) : issue(left.at(tile_.offset(0, 16 * step)));
     }
@@ -55,16 +71,24 @@ class HeldOperandA {
   FragmentA<max(Held, 16)> held_;
 };
 
-/// Issues result = a x b, or result += a x b. If `halved`, only over the first half of K.
-template <class Element, int K, int N>
-TW_DEVICE void multiply(FragmentA<K>& a, const SharedTile<K, N>& b, Accumulator<N>& result,
+/// Issues result = a x b, or result += a x b. If `halved`, only over the first half of K. An fp8 b
+/// must be stored as its transpose. No instruction takes more than `Widest` of the N columns.
+template <class Element, int Widest = 256, int K, int N, int Rows, int Columns>
+TW_DEVICE void multiply(FragmentA<K>& a, const SharedTile<Rows, Columns>& b, Accumulator<N>& result,
                         bool add, bool halved) {
+  constexpr bool kRowsAreK = !std::is_same_v<Element, E4M3Pair>;
+  static_assert(kRowsAreK ? Rows == K && Columns == N : Rows == N && Columns == K);
+  constexpr int kWidth = min(N, Widest);
+  auto* parts = reinterpret_cast<Accumulator<kWidth>*>(&result);
   const Descriptor right = b.descriptor();
   const auto issue = [&](int first, int end) {
     ptx::wgmma_fence();
     TW_UNROLL for (int step = first; step < end; ++step) {
-      ptx::Wgmma<N>::template issue<kIsHalf<Element>, true>(
-          result.values, a.step(step), right.at(b.offset(16 * step, 0)), add || step > 0);
+      TW_UNROLL for (int n = 0; n < N; n += kWidth) {
+        const int offset = kRowsAreK ? b.offset(16 * step, n) : b.offset(n, 16 * step);
+        issue_step<Element, kRowsAreK>(parts[n / kWidth], a.step(step), right.at(offset),
+                                       add || step > 0);
+      }
     }
     ptx::wgmma_commit();
   };

@@ -50,33 +50,40 @@ TW_DEVICE void apply_mask_row(Accumulator<Keys>& logits, int half, const Attenti
   }
 }
 
+}  // namespace detail
+
+template <int Keys>
+TW_DEVICE void apply_bool_mask(Accumulator<Keys>& logits, int half, const AttentionProblem& problem,
+                               const QueryRow& row, int first_key) {
+  detail::apply_mask_row<std::uint8_t>(
+      logits, half, problem, row, first_key,
+      [](float x, std::uint8_t keep) { return keep ? x : -INFINITY; });
+}
+
 /// The choice of type is made once for the row, so that its loads are all in flight together.
 template <int Keys>
 TW_DEVICE void apply_mask(Accumulator<Keys>& logits, int half, const AttentionProblem& problem,
                           const QueryRow& row, int first_key) {
   const DType dtype = problem.mask.dtype;
   if (dtype == DType::kBool) {
-    apply_mask_row<std::uint8_t>(logits, half, problem, row, first_key,
-                                 [](float x, std::uint8_t keep) { return keep ? x : -INFINITY; });
+    apply_bool_mask(logits, half, problem, row, first_key);
   } else if (dtype == DType::kFloat32) {
-    apply_mask_row<float>(logits, half, problem, row, first_key,
-                          [](float x, float bias) { return x + bias; });
+    detail::apply_mask_row<float>(logits, half, problem, row, first_key,
+                                  [](float x, float bias) { return x + bias; });
   } else if (dtype == DType::kFloat64) {
     // A row of whole doubles would spill registers, and 21 bits are ample for 16-bit results.
     // Rounding towards zero keeps a finite value finite.
-    apply_mask_row<double, int>(logits, half, problem, row, first_key, [](float x, int high) {
-      return x + __double2float_rz(__hiloint2double(high, 0));
-    });
+    detail::apply_mask_row<double, int>(
+        logits, half, problem, row, first_key,
+        [](float x, int high) { return x + __double2float_rz(__hiloint2double(high, 0)); });
   } else {
-    apply_mask_row<std::uint16_t>(
+    detail::apply_mask_row<std::uint16_t>(
         logits, half, problem, row, first_key, [dtype](float x, std::uint16_t bits) {
           return x + (dtype == DType::kFloat16 ? __half2float(__ushort_as_half(bits))
                                                : __bfloat162float(__ushort_as_bfloat16(bits)));
         });
   }
 }
-
-}  // namespace detail
 
 /// Turns one row's scores into logits. They stay in base e, where a mask's lowest finite value
 /// is still finite, so the softmax's scale is log2(e). Call hide_outside() afterwards.
@@ -102,7 +109,7 @@ TW_DEVICE void shape_logits(Accumulator<Keys>& scores, int half, const Attention
       scores.at(half, i) -= slope * fabsf(distance - static_cast<float>(fragment_column(0, i)));
     }
   }
-  if (reads_mask) detail::apply_mask(scores, half, problem, row, first_key);
+  if (reads_mask) apply_mask(scores, half, problem, row, first_key);
 }
 
 }  // namespace tilewright::cuda

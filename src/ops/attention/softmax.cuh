@@ -53,6 +53,36 @@ struct alignas(8) Rescaling {
   }
 };
 
+/// Rounding `reference x scale` shifts a whole row. Up to this size the shift is under 2^-14.
+inline constexpr float kLargestOffset = 0x1p10F;
+
+template <int Keys>
+TW_DEVICE float row_max(const Accumulator<Keys>& scores, int half) {
+  float even = scores.at(half, 0);
+  float odd = scores.at(half, 1);
+  TW_UNROLL for (int i = 2; i < Keys / 4; i += 2) {
+    even = fmaxf(even, scores.at(half, i));
+    odd = fmaxf(odd, scores.at(half, i + 1));
+  }
+  return max_across_row(fmaxf(even, odd));
+}
+
+/// Subtracting -inf from a hidden score would make NaN.
+TW_DEVICE float finite_or_zero(float x) { return x == -INFINITY ? 0.0F : x; }
+
+/// Raises a thread's two references to at least `peaks`, and rescales their sums.
+TW_DEVICE Rescaling raise_reference(float (&reference)[2], float (&sum)[2], const float (&peaks)[2],
+                                    float scale) {
+  Rescaling rescaling;
+  TW_UNROLL for (int half = 0; half < 2; ++half) {
+    const float raised = fmaxf(reference[half], peaks[half]);
+    rescaling.factor[half] = ptx::exp2((reference[half] - finite_or_zero(raised)) * scale);
+    reference[half] = raised;
+    sum[half] *= rescaling.factor[half];
+  }
+  return rescaling;
+}
+
 /// The state of a warp's 16 rows. In every call, `scale` x score is the logit in base 2; it is
 /// positive, and the same throughout. Hidden scores are -inf.
 template <class Element>
@@ -74,7 +104,8 @@ class Softmax {
     exponentiate(scores, scale, offset_, probabilities, kv_block_sum);
     const bool fits = kv_block_sum[0] + kv_block_sum[1] <= kLargestProbability;  // False for NaN.
     if (!__all_sync(kAllLanes, fits)) [[unlikely]] {
-      rescaling = raise_reference(scores, scale);
+      rescaling =
+          raise_reference(reference_, sum_, {row_max(scores, 0), row_max(scores, 1)}, scale);
       rescaling.apply(output);
       exponentiate_with_care(scores, scale, probabilities, kv_block_sum);
     }
@@ -94,23 +125,6 @@ class Softmax {
  private:
   /// bf16 could hold more, but the sums of P V need headroom.
   static constexpr float kLargestProbability = kIsHalf<Element> ? 0x1p15F : 0x1p24F;
-
-  /// Rounding `reference x scale` shifts a whole row. Up to this size the shift is under 2^-14.
-  static constexpr float kLargestOffset = 0x1p10F;
-
-  template <int Keys>
-  static TW_DEVICE float row_max(const Accumulator<Keys>& scores, int half) {
-    float even = scores.at(half, 0);
-    float odd = scores.at(half, 1);
-    TW_UNROLL for (int i = 2; i < Keys / 4; i += 2) {
-      even = fmaxf(even, scores.at(half, i));
-      odd = fmaxf(odd, scores.at(half, i + 1));
-    }
-    return max_across_row(fmaxf(even, odd));
-  }
-
-  /// Subtracting -inf from a hidden score would make NaN.
-  static TW_DEVICE float finite_or_zero(float x) { return x == -INFINITY ? 0.0F : x; }
 
   /// Leaves the scores as they are, for a second try.
   template <int Keys, int Room>
@@ -151,18 +165,6 @@ class Softmax {
       scores.for_each([&](float& score, int half, int) { score -= subtrahend[half]; });
     }
     exponentiate(scores, scale, offset, probabilities, sum);
-  }
-
-  template <int Keys>
-  TW_DEVICE Rescaling raise_reference(const Accumulator<Keys>& scores, float scale) {
-    Rescaling rescaling;
-    TW_UNROLL for (int half = 0; half < 2; ++half) {
-      const float raised = fmaxf(reference_[half], row_max(scores, half));
-      rescaling.factor[half] = ptx::exp2((reference_[half] - finite_or_zero(raised)) * scale);
-      reference_[half] = raised;
-      sum_[half] *= rescaling.factor[half];
-    }
-    return rescaling;
   }
 
   float reference_[2];  ///< A score of the row, or -inf while it has seen no key.

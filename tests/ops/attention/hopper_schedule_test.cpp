@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <numeric>
 #include <random>
 #include <set>
@@ -62,8 +63,48 @@ Batch paged_batch(int heads, int kv_heads) {
 
 constexpr Config kPagedKernel{.dim = 128, .transport = Transport::kPaged};
 
-/// A launch's tiles in the order of their indices, by the steps that planner.cuh and
-/// tile_scheduler.cuh take in parallel.
+/// The plan for some entries, by the steps that planner.cuh takes in parallel.
+struct HostPlan {
+  Counts counts;
+  std::vector<PlannedRequest> entries;
+
+  HostPlan(const AttentionProblem& problem, const Schedule& schedule,
+           const std::vector<Entry>& given) {
+    const Tiling& tiling = schedule.tiling;
+    Workload workload;
+    for (const Entry& entry : given) workload = workload + Demand(tiling, entry).workload;
+    const SplitRule rule = choose_split_rule(tiling, workload, schedule.workers, schedule.partials,
+                                             problem.batch_invariant);
+    for (const Entry& entry : given) {
+      const Demand demand(tiling, entry);
+      entries.push_back(plan_request(entry, demand, rule, workload, schedule.workers));
+      entries.back().before = counts;
+      counts = counts + counts_of(entries.back(), demand);
+    }
+    EXPECT_LE(counts.partial_rows, schedule.partials.rows);
+  }
+
+  [[nodiscard]] std::vector<Tile> tiles(const Schedule& schedule) const {
+    std::vector<Tile> all;
+    std::array<int, kQueues> holder{};
+    for (int index = 0; index < counts.total(); ++index) {
+      const QueuePlace place = queue_place(counts, index);
+      int& at = holder.at(place.queue);
+      while (!entries.at(at).holds(place)) ++at;
+      all.push_back(
+          planned_tile(schedule.tiling, counts, entries[at], at, place, schedule.workers));
+    }
+    return all;
+  }
+};
+
+std::vector<Entry> entries_of(const AttentionProblem& problem) {
+  std::vector<Entry> entries(problem.batch);
+  for (int i = 0; i < problem.batch; ++i) entries[i].request = problem.request(i);
+  return entries;
+}
+
+/// A launch's tiles in the order of their indices.
 std::vector<Tile> tiles_of(const AttentionProblem& problem, const Schedule& schedule) {
   const Tiling& tiling = schedule.tiling;
   std::vector<Tile> tiles;
@@ -75,30 +116,7 @@ std::vector<Tile> tiles_of(const AttentionProblem& problem, const Schedule& sche
     }
     return tiles;
   }
-
-  Workload workload;
-  for (int i = 0; i < problem.batch; ++i)
-    workload = workload + Demand(tiling, problem.request(i)).workload;
-  const SplitRule rule = choose_split_rule(tiling, workload, schedule.workers, schedule.partials,
-                                           problem.batch_invariant);
-  Counts counts;
-  std::vector<PlannedRequest> plan;
-  for (int i = 0; i < problem.batch; ++i) {
-    const Demand demand(tiling, problem.request(i));
-    plan.push_back(plan_request(problem.request(i), demand, rule, workload, schedule.workers));
-    plan.back().before = counts;
-    counts = counts + counts_of(plan.back(), demand);
-  }
-  EXPECT_LE(counts.partial_rows, schedule.partials.rows);
-
-  std::array<int, kQueues> holder{};
-  for (int index = 0; index < counts.total(); ++index) {
-    const QueuePlace place = queue_place(counts, index);
-    int& at = holder.at(place.queue);
-    while (!plan.at(at).holds(place)) ++at;
-    tiles.push_back(planned_tile(tiling, counts, plan[at], at, place, schedule.workers));
-  }
-  return tiles;
+  return HostPlan(problem, schedule, entries_of(problem)).tiles(schedule);
 }
 
 /// Records the keys that consumers would give to each row of each group.
@@ -225,6 +243,82 @@ TEST(HopperSchedule, UniformBatchesFitTheirRoom) {
   }
 }
 
+// What the combine kernel gathers for a member's row must be that row, with each of its keys once.
+TEST(HopperSchedule, MembersOfAPrefixMeetEveryKeyOnce) {
+  for (const int keys : {512, 16384}) {
+    for (const int members : {2, 9, 70}) {
+      Batch batch = paged_batch(32, 8);
+      for (int i = 0; i < members; ++i) {
+        batch.add(1, 2, 700);  // Shares nothing, and lies between the members.
+        batch.add(1, 1 + (i % 3), keys + 3 + (i * i));
+      }
+      const AttentionProblem problem = batch.problem();
+      const Schedule schedule = schedule_of(kPagedKernel, problem, kH100);
+      const Tiling& tiling = schedule.tiling;
+      const Prefix prefix{.keys = keys, .members = members, .queries = {2, problem.q_rows}};
+      std::vector<Entry> entries = entries_of(problem);
+      for (int i = 1; i < problem.batch; i += 2) {
+        entries[i] = prefix.rest_of(entries[i].request, problem.batch);
+      }
+      entries.push_back(prefix.entry(1));
+      const HostPlan plan(problem, schedule, entries);
+
+      std::map<int, std::array<int, 4>> partials;  // Query, head, first key, last key + 1.
+      for (const Tile& tile : plan.tiles(schedule)) {
+        const int end =
+            std::min(tile.first_row + kPagedKernel.rows(), tiling.rows_of(tile.request));
+        for (int row = tile.first_row; tile.partial_row >= 0 && row < end; ++row) {
+          const Range seen = tiling.keys_of(tile, row);
+          const int start = tile.request.kv_start;
+          ASSERT_TRUE(partials
+                          .try_emplace(tile.partial_row + row,
+                                       std::array{tile.request.q_start + (row / 4),
+                                                  tile.first_head + (row % 4), start + seen.begin,
+                                                  start + seen.end})
+                          .second);
+        }
+      }
+      for (int i = 1; i < problem.batch; i += 2) {
+        const PlannedRequest& member = plan.entries[i];
+        for (int index = 0; index < member.request.q_len * 32; ++index) {
+          const int group = index % 8;
+          const int row = index / 8;
+          int next = 0;
+          for (const PartialRows rows :
+               {PartialRows::of(tiling, plan.entries.back(), member.request, group, row),
+                PartialRows::of(tiling, member, group, row)}) {
+            for (int split = 0; split < rows.count; ++split) {
+              const auto [query, head, begin, end] = partials.at(rows.at(split));
+              ASSERT_EQ(query, member.request.q_start + (row / 4));
+              ASSERT_EQ(head, (4 * group) + (row % 4));
+              ASSERT_EQ(begin, next);
+              next = end;
+            }
+          }
+          ASSERT_EQ(next, problem.request(i).position(row / 4) + 1);
+        }
+      }
+    }
+  }
+}
+
+TEST(HopperSchedule, NoPrefixIsSharedWhereRowsWouldDiffer) {
+  Batch batch = paged_batch(32, 8);
+  batch.add(64, 1, 16384);
+  const auto shares = [&](auto change) {
+    AttentionProblem problem = batch.problem();
+    change(problem);
+    return schedule_of(kPagedKernel, problem, kH100).prefix_rule.is_on();
+  };
+  static float value = 1;
+  EXPECT_TRUE(shares([](AttentionProblem& p) { p.softcap = 30; }));
+  EXPECT_TRUE(shares([](AttentionProblem& p) { p.k_scale = {.data = &value, .head = 1}; }));
+  EXPECT_FALSE(shares([](AttentionProblem& p) { p.k_scale = {.data = &value, .batch = 1}; }));
+  EXPECT_FALSE(shares([](AttentionProblem& p) { p.alibi_slopes.data = &value; }));
+  EXPECT_FALSE(shares([](AttentionProblem& p) { p.band.left = 4096; }));
+  EXPECT_FALSE(shares([](AttentionProblem& p) { p.batch_invariant = true; }));
+}
+
 TEST(HopperSchedule, AnInvariantBatchPastTheLimitIsRefused) {
   Batch batch = paged_batch(64, 1);
   batch.shape.batch_invariant = true;
@@ -289,7 +383,7 @@ TEST(HopperSchedule, TheDefaultWorkspaceStaysUnder56MiB) {
     const Config config{.dim = value_dim, .transport = Transport::kPaged};
     const Schedule schedule = schedule_of(config, problem, kH100);
     EXPECT_LE(schedule.partial_bytes(value_dim + 2), 56 << 20);
-    EXPECT_LE(schedule.plan_bytes(problem), 49 * problem.batch);
+    EXPECT_LE(schedule.plan_bytes(problem), 73 * problem.batch);
     EXPECT_EQ(schedule.plan_bytes(problem) % 128, 0);
   }
 }

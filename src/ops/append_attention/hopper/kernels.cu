@@ -1,18 +1,23 @@
-#include "ops/append_attention/hopper/kernel.cuh"
+#include "ops/append_attention/hopper/new_tokens.cuh"
+#include "ops/attention/hopper/decode/attend.cuh"
 
 namespace tilewright::cuda::decode {
 namespace {
 
-template <class Element>
-Kernel kernel_with(int dim) {
-  if (dim == 64) return decode_kernel<Element, 64>;
-  return dim == 128 ? decode_kernel<Element, 128> : decode_kernel<Element, 256>;
+template <class Element, int Dim>
+__global__ void __maxnreg__(registers_for(Dim))
+    append_decode_kernel(const __grid_constant__ AppendParams params) {
+  __shared__ OtherTokens others;
+  const Pack pack(params);
+  attend<Element, Dim>(params, pack, NewTokens<Element, Dim>(params, pack, others));
 }
 
 }  // namespace
 
-Kernel kernel_for(DType dtype, int dim) {
-  return dtype == DType::kFloat16 ? kernel_with<Half>(dim) : kernel_with<BFloat16>(dim);
+AppendKernel append_kernel_for(DType dtype, int dim) {
+  return instance_for(dtype, dim, []<class Element, int Dim>() -> AppendKernel {
+    return append_decode_kernel<Element, Dim>;
+  });
 }
 
 }  // namespace tilewright::cuda::decode

@@ -1,26 +1,28 @@
-// The kernel's first step: the norm and RoPE of the pack's queries, into shared memory, and of the
-// new keys, into the cache. A thread takes a chunk of one head.
+// The decode kernel's first step, under append_attention: the norm and RoPE of the pack's queries,
+// into shared memory, and of the new keys, into the cache. A thread takes a chunk of one head.
 #pragma once
 
 #include <cmath>
 
 #include "cuda/ptx/grid.cuh"
+#include "ops/append_attention/hopper/params.h"
 #include "ops/append_attention/hopper/shared_pages.cuh"
 
 namespace tilewright::cuda::decode {
 
-/// The padding spreads the heads' rows over the banks.
-template <class Element, int Dim>
-using Queries = Chunk<Element>[kPackedHeads][(Dim / kChunkSize) + 4];
-
 template <class Element, int Dim>
 class NewTokens {
  public:
-  TW_DEVICE NewTokens(const Params& params, const Pack& pack)
-      : params_(params), transform_(params.transform), pack_(pack) {}
+  static constexpr bool kAppends = true;
+
+  /// For a whole CTA, with a sync to follow.
+  TW_DEVICE NewTokens(const AppendParams& params, const Pack& pack, OtherTokens& others)
+      : params_(params), transform_(params.transform), pack_(pack), others_(others) {
+    others.clear();
+  }
 
   /// Into L2, which is safe while the previous kernel may still write them.
-  TW_DEVICE void prefetch_tables() const {
+  TW_DEVICE void prefetch() const {
     const Matrix& norm = lane_index() % 2 == 0 ? transform_.q_norm : transform_.k_norm;
     const int column = lane_index() / 2 * 2 * kChunkSize;
     if (norm.data != nullptr && column < Dim)
@@ -32,9 +34,28 @@ class NewTokens {
                   (table.offset(0, row, lane_index() * kChunkSize) * size_of(table.dtype)));
   }
 
+  /// For a whole CTA. Returns whether old keys may have changed, too.
+  TW_DEVICE bool prepare(const Query& query, Queries<Element, Dim>& queries) const {
+    const bool has_others = params_.attention.batch > 1;
+    if (has_others) others_.list(params_, pack_, query);
+    transform_own(query, queries);
+    __syncthreads();
+    if (has_others && __syncthreads_or(others_.touch(params_, query)) != 0) [[unlikely]] {
+      store_others();
+      __syncthreads();
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  using Vector = Chunk<Element>;
+  using Values = float[kChunkSize];
+  static constexpr int kChunks = Dim / kChunkSize;
+
   /// A CTA stores just those new keys that it will read, so it need not wait for any other. Where
   /// several do so, they store the same bits.
-  TW_DEVICE void run(const Query& query, Queries<Element, Dim>& queries) const {
+  TW_DEVICE void transform_own(const Query& query, Queries<Element, Dim>& queries) const {
     const int first_key = max(query.first_new_key, query.keys.begin);
     const int rows = pack_.heads + max(query.keys.end - first_key, 0);
     for_each_row(rows, [&](int row) {
@@ -56,20 +77,15 @@ class NewTokens {
     });
   }
 
-  TW_DEVICE void store_all(const OtherTokens& others) const {
+  TW_DEVICE void store_others() const {
     const int tokens = params_.attention.q_rows;
     for_each_row(tokens, [&](int row) {
       const int token = min(row, tokens - 1);
-      store(others.slot_of(token),
+      store(others_.slot_of(token),
             transformed(own_chunk(params_.k, pack_.kv_head, token), transform_.k_norm.data, token),
             *own_chunk(params_.v, pack_.kv_head, token));
     });
   }
-
- private:
-  using Vector = Chunk<Element>;
-  using Values = float[kChunkSize];
-  static constexpr int kChunks = Dim / kChunkSize;
 
   static TW_DEVICE int chunk() { return lane_index() % kChunks; }
   static TW_DEVICE const Vector* own_chunk(const Rows& tensor, int head, int token) {
@@ -144,9 +160,10 @@ class NewTokens {
     TW_UNROLL for (float& value : cos) value = exists ? value : NAN;
   }
 
-  const Params& params_;
+  const AppendParams& params_;
   const HeadTransform& transform_;
   const Pack& pack_;
+  OtherTokens& others_;
 };
 
 }  // namespace tilewright::cuda::decode

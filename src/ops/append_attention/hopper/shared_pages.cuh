@@ -2,7 +2,7 @@
 // call. No CTA waits for another, so each looks for that case, and then stores those keys itself.
 #pragma once
 
-#include "ops/append_attention/hopper/work.cuh"
+#include "ops/attention/hopper/decode/work.cuh"
 
 namespace tilewright::cuda::decode {
 

@@ -50,13 +50,20 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   if (config.wide() && problem.dim <= 256 && problem.value_dim <= 256) {
     return "it is for head dims over 256";
   }
-  if (size_of(problem.k.dtype) != (config.widens() ? 1 : 2)) {
-    return config.widens() ? "it needs an fp8 cache" : "it needs fp16 or bf16 keys";
+  if (size_of(problem.k.dtype) != (config.reads_float8() ? 1 : 2)) {
+    return config.reads_float8() ? "it needs an fp8 cache" : "it needs fp16 or bf16 keys";
+  }
+  if (config.multiplies_float8() &&
+      (problem.q.dtype != DType::kFloat8E4M3 || problem.k.dtype != DType::kFloat8E4M3)) {
+    return "it needs e4m3 queries, keys and values";
   }
   if (config.transport == Transport::kTma && problem.layout == KvLayout::kPaged) {
     return "it does not read pages";
   }
-  if (problem.mask.data != nullptr && !config.takes_masks) return "it takes no mask";
+  if (problem.mask.data != nullptr && config.masks != Masks::kAny) {
+    if (config.masks == Masks::kNone) return "it takes no mask";
+    if (problem.mask.dtype != DType::kBool) return "it takes only bool masks";
+  }
   if (!config.shapes_logits && (needs_shaping(problem) || !problem.q_scale.is_one() ||
                                 !problem.k_scale.is_one() || size_of(problem.out.dtype) == 1)) {
     return "it has no softcap, ALiBi, fp8 output or unusual scale";

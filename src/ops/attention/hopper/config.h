@@ -11,23 +11,29 @@ enum class Transport : std::uint8_t {
   kTma,
   /// PagedLoader: TMA where pages allow, and otherwise cp.async. For any layout, with split-KV.
   kPaged,
-  /// As kPaged, from an fp8 cache. One more warpgroup widens the keys and values to 16 bits.
+  /// As kPaged, from an fp8 cache. One more warpgroup widens the keys and values to fp16.
   kPagedFloat8,
+  /// As kPaged, with Q, K and V in e4m3, for fp8 MMAs. One more warpgroup transposes V.
+  kPagedE4M3,
 };
 
+/// Which mask tensors a kernel reads. A row of a float one takes registers from the main loop.
+enum class Masks : std::uint8_t { kNone, kBool, kAny };
+
 struct Config {
-  int dim;              ///< Of Q and K. Smaller dims are padded with zeros on their way in.
-  int value_dim = dim;  ///< Of V and the output.
-  int keys = 128;       ///< In a KV block.
-  int consumers = 2;    ///< Warpgroups that run the GEMMs and the softmax.
-  int stages = 2;       ///< Pipeline stages in shared memory, for K and for V.
-  int cluster = 1;      ///< CTAs that share each load of K and V, by TMA multicast.
+  int dim;                     ///< Of Q and K. Smaller dims are padded with zeros on their way in.
+  int value_dim = dim;         ///< Of V and the output.
+  int keys = 128;              ///< In a KV block.
+  int consumers = 2;           ///< Warpgroups that run the GEMMs and the softmax.
+  int stages = 2;              ///< Pipeline stages in shared memory, for K and for V.
+  int float8_stages = stages;  ///< The same for fp8 KV blocks that have yet to be converted.
+  int cluster = 1;             ///< CTAs that share each load of K and V, by TMA multicast.
   int ctas_per_sm = 1;
 
   int held_columns = 0;        ///< Columns of Q that a consumer keeps in registers.
   int staged_columns = 128;    ///< Output columns in each TMA store of a warp, or 0 for no TMA.
   bool shapes_logits = false;  ///< Takes softcap, ALiBi and any scales.
-  bool takes_masks = shapes_logits;
+  Masks masks = shapes_logits ? Masks::kAny : Masks::kNone;
 
   // Each of the next two saves a few percent, but would duplicate the code that shapes logits.
   /// Issues a tile's last P V with the next tile's first Q K.
@@ -41,6 +47,7 @@ struct Config {
 
   /// Blackwell's: one more producer warpgroup issues the MMAs, and a consumer has 128 rows.
   bool tcgen05 = false;
+  int variant = 0;
 
   /// Whether the output outgrows one warpgroup's registers, so that two share the same 64 rows.
   [[nodiscard]] constexpr bool wide() const { return value_dim > 256; }
@@ -52,7 +59,7 @@ struct Config {
 
   /// Whether it skips what a mask hides: see schedule/mask_rows.h.
   [[nodiscard]] constexpr bool sums_up_masks() const {
-    return takes_masks && transport == Transport::kTma;
+    return masks != Masks::kNone && transport == Transport::kTma;
   }
 
   /// The active lanes of each loader's warp. A stage is full when all of them have arrived.
@@ -60,14 +67,30 @@ struct Config {
     return transport == Transport::kTma ? 1 : 32;
   }
   [[nodiscard]] constexpr bool widens() const { return transport == Transport::kPagedFloat8; }
+  [[nodiscard]] constexpr bool multiplies_float8() const {
+    return transport == Transport::kPagedE4M3;
+  }
+  [[nodiscard]] constexpr bool reads_float8() const { return widens() || multiplies_float8(); }
+  /// The columns that so many values of an MMA's operand take in a tile or a fragment.
+  [[nodiscard]] constexpr int columns_of(int values) const {
+    return multiplies_float8() ? values / 2 : values;
+  }
   /// MLA's stages leave no room for fp8 ones, so its keys are widened within their stage.
   [[nodiscard]] constexpr bool widens_in_place() const { return widens() && values_in_keys; }
-  [[nodiscard]] constexpr int producers() const { return widens() || tcgen05 ? 2 : 1; }
+  [[nodiscard]] constexpr int producers() const { return reads_float8() || tcgen05 ? 2 : 1; }
   [[nodiscard]] constexpr int threads() const { return 128 * (producers() + consumers); }
+
+  [[nodiscard]] constexpr int launch_registers() const {
+    return 65536 / ctas_per_sm / threads() / 8 * 8;
+  }
+  /// ptxas must fit each wgmma, and 30 registers more, into what a thread has at the launch.
+  [[nodiscard]] constexpr int widest_mma() const {
+    return launch_registers() >= 158 ? 256 : launch_registers() >= 94 ? 128 : 64;
+  }
 
   /// A consumer thread's registers after setmaxnreg: what the producers leave of the CTA's.
   [[nodiscard]] constexpr int consumer_registers() const {
-    const int pool = 65536 / ctas_per_sm / threads() / 8 * 8 * (producers() + consumers);
+    const int pool = launch_registers() * (producers() + consumers);
     const int each = (pool - (producers() * producer_registers)) / consumers / 8 * 8;
     return each < 256 ? each : 256;
   }

@@ -14,7 +14,9 @@
 #pragma once
 
 #include "cuda/tile/warpgroup.cuh"
+#include "ops/attention/float8_softmax.cuh"
 #include "ops/attention/hopper/epilogue.cuh"
+#include "ops/attention/hopper/half_queries.cuh"
 #include "ops/attention/hopper/storage.cuh"
 #include "ops/attention/hopper/warp_rows.cuh"
 #include "ops/attention/softmax.cuh"
@@ -35,6 +37,7 @@ class Consumer {
         queries_(storage.q[index]) {}
 
   TW_DEVICE void run() {
+    if constexpr (kFloat8) output_ = {};
     bool begun = false;  // Whether the top KV block was issued with the previous tile's last P V.
     for (open_tile(); !ended_;) {
       if (!begun) {
@@ -59,6 +62,7 @@ class Consumer {
         finish_pv();
       }
       Epilogue<C, Element>::store(done, output_, normaliser, storage_, index_, warp_);
+      if constexpr (kFloat8) output_ = {};
       // Without this, ptxas takes the whole loop to be divergent, and uses no uniform registers.
       __syncwarp();
     }
@@ -67,9 +71,8 @@ class Consumer {
   }
 
  private:
-  /// The type of P and V. fp8 widens to fp16 in a quarter of the instructions that bf16 takes.
-  using Value = std::conditional_t<C.widens(), Half, Element>;
-
+  static constexpr bool kFloat8 = C.multiplies_float8();
+  using Operand = OperandOf<C, Element>;
   static constexpr bool kHoldsAllQueries = C.held_columns == C.dim;
 
   /// The KV block whose P V has yet to be issued. A top one overwrites the output; later ones add.
@@ -79,6 +82,10 @@ class Consumer {
   template <bool WithPv>
   TW_DEVICE void top_kv_block() {
     storage_.q_barriers.full[index_].wait(tile_number_ % 2);
+    if (converts_queries<C, Element>(params_)) {
+      if (has_rows()) half_queries_.convert(storage_.q[index_], warp_);
+      ping_pong_.sync_group();
+    }
     queries_.load(warp_);
     if constexpr (kHoldsAllQueries) release_queries(true);
 
@@ -86,7 +93,7 @@ class Consumer {
       const WarpRows<C> own = rows();
       run_gemms<WithPv>(scores, /*top=*/true);
       if (has_rows()) {
-        own.to_logits(scores, key_, unmasked_);
+        to_logits(own, scores);
         softmax_.start(scores, own.exponent_scale, probabilities_);
       }
       pending_pv_ = pending;
@@ -102,10 +109,16 @@ class Consumer {
     const WarpRows<C> own = rows();
     run_gemms</*WithPv=*/true>(scores, /*top=*/false);
     if (has_rows()) {
-      own.to_logits(scores, key_, unmasked_);
+      to_logits(own, scores);
       softmax_.update(scores, own.exponent_scale, probabilities_, output_);
     }
     pending_pv_ = PendingPv::kLater;
+  }
+
+  template <int Keys>
+  TW_DEVICE void to_logits(const WarpRows<C>& own, Accumulator<Keys>& scores) const {
+    if constexpr (C.widens()) half_queries_.restore(scores);
+    own.to_logits(scores, key_, unmasked_);
   }
 
   /// One ping-pong step: computes the next KV block's scores, and adds the pending PV.
@@ -116,7 +129,7 @@ class Consumer {
     const auto& keys = keys_.wait_until_full();
     Loader::fence_loads(params_, top);
     ping_pong_.wait();
-    queries_.template times_transposed<Element>(keys, scores);
+    queries_.template times_transposed<Operand>(keys, scores);
     // At a top KV block, the pending PV is the last of the previous tile.
     if constexpr (WithPv) issue_pv(/*ends_tile=*/top);
     ping_pong_.pass();
@@ -130,14 +143,21 @@ class Consumer {
   TW_DEVICE void issue_pv(bool ends_tile) {
     const auto& values = values_.wait_until_full();
     Loader::fence_loads(params_, ends_tile || pending_pv_ != PendingPv::kLater);
-    multiply<Value>(probabilities_, values, output_, /*add=*/pending_pv_ == PendingPv::kLater,
-                    /*halved=*/C.trims && pending_pv_ == PendingPv::kNarrowTop);
+    const bool halved = C.trims && pending_pv_ == PendingPv::kNarrowTop;
+    if constexpr (kFloat8) {
+      ptx::discard(product_.values);
+      multiply<Operand>(probabilities_, values, product_, /*add=*/false, halved);
+    } else {
+      multiply<Operand, C.widest_mma()>(probabilities_, values, output_,
+                                        pending_pv_ == PendingPv::kLater, halved);
+    }
   }
 
   TW_DEVICE void finish_pv() {
-    finish<0>(output_);
+    finish<0>(kFloat8 ? product_ : output_);
     ptx::pin(probabilities_.pairs);
     values_.template release<C.cluster>(warp_);
+    if constexpr (kFloat8) softmax_.promote(product_, output_);
   }
 
   TW_DEVICE void open_tile() {
@@ -216,10 +236,12 @@ class Consumer {
   int key_;             ///< The first key of the latest KV block.
   PendingPv pending_pv_;
 
-  HeldOperandA<C.dim, C.held_columns> queries_;
-  Softmax<Value> softmax_{};
-  FragmentA<C.keys> probabilities_{};
+  HeldOperandA<C.columns_of(C.dim), C.columns_of(C.held_columns)> queries_;
+  HalfQueries half_queries_;
+  std::conditional_t<kFloat8, Float8Softmax, Softmax<Operand>> softmax_{};
+  FragmentA<C.columns_of(C.keys)> probabilities_{};
   Accumulator<C.value_dim> output_;
+  Accumulator<C.value_dim> product_;  ///< In fp8, the P V of one KV block.
 };
 
 }  // namespace tilewright::cuda::hopper

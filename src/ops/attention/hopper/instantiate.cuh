@@ -18,10 +18,12 @@ void add(OperatorList<AttentionProblem>& list, double teraflops) {
   static_assert(!C.wide() || C.consumers == 2);
   static_assert(C.ctas_per_sm * (sizeof(Storage<C>) + 1024) <= 228 * 1024,
                 "more shared memory than an H100 has");
+  using ForHalf = std::conditional_t<(C.multiplies_float8() || C.variant > 0), BFloat16,
+                                     Half>;  // Never launched.
   add_operator(list, {.config = C,
                       .teraflops = teraflops,
                       .shared_bytes = sizeof(Storage<C>),
-                      .for_half = attention_kernel<Instance<C, Half>>,
+                      .for_half = attention_kernel<Instance<C, ForHalf>>,
                       .for_bfloat16 = attention_kernel<Instance<C, BFloat16>>});
 }
 

@@ -14,6 +14,7 @@
 #include "ops/attention/hopper/paged_loader.cuh"
 #include "ops/attention/hopper/producers.cuh"
 #include "ops/attention/hopper/tma_loader.cuh"
+#include "ops/attention/hopper/transposer.cuh"
 #include "ops/attention/hopper/wide_consumer.cuh"
 #include "ops/attention/hopper/widener.cuh"
 
@@ -49,7 +50,9 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig
     if (warpgroup == 0) {
       produce<C, Loader>(params, storage, warp);
     } else if constexpr (C.widens()) {
-      run_widener<C, Element>(params, storage);
+      run_widener<C>(params, storage);
+    } else if constexpr (C.multiplies_float8()) {
+      run_transposer<C>(storage);
     }
   } else if constexpr (C.wide()) {
     WideConsumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();

@@ -7,6 +7,10 @@ namespace tilewright::cuda::hopper {
 void add_paged_kernels(OperatorList<AttentionProblem>& list) {
   constexpr Transport kPaged = Transport::kPaged;
   add<Config{.dim = 64, .stages = 4, .held_columns = 64, .transport = kPaged}>(list, 460);
+  add<Config{.dim = 64, .stages = 4, .held_columns = 64, .shapes_logits = true,
+             .transport = kPaged}>(list, 400);
+  add<Config{.dim = 128, .keys = 64, .consumers = 1, .stages = 3, .ctas_per_sm = 2,
+             .held_columns = 128, .staged_columns = 0, .transport = kPaged, .variant = 1}>(list, 200);
   add<Config{.dim = 128, .keys = 64, .consumers = 3, .stages = 4, .held_columns = 64,
              .transport = kPaged}>(list, 660);
   add<Config{.dim = 128, .held_columns = 128, .transport = kPaged}>(list, 625);
@@ -15,7 +19,7 @@ void add_paged_kernels(OperatorList<AttentionProblem>& list) {
              .transport = kPaged}>(list, 645);
   // With 256 columns of output, too few registers are left for a mask, or for staging.
   add<Config{.dim = 256, .keys = 64, .staged_columns = 0, .shapes_logits = true,
-             .takes_masks = false, .transport = kPaged}>(list, 600);
+             .masks = Masks::kNone, .transport = kPaged}>(list, 600);
 }
 // clang-format on
 

@@ -1,4 +1,4 @@
-// The kernels for fp8 caches. Only paged calls have those, and they have no mask.
+// The kernels that widen fp8 keys and values. They take no mask.
 #include "ops/attention/hopper/instantiate.cuh"
 
 namespace tilewright::cuda::hopper {
@@ -7,12 +7,27 @@ namespace tilewright::cuda::hopper {
 void add_paged_float8_kernels(OperatorList<AttentionProblem>& list) {
   constexpr Transport kFloat8 = Transport::kPagedFloat8;
   add<Config{.dim = 64, .held_columns = 64, .staged_columns = 0, .shapes_logits = true,
-             .takes_masks = false, .transport = kFloat8}>(list, 400);
+             .masks = Masks::kNone, .transport = kFloat8}>(list, 400);
   add<Config{.dim = 128, .held_columns = 64, .staged_columns = 0, .shapes_logits = true,
-             .takes_masks = false, .transport = kFloat8}>(list, 530);
+             .masks = Masks::kNone, .transport = kFloat8}>(list, 530);
+  add<Config{.dim = 128, .held_columns = 128, .staged_columns = 0, .shapes_logits = true,
+             .masks = Masks::kNone, .transport = kFloat8, .producer_registers = 32, .variant = 1}>(list, 500);
+  // For decode, two small CTAs to an SM have twice the wideners and softmaxes at work.
+  add<Config{.dim = 64, .keys = 64, .consumers = 1, .ctas_per_sm = 2, .held_columns = 64,
+             .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
+             .overlaps_tiles = true, .transport = kFloat8}>(list, 300);
+  add<Config{.dim = 64, .keys = 64, .consumers = 1, .stages = 1, .float8_stages = 3, .ctas_per_sm = 2, .held_columns = 64,
+             .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
+             .transport = kFloat8, .variant = 1}>(list, 200);
+  add<Config{.dim = 128, .keys = 64, .consumers = 1, .ctas_per_sm = 2, .held_columns = 64,
+             .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
+             .transport = kFloat8}>(list, 380);
+  add<Config{.dim = 128, .keys = 64, .consumers = 1, .stages = 1, .float8_stages = 3, .ctas_per_sm = 2, .held_columns = 64,
+             .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
+             .transport = kFloat8, .variant = 1}>(list, 200);
   // Shared memory has room for the queries of one consumer.
   add<Config{.dim = 256, .keys = 64, .consumers = 1, .staged_columns = 0, .shapes_logits = true,
-             .takes_masks = false, .transport = kFloat8}>(list, 350);
+             .masks = Masks::kNone, .transport = kFloat8}>(list, 350);
 }
 // clang-format on
 

@@ -11,7 +11,7 @@ void add_wide_kernels(OperatorList<AttentionProblem>& list) {
   add<Config{.dim = 576, .value_dim = 512, .keys = 64, .held_columns = 128, .staged_columns = 0,
              .shapes_logits = true, .transport = kPaged, .values_in_keys = true}>(list, 560);
   add<Config{.dim = 576, .value_dim = 512, .keys = 64, .held_columns = 128, .staged_columns = 0,
-             .shapes_logits = true, .takes_masks = false, .transport = Transport::kPagedFloat8,
+             .shapes_logits = true, .masks = Masks::kNone, .transport = Transport::kPagedFloat8,
              .values_in_keys = true}>(list, 480);
 }
 // clang-format on

@@ -16,12 +16,15 @@ namespace {
 std::string name_of(const Config& config) {
   using std::to_string;
   std::string name = config.tcgen05 ? "blackwell." : "hopper.";
-  if (config.transport != Transport::kTma) name += config.widens() ? "fp8." : "rows.";
+  if (config.transport == Transport::kPaged) name += "rows.";
+  if (config.reads_float8()) name += config.widens() ? "fp8." : "e4m3.";
   name.append("d").append(to_string(config.dim));
   if (config.value_dim != config.dim) name.append("v").append(to_string(config.value_dim));
   name.append(".m").append(to_string(config.rows())).append("n").append(to_string(config.keys));
   if (config.values_in_keys) name += ".mla";
   if (config.shapes_logits) name += ".shaped";
+  if (config.masks == Masks::kBool) name += ".bool";
+  if (config.variant > 0) name += ".v" + to_string(config.variant);
   return name;
 }
 
@@ -58,9 +61,8 @@ class PersistentOperator final : public Operator<AttentionProblem> {
     Params params{schedule.job(problem, launch.workspace)};
     params.scale = static_cast<float>(problem.scale);
     params.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
-    AttentionProblem unmasked = problem;
-    if (config.sums_up_masks()) unmasked.mask = {};
-    params.shaped = needs_shaping(unmasked);
+    params.biased = problem.alibi_slopes.data != nullptr ||
+                    (problem.tree_mask.data != nullptr && problem.tree_mask.dtype != DType::kBool);
     params.planned = schedule.planned;
     params.dynamic = schedule.dynamic;
     if (params.dynamic) params.token = fresh_token(&params.plan->tile_counter.open, 1, launch);

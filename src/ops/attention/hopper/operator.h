@@ -33,6 +33,7 @@ void add_tma_kernels(OperatorList<AttentionProblem>& list);
 void add_shaped_tma_kernels(OperatorList<AttentionProblem>& list);
 void add_paged_kernels(OperatorList<AttentionProblem>& list);
 void add_paged_float8_kernels(OperatorList<AttentionProblem>& list);
+void add_e4m3_kernels(OperatorList<AttentionProblem>& list);
 void add_wide_kernels(OperatorList<AttentionProblem>& list);
 
 }  // namespace tilewright::cuda::hopper

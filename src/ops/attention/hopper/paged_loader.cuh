@@ -51,7 +51,7 @@ class PagedLoader {
       ptx::fence_async_proxy();
       full.arrive();
     } else {
-      copy_rows(to, sources, problem.dim);
+      copy_rows(to, sources, C.columns_of(problem.dim));
       full.arrive_after_copies();
     }
   }
@@ -59,9 +59,9 @@ class PagedLoader {
   /// Loads a tile's K or V. Each lane looks up one box, so one read of the page table serves
   /// several KV blocks. That read comes before the wait for an empty stage, which hides its
   /// latency.
-  template <Side S, class Buffer, class Notify>
+  template <Side S, class Buffer, int Stages, class Notify>
   static TW_DEVICE void load_kv_blocks(const Params& params, Tile& tile,
-                                       Pipeline<Buffer, C.stages>& pipeline, Notify notify) {
+                                       Pipeline<Buffer, Stages>& pipeline, Notify notify) {
     constexpr bool kKeys = S == Side::kKeys;
     const AttentionProblem& problem = params.problem;
     const int lowest = tile.first_key;
@@ -81,7 +81,7 @@ class PagedLoader {
                       pipeline);
       } else {
         const int columns = kKeys ? problem.dim : problem.value_dim;
-        gather<S>(params, tile, C.widens() ? columns / 2 : columns, key, pipeline);
+        gather<S>(params, tile, C.reads_float8() ? columns / 2 : columns, key, pipeline);
       }
       pipeline.advance();
     }
@@ -132,7 +132,8 @@ class PagedLoader {
     };
     const auto from_table = [&](const auto* table) {
       table += tile.request_index * problem.block_table.row;
-      fill([&](int key) {
+      fill([&](int own_key) {
+        const int key = tile.request.kv_start + own_key;  // After a shared prefix.
         const auto page = table[key / params.page_size * problem.block_table.column];
         return Slot{page >= 0 && page < problem.pages ? static_cast<int>(page) : kBadPage,
                     key % params.page_size};
@@ -149,14 +150,14 @@ class PagedLoader {
   }
 
   /// Loads one KV block by TMA. `row` is where the lane's box starts in it; lanes outside it rest.
-  template <Side S, class Buffer>
+  template <Side S, class Buffer, int Stages>
   static TW_DEVICE void load_boxes(const Params& params, Tile& tile, Slot box, int row,
-                                   Pipeline<Buffer, C.stages>& pipeline) {
+                                   Pipeline<Buffer, Stages>& pipeline) {
     const CUtensorMap& map = S == Side::kKeys ? params.k : params.v;
     const int head = tile.kv_head;
     const bool read_once = params.tiling.rows_of(tile.request) <= C.rows();
     // In a short tile, a second load in flight only delays the first.
-    if (C.stages == 2 && !C.widens() && read_once && tile.kv_blocks <= 8)
+    if (Stages == 2 && !C.reads_float8() && read_once && tile.kv_blocks <= 8)
       pipeline.wait_for_last_load();
     // Such a stage is held from its load through its widening to its P V, so that load must be
     // quick.
@@ -182,9 +183,9 @@ class PagedLoader {
     __syncwarp();
   }
 
-  template <Side S, class Buffer>
+  template <Side S, class Buffer, int Stages>
   static TW_DEVICE void gather(const Params& params, Tile& tile, int columns, int first_key,
-                               Pipeline<Buffer, C.stages>& pipeline) {
+                               Pipeline<Buffer, Stages>& pipeline) {
     const Strided& tensor = S == Side::kKeys ? params.problem.k : params.problem.v;
     Slot slots[C.keys / 32];
     locate(params, tile, first_key + lane_index(), tile.keys, slots);
@@ -193,7 +194,7 @@ class PagedLoader {
     TW_UNROLL for (int i = 0; i < C.keys / 32; ++i) {
       const auto [page, row] = slots[i];
       const void* source =
-          address_of(tensor, tensor.offset(page, tile.kv_head, row), C.widens() ? 1 : 2);
+          address_of(tensor, tensor.offset(page, tile.kv_head, row), C.reads_float8() ? 1 : 2);
       sources[i] = page >= 0 ? source : nullptr;
       has_bad_page |= page == kBadPage;
     }
@@ -238,7 +239,7 @@ class PagedLoader {
       TW_NO_UNROLL for (int column = first; column < Buffer::kColumns; column += kPanelColumns) {
         const bool exists = source != nullptr && column < columns;
         const uint2 stored = exists ? *reinterpret_cast<const uint2*>(source + column) : uint2{};
-        to.chunk(row, column) = widen<Element, /*IsE4M3=*/true>(stored.x, stored.y);
+        to.chunk(row, column) = widen<Half, /*IsE4M3=*/true>(stored.x, stored.y);
       }
     });
   }

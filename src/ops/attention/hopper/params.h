@@ -11,6 +11,7 @@
 namespace tilewright::cuda::hopper {
 
 using schedule::kWarpgroupTileRows;
+using schedule::Masking;
 using schedule::Shaping;
 using schedule::Tile;
 
@@ -27,7 +28,7 @@ struct Params : schedule::Job {
   CUtensorMap k, v;         ///< (column, key, head, request or page, wrap)
   float scale = 1.0F;       ///< problem.scale
   float scale_log2 = 1.0F;  ///< The same, for exp2.
-  bool shaped = false;      ///< needs_shaping(problem), but for a mask that is summed up.
+  bool biased = false;      ///< ALiBi or a float tree adds to the logits.
   schedule::MaskRows mask_rows;
 
   /// Tiles come from the plan or, if all requests are alike and none is split, from `order`.

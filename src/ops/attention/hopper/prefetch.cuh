@@ -23,7 +23,7 @@ TW_DEVICE void prefetch_table(const AttentionProblem& problem) {
 template <Config C>
 TW_DEVICE void prefetch_keys(const Params& params, const Tile& tile,
                              const schedule::Counts& counts) {
-  constexpr int kBytes = C.widens() ? 1 : 2;
+  constexpr int kBytes = C.reads_float8() ? 1 : 2;
   constexpr int kKeyBytes = (C.dim + (C.values_in_keys ? 0 : C.value_dim)) * kBytes;
   const AttentionProblem& problem = params.problem;
   const int most = (counts.total() <= params.workers ? 192 : 48) * 1024 / kKeyBytes;

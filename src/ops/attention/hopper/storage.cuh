@@ -59,13 +59,6 @@ struct Absent {};
 template <bool Needed, class Member>
 using Optional = std::conditional_t<Needed, Member, Absent<Member>>;
 
-/// fp8 KV blocks as they are loaded, with two values in the place of each 16-bit one.
-template <Config C>
-struct Float8Tiles {
-  SharedTile<C.keys, C.dim / 2> k[C.stages];
-  SharedTile<C.keys, C.value_dim / 2> v[C.stages];
-};
-
 /// An fp8 KV block in the last panels of the stage in which it will be widened.
 template <Config C>
 struct Float8Tail {
@@ -91,26 +84,38 @@ struct Mailbox {
 
 template <Config C>
 struct Storage {
-  static_assert(((C.widens() ? 2 : 1) * C.stages) + 3 < TileRing::kSlots);
+  static_assert(C.stages + (C.widens() ? C.float8_stages : 0) + 3 < TileRing::kSlots);
 
-  using QueryTile = SharedTile<C.warpgroup_rows(), C.dim>;
-  using KeyTile = SharedTile<C.keys, C.dim>;
-  using ValueTile = SharedTile<C.keys, C.value_dim>;
+  using QueryTile = SharedTile<C.warpgroup_rows(), C.columns_of(C.dim)>;
+  using KeyTile = SharedTile<C.keys, C.columns_of(C.dim)>;
+  using ValueTile = std::conditional_t<C.multiplies_float8(), SharedTile<C.value_dim, C.keys / 2>,
+                                       SharedTile<C.keys, C.value_dim>>;
+  /// fp8 KV blocks as they are loaded, with two values in the place of each 16-bit one.
+  template <int Dim>
+  using Float8Stages = SharedTile<C.keys, Dim / 2>[C.float8_stages];
   using OutputTile = SharedTile<16, clamp(C.staged_columns, 64, C.value_dim)>;  ///< A warp's.
 
   QueryTile q[C.warpgroup_tiles()];
   KeyTile k[C.stages];
   [[no_unique_address]] Optional<!C.values_in_keys, ValueTile[C.stages]> v;
   [[no_unique_address]] Optional<(C.staged_columns > 0), OutputTile[C.consumers][4]> out;
-  [[no_unique_address]] Optional<C.widens() && !C.widens_in_place(), Float8Tiles<C>> float8;
+  [[no_unique_address]] Optional<C.widens() && !C.values_in_keys, Float8Stages<C.dim>> float8_k;
+  [[no_unique_address]] Optional<C.reads_float8() && !C.values_in_keys, Float8Stages<C.value_dim>>
+      float8_v;
   [[no_unique_address]] Optional<C.wide(), Mailbox<C>> mailbox;
 
   schedule::Planner::Scratch planning;
   TileRing ring;
   StageBarriers<C.warpgroup_tiles()> q_barriers;  ///< A stage for each warpgroup tile.
   StageBarriers<C.stages> k_barriers, v_barriers;
-  [[no_unique_address]] Optional<C.widens(), StageBarriers<C.stages>> float8_k_barriers,
-      float8_v_barriers;
+  [[no_unique_address]] Optional<C.reads_float8(), StageBarriers<C.float8_stages>>
+      float8_k_barriers, float8_v_barriers;
+
+  /// The keys' stages are free until the first tile is published.
+  TW_DEVICE auto& prefix_scratch() {
+    static_assert(sizeof(schedule::PrefixSearch::Scratch) <= sizeof(k));
+    return reinterpret_cast<schedule::PrefixSearch::Scratch&>(k);
+  }
 
   /// The pipelines that the K and V loaders fill.
   TW_DEVICE auto arriving_keys() {
@@ -118,30 +123,31 @@ struct Storage {
       static_assert(sizeof(Float8Tail<C>) == sizeof(KeyTile));
       return Pipeline(reinterpret_cast<Float8Tail<C>(&)[C.stages]>(k), float8_k_barriers);
     } else if constexpr (C.widens()) {
-      return Pipeline(float8.k, float8_k_barriers);
+      return Pipeline(float8_k, float8_k_barriers);
     } else {
       return Pipeline(k, k_barriers);
     }
   }
   TW_DEVICE auto arriving_values() {
-    if constexpr (C.widens()) {
-      return Pipeline(float8.v, float8_v_barriers);
+    if constexpr (C.reads_float8()) {
+      return Pipeline(float8_v, float8_v_barriers);
     } else {
       return Pipeline(v, v_barriers);
     }
   }
 
   TW_DEVICE void init_barriers() {
-    constexpr int kWideningWarps = 4;
-    constexpr int kWriters = C.widens() ? kWideningWarps : C.loading_lanes();
+    constexpr int kConvertingWarps = 4;
     constexpr int kKeyReaders = C.values_in_keys ? C.consumers : C.warpgroup_tiles();
     ring.init();
     q_barriers.init(/*writers=*/C.loading_lanes(), /*readers=*/C.tcgen05 ? 5 : 4);
-    k_barriers.init(kWriters, kKeyReaders * C.cluster);
-    v_barriers.init(kWriters, C.consumers * C.cluster);
-    if constexpr (C.widens()) {
-      float8_k_barriers.init(C.loading_lanes(), C.widens_in_place() ? C.consumers : kWideningWarps);
-      float8_v_barriers.init(C.loading_lanes(), kWideningWarps);
+    k_barriers.init(C.widens() ? kConvertingWarps : C.loading_lanes(), kKeyReaders * C.cluster);
+    v_barriers.init(C.reads_float8() ? kConvertingWarps : C.loading_lanes(),
+                    C.consumers * C.cluster);
+    if constexpr (C.reads_float8()) {
+      float8_k_barriers.init(C.loading_lanes(),
+                             C.widens_in_place() ? C.consumers : kConvertingWarps);
+      float8_v_barriers.init(C.loading_lanes(), kConvertingWarps);
     }
     ptx::fence_mbarrier_init();
   }
@@ -154,6 +160,18 @@ TW_DEVICE void for_each_tile(TileRing& ring, Body body) {
     if (tile.kv_blocks == 0) return;
     body(tile, n);
   }
+}
+
+/// Moves one KV block between two pipelines, of which each warp does its part with convert().
+template <class From, class To, class Convert>
+TW_DEVICE void convert_stage(From& from, To& to, Convert convert) {
+  const auto& source = from.wait_until_full();
+  convert(source, to.wait_until_empty());
+  ptx::fence_async_proxy();
+  __syncwarp();
+  from.template release<1>(/*warp=*/0);  // Every warp arrives, each as one reader.
+  to.full().arrive(lane_index() == 0);
+  to.advance();
 }
 
 /// This CTA's rank in its cluster.

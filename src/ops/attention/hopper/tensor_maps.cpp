@@ -27,9 +27,10 @@ CUtensorMap query_map(const AttentionProblem& problem, const Strided& tensor, in
                       int box_rows) {
   RowAxes axes(tensor, problem.q_rows, problem.batch, problem.layout != KvLayout::kDense);
   axes.rows.box = ceil_div(box_rows, pack);
+  const int bytes = size_of(tensor.dtype);
   const TensorMapAxis heads{
-      .size = problem.heads, .stride = tensor.head * 2, .box = std::min(pack, box_rows)};
-  return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns,
+      .size = problem.heads, .stride = tensor.head * bytes, .box = std::min(pack, box_rows)};
+  return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns * bytes / 2,
                          {heads, axes.rows, axes.requests, axes.wrap});
 }
 
@@ -51,11 +52,11 @@ CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const
 void describe_tensors(const Config& config, Params& params) {
   const AttentionProblem& problem = params.problem;
   const int pack = params.tiling.pack.value();
-  const auto forms_boxes = [pack](const Strided& tensor, int rows) {
-    return size_of(tensor.dtype) == 2 && (rows % pack == 0 || pack % rows == 0);
-  };
-  params.boxed_queries = forms_boxes(problem.q, config.warpgroup_rows());
-  params.boxed_output = forms_boxes(problem.out, 16) && config.staged_columns > 0;
+  const auto forms_boxes = [pack](int rows) { return rows % pack == 0 || pack % rows == 0; };
+  params.boxed_queries = forms_boxes(config.warpgroup_rows()) &&
+                         (size_of(problem.q.dtype) == 2 || config.multiplies_float8());
+  params.boxed_output =
+      forms_boxes(16) && size_of(problem.out.dtype) == 2 && config.staged_columns > 0;
   params.page_size = Divisor(std::max(problem.page_size, 1));
   params.box_keys = box_keys_of(config, problem) / config.cluster;
 

@@ -23,36 +23,16 @@ class TileScheduler {
   TW_DEVICE TileScheduler(const Params& params, Storage<C>& storage)
       : params_(params), storage_(storage) {}
 
-  /// All of a CTA's threads call this before they take their roles. If the planner has a thread for
-  /// each request, every worker makes the plan and finds its first tile. Otherwise CTA 0 plans.
+  /// All of a CTA's threads call this before they take their roles. As a rule every worker makes
+  /// the plan and finds its first tile. With more requests than the planner has threads, or with
+  /// shared prefixes, CTA 0 plans for all.
   TW_DEVICE void plan() {
     if (!planned() || cta_rank<C>() != 0 || threadIdx.x >= Planner::kThreads) return;
-    if (!starts_at_once()) ptx::pdl_wait();
-    if (!starts_at_once() && blockIdx.x != 0) return;
-    if constexpr (C.transport != Transport::kTma) prefetch_table(params_.problem);
-
-    // The previous kernel seldom writes the lengths. So plan while it runs (PDL), and then check.
-    Planner planner(params_, storage_.planning);
-    TW_NO_UNROLL for (bool guesses = starts_at_once();; guesses = false) {
-      if (!guesses) [[unlikely]] {
-        planner.find_faults();
-      }
-      const Planner::Result plan = planner.run();
-      const bool drafted = draft_first_tile(plan);
-      const Tile& tile = storage_.ring.tiles[0];
-      if (guesses) {
-        if constexpr (C.transport != Transport::kTma) prefetch_keys<C>(params_, tile, plan.counts);
-        ptx::pdl_wait();
-        ptx::invalidate_l1();
-        if (planner.is_outdated(plan)) [[unlikely]] {
-          continue;
-        }
-      }
-      if (starts_at_once() && drafted) publish(0, tile);
-      __syncwarp();
-      if (blockIdx.x == 0) planner.store(plan);
-      return;
-    }
+    bool by_one_cta = params_.problem.batch > Planner::kThreads;
+    if (by_one_cta) ptx::pdl_wait();
+    if (!by_one_cta || blockIdx.x == 0) make_plan(by_one_cta);
+    if (threadIdx.x == 0) storage_.planning.by_one_cta = by_one_cta;
+    __syncwarp();
   }
 
   /// The scheduler's warp calls this, and publishes tiles until none is left.
@@ -80,8 +60,43 @@ class TileScheduler {
   [[nodiscard]] TW_DEVICE bool planned() const {
     return C.transport != Transport::kTma || params_.planned;
   }
-  [[nodiscard]] TW_DEVICE bool starts_at_once() const {
-    return params_.problem.batch <= Planner::kThreads;
+
+  /// The previous kernel seldom writes the lengths. So plan while it runs (PDL), and then check.
+  TW_DEVICE void make_plan(bool& by_one_cta) {
+    constexpr bool kPaged = C.transport != Transport::kTma;
+    if constexpr (kPaged) prefetch_table(params_.problem);
+    Planner planner(params_, storage_.planning);
+    TW_NO_UNROLL for (bool guesses = !by_one_cta;; guesses = false) {
+      if (!guesses) [[unlikely]] {
+        planner.find_faults();
+        if (planner.has_prefixes()) {  // Their partial results did not fit.
+          planner.drop_prefixes();
+        } else if (kPaged && planner.expects_prefixes()) {
+          by_one_cta = true;
+          if (blockIdx.x != 0) return;
+          planner.find_prefixes(storage_.prefix_scratch());
+          ptx::fence_async_proxy();
+        }
+      }
+      const Planner::Result plan = planner.run();
+      if (planner.has_prefixes() && plan.counts.total() == 0) [[unlikely]] {
+        continue;
+      }
+      const bool drafted = draft_first_tile(plan);
+      const Tile& tile = storage_.ring.tiles[0];
+      if (guesses) {
+        if constexpr (kPaged) prefetch_keys<C>(params_, tile, plan.counts);
+        ptx::pdl_wait();
+        ptx::invalidate_l1();
+        if (planner.is_outdated<kPaged>(plan)) [[unlikely]] {
+          continue;
+        }
+      }
+      if (!by_one_cta && drafted) publish(0, tile);
+      __syncwarp();
+      if (blockIdx.x == 0) planner.store(plan);
+      return;
+    }
   }
 
   /// Writes this worker's first tile to the ring, unpublished. Returns true in the one thread that
@@ -95,7 +110,7 @@ class TileScheduler {
                                        : planned_tile(params_.tiling, plan.counts, plan.planned,
                                                       plan.request_index, place, params_.workers);
     }
-    Planner::sync();
+    schedule::sync_planner();
     return drafts;
   }
 
@@ -149,9 +164,9 @@ class TileScheduler {
     const int begin = max(tile.keys.begin, __reduce_min_sync(kAllLanes, any.begin));
     tiling.set_keys(tile, begin < end ? Range{.begin = begin, .end = end} : Range{});
     if (!__all_sync(kAllLanes, solid)) {
-      tile.shaping = Shaping::kLogits;
+      tile.masking = Masking::kValues;
     } else if (__any_sync(kAllLanes, all.begin > begin || all.end < end)) {
-      tile.shaping = Shaping::kMaskRows;
+      tile.masking = Masking::kRows;
     }
   }
 
@@ -161,13 +176,15 @@ class TileScheduler {
     const Counts& counts = params_.plan->counts;
     Counts searched;  // A queue's items come in order, so its search resumes where it stopped.
     tile_counter().join();
-    if (starts_at_once() && storage_.ring.wait(0).kv_blocks == 0) return;
-    for (int n = starts_at_once() ? 1 : 0;; ++n) {
+    const bool has_begun = !storage_.planning.by_one_cta;
+    if (has_begun && storage_.ring.wait(0).kv_blocks == 0) return;
+    const int last_entry = params_.plan->entries - 1;
+    for (int n = has_begun ? 1 : 0;; ++n) {
       const int item = next_item(n);
       if (item >= counts.total()) return end(n);
       const QueuePlace place = queue_place(counts, item);
       for (int first = searched.in(place.queue);; first += 32) {
-        const int index = min(first + lane_index(), params_.problem.batch - 1);
+        const int index = min(first + lane_index(), last_entry);
         const schedule::PlannedRequest& request = params_.plan->requests()[index];
         const unsigned finders = __ballot_sync(kAllLanes, request.holds(place));
         if (finders == 0) continue;
@@ -191,10 +208,23 @@ class TileScheduler {
       tile.scale *= of(problem.q_scale) * of(problem.k_scale);
       tile.output_scale = of(problem.v_scale) * ptx::reciprocal(of(problem.out_scale));
     }
-    if (C.shapes_logits && (params_.shaped || !folds_into_softmax(tile.scale))) {
-      tile.shaping = Shaping::kLogits;
-    }
+    if constexpr (C.shapes_logits) choose_shaping(tile);
     storage_.ring.template publish<C.cluster>(n, tile);
+  }
+
+  TW_DEVICE void choose_shaping(Tile& tile) const {
+    const AttentionProblem& problem = params_.problem;
+    if (!C.sums_up_masks() && problem.mask.data != nullptr) tile.masking = Masking::kValues;
+    const bool biased =
+        params_.biased || (tile.masking == Masking::kValues && problem.mask.dtype != DType::kBool);
+    const bool capped = problem.softcap != 0.0F;
+    const float scale = capped ? tile.scale * ptx::reciprocal(problem.softcap) : tile.scale;
+    if (biased || !folds_into_softmax(scale) || (capped && !folds_into_softmax(problem.softcap))) {
+      tile.shaping = Shaping::kLogits;
+    } else if (capped) {
+      tile.shaping = Shaping::kCapped;
+      tile.scale = scale;
+    }
   }
 
   TW_DEVICE void end(int n) {

@@ -42,7 +42,7 @@ struct TmaLoader {
     const int query = origin.row + (first_row / params.tiling.pack);
     const int head = tile.first_head + (first_row % params.tiling.pack);
     full.arrive_expecting(to.kBytes);
-    TW_UNROLL for (int column = 0; column < C.dim; column += kPanelColumns) {
+    TW_UNROLL for (int column = 0; column < to.kColumns; column += kPanelColumns) {
       ptx::tma_load(to.address() + to.offset(0, column), params.q,
                     {column, head, query, origin.request, origin.wrap}, full,
                     ptx::CachePolicy::kEvictFirst);

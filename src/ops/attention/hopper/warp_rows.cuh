@@ -15,10 +15,12 @@ struct WarpRows {
   const Params& params;
   const Tile& tile;
   int first_row;
-  bool shaped = C.shapes_logits && tile.shaping == Shaping::kLogits;
+  Shaping shaping = C.shapes_logits ? tile.shaping : Shaping::kNone;
   /// What the softmax multiplies a score by, before exp2.
-  float exponent_scale =
-      !C.shapes_logits ? params.scale_log2 : ptx::kLog2E * (shaped ? 1.0F : tile.scale);
+  float exponent_scale = !C.shapes_logits              ? params.scale_log2
+                         : shaping == Shaping::kNone   ? ptx::kLog2E * tile.scale
+                         : shaping == Shaping::kCapped ? ptx::kLog2E * params.problem.softcap
+                                                       : ptx::kLog2E;
 
   [[nodiscard]] TW_DEVICE int row(int half) const {
     return first_row + fragment_row(ptx::fresh_lane_index(), half);
@@ -30,6 +32,14 @@ struct WarpRows {
     return tile.first_head + (row(half) % params.tiling.pack);
   }
 
+  [[nodiscard]] TW_DEVICE QueryRow query_row(int half) const {
+    const int query = params.tiling.query_of(tile.request, row(half));
+    return {.request = tile.request_index,
+            .head = head(half),
+            .query = query,
+            .position = tile.request.position(query)};
+  }
+
   /// The offset in Q, the output or the LSE of one of the thread's two rows, which must exist.
   [[nodiscard]] TW_DEVICE std::int64_t offset_in(const Strided& tensor, int half) const {
     return tensor.offset(tile.request_index, head(half),
@@ -39,18 +49,22 @@ struct WarpRows {
   /// Shapes and masks a KV block's scores for the softmax. All rows see the keys in `unmasked`.
   template <int Keys>
   TW_DEVICE void to_logits(Accumulator<Keys>& scores, int first_key, Range unmasked) const {
-    if (C.shapes_logits && shaped) {
+    const AttentionProblem& problem = params.problem;
+    if (shaping == Shaping::kCapped) {
+      const float scale = tile.scale;
+      scores.for_each([&](float& score, int, int) { score = ptx::tanh(score * scale); });
+    } else if (shaping == Shaping::kLogits) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
-        const int query = params.tiling.query_of(tile.request, row(half));
-        const QueryRow place{.request = tile.request_index,
-                             .head = head(half),
-                             .query = query,
-                             .position = tile.request.position(query)};
-        const bool reads_mask = C.takes_masks && params.problem.mask.data != nullptr;
-        shape_logits(scores, half, params.problem, place, first_key, tile.scale, reads_mask);
+        shape_logits(scores, half, problem, query_row(half), first_key, tile.scale,
+                     /*reads_mask=*/false);
       }
     }
-    if (C.sums_up_masks() && tile.shaping == Shaping::kMaskRows) {
+    if (C.masks != Masks::kNone && tile.masking == Masking::kValues) {
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        C.masks == Masks::kBool ? apply_bool_mask(scores, half, problem, query_row(half), first_key)
+                                : apply_mask(scores, half, problem, query_row(half), first_key);
+      }
+    } else if (C.sums_up_masks() && tile.masking == Masking::kRows) {
       hide_outside_mask_rows(scores, first_key);
     }
     if (first_key < unmasked.begin || first_key + Keys > unmasked.end) {

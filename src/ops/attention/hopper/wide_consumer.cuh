@@ -5,6 +5,7 @@
 
 #include "cuda/tile/warpgroup.cuh"
 #include "ops/attention/hopper/epilogue.cuh"
+#include "ops/attention/hopper/half_queries.cuh"
 #include "ops/attention/hopper/storage.cuh"
 #include "ops/attention/hopper/warp_rows.cuh"
 #include "ops/attention/softmax.cuh"
@@ -34,11 +35,12 @@ class WideConsumer {
   }
 
  private:
+  using Operand = OperandOf<C, Element>;
+
   static constexpr int kColumns = C.value_dim / 2;
-  /// One instruction may not name more registers than a thread has at the launch.
-  static constexpr int kMmaColumns = C.widens() ? kColumns / 2 : kColumns;
   static constexpr int kMailSent = 1;  // Named barriers.
   static constexpr int kMailRead = 2;
+  static constexpr int kConverted = 3;
   static constexpr int kBoth = 2 * kWarpgroupThreads;
 
   static TW_DEVICE auto value_pipeline(Storage<C>& storage) {
@@ -52,26 +54,32 @@ class WideConsumer {
   TW_DEVICE void lead() {
     ptx::pdl_wait();
     HeldOperandA<C.dim, C.held_columns> queries(storage_.q[0]);
-    Softmax<Element> softmax{};
+    HalfQueries half_queries;
+    Softmax<Operand> softmax{};
     for_each_tile(storage_.ring, [&](const Tile& tile, unsigned n) {
       const WarpRows<C> rows = rows_of(tile);
       const bool has_rows = uniform(rows.first_row < params_.tiling.rows_of(tile.request));
       const Range unmasked = params_.tiling.warpgroup_tile(tile, 0).unmasked;
       const int top = uniform(tile.kv_blocks) - 1;
       storage_.q_barriers.full[0].wait(n % 2);
+      if (converts_queries<C, Element>(params_)) {
+        if (has_rows) half_queries.convert(storage_.q[0], warp_);
+        ptx::named_sync(kConverted, kWarpgroupThreads);
+      }
       queries.load(warp_);
 
       TW_NO_UNROLL for (int kv_block = top; kv_block >= 0; --kv_block) {
         Accumulator<C.keys> scores;
         const auto& keys = keys_.wait_until_full();
         Loader::fence_loads(params_, kv_block == top || kv_block == 0);
-        queries.template times_transposed<Element>(keys, scores);
+        queries.template times_transposed<Operand>(keys, scores);
         finish<0>(scores);
         C.values_in_keys ? keys_.advance() : keys_.template release<1>(warp_);
         storage_.q_barriers.empty[0].arrive(kv_block == 0 && lane_index() == 0);
 
         Rescaling rescaling;
         if (has_rows) {
+          if constexpr (C.widens()) half_queries.restore(scores);
           rows.to_logits(scores, tile.first_key + (kv_block * C.keys), unmasked);
           if (kv_block == top) {
             softmax.start(scores, rows.exponent_scale, probabilities_);
@@ -108,12 +116,8 @@ class WideConsumer {
   TW_DEVICE void add_pv(bool first, bool last) {
     const auto& stage = values_.wait_until_full();
     Loader::fence_loads(params_, first || last);
-    auto* parts = reinterpret_cast<Accumulator<kMmaColumns>*>(&output_);
-    TW_UNROLL for (int i = 0; i < kColumns / kMmaColumns; ++i) {
-      const auto& values =
-          stage.template columns<kMmaColumns>((index_ * kColumns / kMmaColumns) + i);
-      multiply<Element>(probabilities_, values, parts[i], /*add=*/!first, /*halved=*/false);
-    }
+    multiply<Operand, C.widest_mma()>(probabilities_, stage.template columns<kColumns>(index_),
+                                      output_, /*add=*/!first, /*halved=*/false);
     finish<0>(output_);
     ptx::pin(probabilities_.pairs);
     if constexpr (C.widens_in_place()) {

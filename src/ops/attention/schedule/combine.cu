@@ -50,20 +50,21 @@ TW_DEVICE int find_request(const Job& job, int split_row) {
   return first;
 }
 
-/// Sums four columns of a row over all its splits. The values are not yet divided by the sum.
+/// Sums four columns of a row over all its splits, and those of its prefix. The values are not yet
+/// divided by the sum.
 template <int ColumnLanes>
-TW_DEVICE Partial sum_splits(const Job& job, const PlannedRequest& planned, int row, int column) {
+TW_DEVICE Partial sum_splits(const Job& job, PartialRows own, PartialRows shared, int column) {
   constexpr int kSplitLanes = 32 / ColumnLanes;
-  const int rows = planned.request.q_len * job.problem.heads;
+  const int splits = own.count + shared.count;
   Partial total;
   auto& [peak, sum] = total.denominator;
   float4& values = total.values;
-  TW_NO_UNROLL for (int first = 0; first < planned.splits; first += kBatch * kSplitLanes) {
+  TW_NO_UNROLL for (int first = 0; first < splits; first += kBatch * kSplitLanes) {
     Partial loaded[kBatch];
     TW_UNROLL for (int i = 0; i < kBatch; ++i) {
       const int split = first + (i * kSplitLanes) + (lane_index() / ColumnLanes);
-      const std::int64_t at = planned.before.partial_rows + (split * rows) + row;
-      if (split < planned.splits && column < job.problem.value_dim) {
+      const std::int64_t at = split < own.count ? own.at(split) : shared.at(split - own.count);
+      if (split < splits && column < job.problem.value_dim) {
         loaded[i] = {job.partials.denominators[at],
                      *reinterpret_cast<const float4*>(job.partials.values +
                                                       (at * job.problem.value_dim) + column)};
@@ -120,11 +121,17 @@ TW_DEVICE void combine_rows(const Job& job) {
     const int column = (task % slices * Slice) + (lane_index() % kColumnLanes * 4);
     const int group_rows = job.tiling.rows_of(planned.request);
     const int in_group = row % group_rows;
-    const int head = (row / group_rows * job.tiling.pack.value()) + (in_group % job.tiling.pack);
+    const int group = row / group_rows;
+    const int head = (group * job.tiling.pack.value()) + (in_group % job.tiling.pack);
     const int query = planned.request.q_start + (in_group / job.tiling.pack);
+    const PartialRows own = PartialRows::of(job.tiling, planned, group, in_group);
+    const PartialRows shared =
+        planned.partner < 0 ? PartialRows{}
+                            : PartialRows::of(job.tiling, job.plan->requests()[planned.partner],
+                                              planned.request, group, in_group);
 
     ptx::pdl_wait();
-    const Partial combined = sum_splits<kColumnLanes>(job, planned, row, column);
+    const Partial combined = sum_splits<kColumnLanes>(job, own, shared, column);
     RowTotal total = RowTotal::of(combined.denominator);
     if (problem.sinks.data != nullptr) {
       total.add_sink(load_float(problem.sinks, problem.sinks.offset(0, head)));

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "ops/attention/problem.h"
+#include "ops/attention/schedule/prefixes.h"
 #include "ops/attention/schedule/split_kv.h"
 
 namespace tilewright::cuda {
@@ -25,6 +26,7 @@ struct Job {
   int workers = 0;  ///< In the attention kernel.
   Plan* plan = nullptr;
   Partials partials;
+  PrefixRule prefix_rule;
   std::uint64_t token = 0;  ///< The value that marks the plan's tile counter as open.
 };
 

@@ -52,12 +52,25 @@ struct QueuePlace {
   int index;
 };
 
-struct alignas(16) PlannedRequest {
-  Counts before;  ///< Summed over all earlier requests.
+/// What the planner plans: the requests, and then any prefixes that they share (prefixes.h).
+struct Entry {
   Request request;
+  /// For a request, the entry of its prefix, or -1. For a prefix, a request whose pages hold it.
+  int partner = -1;
+  bool is_prefix = false;
+};
+
+struct alignas(16) PlannedRequest {
+  Counts before;  ///< Summed over all earlier entries.
+  Request request;
+  int partner = -1;  ///< As in Entry, like the next.
+  bool is_prefix = false;
   Queue queue = kLongQueue;
+  std::int16_t splits = 1;  ///< KV splits for each tile.
   int items = 0;
-  int splits = 1;  ///< KV splits for each tile.
+
+  /// Whether its tiles leave partial results, for the combine kernel.
+  [[nodiscard]] TW_HOST_DEVICE bool is_partial() const { return splits > 1 || partner >= 0; }
 
   [[nodiscard]] TW_HOST_DEVICE bool holds(QueuePlace place) const {
     const int index = place.index - before.in(place.queue);
@@ -74,14 +87,15 @@ struct Faults {
 
 struct alignas(16) Plan {
   Counts counts;
+  int entries = 0;
   Faults faults;
   TileCounterWords tile_counter;  ///< Opened after CTA 0 has written the rest of the plan.
 
-  /// The requests follow in memory.
+  /// The entries follow in memory.
   TW_HOST_DEVICE PlannedRequest* requests() { return reinterpret_cast<PlannedRequest*>(this + 1); }
 
-  static constexpr std::size_t bytes(int requests) {
-    return sizeof(Plan) + (static_cast<std::size_t>(requests) * sizeof(PlannedRequest));
+  static constexpr std::size_t bytes(int entries) {
+    return sizeof(Plan) + (static_cast<std::size_t>(entries) * sizeof(PlannedRequest));
   }
 };
 
@@ -101,18 +115,40 @@ TW_HOST_DEVICE QueuePlace queue_place(const Counts& counts, int index) {
   return {.queue = kPrefillQueue, .index = index - earlier_decodes};
 }
 
+/// Where the partial results of one of a group's rows lie: `count` of them, `step` rows apart.
+struct PartialRows {
+  int first = 0, step = 0, count = 0;
+
+  static TW_HOST_DEVICE PartialRows of(const Tiling& tiling, const PlannedRequest& planned,
+                                       int group, int row) {
+    const int rows = tiling.rows_of(planned.request);
+    return {.first = planned.before.partial_rows + (group * rows) + row,
+            .step = tiling.groups.value() * rows,
+            .count = planned.splits};
+  }
+  /// Those that a request's row has in its prefix.
+  static TW_HOST_DEVICE PartialRows of(const Tiling& tiling, const PlannedRequest& prefix,
+                                       const Request& request, int group, int row) {
+    const int earlier = (request.q_start - prefix.request.q_start) * tiling.pack.value();
+    return of(tiling, prefix, group, earlier + row);
+  }
+
+  [[nodiscard]] TW_HOST_DEVICE int at(int split) const { return first + (split * step); }
+};
+
 /// The tile for the item at `place`, which `planned` must hold.
 TW_HOST_DEVICE Tile planned_tile(const Tiling& tiling, const Counts& counts,
-                                 const PlannedRequest& planned, int request_index, QueuePlace place,
+                                 const PlannedRequest& planned, int entry, QueuePlace place,
                                  int workers) {
   const int first = planned.before.in(place.queue);
   const int index = place.index - first;
   const int groups = tiling.groups.value();
   const int tiles = tiling.tiles_of(planned.request);
   const auto whole_tile = [&](TileOrder::Place at) {
-    return tiling.tile(planned.request, request_index, at.group, at.tile);
+    return tiling.tile(planned.request, planned.is_prefix ? planned.partner : entry, at.group,
+                       at.tile);
   };
-  if (tiles > 1 && planned.splits == 1) {
+  if (tiles > 1 && !planned.is_partial()) {
     const int items_left = counts.in(place.queue) - first - planned.items;
     const int sorted = ceil_div(max((kSortedRounds * workers) - items_left, 0), tiles);
     return whole_tile(TileOrder{tiles, groups, min(sorted, groups)}.at(index));
@@ -124,10 +160,10 @@ TW_HOST_DEVICE Tile planned_tile(const Tiling& tiling, const Counts& counts,
   const int rank = tiles == 1 ? 0 : part / planned.splits;
   const int split = part - (rank * planned.splits);
   Tile tile = whole_tile({.group = group, .tile = tiles - 1 - rank});
-  if (planned.splits > 1) {
+  if (planned.is_prefix) tiling.set_keys(tile, {.end = planned.request.position(0)});
+  if (planned.is_partial()) {
     tiling.restrict_to_split(tile, split, planned.splits);
-    tile.partial_row = planned.before.partial_rows +
-                       (((split * groups) + group) * tiling.rows_of(planned.request));
+    tile.partial_row = PartialRows::of(tiling, planned, group, 0).at(split);
   }
   return tile;
 }

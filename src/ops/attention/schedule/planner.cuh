@@ -11,6 +11,7 @@
 #include "cuda/tile/damage.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "ops/attention/schedule/job.h"
+#include "ops/attention/schedule/prefix_search.cuh"
 #include "ops/attention/schedule/split_kv.h"
 
 namespace tilewright::cuda::schedule {
@@ -23,6 +24,7 @@ class Planner {
   struct Scratch {
     Workload workloads[kThreads / 32];
     Counts counts[kThreads / 32];
+    bool by_one_cta;  ///< CTA 0 has planned for all, and no other has a first tile.
   };
 
   /// The plan's totals, and this thread's request in the last round of kThreads.
@@ -32,7 +34,8 @@ class Planner {
     int request_index;
   };
 
-  TW_DEVICE Planner(const Job& job, Scratch& scratch) : job_(job), scratch_(scratch) {}
+  TW_DEVICE Planner(const Job& job, Scratch& scratch)
+      : job_(job), scratch_(scratch), entries_(job.problem.batch) {}
 
   /// Makes run() leave out the requests whose lengths cannot be right.
   TW_DEVICE void find_faults() {
@@ -41,20 +44,36 @@ class Planner {
     TW_NO_UNROLL for (auto i = static_cast<int>(threadIdx.x); i < problem.batch; i += kThreads) {
       found |= !problem.is_as_stored(i, problem.request(i));
     }
-    faults_.exist = ptx::named_sync_any(kBarrier, kThreads, found);
+    faults_.exist = ptx::named_sync_any(kPlannerBarrier, kThreads, found);
     if (faults_.exist) faults_.damage = warp_find_damage(problem);
   }
 
+  /// After find_faults(): whether find_prefixes() is worth its time.
+  [[nodiscard]] TW_DEVICE bool expects_prefixes() const {
+    bool found = false;
+    TW_NO_UNROLL for (int first = 0; first < job_.problem.batch; first += kThreads) {
+      const int index = first + static_cast<int>(threadIdx.x);
+      found |= PrefixSearch(job_).looks_promising(index, read(index).request);
+    }
+    return ptx::named_sync_any(kPlannerBarrier, kThreads, found) && !faults_.exist;
+  }
+
+  /// For one CTA alone. Makes run() plan the shared prefixes apart from their requests.
+  TW_DEVICE void find_prefixes(PrefixSearch::Scratch& scratch) {
+    entries_ = PrefixSearch(job_).run(scratch);
+  }
+  [[nodiscard]] TW_DEVICE bool has_prefixes() const { return entries_ > job_.problem.batch; }
+  TW_DEVICE void drop_prefixes() { entries_ = job_.problem.batch; }
+
   /// Makes the plan. The first kThreads threads of a CTA call it together. It writes to the
-  /// workspace only if there are more requests than that.
+  /// workspace only if there are more entries than that.
   TW_DEVICE Result run() {
-    const int batch = job_.problem.batch;
     Result result{.request_index = static_cast<int>(threadIdx.x)};
-    Request request = read(result.request_index);
-    Demand demand(job_.tiling, request);
+    Entry entry = read(result.request_index);
+    Demand demand(job_.tiling, entry);
 
     Workload own = demand.workload;
-    TW_NO_UNROLL for (int i = result.request_index + kThreads; i < batch; i += kThreads) {
+    TW_NO_UNROLL for (int i = result.request_index + kThreads; i < entries_; i += kThreads) {
       own = own + Demand(job_.tiling, read(i)).workload;
     }
     Workload workload;
@@ -62,56 +81,61 @@ class Planner {
     const SplitRule rule = choose_split_rule(job_.tiling, workload, job_.workers, job_.partials,
                                              job_.problem.batch_invariant);
 
-    TW_NO_UNROLL for (int left = batch;; left -= kThreads) {
+    TW_NO_UNROLL for (int left = entries_;; left -= kThreads) {
       PlannedRequest& planned = result.planned;
-      planned = plan_request(request, demand, rule, workload, job_.workers);
+      planned = plan_request(entry, demand, rule, workload, job_.workers);
       planned.before = scan(counts_of(planned, demand), scratch_.counts, result.counts);
       if (left <= kThreads) break;
       job_.plan->requests()[result.request_index] = planned;
-      request = read(result.request_index += kThreads);
-      demand = Demand(job_.tiling, request);
-      sync();
+      entry = read(result.request_index += kThreads);
+      demand = Demand(job_.tiling, entry);
+      sync_planner();
     }
 
-    // Only unchecked lengths ask for more than the host has allowed for.
+    // Only unchecked lengths, or many prefixes, ask for more than the host has allowed for.
     if (result.counts.total() >= Counts::kFull || result.counts.partial_rows > job_.partials.rows) {
       result.counts = {};
     }
     return result;
   }
 
-  /// Whether any request's lengths have changed since run(), or are wrong and need find_faults().
+  /// Whether any request's lengths have changed since run(), or are wrong and need find_faults(),
+  /// or whether prefixes are to be expected.
+  template <bool CanShare>
   [[nodiscard]] TW_DEVICE bool is_outdated(const Result& result) const {
     const int index = result.request_index;
-    const bool holds =
-        index >= job_.problem.batch || job_.problem.is_as_stored(index, result.planned.request);
-    return ptx::named_sync_any(kBarrier, kThreads, !holds);
+    const Request& request = result.planned.request;
+    const bool holds = job_.problem.is_as_stored(min(index, job_.problem.batch - 1), request);
+    const bool shares = CanShare && PrefixSearch(job_).looks_promising(index, request);
+    return ptx::named_sync_any(kPlannerBarrier, kThreads,
+                               (index < job_.problem.batch && !holds) || shares);
   }
 
   /// Completes the plan in the workspace.
   TW_DEVICE void store(const Result& result) const {
-    if (result.request_index < job_.problem.batch) {
+    if (result.request_index < entries_) {
       job_.plan->requests()[result.request_index] = result.planned;
     }
     if (threadIdx.x == 0) {
       job_.plan->counts = result.counts;
+      job_.plan->entries = entries_;
       job_.plan->faults = faults_;
     }
-    sync();
+    sync_planner();
   }
 
-  static TW_DEVICE void sync() { ptx::named_sync(kBarrier, kThreads); }
-
  private:
-  static constexpr int kBarrier = 15;
-
-  [[nodiscard]] TW_DEVICE Request read(int index) const {
+  [[nodiscard]] TW_DEVICE Entry read(int index) const {
     const AttentionProblem& problem = job_.problem;
-    if (index >= problem.batch) return {};
+    if (index >= entries_) return {};
+    if (has_prefixes()) [[unlikely]] {
+      const PlannedRequest& found = job_.plan->requests()[index];
+      return {.request = found.request, .partner = found.partner, .is_prefix = found.is_prefix};
+    }
     if (faults_.exist) [[unlikely]] {
       if (problem.is_poisoned(index + 1, faults_.damage)) return {};
     }
-    return problem.request(index);
+    return {.request = problem.request(index)};
   }
 
   /// A prefix sum: adds every thread's term to `total`, and returns the sum before this thread's.
@@ -125,8 +149,8 @@ class Planner {
     cub::WarpScan<Sum>(unused).Scan(term, inclusive, before, add);
     if (lane_index() == 0) before = {};
     if (lane_index() == 31) warp_sums[warp] = inclusive;
-    sync();
-    TW_NO_UNROLL for (int i = 0; i < Warps && 32 * i < job_.problem.batch; ++i) {
+    sync_planner();
+    TW_NO_UNROLL for (int i = 0; i < Warps && 32 * i < entries_; ++i) {
       if (i == warp) before = before + total;
       total = total + warp_sums[i];
     }
@@ -135,6 +159,7 @@ class Planner {
 
   const Job& job_;
   Scratch& scratch_;
+  int entries_;
   Faults faults_;
 };
 

@@ -73,6 +73,7 @@ struct Schedule {
   bool dynamic = false;  ///< Workers take items from the tile counter, or else by order.dealt().
   TileOrder order;
   PartialRoom partials;
+  PrefixRule prefix_rule;
 
   /// The GPU has room for `most_workers` at once. A kernel that `can_split` takes split-KV tiles.
   Schedule(const AttentionProblem& problem, const Tiling& kernel_tiling, int most_workers,
@@ -81,7 +82,8 @@ struct Schedule {
         workers(most_workers),
         planned(problem.layout != KvLayout::kDense || can_split),
         dynamic(planned),
-        partials(can_split ? room_for_partials(problem, tiling, workers) : PartialRoom{}) {
+        partials(can_split ? room_for_partials(problem, tiling, workers) : PartialRoom{}),
+        prefix_rule(partials.rows > 0 ? PrefixRule::of(problem, workers) : PrefixRule{}) {
     if (planned) return;
     order = {.tiles = tiling.tiles_of(problem.request(0)),
              .groups = problem.batch * tiling.groups.value()};
@@ -99,7 +101,8 @@ struct Schedule {
   /// In whole cache lines: the combine kernel reads the plan early, and must not cache stale
   /// partial results with it.
   [[nodiscard]] std::size_t plan_bytes(const AttentionProblem& problem) const {
-    return dynamic ? round_up<std::size_t>(Plan::bytes(planned ? problem.batch : 0), 128) : 0;
+    const int entries = planned ? prefix_rule.most_entries(problem.batch) : 0;
+    return dynamic ? round_up<std::size_t>(Plan::bytes(entries), 128) : 0;
   }
   [[nodiscard]] std::size_t partial_bytes(int floats_in_a_row) const {
     return sizeof(float) * partials.rows * floats_in_a_row;
@@ -117,7 +120,8 @@ struct Schedule {
             .workers = workers,
             .plan = static_cast<Plan*>(workspace),
             .partials = {partials, reinterpret_cast<float*>(values),
-                         reinterpret_cast<Denominator*>(denominators)}};
+                         reinterpret_cast<Denominator*>(denominators)},
+            .prefix_rule = prefix_rule};
   }
 };
 

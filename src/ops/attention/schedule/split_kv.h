@@ -6,6 +6,8 @@
 // for each worker.
 #pragma once
 
+#include <cstdint>
+
 #include "ops/attention/schedule/plan.h"
 
 namespace tilewright::cuda::schedule {
@@ -31,11 +33,13 @@ struct Demand {
   bool decodes = false;  ///< It has so few rows that it is memory-bound.
   Workload workload;
 
-  TW_HOST_DEVICE Demand(const Tiling& tiling, const Request& request)
-      : tiles(tiling.tiles_of(request) * tiling.groups.value()),
-        rows(tiling.rows_of(request) * tiling.groups.value()),
-        longest(tiling.kv_blocks_over(tiling.most_keys(request))),
-        decodes(tiling.rows_of(request) <= kWarpgroupTileRows) {
+  TW_HOST_DEVICE Demand(const Tiling& tiling, const Entry& entry) {
+    const Request& request = entry.request;
+    tiles = tiling.tiles_of(request) * tiling.groups.value();
+    rows = tiling.rows_of(request) * tiling.groups.value();
+    longest =
+        tiling.kv_blocks_over(entry.is_prefix ? request.position(0) : tiling.most_keys(request));
+    decodes = tiling.rows_of(request) <= kWarpgroupTileRows;
     const int shortest = decodes ? longest : tiling.kv_blocks_over(tiling.keys_of(request, 0).end);
     workload.tiles = static_cast<float>(tiles);
     workload.kv_blocks = workload.tiles * static_cast<float>(longest + min(shortest, longest)) / 2;
@@ -62,7 +66,7 @@ struct SplitRule {
   float decode_density = 0;  ///< Splits for each KV block.
   float fine_density = 0;    ///< The same for fine splitting. Decode takes whichever gives more.
   float prefill_density = 0;
-  int limit = kMaxLength;
+  int limit = INT16_MAX;
   float most_rows = kMaxLength;  ///< The most partial rows for one request.
 
   /// For batch_invariant: splits depend on the request alone. One long request still fills the GPU.
@@ -128,7 +132,7 @@ TW_HOST_DEVICE SplitRule choose_split_rule(const Tiling& tiling, const Workload&
 }
 
 /// A request's entry in the plan, except for `before`, which takes a scan over the requests.
-TW_HOST_DEVICE PlannedRequest plan_request(const Request& request, const Demand& demand,
+TW_HOST_DEVICE PlannedRequest plan_request(const Entry& entry, const Demand& demand,
                                            const SplitRule& rule, const Workload& workload,
                                            int workers) {
   const int splits = rule.splits(demand.longest, demand.decodes, demand.rows);
@@ -136,17 +140,19 @@ TW_HOST_DEVICE PlannedRequest plan_request(const Request& request, const Demand&
   const bool is_long = static_cast<float>(demand.longest) * static_cast<float>(3 * workers) >
                        workload.kv_blocks * static_cast<float>(splits);
   const Queue by_kind = demand.decodes ? kDecodeQueue : kPrefillQueue;
-  return {.request = request,
+  return {.request = entry.request,
+          .partner = entry.partner,
+          .is_prefix = entry.is_prefix,
           .queue = is_long ? kLongQueue : by_kind,
-          .items = demand.tiles * splits,
-          .splits = splits};
+          .splits = static_cast<std::int16_t>(splits),
+          .items = demand.tiles * splits};
 }
 
 TW_HOST_DEVICE Counts counts_of(const PlannedRequest& planned, const Demand& demand) {
   Counts counts;
   counts.set(planned.queue, planned.items);
-  counts.split_rows = planned.splits > 1 ? demand.rows : 0;
-  counts.partial_rows = counts.split_rows * planned.splits;
+  counts.split_rows = planned.is_partial() && !planned.is_prefix ? demand.rows : 0;
+  counts.partial_rows = planned.is_partial() ? demand.rows * planned.splits : 0;
   return counts;
 }
 

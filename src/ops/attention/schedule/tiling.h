@@ -16,11 +16,18 @@ namespace tilewright::cuda::schedule {
 
 inline constexpr int kWarpgroupTileRows = 64;
 
-/// What a tile's scores need, besides a positive scale and the band.
+/// What turns a tile's scores into logits.
 enum class Shaping : std::uint8_t {
+  kNone,    ///< A positive scale, which folds into the softmax.
+  kCapped,  ///< A tanh. The cap folds into the softmax.
+  kLogits,  ///< All of shape_logits().
+};
+
+/// What a tile needs of a mask tensor.
+enum class Masking : std::uint8_t {
   kNone,
-  kMaskRows,  ///< In place of the mask, each row's own run of keys.
-  kLogits,    ///< All of shape_logits().
+  kRows,  ///< Only each row's own run of keys: see mask_rows.h.
+  kValues,
 };
 
 /// A work item, as the tile scheduler hands it to producers and consumers.
@@ -35,9 +42,10 @@ struct alignas(16) Tile {
   int kv_blocks = 0;  ///< At least 1, even with no keys. 0 means that no work is left.
   /// In a KV split: the row of the partial results that takes row 0 of the group. Otherwise -1.
   int partial_row = -1;
-  float scale = 1.0F;         ///< Turns a score into a logit.
+  float scale = 1.0F;         ///< Turns a score into a logit, or the argument of its tanh.
   float output_scale = 1.0F;  ///< v_scale / out_scale. The K loader makes it NaN at a bad page.
   Shaping shaping = Shaping::kNone;
+  Masking masking = Masking::kNone;
 };
 
 /// One consumer's rows of a tile. It walks KV blocks [0, kv_blocks) from the top down, so that

@@ -6,12 +6,16 @@
 #include "cuda/tile/chunk.cuh"
 #include "cuda/tile/damage.cuh"
 #include "cuda/tile/warpgroup.cuh"
-#include "ops/append_attention/hopper/params.h"
+#include "ops/attention/hopper/decode/params.h"
 
 namespace tilewright::cuda::decode {
 
 // The grid is (split, token and pack), and a cluster is one pack's splits.
 TW_DEVICE int split_index() { return static_cast<int>(blockIdx.x); }
+
+/// A pack's heads, in shared memory. The padding spreads their rows over the banks.
+template <class Element, int Dim>
+using Queries = Chunk<Element>[kPackedHeads][(Dim / kChunkSize) + 4];
 
 struct Pack {
   int token, kv_head, first_head, heads;
@@ -41,7 +45,8 @@ struct Query {
   Range keys;
 
   /// For a whole warp. Whatever the index tensors hold, the result lies inside the data tensors.
-  static TW_DEVICE Query find(const Params& params, int token) {
+  /// If the request's tokens are to be appended, it is wrong to have fewer keys than those.
+  static TW_DEVICE Query find(const Params& params, int token, bool appends) {
     const AttentionProblem& problem = params.attention;
     // As a rule the token is the only one of request number `token`, and no boundary is wrong.
     int kv_len = params.kv_lens.at(min(token, problem.batch - 1));
@@ -55,7 +60,7 @@ struct Query {
     }
     Query query{.request = token, .position = kv_len - 1, .first_new_key = kv_len - 1};
     if (!__all_sync(kAllLanes, is_usual)) [[unlikely]] {
-      query = search(problem, token, kv_len);
+      query = search(problem, token, appends, kv_len);
     }
     if (query.kind == kReal) query.keys = problem.band.keys(query.position, kv_len);
     query.keys = {uniform(query.keys.begin), uniform(query.keys.end)};
@@ -64,7 +69,8 @@ struct Query {
   }
 
  private:
-  static TW_DEVICE Query search(const AttentionProblem& problem, int token, int& kv_len) {
+  static TW_DEVICE Query search(const AttentionProblem& problem, int token, bool appends,
+                                int& kv_len) {
     const Boundaries boundaries = problem.query_boundaries();
     const Damage damage = warp_find_damage(boundaries);
     int passed = 0;
@@ -76,7 +82,7 @@ struct Query {
     if (problem.is_padding(segment)) return {.kind = kPadding};
     const Request request = problem.request(segment - 1);
     kv_len = request.kv_len;
-    return {.kind = request.kv_len < request.q_len ? kPoisoned : kReal,
+    return {.kind = appends && request.kv_len < request.q_len ? kPoisoned : kReal,
             .request = segment - 1,
             .position = request.position(token - request.q_start),
             .first_new_key = request.position(0)};

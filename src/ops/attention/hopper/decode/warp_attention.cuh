@@ -1,8 +1,8 @@
 // One warp's online softmax over blocks of 16 keys. Both products are transposed, so that the keys
 // fill an MMA's 16 rows and the few heads only its 8 columns:
 //
-//     scores[key, head] = K[key, dim] Q[dim, head]       output[dim, head] += V[dim, key] P[key,
-//     head]
+//     scores[key, head] = K[key, dim] Q[dim, head]
+//     output[dim, head] += V[dim, key] P[key, head]
 //
 // K and V go from the cache straight to registers. A sum over dims may take them in any order, and
 // the output's dims may lie in any order, so each thread simply loads 16 bytes of a row.
@@ -14,7 +14,7 @@
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "cuda/ptx/transpose.cuh"
-#include "ops/append_attention/hopper/new_tokens.cuh"
+#include "ops/attention/hopper/decode/work.cuh"
 #include "ops/attention/softmax.cuh"
 
 namespace tilewright::cuda::decode {

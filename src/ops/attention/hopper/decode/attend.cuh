@@ -1,14 +1,13 @@
-// A decode step's attention in one launch: the heads' norm, RoPE, the cache write, split-KV
-// attention and its combine. With few requests this is a chain of latencies, so the kernel is
-// short, makes no plan, and is small enough to start beside the GEMM before it and the one after
-// it.
+// The decode kernel: split-KV attention and its combine, in one launch. With few requests this is a
+// chain of latencies, so the kernel is short, makes no plan, and is small enough to start beside
+// the GEMM before it and the one after it.
 //
 // A cluster takes one token's query heads of one KV head, and each of its warps every so-manyth
 // block of keys. docs/kernels/step.md explains the design.
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
-#include "ops/append_attention/hopper/combine.cuh"
+#include "ops/attention/hopper/decode/combine.cuh"
 
 namespace tilewright::cuda::decode {
 
@@ -30,28 +29,36 @@ TW_DEVICE void prefetch_blocks(const Params& params, const Pack& pack, const Que
 /// Of each thread. An SM then holds 16, 12 or 8 warps, and the first two beside a GEMM's CTA.
 constexpr int registers_for(int dim) { return dim == 64 ? 96 : dim == 128 ? 144 : 255; }
 
-template <class Element, int Dim>
-__global__ void __maxnreg__(registers_for(Dim))
-    decode_kernel(const __grid_constant__ Params params) {
+/// Returns pick<Element, Dim>() for a type and a head dim that the kernel takes.
+template <class Pick>
+auto instance_for(DType dtype, int dim, Pick pick) {
+  const auto with = [&]<class Element>() {
+    if (dim == 64) return pick.template operator()<Element, 64>();
+    return dim == 128 ? pick.template operator()<Element, 128>()
+                      : pick.template operator()<Element, 256>();
+  };
+  return dtype == DType::kFloat16 ? with.template operator()<Half>()
+                                  : with.template operator()<BFloat16>();
+}
+
+/// `tokens` brings the queries into shared memory: as they are, or as append_attention turns them.
+template <class Element, int Dim, class Tokens>
+TW_DEVICE void attend(const Params& params, const Pack& pack, const Tokens& tokens) {
   __shared__ Queries<Element, Dim> queries;
   __shared__ CombineStorage<Dim> storage;
-  __shared__ OtherTokens others;
   extern __shared__ float4 partial_results[];
-  const Pack pack(params);
-  const NewTokens<Element, Dim> new_tokens(params, pack);
   const Combine<Element, Dim> combine(params, pack, storage, partial_results);
 
   if (threadIdx.x == 0) combine.open();
-  others.clear();
   __syncthreads();
   ptx::cluster_sync_after_init();
-  if (pack.warp == 0) new_tokens.prefetch_tables();
+  if (pack.warp == 0) tokens.prefetch();
 
   // One loop for the guess and for the truth, so that the second finds its instructions cached.
   const int step = params.partials() * kBlockKeys;
   Query query;
   TW_NO_UNROLL for (bool guesses = true;; guesses = false) {
-    query = Query::find(params, pack.token);
+    query = Query::find(params, pack.token, Tokens::kAppends);
     if (!guesses) break;
     prefetch_blocks<Dim>(params, pack, query);
     if (query.keys.size() <= params.handoff_blocks * step) ptx::pdl_launch_dependents();
@@ -65,24 +72,16 @@ __global__ void __maxnreg__(registers_for(Dim))
   const Slot first_slots = slots_of_block(params, pack, query, key);
   Slot slots = slots_of_block(params, pack, query, key + step);
 
-  // A first block of old keys travels while the new tokens are turned.
+  // A first block of old keys travels while the queries do.
   WarpAttention<Element, Dim> attention(params);
   const auto load_first_block = [&] {
     attention.load_keys(first_slots);
     attention.load_values(first_slots);
   };
-  const bool has_others = params.attention.batch > 1;
-  bool is_old = key + kBlockKeys <= query.first_new_key;
+  const bool is_old = !Tokens::kAppends || key + kBlockKeys <= query.first_new_key;
   if (key < end && is_old) load_first_block();
-  if (has_others) others.list(params, pack, query);
-  new_tokens.run(query, queries);
-  __syncthreads();
-  if (has_others && __syncthreads_or(others.touch(params, query)) != 0) [[unlikely]] {
-    new_tokens.store_all(others);
-    __syncthreads();
-    is_old = false;
-  }
-  if (key < end && !is_old) load_first_block();
+  const bool changed = tokens.prepare(query, queries);
+  if (key < end && (!is_old || changed)) load_first_block();
 
   TW_NO_UNROLL for (; key < end; key += step) {
     const bool goes_on = key + step < end;

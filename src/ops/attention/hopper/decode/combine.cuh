@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda/ptx/dsmem.cuh"
-#include "ops/append_attention/hopper/warp_attention.cuh"
+#include "ops/attention/hopper/decode/warp_attention.cuh"
 
 namespace tilewright::cuda::decode {
 
