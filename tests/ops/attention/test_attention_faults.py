@@ -160,6 +160,32 @@ def test_a_needle_in_a_long_fp8_cache(device, dtype, place):
     verify(problem)
 
 
+@pytest.mark.paged
+@pytest.mark.parametrize("dtype", [BF16, E4M3], ids=label)
+def test_faint_keys_count_beside_a_loud_one_in_an_unsplit_prefill(device, dtype):
+    """Each weighs 2^-19 of the loud one, whose value is 0, so they make all of the output."""
+    keys = sized(device, cpu=2048, gpu=32_768)
+    spec = Spec(device=device, heads=1, dtype=dtype)
+    problem = build("paged", [(70, keys)], spec, cache_dtype=E4M3, scale=1.0, batch_invariant=True)
+    assign(problem, "q", lambda _, old: old / 16)
+    set_first_column(problem, "q", lambda row: row * 0 + 1.0)
+    set_first_column(problem, "k", lambda key: (key == keys - 1) * 13.0)
+    assign(problem, "v", lambda key, old: (old + 2) * (key != keys - 1))
+    verify(problem)
+
+
+@pytest.mark.paged
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (576, 512)], ids=label)
+@pytest.mark.parametrize(("exponent", "step"), [(-30, 0), (30, 0), (0, 20)])
+def test_bf16_queries_past_the_range_of_fp16_over_an_fp8_cache(device, dims, exponent, step):
+    """With a step, every third row is so large that it sees one key, beside ordinary ones."""
+    spec = Spec(device=device, heads=1, dim=dims[0], value_dim=dims[1])
+    options = {"scale": 2.0**-exponent / 8, "pool": "latent", "cache_dtype": E4M3}
+    problem = build("paged", [(70, 300), (1, 200)], spec, **options)
+    assign(problem, "q", lambda row, old: old * 2.0 ** (exponent + step * (row % 3 == 1)))
+    verify(problem, lse=step == 0)
+
+
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 def test_views_of_a_fused_projection_give_the_same_bits(device, causal):
     fused = guarded(normal((sized(device, cpu=300, gpu=2048), 1, 18, 64), device, BF16))

@@ -6,6 +6,7 @@
 #include "ops/attention/hopper/params.h"
 #include "ops/attention/logits.cuh"
 #include "ops/attention/softmax.cuh"
+#include "ops/attention/tree_mask.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -66,6 +67,12 @@ struct WarpRows {
       }
     } else if (C.sums_up_masks() && tile.masking == Masking::kRows) {
       hide_outside_mask_rows(scores, first_key);
+    }
+    if (C.shapes_logits && C.transport != Transport::kTma &&
+        meets_tree_mask(problem, tile.request, first_key + Keys)) [[unlikely]] {
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        apply_tree_mask(scores, half, problem, tile.request, query_row(half).query, first_key);
+      }
     }
     if (first_key < unmasked.begin || first_key + Keys > unmasked.end) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
