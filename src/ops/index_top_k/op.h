@@ -49,11 +49,12 @@ void add_operators(OperatorList<IndexProblem>& list);
 }
 namespace cuda {
 void add_portable_operators(OperatorList<IndexProblem>& list);
-}
+void add_hopper_operators(OperatorList<IndexProblem>& list);
+}  // namespace cuda
 
 template <>
-inline constexpr Backends<IndexProblem> kBackends<IndexProblem>{reference::run, cpu::add_operators,
-                                                                cuda::add_portable_operators};
+inline constexpr Backends<IndexProblem> kBackends<IndexProblem>{
+    reference::run, cpu::add_operators, cuda::add_portable_operators, cuda::add_hopper_operators};
 
 inline bool has_empty_output(const IndexProblem& p) { return p.queries == 0; }
 

@@ -60,11 +60,12 @@ void add_operators(OperatorList<SparseAttentionProblem>& list);
 }
 namespace cuda {
 void add_portable_operators(OperatorList<SparseAttentionProblem>& list);
-}
+void add_hopper_operators(OperatorList<SparseAttentionProblem>& list);
+}  // namespace cuda
 
 template <>
 inline constexpr Backends<SparseAttentionProblem> kBackends<SparseAttentionProblem>{
-    reference::run, cpu::add_operators, cuda::add_portable_operators};
+    reference::run, cpu::add_operators, cuda::add_portable_operators, cuda::add_hopper_operators};
 
 inline bool has_empty_output(const SparseAttentionProblem& p) {
   return p.queries == 0 || p.heads == 0;

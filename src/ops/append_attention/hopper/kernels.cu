@@ -12,12 +12,13 @@ __global__ void __maxnreg__(registers_for(Dim))
   attend<Element, Dim>(params, pack, NewTokens<Element, Dim>(params, pack, others));
 }
 
+template <class Element, int Dim>
+struct Kernels {
+  static constexpr AppendKernel kKernel = append_decode_kernel<Element, Dim>;
+};
+
 }  // namespace
 
-AppendKernel append_kernel_for(DType dtype, int dim) {
-  return instance_for(dtype, dim, []<class Element, int Dim>() -> AppendKernel {
-    return append_decode_kernel<Element, Dim>;
-  });
-}
+AppendKernel append_kernel_for(DType dtype, int dim) { return instance_for<Kernels>(dtype, dim); }
 
 }  // namespace tilewright::cuda::decode

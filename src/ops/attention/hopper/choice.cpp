@@ -10,14 +10,6 @@
 namespace tilewright::cuda::hopper {
 namespace {
 
-bool is_aligned(const Strided& tensor, int columns) {
-  const std::int64_t bytes = size_of(tensor.dtype);
-  return tensor.column == 1 && reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0 &&
-         tma_accepts(columns * bytes) && tma_accepts(tensor.row * bytes) &&
-         tensor.row * bytes <= kWrapBytes && tma_accepts(tensor.head * bytes) &&
-         tma_accepts(tensor.batch * bytes);
-}
-
 bool values_are_keys(const AttentionProblem& problem) {
   const Strided& k = problem.k;
   const Strided& v = problem.v;
@@ -37,6 +29,14 @@ Typical typical_request(const AttentionProblem& problem) {
 }
 
 }  // namespace
+
+bool is_aligned(const Strided& tensor, int columns) {
+  const std::int64_t bytes = size_of(tensor.dtype);
+  return tensor.column == 1 && reinterpret_cast<std::uintptr_t>(tensor.data) % 16 == 0 &&
+         tma_accepts(columns * bytes) && tma_accepts(tensor.row * bytes) &&
+         tensor.row * bytes <= kWrapBytes && tma_accepts(tensor.head * bytes) &&
+         tma_accepts(tensor.batch * bytes);
+}
 
 std::string_view refusal(const Config& config, const AttentionProblem& problem,
                          const Target& target) {
@@ -67,6 +67,10 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   if (!config.shapes_logits && (needs_shaping(problem) || !problem.q_scale.is_one() ||
                                 !problem.k_scale.is_one() || size_of(problem.out.dtype) == 1)) {
     return "it has no softcap, ALiBi, fp8 output or unusual scale";
+  }
+  if (config.transport == Transport::kTma &&
+      !(problem.q_scale.is_one() && problem.k_scale.is_one() && problem.v_scale.is_one())) {
+    return "it takes no quantisation scale";
   }
   if (config.values_in_keys && !values_are_keys(problem)) return "it needs V to be a view of K";
   if (problem.batch == 0 || problem.kv_rows == 0 || problem.k.data == nullptr) {

@@ -15,6 +15,8 @@ enum class Transport : std::uint8_t {
   kPagedFloat8,
   /// As kPaged, with Q, K and V in e4m3, for fp8 MMAs. One more warpgroup transposes V.
   kPagedE4M3,
+  /// For sparse_attention: one more warpgroup gathers the keys that a list names.
+  kGathered,
 };
 
 /// Which mask tensors a kernel reads. A row of a float one takes registers from the main loop.
@@ -44,6 +46,7 @@ struct Config {
   Transport transport = Transport::kTma;
   bool values_in_keys = false;  ///< V is K's first columns, and is not loaded again (MLA).
   int producer_registers = consumers <= 2 ? 40 : consumers == 3 ? 32 : 24;
+  int second_producer_registers = producer_registers;
 
   /// Blackwell's: one more producer warpgroup issues the MMAs, and a consumer has 128 rows.
   bool tcgen05 = false;
@@ -66,6 +69,10 @@ struct Config {
   [[nodiscard]] constexpr int loading_lanes() const {
     return transport == Transport::kTma ? 1 : 32;
   }
+  [[nodiscard]] constexpr bool gathers() const { return transport == Transport::kGathered; }
+  [[nodiscard]] constexpr bool reads_pages() const {
+    return transport != Transport::kTma && !gathers();
+  }
   [[nodiscard]] constexpr bool widens() const { return transport == Transport::kPagedFloat8; }
   [[nodiscard]] constexpr bool multiplies_float8() const {
     return transport == Transport::kPagedE4M3;
@@ -77,7 +84,9 @@ struct Config {
   }
   /// MLA's stages leave no room for fp8 ones, so its keys are widened within their stage.
   [[nodiscard]] constexpr bool widens_in_place() const { return widens() && values_in_keys; }
-  [[nodiscard]] constexpr int producers() const { return reads_float8() || tcgen05 ? 2 : 1; }
+  [[nodiscard]] constexpr int producers() const {
+    return reads_float8() || gathers() || tcgen05 ? 2 : 1;
+  }
   [[nodiscard]] constexpr int threads() const { return 128 * (producers() + consumers); }
 
   [[nodiscard]] constexpr int launch_registers() const {
@@ -88,10 +97,14 @@ struct Config {
     return launch_registers() >= 158 ? 256 : launch_registers() >= 94 ? 128 : 64;
   }
 
-  /// A consumer thread's registers after setmaxnreg: what the producers leave of the CTA's.
+  /// What the producers leave of the CTA's registers after setmaxnreg, for a thread of each
+  /// consumer.
+  [[nodiscard]] constexpr int registers_of_consumers() const {
+    return (launch_registers() * (producers() + consumers)) - producer_registers -
+           ((producers() - 1) * second_producer_registers);
+  }
   [[nodiscard]] constexpr int consumer_registers() const {
-    const int pool = launch_registers() * (producers() + consumers);
-    const int each = (pool - (producers() * producer_registers)) / consumers / 8 * 8;
+    const int each = registers_of_consumers() / consumers / 8 * 8;
     return each < 256 ? each : 256;
   }
 };

@@ -27,11 +27,10 @@ struct Instance {
   using Element = ElementType;
 };
 
-template <class Instance>
-__global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig.ctas_per_sm)
-    attention_kernel(const __grid_constant__ Params params) {
-  constexpr Config C = Instance::kConfig;
-  using Element = Instance::Element;
+/// All of the kernel. `convert(storage)` is the job of a second producer warpgroup, if there is
+/// one.
+template <Config C, class Element, class Convert>
+TW_DEVICE void attend(const Params& params, Convert convert) {
   using Loader = std::conditional_t<C.transport == Transport::kTma, TmaLoader<C, Element>,
                                     PagedLoader<C, Element>>;
 
@@ -45,15 +44,12 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig
   C.cluster == 1 ? __syncthreads() : ptx::cluster_sync();
   TileScheduler<C>(params, storage).plan();
 
-  if (warpgroup < C.producers()) {
+  if (warpgroup == 0) {
     ptx::give_up_registers<C.producer_registers>();
-    if (warpgroup == 0) {
-      produce<C, Loader>(params, storage, warp);
-    } else if constexpr (C.widens()) {
-      run_widener<C>(params, storage);
-    } else if constexpr (C.multiplies_float8()) {
-      run_transposer<C>(storage);
-    }
+    produce<C, Loader>(params, storage, warp);
+  } else if (warpgroup < C.producers()) {
+    ptx::give_up_registers<C.second_producer_registers>();
+    convert(storage);
   } else if constexpr (C.wide()) {
     WideConsumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();
   } else {
@@ -66,6 +62,15 @@ __global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig
     __syncwarp();
     ptx::cluster_sync();
   }
+}
+
+template <class Instance>
+__global__ void __launch_bounds__(Instance::kConfig.threads(), Instance::kConfig.ctas_per_sm)
+    attention_kernel(const __grid_constant__ Params params) {
+  attend<Instance::kConfig, typename Instance::Element>(params, [&]<Config C>(Storage<C>& storage) {
+    if constexpr (C.widens()) run_widener<C>(params, storage);
+    if constexpr (C.multiplies_float8()) run_transposer<C>(storage);
+  });
 }
 
 }  // namespace tilewright::cuda::hopper

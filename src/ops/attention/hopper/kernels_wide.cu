@@ -13,6 +13,9 @@ void add_wide_kernels(OperatorList<AttentionProblem>& list) {
   add<Config{.dim = 576, .value_dim = 512, .keys = 64, .held_columns = 128, .staged_columns = 0,
              .shapes_logits = true, .masks = Masks::kNone, .transport = Transport::kPagedFloat8,
              .values_in_keys = true}>(list, 480);
+  add<Config{.dim = 512, .keys = 32, .stages = 1, .float8_stages = 2, .held_columns = 128,
+             .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
+             .transport = Transport::kPagedFloat8}>(list, 300);
 }
 // clang-format on
 

@@ -58,16 +58,7 @@ class PersistentOperator final : public Operator<AttentionProblem> {
   void run(const AttentionProblem& problem, const Launch& launch) const override {
     const Config& config = kernel_.config;
     const auto schedule = schedule_of(config, problem, launch.target);
-    Params params{schedule.job(problem, launch.workspace)};
-    params.scale = static_cast<float>(problem.scale);
-    params.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
-    params.biased = problem.alibi_slopes.data != nullptr ||
-                    (problem.tree_mask.data != nullptr && problem.tree_mask.dtype != DType::kBool);
-    params.planned = schedule.planned;
-    params.dynamic = schedule.dynamic;
-    if (params.dynamic) params.token = fresh_token(&params.plan->tile_counter.open, 1, launch);
-    params.order = schedule.order;
-    describe_tensors(config, params);
+    Params params = make_params(config, problem, schedule, launch);
     params.mask_rows = mask_rows_of(problem);
     if (params.mask_rows.count > 0) {
       params.mask_rows.data = reinterpret_cast<schedule::MaskRow*>(
@@ -94,6 +85,21 @@ class PersistentOperator final : public Operator<AttentionProblem> {
 };
 
 }  // namespace
+
+Params make_params(const Config& config, const AttentionProblem& problem,
+                   const schedule::Schedule& schedule, const Launch& launch) {
+  Params params{schedule.job(problem, launch.workspace)};
+  params.scale = static_cast<float>(problem.scale);
+  params.scale_log2 = static_cast<float>(problem.scale * std::numbers::log2e);
+  params.biased = problem.alibi_slopes.data != nullptr ||
+                  (problem.tree_mask.data != nullptr && problem.tree_mask.dtype != DType::kBool);
+  params.planned = schedule.planned;
+  params.dynamic = schedule.dynamic;
+  if (params.dynamic) params.token = fresh_token(&params.plan->tile_counter.open, 1, launch);
+  params.order = schedule.order;
+  describe_tensors(config, params);
+  return params;
+}
 
 void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel) {
   list.push_back(std::make_unique<PersistentOperator>(kernel));

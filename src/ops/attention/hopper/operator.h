@@ -5,6 +5,7 @@
 #include "ops/attention/hopper/config.h"
 #include "ops/attention/hopper/params.h"
 #include "ops/attention/problem.h"
+#include "ops/attention/schedule/schedule.h"
 
 namespace tilewright::cuda::hopper {
 
@@ -16,6 +17,9 @@ struct Kernel {
   void (*for_bfloat16)(Params);
 };
 
+/// Whether TMA can address a tensor's rows.
+bool is_aligned(const Strided& tensor, int columns);
+
 /// An empty view, or the reason why the kernel cannot run the problem.
 std::string_view refusal(const Config& config, const AttentionProblem& problem,
                          const Target& target);
@@ -25,6 +29,9 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
 
 /// Fills in the tensor maps, and what the loaders need to know about them.
 void describe_tensors(const Config& config, Params& params);
+
+Params make_params(const Config& config, const AttentionProblem& problem,
+                   const schedule::Schedule& schedule, const Launch& launch);
 
 void add_operator(OperatorList<AttentionProblem>& list, const Kernel& kernel);
 

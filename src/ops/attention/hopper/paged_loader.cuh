@@ -14,6 +14,15 @@
 
 namespace tilewright::cuda::hopper {
 
+/// Makes the tile's results NaN. Consumers see this in time, as it precedes the keys' `full`.
+TW_DEVICE void poison(Tile& tile, bool condition) {
+  if (__any_sync(kAllLanes, condition)) [[unlikely]] {
+    if (lane_index() == 0) tile.output_scale = NAN;
+    __threadfence_block();
+    __syncwarp();
+  }
+}
+
 template <Config C, class Element>
 class PagedLoader {
  public:
@@ -106,15 +115,6 @@ class PagedLoader {
   struct Slot {
     int page = kNoPage, row = 0;
   };
-
-  /// Makes the tile's results NaN. Consumers see this in time, as it precedes the keys' `full`.
-  static TW_DEVICE void poison(Tile& tile, bool condition) {
-    if (__any_sync(kAllLanes, condition)) [[unlikely]] {
-      if (lane_index() == 0) tile.output_scale = NAN;
-      __threadfence_block();
-      __syncwarp();
-    }
-  }
 
   /// Finds every 32nd key from `first`, if it is `wanted`. There is no branch between the reads of
   /// the table, so they overlap.

@@ -23,6 +23,14 @@ using schedule::Tile;
 inline constexpr int kPackedRowAxis = 1 << 30;
 inline constexpr std::int64_t kWrapBytes = std::int64_t{1} << 34;
 
+/// For Transport::kGathered, where a request is one query, and its keys are the entries of its
+/// lists.
+struct Lists {
+  Indices last_lengths;  ///< Of the last list, if it has any. Its entries start at `last_start`.
+  int last_start = 0;
+  Strided max_logits;  ///< As the LSE. Only for a launch that is not split.
+};
+
 struct Params : schedule::Job {
   CUtensorMap q, out;       ///< (column, head, query, request, wrap)
   CUtensorMap k, v;         ///< (column, key, head, request or page, wrap)
@@ -30,6 +38,7 @@ struct Params : schedule::Job {
   float scale_log2 = 1.0F;  ///< The same, for exp2.
   bool biased = false;      ///< ALiBi or a float tree adds to the logits.
   schedule::MaskRows mask_rows;
+  Lists lists;
 
   /// Tiles come from the plan or, if all requests are alike and none is split, from `order`.
   bool planned = false;

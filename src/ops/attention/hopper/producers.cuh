@@ -49,7 +49,7 @@ TW_DEVICE void produce(const Params& params, Storage<C>& storage, int warp) {
   if (warp == 1) {
     load_queries<C, Loader>(params, storage);
   } else if (warp == 2) {
-    load_keys<C, Loader>(params, storage);
+    if constexpr (!C.gathers()) load_keys<C, Loader>(params, storage);
   } else if constexpr (!C.values_in_keys) {
     load_values<C, Loader>(params, storage);
   }

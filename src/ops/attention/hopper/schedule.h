@@ -25,6 +25,7 @@ inline int run_of_keys(const Config& config, const AttentionProblem& problem) {
 
 /// The keys in one TMA box, or 0 if that would be under the eight rows that the swizzle spans.
 inline int box_keys_of(const Config& config, const AttentionProblem& problem) {
+  if (config.gathers()) return 0;
   const bool crosses_pages =
       problem.layout == KvLayout::kPaged && problem.kv_rows > problem.page_size;
   const int keys = crosses_pages ? run_of_keys(config, problem) : config.keys;

@@ -104,6 +104,7 @@ struct Storage {
       float8_v;
   [[no_unique_address]] Optional<C.wide(), Mailbox<C>> mailbox;
 
+  [[no_unique_address]] Optional<C.gathers(), std::uint64_t[C.stages]> listed;  ///< ListedKeys.
   schedule::Planner::Scratch planning;
   TileRing ring;
   StageBarriers<C.warpgroup_tiles()> q_barriers;  ///< A stage for each warpgroup tile.
@@ -111,10 +112,10 @@ struct Storage {
   [[no_unique_address]] Optional<C.reads_float8(), StageBarriers<C.float8_stages>>
       float8_k_barriers, float8_v_barriers;
 
-  /// The keys' stages are free until the first tile is published.
+  /// The tiles of Q and K are free until the first tile is published.
   TW_DEVICE auto& prefix_scratch() {
-    static_assert(sizeof(schedule::PrefixSearch::Scratch) <= sizeof(k));
-    return reinterpret_cast<schedule::PrefixSearch::Scratch&>(k);
+    static_assert(sizeof(schedule::PrefixSearch::Scratch) <= sizeof(q) + sizeof(k));
+    return reinterpret_cast<schedule::PrefixSearch::Scratch&>(*this);
   }
 
   /// The pipelines that the K and V loaders fill.
@@ -141,7 +142,11 @@ struct Storage {
     constexpr int kKeyReaders = C.values_in_keys ? C.consumers : C.warpgroup_tiles();
     ring.init();
     q_barriers.init(/*writers=*/C.loading_lanes(), /*readers=*/C.tcgen05 ? 5 : 4);
-    k_barriers.init(C.widens() ? kConvertingWarps : C.loading_lanes(), kKeyReaders * C.cluster);
+    constexpr int kGatherers = kWarpgroupThreads + kConvertingWarps;  // For keys, and for `listed`.
+    k_barriers.init(C.gathers()  ? kGatherers
+                    : C.widens() ? kConvertingWarps
+                                 : C.loading_lanes(),
+                    kKeyReaders * C.cluster);
     v_barriers.init(C.reads_float8() ? kConvertingWarps : C.loading_lanes(),
                     C.consumers * C.cluster);
     if constexpr (C.reads_float8()) {

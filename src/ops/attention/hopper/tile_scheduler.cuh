@@ -63,7 +63,7 @@ class TileScheduler {
 
   /// The previous kernel seldom writes the lengths. So plan while it runs (PDL), and then check.
   TW_DEVICE void make_plan(bool& by_one_cta) {
-    constexpr bool kPaged = C.transport != Transport::kTma;
+    constexpr bool kPaged = C.reads_pages();
     if constexpr (kPaged) prefetch_table(params_.problem);
     Planner planner(params_, storage_.planning);
     TW_NO_UNROLL for (bool guesses = !by_one_cta;; guesses = false) {
@@ -201,7 +201,14 @@ class TileScheduler {
   TW_DEVICE void publish(int n, Tile tile) {
     const AttentionProblem& problem = params_.problem;
     tile.scale = params_.scale;
-    if constexpr (C.transport != Transport::kTma) {
+    if (C.gathers() && params_.lists.last_lengths.data != nullptr) {
+      const Lists& lists = params_.lists;
+      const int end =
+          lists.last_start + lists.last_lengths.clamped(tile.request_index, 0, tile.keys.end);
+      if (end < tile.keys.end)
+        params_.tiling.set_keys(tile, {.begin = tile.keys.begin, .end = end});
+    }
+    if constexpr (C.reads_pages()) {
       const auto of = [&](const HeadScale& scale) {
         return scale.at(tile.request_index, tile.kv_head);
       };

@@ -6,6 +6,7 @@
 #include "cuda/tile/warpgroup.cuh"
 #include "ops/attention/hopper/epilogue.cuh"
 #include "ops/attention/hopper/half_queries.cuh"
+#include "ops/attention/hopper/listed_keys.cuh"
 #include "ops/attention/hopper/storage.cuh"
 #include "ops/attention/hopper/warp_rows.cuh"
 #include "ops/attention/softmax.cuh"
@@ -24,12 +25,13 @@ class WideConsumer {
         values_(value_pipeline(storage)) {}
 
   TW_DEVICE void run() {
-    constexpr int kLeaderRegisters = 256;
+    constexpr int kLeastFollowerRegisters = 176;
+    constexpr int kLeaderRegisters = min(C.registers_of_consumers() - kLeastFollowerRegisters, 256);
     if (index_ == 0) {
       ptx::claim_registers<kLeaderRegisters>();
       lead();
     } else {
-      ptx::claim_registers<(2 * C.consumer_registers()) - kLeaderRegisters>();
+      ptx::claim_registers<C.registers_of_consumers() - kLeaderRegisters>();
       follow();
     }
   }
@@ -67,6 +69,7 @@ class WideConsumer {
         ptx::named_sync(kConverted, kWarpgroupThreads);
       }
       queries.load(warp_);
+      ListedKeys listed;
 
       TW_NO_UNROLL for (int kv_block = top; kv_block >= 0; --kv_block) {
         Accumulator<C.keys> scores;
@@ -81,6 +84,8 @@ class WideConsumer {
         if (has_rows) {
           if constexpr (C.widens()) half_queries.restore(scores);
           rows.to_logits(scores, tile.first_key + (kv_block * C.keys), unmasked);
+          if constexpr (C.gathers())
+            listed.take(params_, scores, storage_.listed[&keys - storage_.k]);
           if (kv_block == top) {
             softmax.start(scores, rows.exponent_scale, probabilities_);
           } else {
@@ -92,6 +97,7 @@ class WideConsumer {
       }
       const Rescaling normaliser = rows.close(softmax);
       send(normaliser);
+      if constexpr (C.gathers()) listed.store_max_logits(rows, normaliser);
       Epilogue<C, Element>::store_columns(rows, output_, normaliser, 0);
     });
     ptx::named_sync(kMailRead, kBoth);  // Completes the follower's last arrival.

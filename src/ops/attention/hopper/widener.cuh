@@ -39,10 +39,9 @@ template <int Keys, bool IsE4M3, class Narrow, class Wide>
 TW_DEVICE void widen_own_part(const Narrow& from, Wide& to) {
   constexpr int kColumns = Narrow::kColumns * Keys / kWarpgroupThreads;
   constexpr int kChunks = kColumns % 32 == 0 ? 4 : 2;  // Loads in flight.
-  const int thread = static_cast<int>(threadIdx.x & 96) + ptx::fresh_lane_index();
-  const int row = thread & (Keys - 1);
-  const int begin = Keys == kWarpgroupThreads ? 0 : (thread >> 6) * kColumns;
-  static_assert(Keys == 64 || Keys == 128);
+  const unsigned thread = (threadIdx.x & 96) + ptx::fresh_lane_index();
+  const auto row = static_cast<int>(thread % Keys);
+  const int begin = static_cast<int>(thread % kWarpgroupThreads / Keys) * kColumns;
   TW_NO_UNROLL for (int column = begin; column < begin + kColumns; column += 8 * kChunks) {
     Float8Run<kChunks>(from, row, column).template widen_into<IsE4M3>(to, row, column);
   }

@@ -39,6 +39,7 @@ namespace {
 constexpr double kPlainTeraflops = 300;
 constexpr double kGeneralTeraflops = 160;
 constexpr double kFmaTeraflops = 20;
+constexpr double kBytesPerMicrosecond = 2.4e6;
 
 template <class Attention>
 class PortableOperator : public Operator<AttentionProblem> {
@@ -89,8 +90,10 @@ class PortableOperator : public Operator<AttentionProblem> {
     const int keys = round_up(problem.kv_rows, info().tile_columns) + kTileOverheadKeys;
     const double tile_flops = 2.0 * info().tile_rows * keys * columns;
     const int forgone = splits_ ? 1 : splits_for(plan_for(problem, target), target).count;
+    const double tiles = static_cast<double>(waves) * kH100Processors;
+    const double bytes = 1.0 * keys * columns * size_of(problem.k.dtype);  // Of a tile.
     return overhead +
-           (static_cast<double>(waves) * forgone * tile_flops * kH100Processors / teraflops / 1e6);
+           (tiles * forgone * max(tile_flops / teraflops / 1e6, bytes / kBytesPerMicrosecond));
   }
 
  private:

@@ -36,14 +36,14 @@ static __global__ void __launch_bounds__(32 * kFmaWarps)
     float total = 0.0F;
     TW_NO_UNROLL for (int head = warp; head < problem.heads; head += kFmaWarps) {
       TW_NO_UNROLL for (int d = lane; d < dim; d += 32) {
-        heads[warp][d] = load_value(problem.q, problem.q.offset(0, head, share.query, d));
+        heads[warp][d] = load_value(problem.q, problem.q.offset(0, head, share.queries.begin, d));
       }
       __syncwarp();
       float dot = 0.0F;
       for (int d = 0; d < dim; ++d) dot = fmaf(heads[warp][d], keys[lane][d], dot);
       __syncwarp();
       const float weight =
-          load_float(problem.weights, problem.weights.offset(0, share.query, head));
+          load_float(problem.weights, problem.weights.offset(0, share.queries.begin, head));
       total = fmaf(weight, relu(dot), total);
     }
     totals[warp][lane] = total;
@@ -51,7 +51,7 @@ static __global__ void __launch_bounds__(32 * kFmaWarps)
 
     if (warp > 0) continue;
     TW_UNROLL for (int other = 1; other < kFmaWarps; ++other) total += totals[other][lane];
-    share.store(first + lane, total);
+    share.store(share.queries.begin, first + lane, total);
   }
 }
 

@@ -73,11 +73,9 @@ class SlabPlan {
   int pitch_ = 0;
 };
 
-/// Several waves of CTAs, so that requests of unequal length even out.
-inline int splits_for(const Slab& slab, int processors) {
-  constexpr int kCtasPerSm = 12;
-  return clamp(ceil_div(kCtasPerSm * processors, slab.queries.size()), 1,
-               ceil_div(slab.keys.size(), Slab::kLeastShare));
+/// So that the tiles of queries make up to so many CTAs.
+inline int splits_for(const Slab& slab, int tiles, int ctas) {
+  return clamp(ctas / tiles, 1, ceil_div(slab.keys.size(), Slab::kLeastShare));
 }
 
 }  // namespace tilewright::cuda::indexer

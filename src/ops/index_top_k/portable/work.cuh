@@ -5,6 +5,7 @@
 
 #include "core/divisor.h"
 #include "cuda/tile/damage.cuh"
+#include "cuda/tile/element.cuh"
 #include "ops/index_top_k/portable/plan.h"
 #include "ops/route/scores.h"
 
@@ -16,8 +17,14 @@ using Rank = routing::Key;
 struct Params {
   IndexProblem problem;
   Slab slab;
-  Divisor splits;  ///< CTAs that score a row.
+  Divisor splits;        ///< CTAs that score a row.
+  int tile_queries = 1;  ///< That a CTA scores.
   Rank* ranks;
+
+  [[nodiscard]] TW_DEVICE Range own_queries() const {
+    const int first = slab.queries.begin + (static_cast<int>(blockIdx.x) / splits * tile_queries);
+    return {.begin = first, .end = min(first + tile_queries, slab.queries.end)};
+  }
 
   [[nodiscard]] TW_DEVICE Rank* row_of(int query) const {
     return ranks + (std::int64_t{query - slab.queries.begin} * slab.pitch);
@@ -47,20 +54,28 @@ TW_DEVICE Query locate(const IndexProblem& problem, int query) {
   return {.request = segment - 1, .keys = keys};
 }
 
-/// The keys that one CTA scores for one query. It has none if the query keeps all that it sees.
+/// The keys that one CTA scores, for some queries of one request. It has none if they keep all that
+/// they see.
 class Share {
  public:
-  /// For a whole CTA.
-  explicit TW_DEVICE Share(const Params& params) : params_(params) {
-    const auto cta = static_cast<int>(blockIdx.x);
-    query = params.slab.queries.begin + (cta / params.splits);
-    const int visible = params.problem.keys_of(query);
-    const Range own = params.slab.share(visible, cta % params.splits, params.splits.value());
-    if (visible <= params.problem.top_k || own.size() == 0) return;
-    const Query found = locate(params.problem, query);
+  /// For a whole CTA. It takes as many of `candidates`, from the first, as belong together.
+  TW_DEVICE Share(const Params& params, Range candidates)
+      : queries{.begin = candidates.begin, .end = candidates.begin + 1}, params_(params) {
+    const IndexProblem& problem = params.problem;
+    int visible = problem.keys_of(queries.begin);
+    if (candidates.size() == 1 && own_part(visible).size() == 0) return;
+    const Query found = locate(problem, queries.begin);
+    if (found.keys == 0) return;
     request = found.request;
-    if (found.keys > 0) keys = own;
+    if (candidates.size() > 1) {
+      queries.end = problem.cu_seqlens_q.clamped(request + 1, queries.end, candidates.end);
+      TW_NO_UNROLL for (int query = queries.begin + 1; query < queries.end; ++query) {
+        visible = max(visible, problem.keys_of(query));
+      }
+    }
+    keys = own_part(visible);
   }
+  explicit TW_DEVICE Share(const Params& params) : Share(params, params.own_queries()) {}
 
   /// Whatever a key past the share or on a bad page reads, it lies in the pool. The selection
   /// reports bad pages.
@@ -69,18 +84,30 @@ class Share {
     return page >= 0 && page < params_.problem.cache.pages ? page : 0;
   }
 
-  TW_DEVICE void store(int key, float score) const {
+  TW_DEVICE void store(int query, int key, float score) const {
     if (key >= keys.end) return;
     params_.row_of(query)[params_.slab.carried + key - params_.slab.keys.begin] =
         routing::key_of(score);
   }
 
-  int query, request = 0;
-  Range keys;
+  int request = 0;
+  Range queries, keys;
 
  private:
+  [[nodiscard]] TW_DEVICE Range own_part(int visible) const {
+    if (visible <= params_.problem.top_k) return {};
+    const int split = static_cast<int>(blockIdx.x) % params_.splits;
+    return params_.slab.share(visible, split, params_.splits.value());
+  }
+
   const Params& params_;
 };
+
+/// A head that does not exist has 0.
+TW_DEVICE float weight_of(const IndexProblem& problem, int query, int head) {
+  const Matrix& weights = problem.weights;
+  return head < problem.heads ? load_float(weights, weights.offset(0, query, head)) : 0.0F;
+}
 
 /// fmaxf() would turn NaN into 0.
 TW_DEVICE float relu(float x) {

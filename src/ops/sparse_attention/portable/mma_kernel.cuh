@@ -18,10 +18,12 @@
 #include "cuda/ptx/matrix.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "cuda/tile/fragment.cuh"
-#include "ops/sparse_attention/portable/key_loader.cuh"
 #include "ops/sparse_attention/portable/work.cuh"
 
 namespace tilewright::cuda::sparse {
+
+template <CacheLayout Layout>
+using KeyTile = SharedTile<kBlockKeys, columns_of(Layout)>;
 
 inline constexpr int kDimParts = 4;
 
@@ -53,7 +55,7 @@ class MmaAttention {
     fetch_queries(storage_.keys[1]);
     fetch_keys(blocks.begin, 0);
     ptx::wait_for_copies();
-    loader_.finish(storage_.keys[0]);
+    loader_.finish(storage_.keys[0], own_row());
     __syncthreads();
     hold_queries(storage_.keys[1]);
     __syncthreads();
@@ -67,7 +69,7 @@ class MmaAttention {
       softmax(storage_.marks[stage]);
       __syncthreads();
       if (has_values()) accumulate(storage_.keys[stage]);
-      if (has_next) loader_.finish(storage_.keys[stage ^ 1]);
+      if (has_next) loader_.finish(storage_.keys[stage ^ 1], own_row());
       __syncthreads();
     }
     finish();
@@ -79,6 +81,7 @@ class MmaAttention {
   static constexpr int kRowThreads = kThreads / Rows;  ///< In the softmax.
   static constexpr int kOwnKeys = kBlockKeys / kRowThreads;
 
+  static TW_DEVICE int own_row() { return static_cast<int>(threadIdx.x / 8); }
   static TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / 32); }
   static TW_DEVICE int dim_part() { return warp() % kDimParts; }
   static TW_DEVICE int softmax_row() { return static_cast<int>(threadIdx.x / kRowThreads); }
@@ -89,7 +92,8 @@ class MmaAttention {
 
   TW_DEVICE void fetch_queries(Tile& tile) const {
     const SparseAttentionProblem& problem = params_.problem;
-    copy_own_row(tile, problem.q, problem.q.offset(0, work_.first_head + own_row(), work_.query),
+    copy_own_row(tile, own_row(), problem.q,
+                 problem.q.offset(0, work_.first_head + own_row(), work_.query),
                  work_.has_row(own_row()) ? problem.dim : 0);
   }
 
@@ -110,7 +114,7 @@ class MmaAttention {
   /// `lookup_` is for this block, and then for the next.
   TW_DEVICE void fetch_keys(int block, int stage) {
     const ListedKey key = work_.resolve(lookup_);
-    loader_.start(key, storage_.keys[stage]);
+    loader_.start(key, storage_.keys[stage], own_row());
     if (own_column() == 0) storage_.marks[stage][own_row()] = key.mark;
     lookup_ = work_.look_up(block + 1, own_row());
   }

@@ -8,8 +8,8 @@
 #include "cuda/tile/chunk.cuh"
 #include "ops/attention/problem.h"
 #include "ops/attention/softmax.cuh"
+#include "ops/sparse_attention/gather/key_loader.cuh"
 #include "ops/sparse_attention/portable/plan.h"
-#include "ops/sparse_cache/device_key.cuh"
 
 namespace tilewright::cuda::sparse {
 
@@ -50,17 +50,6 @@ TW_DEVICE float close_row(const SparseAttentionProblem& problem, int query, int 
   return total.factor;
 }
 
-/// An entry of a list, once its slot has arrived.
-struct ListedKey {
-  const KeyCache& cache;
-  Place place;
-  /// 0 for a key. Otherwise it stands in for the logit: -inf for no key, and NaN for a slot past
-  /// the pool.
-  float mark;
-
-  [[nodiscard]] TW_DEVICE bool exists() const { return mark == 0.0F; }
-};
-
 TW_DEVICE float logit_of(float score, float scale, float mark) {
   return mark == 0.0F ? score * scale : mark;
 }
@@ -99,9 +88,7 @@ class Work {
 
   [[nodiscard]] TW_DEVICE ListedKey resolve(const Lookup& lookup) const {
     const KeyLists& lists = params_.problem.lists[lookup.list];
-    const int slot = lookup.slot.value(lists.slots);
-    const float mark = slot < 0 ? -INFINITY : slot < lists.cache.slots() ? 0.0F : NAN;
-    return {lists.cache, lists.cache.place_of(mark == 0.0F ? slot : 0), mark};
+    return ListedKey::in(lists.cache, lookup.slot.value(lists.slots));
   }
 
   /// For one thread of each row. Returns what the row's sums are to be multiplied by.

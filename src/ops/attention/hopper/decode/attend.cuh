@@ -29,16 +29,14 @@ TW_DEVICE void prefetch_blocks(const Params& params, const Pack& pack, const Que
 /// Of each thread. An SM then holds 16, 12 or 8 warps, and the first two beside a GEMM's CTA.
 constexpr int registers_for(int dim) { return dim == 64 ? 96 : dim == 128 ? 144 : 255; }
 
-/// Returns pick<Element, Dim>() for a type and a head dim that the kernel takes.
-template <class Pick>
-auto instance_for(DType dtype, int dim, Pick pick) {
-  const auto with = [&]<class Element>() {
-    if (dim == 64) return pick.template operator()<Element, 64>();
-    return dim == 128 ? pick.template operator()<Element, 128>()
-                      : pick.template operator()<Element, 256>();
+/// Kernels<Element, Dim>::kKernel, for a type and a head dim that the kernel takes.
+template <template <class, int> class Kernels>
+auto instance_for(DType dtype, int dim) {
+  const auto with = [dim]<class Element>(Element) {
+    if (dim == 64) return Kernels<Element, 64>::kKernel;
+    return dim == 128 ? Kernels<Element, 128>::kKernel : Kernels<Element, 256>::kKernel;
   };
-  return dtype == DType::kFloat16 ? with.template operator()<Half>()
-                                  : with.template operator()<BFloat16>();
+  return dtype == DType::kFloat16 ? with(Half()) : with(BFloat16());
 }
 
 /// `tokens` brings the queries into shared memory: as they are, or as append_attention turns them.

@@ -37,6 +37,11 @@ __global__ void __maxnreg__(registers_for(Dim))
   attend<Element, Dim>(params, pack, PlainTokens<Element, Dim>{params, pack});
 }
 
+template <class Element, int Dim>
+struct Kernels {
+  static constexpr void (*kKernel)(Params) = decode_kernel<Element, Dim>;
+};
+
 class DecodeOperator final : public Operator<AttentionProblem> {
  public:
   DecodeOperator() : Operator(description()) {}
@@ -52,10 +57,8 @@ class DecodeOperator final : public Operator<AttentionProblem> {
 
   void run(const AttentionProblem& problem, const Launch& launch) const override {
     const Params params = make_params(problem, launch.target);
-    const auto kernel = instance_for(
-        problem.q.dtype, problem.dim,
-        []<class Element, int Dim>() -> void (*)(Params) { return decode_kernel<Element, Dim>; });
-    launch_kernel(kernel, shape_of(params), launch, params);
+    launch_kernel(instance_for<Kernels>(problem.q.dtype, problem.dim), shape_of(params), launch,
+                  params);
   }
 };
 

@@ -2,28 +2,45 @@
 // one chunk of every panel. A key that does not exist becomes zeros, and its slot is never read.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/tile/float8.cuh"
 #include "cuda/tile/shared_tile.cuh"
-#include "ops/sparse_attention/portable/work.cuh"
+#include "ops/sparse_cache/device_key.cuh"
 
 namespace tilewright::cuda::sparse {
 
-template <CacheLayout Layout>
-using KeyTile =
-    SharedTile<kBlockKeys, Layout == CacheLayout::kPlain ? kMaxKeyDim : format_of(Layout).dim>;
+/// An entry of a list, once its slot has arrived.
+struct ListedKey {
+  const KeyCache& cache;
+  Place place;
+  /// 0 for a key. Otherwise it stands in for the logit: -inf for no key, and NaN for a slot past
+  /// the pool.
+  float mark;
 
-TW_DEVICE int own_row() { return static_cast<int>(threadIdx.x / 8); }
+  static TW_DEVICE ListedKey in(const KeyCache& cache, int slot) {
+    const float mark = slot < 0 ? -INFINITY : slot < cache.slots() ? 0.0F : NAN;
+    return {cache, cache.place_of(mark == 0.0F ? slot : 0), mark};
+  }
+
+  [[nodiscard]] TW_DEVICE bool exists() const { return mark == 0.0F; }
+};
+
+constexpr int columns_of(CacheLayout layout) {
+  return layout == CacheLayout::kPlain ? kMaxKeyDim : format_of(layout).dim;
+}
+
 TW_DEVICE int own_column() { return static_cast<int>(threadIdx.x % 8) * kChunkSize; }
 
 /// Starts to copy the thread's part of a row of 16-bit values. Columns from `width` on are zeros.
 template <class Tile>
-TW_DEVICE void copy_own_row(Tile& tile, const Strided& tensor, std::int64_t offset, int width) {
+TW_DEVICE void copy_own_row(Tile& tile, int row, const Strided& tensor, std::int64_t offset,
+                            int width) {
   ptx::copy_async_strided<Tile::kPanels, Tile::kPanelBytes, kPanelRowBytes>(
-      tile.address() + Tile::offset(own_row(), own_column()),
+      tile.address() + Tile::offset(row, own_column()),
       static_cast<const std::uint16_t*>(tensor.data) + offset + own_column(),
       (width - own_column() + kPanelColumns - 1) / kPanelColumns);
 }
@@ -33,7 +50,8 @@ TW_DEVICE void copy_own_row(Tile& tile, const Strided& tensor, std::int64_t offs
 template <class Element, CacheLayout Layout>
 class KeyLoader {
  public:
-  TW_DEVICE void start(const ListedKey& key, KeyTile<Layout>& /*tile*/) {
+  template <class Tile>
+  TW_DEVICE void start(const ListedKey& key, Tile& /*tile*/, int /*row*/) {
     constexpr KeyFormat kFormat = format_of(Layout);
     const std::byte* page = key.cache.page_start(key.place.page);
     const auto read = [&](auto& words, std::int64_t at, int step) {
@@ -49,9 +67,10 @@ class KeyLoader {
     read(scales_, kFormat.scales_at(row, key.cache.page_size.value()), 1);
   }
 
-  TW_DEVICE void finish(KeyTile<Layout>& tile) const {
+  template <class Tile>
+  TW_DEVICE void finish(Tile& tile, int row) const {
     const auto chunk_in = [&](int panel) -> uint4& {
-      return tile.chunk(own_row(), (panel * kPanelColumns) + own_column());
+      return tile.chunk(row, (panel * kPanelColumns) + own_column());
     };
     TW_UNROLL for (int panel = 0; panel < kCodedPanels; ++panel) {
       const auto [low, high] = codes_[panel];
@@ -94,12 +113,16 @@ class KeyLoader {
 template <class Element>
 class KeyLoader<Element, CacheLayout::kPlain> {
  public:
-  TW_DEVICE void start(const ListedKey& key, KeyTile<CacheLayout::kPlain>& tile) {
-    copy_own_row(tile, key.cache.tensor, key.cache.offset(key.place),
+  template <class Tile>
+  TW_DEVICE void start(const ListedKey& key, Tile& tile, int row) {
+    copy_own_row(tile, row, key.cache.tensor, key.cache.offset(key.place),
                  key.exists() ? key.cache.dim : 0);
   }
 
-  TW_DEVICE void finish(KeyTile<CacheLayout::kPlain>& /*tile*/) const { ptx::wait_for_copies(); }
+  template <class Tile>
+  TW_DEVICE void finish(Tile& /*tile*/, int /*row*/) const {
+    ptx::wait_for_copies();
+  }
 };
 
 }  // namespace tilewright::cuda::sparse

@@ -1,0 +1,141 @@
+// Brings the indexer's keys from global memory straight into MMA fragments, for aligned keys of 128
+// dims. A warp takes 32 keys at a time, and never waits for another.
+//
+// A dot product may take its dims in any order, so a lane's part of a key is simply what it can
+// load in whole vectors. Q must then have its dims in the same order.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/tile/float8.cuh"
+#include "cuda/tile/fragment.cuh"
+#include "ops/index_top_k/portable/work.cuh"
+#include "ops/sparse_cache/device_key.cuh"
+
+namespace tilewright::cuda::indexer {
+
+inline constexpr int kMmaThreads = 128;
+inline constexpr int kOwnChunks = kMaxIndexDim / kChunkSize / 4;  ///< Four lanes share a row.
+inline constexpr int kOwnRows = 4;  ///< Keys of which a lane has a part.
+
+TW_DEVICE int quad_lane() { return lane_index() % 4; }
+
+/// `Element` is what the MMA takes. `Coded` keys are e4m3, and otherwise they are of Element.
+template <class Element, bool Coded>
+class KeyStream {
+ public:
+  /// Starts to load the first keys.
+  TW_DEVICE KeyStream(const IndexProblem& problem, const Share& share)
+      : problem_(problem), share_(share) {
+    look_up(own_key(share.keys.begin));
+    fetch(own_key(share.keys.begin));
+  }
+
+  /// Of the CTA's keys from `first`. Lanes 4g to 4g + 3 of a warp multiply its keys g, g + 8, g +
+  /// 16 and g + 24, and each finds and stores one.
+  static TW_DEVICE int own_key(int first) {
+    return first + static_cast<int>(threadIdx.x / 32 * 32) + (lane_index() / 4) + (8 * quad_lane());
+  }
+
+  /// Of the four lanes' sums for four keys, the total for the lane's own key.
+  static TW_DEVICE float own_total(const float (&sums)[kOwnRows]) {
+    const auto trade = [](float low, float high, int distance) {
+      const bool is_high = (lane_index() & distance) != 0;
+      return (is_high ? high : low) + __shfl_xor_sync(kAllLanes, is_high ? low : high, distance);
+    };
+    return trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2);
+  }
+
+  /// The dims of a head that go with the lane's chunk of a key.
+  static TW_DEVICE uint4 query_chunk(const Strided& q, int query, int head, int chunk) {
+    const std::int64_t offset = q.offset(0, head, query) + first_dim(chunk);
+    if (!Coded || q.dtype != DType::kFloat8E4M3) {
+      return *reinterpret_cast<const uint4*>(static_cast<const Element*>(q.data) + offset);
+    }
+    const uint2 codes =
+        *reinterpret_cast<const uint2*>(static_cast<const std::byte*>(q.data) + offset);
+    return widen<Element, /*IsE4M3=*/true>(codes.x, codes.y);
+  }
+
+  /// Puts the keys from `first` into `fragments`, and returns the scale of the lane's own.
+  TW_DEVICE float advance(int first) {
+    const float scale = take_keys();
+    if (first + kMmaThreads < share_.keys.end) fetch(own_key(first + kMmaThreads));
+    return scale;
+  }
+
+  FragmentA<kMaxIndexDim> fragments[2];
+
+ private:
+  static constexpr int kVectors = kOwnChunks / (Coded ? 2 : 1);  ///< A lane's loads for a key.
+
+  /// Where a lane's chunk lies among the dims. The four lanes' vectors are neighbours in memory.
+  static TW_DEVICE int first_dim(int chunk) {
+    constexpr int kPerVector = kOwnChunks / kVectors;
+    return ((((chunk / kPerVector * 4) + quad_lane()) * kPerVector) + (chunk % kPerVector)) *
+           kChunkSize;
+  }
+
+  TW_DEVICE void look_up(int key) {
+    page_ = PendingIndex(problem_.block_table, share_.request,
+                         share_.clamped(key) / problem_.cache.page_size);
+  }
+
+  /// Starts to load the keys whose pages have been looked up, and looks up the warp's next.
+  TW_DEVICE void fetch(int key) {
+    constexpr KeyFormat kFormat = format_of(CacheLayout::kIndexer);
+    const KeyCache& cache = problem_.cache;
+    const Place place{.page = share_.safe_page(page_.value(problem_.block_table)),
+                      .row = share_.clamped(key) % cache.page_size};
+    std::int64_t offset = cache.offset(place) * (Coded ? 1 : 2);
+    if (Coded && !cache.is_plain()) {
+      offset = cache.offset({.page = place.page}) + kFormat.codes_at(place.row);
+      scale_ = *reinterpret_cast<const float*>(
+          cache.page_start(place.page) + kFormat.scales_at(place.row, cache.page_size.value()));
+    }
+    TW_UNROLL for (int row = 0; row < kOwnRows; ++row) {
+      const auto* from =
+          reinterpret_cast<const uint4*>(static_cast<const std::byte*>(cache.tensor.data) +
+                                         __shfl_sync(kAllLanes, offset, row, 4));
+      TW_UNROLL for (int i = 0; i < kVectors; ++i) loaded_[row][i] = from[(4 * i) + quad_lane()];
+    }
+    look_up(key + kMmaThreads);
+  }
+
+  /// Turns what has been loaded into A operands. Returns the scale of the lane's own key, which
+  /// commutes with ReLU once its sign has gone into the codes.
+  TW_DEVICE float take_keys() {
+    if (Coded && __any_sync(kAllLanes, scale_ < 0.0F)) [[unlikely]] {
+      TW_UNROLL for (int row = 0; row < kOwnRows; ++row) {
+        const std::uint32_t signs = __shfl_sync(kAllLanes, scale_, row, 4) < 0.0F ? 0x80808080U : 0;
+        TW_UNROLL for (uint4& v : loaded_[row]) {
+          v = {v.x ^ signs, v.y ^ signs, v.z ^ signs, v.w ^ signs};
+        }
+      }
+    }
+    TW_UNROLL for (int row = 0; row < kOwnRows; ++row) {
+      TW_UNROLL for (int chunk = 0; chunk < kOwnChunks; ++chunk) {
+        uint4 pairs = loaded_[row][chunk * kVectors / kOwnChunks];
+        if constexpr (Coded) {
+          pairs = chunk % 2 == 0 ? widen<Element, /*IsE4M3=*/true>(pairs.x, pairs.y)
+                                 : widen<Element, /*IsE4M3=*/true>(pairs.z, pairs.w);
+        }
+        FragmentA<kMaxIndexDim>& keys = fragments[row / 2];
+        keys.at(row % 2, (8 * chunk) + 0) = pairs.x;
+        keys.at(row % 2, (8 * chunk) + 2) = pairs.y;
+        keys.at(row % 2, (8 * chunk) + 4) = pairs.z;
+        keys.at(row % 2, (8 * chunk) + 6) = pairs.w;
+      }
+    }
+    return fabsf(scale_);
+  }
+
+  const IndexProblem& problem_;
+  const Share& share_;
+  PendingIndex page_;
+  float scale_ = 1.0F;
+  uint4 loaded_[kOwnRows][kVectors];
+};
+
+}  // namespace tilewright::cuda::indexer

@@ -1,0 +1,152 @@
+// The loader that makes attention's wide main loop sparse. It is a warpgroup, and each of its warps
+// gathers 16 keys of a KV block, four at a time.
+//
+// A stage is held from its load to its P V, and there are only two. So little may be left to do
+// once one is free: slots are read two KV blocks ahead, keys are prefetched into L2 one ahead, and
+// the first fp8 keys already wait in registers.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/attention/hopper/paged_loader.cuh"
+#include "ops/attention/hopper/prefetch.cuh"
+#include "ops/sparse_attention/gather/key_loader.cuh"
+#include "ops/sparse_attention/problem.h"
+
+namespace tilewright::cuda::hopper {
+
+struct SparseParams : Params {
+  KeyLists key_lists[2];
+  int second_start = 0;  ///< The key at which the second list starts, in a KV block of its own.
+};
+
+template <Config C, class Element, CacheLayout Layout>
+class Gatherer {
+ public:
+  TW_DEVICE Gatherer(const SparseParams& params, Storage<C>& storage)
+      : params_(params), storage_(storage), keys_(storage.k, storage.k_barriers) {}
+
+  TW_DEVICE void run() {
+    ptx::pdl_wait();
+    for_each_tile(storage_.ring, [&](Tile& tile, unsigned) { gather(tile); });
+  }
+
+ private:
+  static constexpr bool kCoded = Layout != CacheLayout::kPlain;
+  static constexpr int kWarpKeys = 16;
+  static constexpr int kSteps = kWarpKeys / 4;
+  static constexpr int kAhead = 2;  ///< Steps whose fp8 keys are on their way to registers.
+  static_assert(C.keys == 4 * kWarpKeys);
+
+  /// The warp's part of a KV block. Lane i has the slot of its key i % 16.
+  struct Block {
+    const KeyCache* cache;
+    int slot;
+
+    [[nodiscard]] TW_DEVICE sparse::ListedKey key(int step) const {
+      return sparse::ListedKey::in(*cache,
+                                   __shfl_sync(kAllLanes, slot, (4 * step) + (lane_index() / 8)));
+    }
+  };
+
+  static TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / 32 % 4); }
+  static TW_DEVICE int row_of(int step) {
+    return (warp() * kWarpKeys) + (4 * step) + (lane_index() / 8);
+  }
+  [[nodiscard]] TW_DEVICE const KeyLists& lists_at(int key) const {
+    return params_.key_lists[key >= params_.second_start ? 1 : 0];
+  }
+
+  TW_DEVICE void gather(Tile& tile) {
+    const int query = tile.request_index;
+    const int lengths[2] = {params_.key_lists[0].length(query), params_.key_lists[1].length(query)};
+    poison(tile, lengths[0] < 0 || lengths[1] < 0);
+    const int lowest = tile.first_key;
+    const auto look_up = [&](int key) {
+      const bool is_second = key >= params_.second_start;
+      const int entry = key - (is_second ? params_.second_start : 0) + (warp() * kWarpKeys) +
+                        (lane_index() % kWarpKeys);
+      const bool counts = key >= lowest && entry < (is_second ? lengths[1] : lengths[0]);
+      return counts ? PendingIndex(lists_at(key).slots, query, entry) : PendingIndex();
+    };
+    const auto resolve = [&](int key, PendingIndex slot) {
+      const Block block{&lists_at(key).cache, slot.value(lists_at(key).slots)};
+      prefetch(block);
+      return block;
+    };
+
+    int key = lowest + ((tile.kv_blocks - 1) * C.keys);
+    const int near_end = lowest + ((min(tile.kv_blocks, TileRing::kLookahead) - 1) * C.keys);
+    PendingIndex pending = look_up(key - C.keys);
+    Block block = resolve(key, look_up(key));
+    if constexpr (kCoded) {
+      TW_UNROLL for (int step = 0; step < kAhead; ++step) loaders_[step].start(block.key(step),
+                                                                               storage_.k[0], 0);
+    }
+    TW_NO_UNROLL for (; key >= lowest; key -= C.keys) {
+      storage_.ring.wanted.arrive(key == near_end && threadIdx.x % kWarpgroupThreads == 0);
+      const Block next = resolve(key - C.keys, pending);
+      pending = look_up(key - (2 * C.keys));
+      fill_stage(tile, block, next);
+      block = next;
+    }
+  }
+
+  TW_DEVICE void fill_stage(Tile& tile, const Block& block, const Block& next) {
+    auto& stage = keys_.wait_until_empty();
+    if constexpr (kCoded) {
+      TW_NO_UNROLL for (int first = 0; first < kSteps; first += kAhead) {
+        const Block later = first == 0 ? block : next;
+        TW_UNROLL for (int i = 0; i < kAhead; ++i) {
+          loaders_[i].finish(stage, row_of(first + i));
+          loaders_[i].start(later.key((first + i + kAhead) % kSteps), stage, 0);
+        }
+      }
+      ptx::fence_async_proxy();
+      keys_.full().arrive();
+    } else {
+      TW_NO_UNROLL for (int step = 0; step < kSteps; ++step) {
+        loaders_[0].start(block.key(step), stage, row_of(step));
+      }
+      keys_.full().arrive_after_copies();
+    }
+    poison(tile, block.slot >= block.cache->slots());
+    const unsigned listed = __ballot_sync(kAllLanes, block.slot >= 0);
+    if (lane_index() == 0) {
+      reinterpret_cast<std::uint16_t*>(&storage_.listed[&stage - storage_.k])[warp()] = listed;
+      keys_.full().arrive();
+    }
+    __syncwarp();
+    keys_.advance();
+  }
+
+  /// Two lanes share a key, and take its cache lines in turn.
+  static TW_DEVICE void prefetch(const Block& block) {
+    const sparse::ListedKey key = sparse::ListedKey::in(*block.cache, block.slot);
+    if (!key.exists()) return;
+    const KeyCache& cache = key.cache;
+    const std::byte* start =
+        static_cast<std::byte*>(cache.tensor.data) + (2 * cache.offset(key.place));
+    int bytes = 2 * cache.dim;
+    if constexpr (kCoded) {
+      constexpr KeyFormat kFormat = format_of(Layout);
+      const std::byte* page = cache.page_start(key.place.page);
+      if (!kFormat.has_inline_scales) {
+        ptx::prefetch(page + kFormat.scales_at(key.place.row, cache.page_size.value()));
+      }
+      start = page + kFormat.codes_at(key.place.row);
+      bytes = kFormat.codes_at(1);
+    }
+    TW_NO_UNROLL for (int at = lane_index() / kWarpKeys * kCacheLine; at < bytes + kCacheLine - 1;
+                      at += 2 * kCacheLine) {
+      ptx::prefetch(start + min(at, bytes - 1));
+    }
+  }
+
+  const SparseParams& params_;
+  Storage<C>& storage_;
+  Pipeline<typename Storage<C>::KeyTile, C.stages> keys_;
+  sparse::KeyLoader<Element, Layout> loaders_[kAhead];
+};
+
+}  // namespace tilewright::cuda::hopper
