@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include "ops/gemm/narrow/layout.h"
 #include "ops/gemm/op.h"
 #include "ops/gemm/portable/launch.h"
 #include "ops/gemm/portable/narrow_kernels.h"
@@ -43,7 +44,7 @@ class NarrowOperator final : public Operator<GemmProblem> {
     constexpr double kOverhead = 8;
     constexpr double kTileOverhead = 2;
     constexpr double kKBlock = 0.2, kKBlockRow = 0.008, kByteOfA = 1.2e-5;
-    constexpr double kByteCopied = 8e-7;
+    constexpr double kByteCopied = 8e-7, kByteOfB = 3.6e-7;
     const double rows = info().tile_rows;
     const double matrices = problem.grouped
                                 ? -problem.batch * std::expm1(-1.0 * problem.rows / problem.batch)
@@ -56,8 +57,10 @@ class NarrowOperator final : public Operator<GemmProblem> {
                            (kByteOfA * 2 * own_rows * info().tile_depth);
     const double waves =
         std::ceil(slots * ceil_div(problem.columns, info().tile_columns) / target.processors);
+    const double tile = kTileOverhead + (ceil_div(problem.k, info().tile_depth) * k_block);
+    const double memory = matrices * problem.columns * narrow_gemm::column_bytes(problem) * kByteOfB;
     return kOverhead + (kByteCopied * static_cast<double>(workspace_size(problem, target))) +
-           (waves * (kTileOverhead + (ceil_div(problem.k, info().tile_depth) * k_block)));
+           std::max(waves * tile, memory);
   }
 
   [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,
