@@ -25,7 +25,7 @@ template <CacheLayout Layout, bool IsPlain = Layout == CacheLayout::kPlain>
 constexpr Config kConfigFor{.dim = sparse::columns_of(Layout),
                             .value_dim = kMaxValueDim,
                             .keys = kKeys,
-                            .held_columns = IsPlain ? 128 : 64,
+                            .held_columns = IsPlain ? 128 : 0,
                             .staged_columns = 0,
                             .transport = Transport::kGathered,
                             .values_in_keys = true,
