@@ -163,6 +163,8 @@ def _variants(model: Heads, step: str, size: _Size) -> Iterator[Combination]:
         masks: dict[str, Keys] = {"": {}, **_masks(step, layer)}
         types = _PAGED_TYPES if is_paged else _DENSE_TYPES
         for mask, kind, page in product(masks, types, _PAGES if is_paged else [None]):
+            if not is_paged and kind == "e4m3" and (mask or model.dim % 16):
+                continue  # No engine's fp8 kernel takes these, so no model is served so.
             options = "-".join(filter(None, [*layer, mask]))
             words = model.name, step, options, kind, f"page{page}" if page else ""
             name = "-".join(filter(None, words))

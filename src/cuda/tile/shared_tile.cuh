@@ -47,6 +47,7 @@ struct alignas(8 * kPanelRowBytes) SharedTile {
   static_assert(Rows % 8 == 0, "the swizzle repeats every eight rows");
 
   static constexpr int kColumns = Columns;
+  static constexpr int kRowBytes = kPanelRowBytes;
   static constexpr int kPanels = ceil_div(Columns, kPanelColumns);
   static constexpr int kPanelBytes = Rows * kPanelRowBytes;
   static constexpr int kBytes = kPanels * kPanelBytes;

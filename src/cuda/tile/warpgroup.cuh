@@ -50,16 +50,21 @@ class HeldOperandA {
     }
   }
 
-  /// Issues result = this x the transpose of b's first N rows.
-  template <class Element, int N, int Rows>
+  /// Issues result = this x the transpose of b's first N rows, at most `Widest` at a time.
+  template <class Element, int Widest = 256, int N, int Rows>
   TW_DEVICE void times_transposed(const SharedTile<Rows, Columns>& b, Accumulator<N>& result) {
+    constexpr int kWidth = min(N, Widest);
+    auto* parts = reinterpret_cast<Accumulator<kWidth>*>(&result);
     const Descriptor left = tile_.descriptor();
     const Descriptor right = b.descriptor();
     ptx::discard(result.values);
     ptx::wgmma_fence();
     TW_UNROLL for (int step = 0; step < Columns / 16; ++step) {
       const auto issue = [&](auto a) {
-        issue_step<Element, false>(result, a, right.at(b.offset(0, 16 * step)), step > 0);
+        TW_UNROLL for (int n = 0; n < N; n += kWidth) {
+          issue_step<Element, false>(parts[n / kWidth], a, right.at(b.offset(n, 16 * step)),
+                                     step > 0);
+        }
       };
       step < Held / 16 ? issue(held_.step(step)) : issue(left.at(tile_.offset(0, 16 * step)));
     }

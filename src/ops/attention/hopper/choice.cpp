@@ -43,6 +43,7 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   if (target.sm != (config.tcgen05 ? 100 : 90)) {
     return config.tcgen05 ? "it needs compute capability 10.0" : "it needs compute capability 9.0";
   }
+  if (config.variant > 0 && problem.q.dtype != DType::kBFloat16) return "variant";
   if (config.tcgen05 && problem.layout != KvLayout::kDense) return "it takes dense tensors";
   if (problem.dim > config.dim || problem.value_dim > config.value_dim) {
     return "the head dims are larger than its own";

@@ -82,6 +82,7 @@ struct Config {
   [[nodiscard]] constexpr int columns_of(int values) const {
     return multiplies_float8() ? values / 2 : values;
   }
+  [[nodiscard]] constexpr bool loads_half_panels() const { return widens() && dim == 64; }
   /// MLA's stages leave no room for fp8 ones, so its keys are widened within their stage.
   [[nodiscard]] constexpr bool widens_in_place() const { return widens() && values_in_keys; }
   [[nodiscard]] constexpr int producers() const {

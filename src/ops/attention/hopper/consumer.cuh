@@ -129,7 +129,7 @@ class Consumer {
     const auto& keys = keys_.wait_until_full();
     Loader::fence_loads(params_, top);
     ping_pong_.wait();
-    queries_.template times_transposed<Operand>(keys, scores);
+    queries_.template times_transposed<Operand, C.widest_mma()>(keys, scores);
     // At a top KV block, the pending PV is the last of the previous tile.
     if constexpr (WithPv) issue_pv(/*ends_tile=*/top);
     ping_pong_.pass();
@@ -171,6 +171,7 @@ class Consumer {
     skipped_ = tile_kv_blocks - kv_blocks_left_;
     key_ = uniform(tile.first_key) + (kv_blocks_left_ * C.keys);
     narrow_ = uniform(own.narrow);
+    rule_ = LogitRule::of<C>(params_, tile);
     unmasked_ = {.begin = uniform(own.unmasked.begin), .end = uniform(own.unmasked.end)};
     has_rows_ = uniform(rows().first_row < params_.tiling.rows_of(tile.request));
     // Pass the first skipped step now, or the other consumers would wait for our epilogue.
@@ -215,9 +216,9 @@ class Consumer {
   }
 
   [[nodiscard]] TW_DEVICE WarpRows<C> rows() const {
-    const Tile& tile = storage_.ring.tiles[tile_number_ % TileRing::kSlots];
+    const Tile& tile = storage_.ring.tiles[tile_number_ % storage_.ring.kSlots];
     return {params_, tile,
-            tile.first_row + (warpgroup_tile_number() * kWarpgroupTileRows) + (16 * warp_)};
+            tile.first_row + (warpgroup_tile_number() * kWarpgroupTileRows) + (16 * warp_), rule_};
   }
 
   const Params& params_;
@@ -231,6 +232,7 @@ class Consumer {
   unsigned tile_number_ = ~0U;
   bool ended_, narrow_, has_rows_;
   Range unmasked_;
+  LogitRule rule_;
   int skipped_;         ///< The tile's KV blocks that lie above this consumer's top one.
   int kv_blocks_left_;  ///< KV blocks whose Q K has yet to be issued.
   int key_;             ///< The first key of the latest KV block.

@@ -45,11 +45,12 @@ class HalfQueries {
     });
     ptx::fence_async_proxy();
     factors_ = ((kBias - shifts[0]) << 7) | ((kBias - shifts[1]) << 23);
+    any_scaled_ = __any_sync(kAllLanes, factors_ != kOnes);
   }
 
   template <int Keys>
   TW_DEVICE void restore(Accumulator<Keys>& scores) const {
-    if (__any_sync(kAllLanes, factors_ != kOnes)) [[unlikely]] {
+    if (any_scaled_) [[unlikely]] {
       scores.for_each([&](float& score, int half, int) {
         score *= half == 0 ? low_of(factors_) : high_of(factors_);
       });
@@ -86,6 +87,7 @@ class HalfQueries {
   }
 
   std::uint32_t factors_ = kOnes;  ///< For the scores of the thread's two rows, as bf16.
+  bool any_scaled_ = false;
 };
 
 }  // namespace tilewright::cuda::hopper

@@ -167,7 +167,7 @@ class PagedLoader {
       }
     }
     if constexpr (C.widens_in_place()) __syncwarp();
-    const std::uint32_t to = pipeline.wait_until_empty().address() + (row * kPanelRowBytes);
+    const std::uint32_t to = pipeline.wait_until_empty().address() + (row * Buffer::kRowBytes);
     if constexpr (S == Side::kKeys) poison(tile, box.page == kBadPage);
     if (lane_index() == 0) {
       pipeline.full().arrive_times(kOtherLanes);
@@ -227,6 +227,7 @@ class PagedLoader {
   template <class Buffer, int Count>
   static TW_DEVICE void copy_rows(Buffer& to, const void* (&sources)[Count], int columns) {
     for_each_row(sources, [&](int row, const std::byte* source, int first) {
+      if (2 * first >= Buffer::kRowBytes) return;
       ptx::copy_async_strided<Buffer::kPanels, Buffer::kPanelBytes, kPanelRowBytes>(
           to.address() + to.offset(row, first), source + (2 * first),
           source != nullptr ? (columns - first + kPanelColumns - 1) / kPanelColumns : 0);

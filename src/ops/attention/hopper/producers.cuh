@@ -24,8 +24,7 @@ template <Config C, class Loader>
 TW_DEVICE void load_keys(const Params& params, Storage<C>& storage) {
   auto keys = storage.arriving_keys();
   for_each_tile(storage.ring, [&](Tile& tile, unsigned) {
-    const int near_end =
-        tile.first_key + ((min(tile.kv_blocks, TileRing::kLookahead) - 1) * C.keys);
+    const int near_end = tile.first_key + ((min(tile.kv_blocks, kLookahead) - 1) * C.keys);
     Loader::template load_kv_blocks<Side::kKeys>(params, tile, keys, [&](int key) {
       storage.ring.wanted.arrive(key == near_end && lane_index() == 0);
     });

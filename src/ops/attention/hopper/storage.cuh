@@ -12,13 +12,16 @@
 
 namespace tilewright::cuda::hopper {
 
+inline constexpr int kLookahead = 4;  ///< KV blocks left to load when the next tile is asked for.
+
 /// Carries tiles from the tile scheduler to all other warps of the cluster. It needs no `empty`
 /// barriers, as it is longer than the scheduler's lead: the scheduler waits for the K loader, which
-/// is at most `stages` tiles ahead of the consumers, and they still need the tile before their
+/// is at most `Stages` tiles ahead of the consumers, and they still need the tile before their
 /// current one.
+template <int Stages>
 struct TileRing {
-  static constexpr unsigned kSlots = 8;
-  static constexpr int kLookahead = 4;  ///< KV blocks left to load when the next tile is asked for.
+  static constexpr unsigned kSlots = Stages + 3 < 8 ? 8 : 16;
+  static_assert(Stages + 3 < kSlots);
 
   Tile tiles[kSlots];
   ptx::Mbarrier full[kSlots];
@@ -59,13 +62,28 @@ struct Absent {};
 template <bool Needed, class Member>
 using Optional = std::conditional_t<Needed, Member, Absent<Member>>;
 
+/// A KV block of 64 fp8 dims, under the swizzle of 64-byte rows. TMA is slow to fill the other half
+/// of a SharedTile's rows with zeros.
+template <int Keys>
+struct alignas(1024) HalfPanel {
+  static constexpr int kRowBytes = kPanelRowBytes / 2, kColumns = kPanelColumns / 2;
+  static constexpr int kPanels = 1, kPanelBytes = Keys * kRowBytes, kBytes = kPanelBytes;
+
+  std::byte bytes[kBytes];
+
+  [[nodiscard]] TW_DEVICE std::uint32_t address() const { return ptx::shared_address(bytes); }
+  static TW_DEVICE int offset(int row, int column) {
+    return (row * kRowBytes) + ((2 * column) ^ ((row & 6) * 8));
+  }
+};
+
 /// An fp8 KV block in the last panels of the stage in which it will be widened.
 template <Config C>
 struct Float8Tail {
   using Block = SharedTile<C.keys, C.dim / 2>;
   static constexpr int kFreePanels = SharedTile<C.keys, C.dim>::kPanels - Block::kPanels;
   static constexpr int kPanels = Block::kPanels, kPanelBytes = Block::kPanelBytes;
-  static constexpr int kBytes = Block::kBytes;
+  static constexpr int kRowBytes = Block::kRowBytes, kBytes = Block::kBytes;
 
   SharedTile<C.keys, kFreePanels * kPanelColumns> free;
   Block block;
@@ -84,15 +102,14 @@ struct Mailbox {
 
 template <Config C>
 struct Storage {
-  static_assert(C.stages + (C.widens() ? C.float8_stages : 0) + 3 < TileRing::kSlots);
-
   using QueryTile = SharedTile<C.warpgroup_rows(), C.columns_of(C.dim)>;
   using KeyTile = SharedTile<C.keys, C.columns_of(C.dim)>;
   using ValueTile = std::conditional_t<C.multiplies_float8(), SharedTile<C.value_dim, C.keys / 2>,
                                        SharedTile<C.keys, C.value_dim>>;
   /// fp8 KV blocks as they are loaded, with two values in the place of each 16-bit one.
   template <int Dim>
-  using Float8Stages = SharedTile<C.keys, Dim / 2>[C.float8_stages];
+  using Float8Stages = std::conditional_t<C.loads_half_panels(), HalfPanel<C.keys>,
+                                          SharedTile<C.keys, Dim / 2>>[C.float8_stages];
   using OutputTile = SharedTile<16, clamp(C.staged_columns, 64, C.value_dim)>;  ///< A warp's.
 
   QueryTile q[C.warpgroup_tiles()];
@@ -106,7 +123,7 @@ struct Storage {
 
   [[no_unique_address]] Optional<C.gathers(), std::uint64_t[C.stages]> listed;  ///< ListedKeys.
   schedule::Planner::Scratch planning;
-  TileRing ring;
+  TileRing<C.stages + (C.widens() ? C.float8_stages : 0)> ring;
   StageBarriers<C.warpgroup_tiles()> q_barriers;  ///< A stage for each warpgroup tile.
   StageBarriers<C.stages> k_barriers, v_barriers;
   [[no_unique_address]] Optional<C.reads_float8(), StageBarriers<C.float8_stages>>
@@ -158,8 +175,8 @@ struct Storage {
   }
 };
 
-template <class Body>
-TW_DEVICE void for_each_tile(TileRing& ring, Body body) {
+template <int Stages, class Body>
+TW_DEVICE void for_each_tile(TileRing<Stages>& ring, Body body) {
   for (unsigned n = 0;; ++n) {
     Tile& tile = ring.wait(n);
     if (tile.kv_blocks == 0) return;

@@ -1,6 +1,7 @@
 // Describes Q, K, V and the output to TMA.
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 
 #include "cuda/tensor_map.h"
 #include "ops/attention/hopper/operator.h"
@@ -44,7 +45,11 @@ CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const
   const int bytes = size_of(tensor.dtype);
   const TensorMapAxis heads{.size = problem.kv_heads, .stride = tensor.head * bytes};
   return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns * bytes / 2,
-                         {axes.rows, heads, axes.requests, axes.wrap}, paged ? 256 : 128);
+                         {axes.rows, heads, axes.requests, axes.wrap},
+                         getenv("X_PROMO") ? atoi(getenv("X_PROMO"))
+                         : paged           ? 256
+                                           : 128,
+                         2, {.bytes = config.loads_half_panels() ? 64 : 128});
 }
 
 }  // namespace

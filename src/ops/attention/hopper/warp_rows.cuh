@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/matrix.cuh"
+#include "cuda/tile/warpgroup.cuh"
 #include "ops/attention/hopper/config.h"
 #include "ops/attention/hopper/params.h"
 #include "ops/attention/logits.cuh"
@@ -10,18 +11,32 @@
 
 namespace tilewright::cuda::hopper {
 
-/// Made afresh wherever it is needed: the tile stays in shared memory, which spares registers.
+/// What every step needs to know of a tile's logits. In decode one warp's latency sets the pace, so
+/// a consumer keeps this in uniform registers, and the rest of the tile in shared memory.
+struct LogitRule {
+  float exponent_scale;  ///< What the softmax multiplies a score by, before exp2.
+  bool plain = true;     ///< The scores need nothing else, away from the band's edges.
+
+  template <Config C>
+  static TW_DEVICE LogitRule of(const Params& params, const Tile& tile) {
+    if constexpr (!C.shapes_logits) return {.exponent_scale = params.scale_log2};
+    const float factor = tile.shaping == Shaping::kNone     ? tile.scale
+                         : tile.shaping == Shaping::kCapped ? params.problem.softcap
+                                                            : 1.0F;
+    return {
+        .exponent_scale = __int_as_float(uniform(__float_as_int(ptx::kLog2E * factor))),
+        .plain = uniform(tile.shaping == Shaping::kNone && tile.masking == Masking::kNone) != 0};
+  }
+};
+
+/// Made afresh wherever it is needed, which spares registers.
 template <Config C>
 struct WarpRows {
   const Params& params;
   const Tile& tile;
   int first_row;
-  Shaping shaping = C.shapes_logits ? tile.shaping : Shaping::kNone;
-  /// What the softmax multiplies a score by, before exp2.
-  float exponent_scale = !C.shapes_logits              ? params.scale_log2
-                         : shaping == Shaping::kNone   ? ptx::kLog2E * tile.scale
-                         : shaping == Shaping::kCapped ? ptx::kLog2E * params.problem.softcap
-                                                       : ptx::kLog2E;
+  LogitRule rule = LogitRule::of<C>(params, tile);
+  float exponent_scale = C.shapes_logits ? rule.exponent_scale : params.scale_log2;
 
   [[nodiscard]] TW_DEVICE int row(int half) const {
     return first_row + fragment_row(ptx::fresh_lane_index(), half);
@@ -50,34 +65,38 @@ struct WarpRows {
   /// Shapes and masks a KV block's scores for the softmax. All rows see the keys in `unmasked`.
   template <int Keys>
   TW_DEVICE void to_logits(Accumulator<Keys>& scores, int first_key, Range unmasked) const {
-    const AttentionProblem& problem = params.problem;
-    if (shaping == Shaping::kCapped) {
-      const float scale = tile.scale;
-      scores.for_each([&](float& score, int, int) { score = ptx::tanh(score * scale); });
-    } else if (shaping == Shaping::kLogits) {
+    if (C.shapes_logits && !rule.plain) shape(scores, first_key);
+    if (first_key < unmasked.begin || first_key + Keys > unmasked.end) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
-        shape_logits(scores, half, problem, query_row(half), first_key, tile.scale,
+        if constexpr (C.shapes_logits && C.reads_pages()) {
+          apply_tree_mask(scores, half, params.problem, tile.request, query_row(half).query,
+                          first_key);
+        }
+        hide_outside(scores, half, first_key, params.tiling.keys_of(tile, row(half)));
+      }
+    }
+  }
+
+  template <int Keys>
+  TW_DEVICE void shape(Accumulator<Keys>& scores, int first_key) const {
+    const AttentionProblem& problem = params.problem;
+    const float scale = tile.scale;
+    const Masking masking = C.masks == Masks::kNone ? Masking::kNone : tile.masking;
+    if (tile.shaping == Shaping::kCapped) {
+      scores.for_each([&](float& score, int, int) { score = ptx::tanh(score * scale); });
+    } else if (tile.shaping == Shaping::kLogits) [[unlikely]] {
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        shape_logits(scores, half, problem, query_row(half), first_key, scale,
                      /*reads_mask=*/false);
       }
     }
-    if (C.masks != Masks::kNone && tile.masking == Masking::kValues) {
+    if (masking == Masking::kValues) [[unlikely]] {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         C.masks == Masks::kBool ? apply_bool_mask(scores, half, problem, query_row(half), first_key)
                                 : apply_mask(scores, half, problem, query_row(half), first_key);
       }
-    } else if (C.sums_up_masks() && tile.masking == Masking::kRows) {
+    } else if (C.sums_up_masks() && masking == Masking::kRows) {
       hide_outside_mask_rows(scores, first_key);
-    }
-    if (C.shapes_logits && C.transport != Transport::kTma &&
-        meets_tree_mask(problem, tile.request, first_key + Keys)) [[unlikely]] {
-      TW_UNROLL for (int half = 0; half < 2; ++half) {
-        apply_tree_mask(scores, half, problem, tile.request, query_row(half).query, first_key);
-      }
-    }
-    if (first_key < unmasked.begin || first_key + Keys > unmasked.end) {
-      TW_UNROLL for (int half = 0; half < 2; ++half) {
-        hide_outside(scores, half, first_key, params.tiling.keys_of(tile, row(half)));
-      }
     }
   }
 

@@ -84,7 +84,7 @@ TW_DEVICE void widen_in_place(bool is_e4m3, Storage<C>& storage) {
 template <Config C>
 TW_DEVICE void widen_into_stages(bool is_e4m3, Storage<C>& storage) {
   // A lone consumer has no ping-pong to cover a wait, so it gets the next K before this V.
-  constexpr int kValueLag = C.consumers == 1 ? 1 : 0;
+  constexpr int kValueLag = C.consumers == 1 || C.variant >= 2 ? 1 : 0;
   auto narrow_keys = storage.arriving_keys();
   auto narrow_values = storage.arriving_values();
   Pipeline keys(storage.k, storage.k_barriers);

@@ -24,7 +24,8 @@ inline Tiling make_tiling(const AttentionProblem& problem, int rows, int keys, i
           .groups = Divisor(problem.heads / pack),
           .groups_per_kv_head = Divisor(problem.group_size() / pack),
           .key_alignment = key_alignment,
-          .band = problem.band};
+          .band = problem.band,
+          .has_trees = problem.tree_mask.data != nullptr};
 }
 
 /// The room for partial results. Under batch_invariant a request's split is fixed, so it is enough

@@ -71,6 +71,7 @@ struct Tiling {
   Divisor groups_per_kv_head;
   int key_alignment = 1;  ///< A power of two. A tile's first KV block starts at a multiple of it.
   Band band;
+  bool has_trees = false;  ///< A mask covers the last q_len keys of each request.
 
   [[nodiscard]] TW_HOST_DEVICE int rows_of(const Request& request) const {
     return request.q_len * pack.value();
@@ -148,7 +149,8 @@ struct Tiling {
     return {.first_row = first_row,
             .kv_blocks = first_row < rows_of(tile.request) ? kv_blocks : 0,
             .narrow = used + (keys.value() / 2) <= kv_blocks * keys.value(),
-            .unmasked = {.begin = last.begin, .end = first.end}};
+            .unmasked = {.begin = last.begin,
+                         .end = has_trees ? min(first.end, tile.request.position(0)) : first.end}};
   }
 };
 

@@ -76,7 +76,7 @@ class Gatherer {
     };
 
     int key = lowest + ((tile.kv_blocks - 1) * C.keys);
-    const int near_end = lowest + ((min(tile.kv_blocks, TileRing::kLookahead) - 1) * C.keys);
+    const int near_end = lowest + ((min(tile.kv_blocks, kLookahead) - 1) * C.keys);
     PendingIndex pending = look_up(key - C.keys);
     Block block = resolve(key, look_up(key));
     if constexpr (kCoded) {

@@ -124,7 +124,7 @@ std::string_view refusal(const AttentionProblem& p, const Target& target) {
 // the time that one long request would take alone counts too.
 double cost(const AttentionProblem& problem, const Target& target) {
   constexpr double kLaunchMicroseconds = 3;
-  constexpr double kBytesPerMicrosecond = 3.0e6;
+  constexpr double kBytesPerMicrosecond = 2.85e6;
   constexpr double kBytesPerMicrosecondOfAWarp = 5.5e3;
   constexpr double kShareOfSkew = 0.05;
   const double bytes = 4.0 * most_keys(problem) * problem.dim;  // Of one cluster.

@@ -75,7 +75,12 @@ class SkinnyOperator final : public Operator<GemmProblem> {
                                          const Target& target) const override {
     if (problem.bias.row != 0) return "takes a bias only by column";
     const std::string_view reason = layout_refusal(problem, operands_of(problem));
-    return reason.empty() ? size_refusal(shape_, slice_of(problem, 0, 0), target) : reason;
+    if (!reason.empty()) return reason;
+    // The last launch may have fewer rows, and so fewer and deeper k-blocks.
+    const int last_row = max(problem.rows - 1, 0) / kMaxRows * kMaxRows;
+    const std::string_view of_first = size_refusal(shape_, slice_of(problem, 0, 0), target);
+    return of_first.empty() ? size_refusal(shape_, slice_of(problem, 0, last_row), target)
+                            : of_first;
   }
 
   /// Other shapes than the usual are left to the tuner.
