@@ -50,4 +50,14 @@ TW_DEVICE std::uint32_t sign_extend_bytes(std::uint32_t word, bool high) {
   return pair;
 }
 
+/// A word's two low e4m3 values, or its two high ones (sm_89 and later). Taken apart in this way,
+/// the high ones need no shift.
+TW_DEVICE std::uint32_t e4m3_to_halves(std::uint32_t word, bool high) {
+  std::uint16_t parts[2];
+  std::uint32_t pair;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(parts[0]), "=h"(parts[1]) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(parts[high ? 1 : 0]));
+  return pair;
+}
+
 }  // namespace tilewright::ptx

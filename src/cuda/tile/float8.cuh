@@ -15,7 +15,7 @@ template <class Element, bool IsE4M3>
 TW_DEVICE std::uint32_t widen_pair(std::uint32_t word, bool high) {
   if constexpr (kIsHalf<Element> && IsE4M3) {
 #if __CUDA_ARCH__ >= 890
-    const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(high ? word >> 16 : word, __NV_E4M3);
+    const std::uint32_t pair = ptx::e4m3_to_halves(word, high);
 #else
     // With no instruction for it, the bits are moved into place, and a product corrects the
     // exponent's bias, for subnormals too. Only NaN carries into the exponent's top bit.

@@ -15,27 +15,39 @@
 
 namespace tilewright::cuda {
 
-/// Has Softmax's interface, and promote().
+/// Has Softmax's interface. But for a KV block after the first, measure() comes first, and then
+/// promote() of the one before. So the maxima are found while that one's P V runs, and its
+/// promotion fills the gaps between this one's exponentials.
 class Float8Softmax {
  public:
   template <int Keys, int Room>
   TW_DEVICE void start(Accumulator<Keys>& scores, float scale, FragmentA<Room>& probabilities) {
     TW_UNROLL for (int half = 0; half < 2; ++half) {
-      reference_[half] = row_max(scores, half);
+      reference_[half] = peak_[half] = row_max(scores, half);
       sum_[half] = 0.0F;
     }
-    exponentiate(scores, scale, reference_, probabilities);
+    if (!__all_sync(kAllLanes, folds(0, scale) && folds(1, scale))) [[unlikely]]
+      subtract_peaks(scores, scale);
+    exponentiate(scores, scale, probabilities);
   }
 
   template <int Keys, int Columns>
-  TW_DEVICE void update(Accumulator<Keys>& scores, float scale, FragmentA<Keys / 2>& probabilities,
-                        Accumulator<Columns>& output) {
-    const float peaks[2] = {row_max(scores, 0), row_max(scores, 1)};
-    const float rise = fmaxf(peaks[0] - reference_[0], peaks[1] - reference_[1]) * scale;
-    if (__any_sync(kAllLanes, rise > kLargestRise)) [[unlikely]] {
-      raise_reference(reference_, sum_, peaks, scale).apply(output);
+  TW_DEVICE void measure(Accumulator<Keys>& scores, float scale, Accumulator<Columns>& output) {
+    TW_UNROLL for (int half = 0; half < 2; ++half) peak_[half] = row_max(scores, half);
+    const float rise = fmaxf(peak_[0] - reference_[0], peak_[1] - reference_[1]) * scale;
+    if (__any_sync(kAllLanes, (rise > kLargestRise) | !folds(0, scale) | !folds(1, scale)))
+        [[unlikely]] {
+      const Rescaling rescaling = raise_reference(reference_, sum_, peak_, scale);
+      rescaling.apply(output);
+      TW_UNROLL for (int half = 0; half < 2; ++half) weight_[half] *= rescaling.factor[half];
+      subtract_peaks(scores, scale);
     }
-    exponentiate(scores, scale, peaks, probabilities);
+  }
+
+  template <int Keys, class Output>
+  TW_DEVICE void update(Accumulator<Keys>& scores, float scale, FragmentA<Keys / 2>& probabilities,
+                        Output& /*output*/) {
+    exponentiate(scores, scale, probabilities);
   }
 
   /// Adds the latest KV block's P V to the output.
@@ -54,21 +66,26 @@ class Float8Softmax {
   static constexpr float kPeakExponent = 8;  ///< A KV block's maximum becomes 256, of e4m3's 448.
   static constexpr float kLargestRise = 24;  ///< Of a maximum over the reference, in base 2.
 
+  /// Whether a row's maximum is small enough to be subtracted within an FMA.
+  [[nodiscard]] TW_DEVICE bool folds(int half, float scale) const {
+    return fabsf(peak_[half] * scale) <= kLargestOffset;
+  }
+
+  template <int Keys>
+  TW_DEVICE void subtract_peaks(Accumulator<Keys>& scores, float scale) const {
+    scores.for_each([&](float& score, int half, int) {
+      score -= folds(half, scale) ? 0.0F : finite_or_zero(peak_[half]);
+    });
+  }
+
   /// A thread's four keys in each 16 go into one word, though the MMA takes them for neighbours. V
   /// is put in the same order: see hopper/transposer.cuh.
   template <int Keys, int Room>
-  TW_DEVICE void exponentiate(Accumulator<Keys>& scores, float scale, const float (&peaks)[2],
+  TW_DEVICE void exponentiate(const Accumulator<Keys>& scores, float scale,
                               FragmentA<Room>& probabilities) {
     float offset[2];
     TW_UNROLL for (int half = 0; half < 2; ++half) {
-      offset[half] = finite_or_zero(peaks[half]) * scale;
-      weight_[half] =
-          ptx::exp2(fmaf(peaks[half] - finite_or_zero(reference_[half]), scale, -kPeakExponent));
-    }
-    if (__any_sync(kAllLanes, fmaxf(fabsf(offset[0]), fabsf(offset[1])) > kLargestOffset))
-        [[unlikely]] {
-      scores.for_each([&](float& score, int half, int) { score -= finite_or_zero(peaks[half]); });
-      offset[0] = offset[1] = 0.0F;
+      offset[half] = folds(half, scale) ? peak_[half] * scale : 0.0F;
     }
     float sum[2];
     TW_UNROLL for (int i = 0; i < Keys / 4; i += 4) {
@@ -83,12 +100,15 @@ class Float8Softmax {
       }
     }
     TW_UNROLL for (int half = 0; half < 2; ++half) {
+      weight_[half] =
+          ptx::exp2(fmaf(peak_[half] - finite_or_zero(reference_[half]), scale, -kPeakExponent));
       sum_[half] = fmaf(sum[half], weight_[half], sum_[half]);
     }
   }
 
   float reference_[2];  ///< A score of the row, or -inf while it has seen no key.
   float sum_[2];        ///< Of this thread's part of the row.
+  float peak_[2];       ///< The latest KV block's maximum.
   float weight_[2];     ///< Of the latest KV block's probabilities, against the reference.
 };
 

@@ -138,4 +138,4 @@ def test_a_request_with_more_queries_than_columns(device, requests, width):
         out[lost], lse[:, lost] = right[lost], right_lse[:, lost]
         return expectation.fault(out, lse)
 
-    each_operator(problem.operators(tree_mask=narrow), problem, check)
+    each_operator(problem.operators(), problem, check)

@@ -117,9 +117,9 @@ def assert_on_hopper(problem):
 
 def test_every_launch_of_a_skinny_gemm_has_a_k_block_for_each_split():
     """The last launch has 2 rows, and so 2 deep k-blocks. A split without one would never end."""
-    w, _ = weights_of("nvfp4", 320, 400)
+    w, _ = weights_of("nvfp4", 320, 416)
     for rows, takes in ((128, True), (130, False)):
-        asked = Inquiry(tw.gemm, empty(rows, 400, dtype=BF16), w)
+        asked = Inquiry(tw.gemm, empty(rows, 416, dtype=BF16), w)
         assert ("hopper.skinny.split4" in {x.name for x in asked.operators("90a")}) == takes
 
 

@@ -43,7 +43,6 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   if (target.sm != (config.tcgen05 ? 100 : 90)) {
     return config.tcgen05 ? "it needs compute capability 10.0" : "it needs compute capability 9.0";
   }
-  if (config.variant > 0 && problem.q.dtype != DType::kBFloat16) return "variant";
   if (config.tcgen05 && problem.layout != KvLayout::kDense) return "it takes dense tensors";
   if (problem.dim > config.dim || problem.value_dim > config.value_dim) {
     return "the head dims are larger than its own";
@@ -57,6 +56,9 @@ std::string_view refusal(const Config& config, const AttentionProblem& problem,
   if (config.multiplies_float8() &&
       (problem.q.dtype != DType::kFloat8E4M3 || problem.k.dtype != DType::kFloat8E4M3)) {
     return "it needs e4m3 queries, keys and values";
+  }
+  if (config.multiplies_float8() && size_of(problem.out.dtype) == 1) {
+    return "its probabilities are too coarse for an output that is rounded to fp8 again";
   }
   if (config.transport == Transport::kTma && problem.layout == KvLayout::kPaged) {
     return "it does not read pages";
@@ -148,7 +150,10 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   const double mma_time =
       masking * std::max(busy_rounds * time_of(average) * gathering, split_time);
   const double combining = decodes ? kCombineMicroseconds : 3 * kCombineMicroseconds;
-  return kLaunchMicroseconds + kPlanningMicroseconds + combining + std::max(mma_time, memory) +
+  // In decode one warp of a CTA does all its softmax, and cannot keep up with fp8's fewer bytes.
+  const double reading =
+      memory * (decodes && config.reads_float8() && config.ctas_per_sm == 1 ? 1.4 : 1);
+  return kLaunchMicroseconds + kPlanningMicroseconds + combining + std::max(mma_time, reading) +
          (kTieBreak * (decodes ? split_time : mma_time));
 }
 

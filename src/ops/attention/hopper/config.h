@@ -17,6 +17,8 @@ enum class Transport : std::uint8_t {
   kPagedE4M3,
   /// For sparse_attention: one more warpgroup gathers the keys that a list names.
   kGathered,
+  /// As kGathered, through registers, where fp8 keys are scaled.
+  kGatheredFloat8,
 };
 
 /// Which mask tensors a kernel reads. A row of a float one takes registers from the main loop.
@@ -42,6 +44,9 @@ struct Config {
   bool overlaps_tiles = !shapes_logits;
   /// Runs GEMMs of half the size on a top KV block that is at most half visible.
   bool trims = !shapes_logits && keys == 128;
+
+  /// Takes a KV block's tanh, or in fp8 its maxima, while the pending PV still runs.
+  bool overlaps_pv = false;
 
   Transport transport = Transport::kTma;
   bool values_in_keys = false;  ///< V is K's first columns, and is not loaded again (MLA).
@@ -69,7 +74,9 @@ struct Config {
   [[nodiscard]] constexpr int loading_lanes() const {
     return transport == Transport::kTma ? 1 : 32;
   }
-  [[nodiscard]] constexpr bool gathers() const { return transport == Transport::kGathered; }
+  [[nodiscard]] constexpr bool gathers() const {
+    return transport == Transport::kGathered || transport == Transport::kGatheredFloat8;
+  }
   [[nodiscard]] constexpr bool reads_pages() const {
     return transport != Transport::kTma && !gathers();
   }

@@ -5,8 +5,8 @@
 //     consumer 0   | QK(1) PV(0) | softmax(1)  | QK(2) PV(1) | softmax(2)  |
 //     consumer 1   | softmax(0)  | QK(1) PV(0) | softmax(1)  | QK(2) PV(1) |
 //
-// So a KV block's P V is issued one step late, and is the pending PV until then. There is no
-// intra-warpgroup overlap: a consumer waits for both GEMMs before its softmax. For each tile:
+// So a KV block's P V is issued one step late, and is the pending PV until then. As a rule there is
+// no intra-warpgroup overlap: a consumer waits for both GEMMs before its softmax. For each tile:
 //
 //     top_kv_block()     Q K of the highest KV block, perhaps with the last tile's pending PV
 //     next_kv_block()    Q K of each lower KV block, with the pending PV
@@ -82,8 +82,8 @@ class Consumer {
   template <bool WithPv>
   TW_DEVICE void top_kv_block() {
     storage_.q_barriers.full[index_].wait(tile_number_ % 2);
-    if (converts_queries<C, Element>(params_)) {
-      if (has_rows()) half_queries_.convert(storage_.q[index_], warp_);
+    if constexpr (kConvertsQueries<C, Element>) {
+      if (has_rows()) half_queries_.convert(storage_.q[index_], params_.problem.q.dtype, warp_);
       ping_pong_.sync_group();
     }
     queries_.load(warp_);
@@ -92,6 +92,7 @@ class Consumer {
     const auto process = [&](auto scores, PendingPv pending) {
       const WarpRows<C> own = rows();
       run_gemms<WithPv>(scores, /*top=*/true);
+      if constexpr (WithPv) finish_pv();
       if (has_rows()) {
         to_logits(own, scores);
         softmax_.start(scores, own.exponent_scale, probabilities_);
@@ -108,9 +109,18 @@ class Consumer {
     Accumulator<C.keys> scores;
     const WarpRows<C> own = rows();
     run_gemms</*WithPv=*/true>(scores, /*top=*/false);
-    if (has_rows()) {
-      to_logits(own, scores);
+    if (C.overlaps_pv && own.at_most_caps(key_, unmasked_)) {
+      own.cap(scores);
+      if constexpr (kFloat8) softmax_.measure(scores, own.exponent_scale, output_);
+      finish_pv();
       softmax_.update(scores, own.exponent_scale, probabilities_, output_);
+    } else {
+      finish_pv();
+      if (has_rows()) {
+        to_logits(own, scores);
+        if constexpr (kFloat8) softmax_.measure(scores, own.exponent_scale, output_);
+        softmax_.update(scores, own.exponent_scale, probabilities_, output_);
+      }
     }
     pending_pv_ = PendingPv::kLater;
   }
@@ -121,7 +131,7 @@ class Consumer {
     own.to_logits(scores, key_, unmasked_);
   }
 
-  /// One ping-pong step: computes the next KV block's scores, and adds the pending PV.
+  /// One ping-pong step: computes the next KV block's scores, and issues the pending PV.
   template <bool WithPv, int Keys>
   TW_DEVICE void run_gemms(Accumulator<Keys>& scores, bool top) {
     --kv_blocks_left_;
@@ -137,7 +147,6 @@ class Consumer {
     finish<(WithPv ? 1 : 0)>(scores);
     keys_.template release<C.cluster>(warp_);
     if constexpr (!kHoldsAllQueries) release_queries(kv_blocks_left_ == 0);
-    if constexpr (WithPv) finish_pv();
   }
 
   TW_DEVICE void issue_pv(bool ends_tile) {
@@ -208,7 +217,7 @@ class Consumer {
 
   /// Whether this warp has rows. In decode most have none: they join each wgmma, but skip the rest.
   [[nodiscard]] TW_DEVICE bool has_rows() const {
-    return C.transport == Transport::kTma || has_rows_;
+    return C.transport == Transport::kTma || kFloat8 || has_rows_;
   }
 
   [[nodiscard]] TW_DEVICE int warpgroup_tile_number() const {

@@ -1,6 +1,6 @@
 // Over an fp8 cache both GEMMs run in fp16, as fp8 widens to it in a quarter of the instructions
-// that bf16 takes. So bf16 queries are converted, once for a tile. A row that does not suit fp16's
-// range is first scaled by a power of two, which is taken out of its scores again.
+// that bf16 takes. So other queries are converted, once for a tile. A row of bf16 that does not
+// suit fp16's range is first scaled by a power of two, which is taken out of its scores again.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 #include "cuda/tile/warpgroup.cuh"
 #include "ops/attention/hopper/config.h"
-#include "ops/attention/hopper/params.h"
+#include "ops/attention/hopper/float8_tiles.cuh"
 
 namespace tilewright::cuda::hopper {
 
@@ -17,17 +17,18 @@ template <Config C, class Element>
 using OperandOf = std::conditional_t<C.multiplies_float8(), E4M3Pair,
                                      std::conditional_t<C.widens(), Half, Element>>;
 
-/// e4m3 queries come from the loader as fp16.
 template <Config C, class Element>
-TW_DEVICE bool converts_queries(const Params& params) {
-  return C.widens() && !kIsHalf<Element> && params.problem.q.dtype == DType::kBFloat16;
-}
+inline constexpr bool kConvertsQueries = C.widens() && !kIsHalf<Element>;
 
 class HalfQueries {
  public:
   /// Converts a warp's 16 rows where they lie. A barrier of the warpgroup must follow.
   template <int Columns>
-  TW_DEVICE void convert(SharedTile<kWarpgroupRows, Columns>& tile, int warp) {
+  TW_DEVICE void convert(SharedTile<kWarpgroupRows, Columns>& tile, DType dtype, int warp) {
+    if (dtype == DType::kFloat8E4M3) {
+      widen_own_rows<true>(reinterpret_cast<Float8Tail<kWarpgroupRows, Columns>&>(tile));
+      return ptx::fence_async_proxy();
+    }
     const std::uint32_t first = tile.fragment_address(16 * warp);
     std::uint32_t largest[2] = {};
     for_each_fragment(tile, first, [&](const std::uint32_t (&pairs)[4], std::uint32_t) {

@@ -15,10 +15,11 @@ void add(OperatorList<AttentionProblem>& list, double teraflops) {
   static_assert(C.held_columns <= C.dim);
   static_assert(C.keys % 32 == 0 && C.keys <= 128, "a thread's part of a mask is one word");
   static_assert(C.cluster == 1 || C.transport == Transport::kTma, "only TmaLoader multicasts");
+  static_assert(!C.overlaps_pv || !C.widens(), "HalfQueries comes before the tanh");
   static_assert(!C.wide() || C.consumers == 2);
   static_assert(C.ctas_per_sm * (sizeof(Storage<C>) + 1024) <= 228 * 1024,
                 "more shared memory than an H100 has");
-  using ForHalf = std::conditional_t<(C.multiplies_float8() || C.variant > 0), BFloat16,
+  using ForHalf = std::conditional_t<C.multiplies_float8(), BFloat16,
                                      Half>;  // Never launched.
   add_operator(list, {.config = C,
                       .teraflops = teraflops,

@@ -37,7 +37,9 @@ TW_DEVICE void attend(const Params& params, Convert convert) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   auto& storage = *reinterpret_cast<Storage<C>*>(shared_memory);
   const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
-  const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
+  // Each role finds its own: a value that all share is spilled for all if one is short of
+  // registers.
+  const auto warp = [] { return uniform(static_cast<int>(threadIdx.x / 32 % 4)); };
 
   if (threadIdx.x == 0) storage.init_barriers();
   if (threadIdx.x == 32) Loader::prefetch_maps(params);
@@ -46,16 +48,16 @@ TW_DEVICE void attend(const Params& params, Convert convert) {
 
   if (warpgroup == 0) {
     ptx::give_up_registers<C.producer_registers>();
-    produce<C, Loader>(params, storage, warp);
+    produce<C, Loader>(params, storage, warp());
   } else if (warpgroup < C.producers()) {
     ptx::give_up_registers<C.second_producer_registers>();
     convert(storage);
   } else if constexpr (C.wide()) {
-    WideConsumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();
+    WideConsumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp()).run();
   } else {
     ptx::claim_registers<C.consumer_registers()>();
     ptx::pdl_wait();
-    Consumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp).run();
+    Consumer<C, Element, Loader>(params, storage, warpgroup - C.producers(), warp()).run();
   }
 
   if constexpr (C.cluster > 1) {  // The other CTA may yet arrive on our barriers.

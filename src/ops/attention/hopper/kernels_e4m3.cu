@@ -8,11 +8,9 @@ namespace tilewright::cuda::hopper {
 void add_e4m3_kernels(OperatorList<AttentionProblem>& list) {
   constexpr Transport kE4M3 = Transport::kPagedE4M3;
   add<Config{.dim = 64, .stages = 4, .held_columns = 64, .shapes_logits = true,
-             .masks = Masks::kNone, .overlaps_tiles = true, .transport = kE4M3}>(list, 480);
+             .masks = Masks::kNone, .overlaps_pv = true, .transport = kE4M3}>(list, 440);
   add<Config{.dim = 128, .stages = 3, .shapes_logits = true, .masks = Masks::kNone,
-             .transport = kE4M3, .producer_registers = 32}>(list, 900);
-  add<Config{.dim = 128, .keys = 96, .stages = 3, .held_columns = 128, .shapes_logits = true, .masks = Masks::kNone,
-             .overlaps_tiles = true, .transport = kE4M3, .producer_registers = 32}>(list, 850);
+             .overlaps_pv = true, .transport = kE4M3, .producer_registers = 24}>(list, 850);
 }
 // clang-format on
 

@@ -6,20 +6,22 @@ namespace tilewright::cuda::hopper {
 // clang-format off
 void add_paged_float8_kernels(OperatorList<AttentionProblem>& list) {
   constexpr Transport kFloat8 = Transport::kPagedFloat8;
-  add<Config{.dim = 64, .float8_stages = 4, .held_columns = 64, .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 400);
-  add<Config{.dim = 128, .held_columns = 64, .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 530);
-  add<Config{.dim = 128, .held_columns = 96, .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8, .producer_registers = 32, .second_producer_registers = 32, .variant = 2}>(list, 300);
-  add<Config{.dim = 128, .held_columns = 64, .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8, .variant = 3}>(list, 300);
-  // For decode, two small CTAs to an SM have twice the wideners and softmaxes at work.
-  add<Config{.dim = 64, .keys = 64, .consumers = 1, .float8_stages = 6, .ctas_per_sm = 2, .held_columns = 64, .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
-             .overlaps_tiles = true, .transport = kFloat8}>(list, 300);
-  add<Config{.dim = 64, .consumers = 1, .stages = 1, .float8_stages = 3, .ctas_per_sm = 2, .held_columns = 0, .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
-             .transport = kFloat8, .variant = 1}>(list, 200);
-  add<Config{.dim = 128, .keys = 64, .consumers = 1, .ctas_per_sm = 2, .held_columns = 64, .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
-             .transport = kFloat8}>(list, 380);
-  // Shared memory has room for the queries of one consumer.
-  add<Config{.dim = 256, .keys = 64, .consumers = 1, .staged_columns = 0, .shapes_logits = true,
-             .masks = Masks::kNone, .transport = kFloat8}>(list, 350);
+  add<Config{.dim = 64, .float8_stages = 4, .held_columns = 64, .staged_columns = 0,
+             .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 430);
+  add<Config{.dim = 128, .held_columns = 96, .staged_columns = 0,
+             .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 620);
+  add<Config{.dim = 192, .value_dim = 128, .keys = 64, .held_columns = 128, .staged_columns = 0,
+             .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 550);
+  // With 256 columns of output, the registers that the wideners leave suffice for one consumer.
+  add<Config{.dim = 256, .keys = 64, .consumers = 1, .staged_columns = 0,
+             .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 350);
+  // For decode. Two small CTAs to an SM have twice the wideners and softmaxes at work.
+  add<Config{.dim = 64, .consumers = 1, .stages = 1, .float8_stages = 3, .ctas_per_sm = 2,
+             .staged_columns = 0,
+             .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 340);
+  add<Config{.dim = 128, .keys = 64, .consumers = 1, .ctas_per_sm = 2, .held_columns = 64,
+             .staged_columns = 0,
+             .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 420);
 }
 // clang-format on
 

@@ -8,11 +8,9 @@ void add_shaped_tma_kernels(OperatorList<AttentionProblem>& list) {
   add<Config{.dim = 64, .keys = 64, .consumers = 3, .stages = 4, .held_columns = 64,
              .shapes_logits = true}>(list, 380);
   add<Config{.dim = 128, .keys = 64, .consumers = 3, .stages = 4,
-             .shapes_logits = true}>(list, 520);
-  add<Config{.dim = 128, .keys = 64, .consumers = 3, .stages = 4, .held_columns = 64,
-             .shapes_logits = true, .masks = Masks::kBool, .overlaps_tiles = true}>(list, 660);
+             .shapes_logits = true}>(list, 560);
   add<Config{.dim = 128, .held_columns = 128, .shapes_logits = true, .masks = Masks::kBool,
-             .overlaps_tiles = true, .variant = 1}>(list, 500);
+             .overlaps_tiles = true, .overlaps_pv = true}>(list, 640);
   add<Config{.dim = 256, .keys = 64, .shapes_logits = true, .producer_registers = 24}>(list, 560);
 }
 // clang-format on

@@ -7,7 +7,6 @@
 
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/tma.cuh"
-#include "cuda/tile/float8.cuh"
 #include "ops/attention/hopper/params.h"
 #include "ops/attention/hopper/storage.cuh"
 #include "ops/attention/hopper/tma_loader.cuh"
@@ -34,8 +33,21 @@ class PagedLoader {
     ptx::prefetch_tensor_map(params.v);
   }
 
+  /// e4m3 queries that are to be widened go to the end of their tile.
   static TW_DEVICE void load_queries(const Params& params, const Tile& tile, int first_row,
                                      typename Storage<C>::QueryTile& to, ptx::Mbarrier& full) {
+    if constexpr (C.widens()) {
+      if (params.problem.q.dtype == DType::kFloat8E4M3) {
+        return load_rows(params, tile, first_row,
+                         reinterpret_cast<Float8Tail<kWarpgroupRows, C.dim>&>(to), full);
+      }
+    }
+    load_rows(params, tile, first_row, to, full);
+  }
+
+  template <class Buffer>
+  static TW_DEVICE void load_rows(const Params& params, const Tile& tile, int first_row, Buffer& to,
+                                  ptx::Mbarrier& full) {
     const AttentionProblem& problem = params.problem;
     const int rows = params.tiling.rows_of(tile.request);
     if (first_row >= rows) return full.arrive();
@@ -55,14 +67,8 @@ class PagedLoader {
                            tile.request.q_start + (row / params.tiling.pack));
       sources[i] = row < rows ? address_of(problem.q, offset, size_of(problem.q.dtype)) : nullptr;
     }
-    if (C.widens() && problem.q.dtype == DType::kFloat8E4M3) {
-      widen_rows(to, sources, problem.dim);
-      ptx::fence_async_proxy();
-      full.arrive();
-    } else {
-      copy_rows(to, sources, C.columns_of(problem.dim));
-      full.arrive_after_copies();
-    }
+    copy_rows(to, sources, problem.dim * size_of(problem.q.dtype) / 2);
+    full.arrive_after_copies();
   }
 
   /// Loads a tile's K or V. Each lane looks up one box, so one read of the page table serves
@@ -99,7 +105,9 @@ class PagedLoader {
   /// cp.async writes through the generic proxy, and wgmma reads through the asynchronous one. Where
   /// pages allow TMA, cp.async brings only Q and a tile's first and last KV blocks.
   static TW_DEVICE void fence_loads(const Params& params, bool at_edge) {
-    if (at_edge || (params.box_keys == 0 && !C.widens())) ptx::fence_async_proxy();
+    if (at_edge ||
+        (params.box_keys == 0 && !C.widens() && C.transport != Transport::kGatheredFloat8))
+      ptx::fence_async_proxy();
   }
 
  private:
@@ -208,41 +216,23 @@ class PagedLoader {
   }
 
   /// `sources` holds the address of every 32nd row from the lane's own, or null for a row of zeros.
-  /// Eight lanes move each row, with move(row, source, column).
-  template <int Count, class Move>
-  static TW_DEVICE void for_each_row(const void* (&sources)[Count], Move move) {
+  /// Eight lanes move each row.
+  template <class Buffer, int Count>
+  static TW_DEVICE void copy_rows(Buffer& to, const void* (&sources)[Count], int columns) {
+    const int column = lane_index() % kRowLanes * 8;
     TW_NO_UNROLL for (int i = 0; i < Count; ++i) {
       TW_UNROLL for (int first = 0; first < 32; first += kRowsAtOnce) {
         const int finder = first + (lane_index() / kRowLanes);
-        const auto source =
-            __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(sources[0]), finder);
-        move((32 * i) + finder, reinterpret_cast<const std::byte*>(source),
-             lane_index() % kRowLanes * 8);
+        const auto* source = reinterpret_cast<const std::byte*>(
+            __shfl_sync(kAllLanes, reinterpret_cast<std::uintptr_t>(sources[0]), finder));
+        if (2 * column >= Buffer::kRowBytes) continue;
+        ptx::copy_async_strided<Buffer::kPanels, Buffer::kPanelBytes, kPanelRowBytes>(
+            to.address() + to.offset((32 * i) + finder, column), source + (2 * column),
+            source != nullptr ? (columns - column + kPanelColumns - 1) / kPanelColumns : 0);
       }
       // Shift down: registers cannot be indexed, and unrolled this would be a third of the kernel.
       TW_UNROLL for (int next = 1; next < Count; ++next) sources[next - 1] = sources[next];
     }
-  }
-
-  template <class Buffer, int Count>
-  static TW_DEVICE void copy_rows(Buffer& to, const void* (&sources)[Count], int columns) {
-    for_each_row(sources, [&](int row, const std::byte* source, int first) {
-      if (2 * first >= Buffer::kRowBytes) return;
-      ptx::copy_async_strided<Buffer::kPanels, Buffer::kPanelBytes, kPanelRowBytes>(
-          to.address() + to.offset(row, first), source + (2 * first),
-          source != nullptr ? (columns - first + kPanelColumns - 1) / kPanelColumns : 0);
-    });
-  }
-
-  template <class Buffer, int Count>
-  static TW_DEVICE void widen_rows(Buffer& to, const void* (&sources)[Count], int columns) {
-    for_each_row(sources, [&](int row, const std::byte* source, int first) {
-      TW_NO_UNROLL for (int column = first; column < Buffer::kColumns; column += kPanelColumns) {
-        const bool exists = source != nullptr && column < columns;
-        const uint2 stored = exists ? *reinterpret_cast<const uint2*>(source + column) : uint2{};
-        to.chunk(row, column) = widen<Half, /*IsE4M3=*/true>(stored.x, stored.y);
-      }
-    });
   }
 };
 

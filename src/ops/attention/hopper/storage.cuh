@@ -6,6 +6,7 @@
 #include "cuda/tile/pipeline.cuh"
 #include "cuda/tile/shared_tile.cuh"
 #include "ops/attention/hopper/config.h"
+#include "ops/attention/hopper/float8_tiles.cuh"
 #include "ops/attention/hopper/params.h"
 #include "ops/attention/schedule/planner.cuh"
 #include "ops/attention/softmax.cuh"
@@ -62,36 +63,6 @@ struct Absent {};
 template <bool Needed, class Member>
 using Optional = std::conditional_t<Needed, Member, Absent<Member>>;
 
-/// A KV block of 64 fp8 dims, under the swizzle of 64-byte rows. TMA is slow to fill the other half
-/// of a SharedTile's rows with zeros.
-template <int Keys>
-struct alignas(1024) HalfPanel {
-  static constexpr int kRowBytes = kPanelRowBytes / 2, kColumns = kPanelColumns / 2;
-  static constexpr int kPanels = 1, kPanelBytes = Keys * kRowBytes, kBytes = kPanelBytes;
-
-  std::byte bytes[kBytes];
-
-  [[nodiscard]] TW_DEVICE std::uint32_t address() const { return ptx::shared_address(bytes); }
-  static TW_DEVICE int offset(int row, int column) {
-    return (row * kRowBytes) + ((2 * column) ^ ((row & 6) * 8));
-  }
-};
-
-/// An fp8 KV block in the last panels of the stage in which it will be widened.
-template <Config C>
-struct Float8Tail {
-  using Block = SharedTile<C.keys, C.dim / 2>;
-  static constexpr int kFreePanels = SharedTile<C.keys, C.dim>::kPanels - Block::kPanels;
-  static constexpr int kPanels = Block::kPanels, kPanelBytes = Block::kPanelBytes;
-  static constexpr int kRowBytes = Block::kRowBytes, kBytes = Block::kBytes;
-
-  SharedTile<C.keys, kFreePanels * kPanelColumns> free;
-  Block block;
-
-  [[nodiscard]] TW_DEVICE std::uint32_t address() const { return block.address(); }
-  static TW_DEVICE int offset(int row, int column) { return Block::offset(row, column); }
-};
-
 /// Passes P from WideConsumer's leader to its follower. Each thread reads what its counterpart
 /// wrote, so the fragments need no layout.
 template <Config C>
@@ -138,8 +109,8 @@ struct Storage {
   /// The pipelines that the K and V loaders fill.
   TW_DEVICE auto arriving_keys() {
     if constexpr (C.widens_in_place()) {
-      static_assert(sizeof(Float8Tail<C>) == sizeof(KeyTile));
-      return Pipeline(reinterpret_cast<Float8Tail<C>(&)[C.stages]>(k), float8_k_barriers);
+      return Pipeline(reinterpret_cast<Float8Tail<C.keys, C.dim>(&)[C.stages]>(k),
+                      float8_k_barriers);
     } else if constexpr (C.widens()) {
       return Pipeline(float8_k, float8_k_barriers);
     } else {

@@ -1,7 +1,6 @@
 // Describes Q, K, V and the output to TMA.
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
 
 #include "cuda/tensor_map.h"
 #include "ops/attention/hopper/operator.h"
@@ -46,10 +45,8 @@ CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const
   const TensorMapAxis heads{.size = problem.kv_heads, .stride = tensor.head * bytes};
   return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns * bytes / 2,
                          {axes.rows, heads, axes.requests, axes.wrap},
-                         getenv("X_PROMO") ? atoi(getenv("X_PROMO"))
-                         : paged           ? 256
-                                           : 128,
-                         2, {.bytes = config.loads_half_panels() ? 64 : 128});
+                         /*fetched_bytes=*/paged && bytes == 2 ? 256 : 128, /*element_bytes=*/2,
+                         {.bytes = config.loads_half_panels() ? 64 : 128});
 }
 
 }  // namespace
@@ -58,8 +55,7 @@ void describe_tensors(const Config& config, Params& params) {
   const AttentionProblem& problem = params.problem;
   const int pack = params.tiling.pack.value();
   const auto forms_boxes = [pack](int rows) { return rows % pack == 0 || pack % rows == 0; };
-  params.boxed_queries = forms_boxes(config.warpgroup_rows()) &&
-                         (size_of(problem.q.dtype) == 2 || config.multiplies_float8());
+  params.boxed_queries = forms_boxes(config.warpgroup_rows());
   params.boxed_output =
       forms_boxes(16) && size_of(problem.out.dtype) == 2 && config.staged_columns > 0;
   params.page_size = Divisor(std::max(problem.page_size, 1));

@@ -36,8 +36,9 @@ struct TmaLoader {
     }
   }
 
+  template <class Buffer>
   static TW_DEVICE void load_queries(const Params& params, const Tile& tile, int first_row,
-                                     typename Storage<C>::QueryTile& to, ptx::Mbarrier& full) {
+                                     Buffer& to, ptx::Mbarrier& full) {
     const Origin origin = Origin::of_queries(params.problem, tile);
     const int query = origin.row + (first_row / params.tiling.pack);
     const int head = tile.first_head + (first_row % params.tiling.pack);

@@ -15,19 +15,25 @@ namespace tilewright::cuda::hopper {
 /// a consumer keeps this in uniform registers, and the rest of the tile in shared memory.
 struct LogitRule {
   float exponent_scale;  ///< What the softmax multiplies a score by, before exp2.
-  bool plain = true;     ///< The scores need nothing else, away from the band's edges.
+  /// kNone or kCapped if the scores need no more than that, away from the band's edges.
+  Shaping shaping = Shaping::kNone;
 
   template <Config C>
   static TW_DEVICE LogitRule of(const Params& params, const Tile& tile) {
     if constexpr (!C.shapes_logits) return {.exponent_scale = params.scale_log2};
+    const Shaping needs = tile.masking == Masking::kNone ? tile.shaping : Shaping::kLogits;
     const float factor = tile.shaping == Shaping::kNone     ? tile.scale
                          : tile.shaping == Shaping::kCapped ? params.problem.softcap
                                                             : 1.0F;
-    return {
-        .exponent_scale = __int_as_float(uniform(__float_as_int(ptx::kLog2E * factor))),
-        .plain = uniform(tile.shaping == Shaping::kNone && tile.masking == Masking::kNone) != 0};
+    return {.exponent_scale = __int_as_float(uniform(__float_as_int(ptx::kLog2E * factor))),
+            .shaping = static_cast<Shaping>(uniform(static_cast<int>(needs)))};
   }
 };
+
+template <int Keys>
+TW_DEVICE void take_tanh(Accumulator<Keys>& scores, float scale) {
+  scores.for_each([&](float& score, int, int) { score = ptx::tanh(score * scale); });
+}
 
 /// Made afresh wherever it is needed, which spares registers.
 template <Config C>
@@ -62,10 +68,21 @@ struct WarpRows {
                          tile.request.q_start + (row(half) / params.tiling.pack));
   }
 
+  /// Whether cap() is all that a KV block needs of to_logits().
+  [[nodiscard]] TW_DEVICE bool at_most_caps(int first_key, Range unmasked) const {
+    return rule.shaping != Shaping::kLogits && first_key >= unmasked.begin &&
+           first_key + C.keys <= unmasked.end;
+  }
+
+  template <int Keys>
+  TW_DEVICE void cap(Accumulator<Keys>& scores) const {
+    if (rule.shaping == Shaping::kCapped) take_tanh(scores, tile.scale);
+  }
+
   /// Shapes and masks a KV block's scores for the softmax. All rows see the keys in `unmasked`.
   template <int Keys>
   TW_DEVICE void to_logits(Accumulator<Keys>& scores, int first_key, Range unmasked) const {
-    if (C.shapes_logits && !rule.plain) shape(scores, first_key);
+    if (C.shapes_logits && rule.shaping != Shaping::kNone) shape(scores, first_key);
     if (first_key < unmasked.begin || first_key + Keys > unmasked.end) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         if constexpr (C.shapes_logits && C.reads_pages()) {
@@ -83,7 +100,7 @@ struct WarpRows {
     const float scale = tile.scale;
     const Masking masking = C.masks == Masks::kNone ? Masking::kNone : tile.masking;
     if (tile.shaping == Shaping::kCapped) {
-      scores.for_each([&](float& score, int, int) { score = ptx::tanh(score * scale); });
+      take_tanh(scores, scale);
     } else if (tile.shaping == Shaping::kLogits) [[unlikely]] {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         shape_logits(scores, half, problem, query_row(half), first_key, scale,

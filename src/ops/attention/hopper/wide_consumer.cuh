@@ -64,8 +64,8 @@ class WideConsumer {
       const Range unmasked = params_.tiling.warpgroup_tile(tile, 0).unmasked;
       const int top = uniform(tile.kv_blocks) - 1;
       storage_.q_barriers.full[0].wait(n % 2);
-      if (converts_queries<C, Element>(params_)) {
-        if (has_rows) half_queries.convert(storage_.q[0], warp_);
+      if constexpr (kConvertsQueries<C, Element>) {
+        if (has_rows) half_queries.convert(storage_.q[0], params_.problem.q.dtype, warp_);
         ptx::named_sync(kConverted, kWarpgroupThreads);
       }
       queries.load(warp_);

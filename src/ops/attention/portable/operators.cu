@@ -84,7 +84,8 @@ class PortableOperator : public Operator<AttentionProblem> {
   [[nodiscard]] double microseconds(const AttentionProblem& problem, const Target& target,
                                     int columns, double teraflops) const {
     constexpr int kTileOverheadKeys = 256;  // Finding the tile, loading Q and storing the output.
-    const double overhead = problem.layout == KvLayout::kDense ? 5 : 10;
+    const double overhead =
+        problem.layout == KvLayout::kDense && size_of(problem.k.dtype) > 1 ? 5 : 12;
     constexpr double kH100Processors = 132;
     const auto waves = ceil_div<std::int64_t>(plan_for(problem, target).ctas(), target.processors);
     const int keys = round_up(problem.kv_rows, info().tile_columns) + kTileOverheadKeys;

@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kVectorKeys = sizeof(uint4);
 constexpr int kMostCtas = 1 << 20;
 
 struct MaskJob {
@@ -42,34 +41,50 @@ TW_DEVICE Tally tally_of(const Strided& mask, std::int64_t row, int key) {
   return hidden ? Tally{} : Tally{.begin = key, .end = key + 1, .untouched = bias == 0.0F ? 1 : 0};
 }
 
-/// The thread's part of a row. Bools come 16 at a time, and are nearly always all alike.
+/// A word of a mask's values that all hide their keys, and one whose values all leave them alone.
+struct Words {
+  std::uint32_t hiding, leaving;
+};
+
+TW_DEVICE Words words_of(DType dtype) {
+  if (dtype == DType::kBool) return {.hiding = 0, .leaving = 0x01010101};
+  const std::uint32_t infinite = dtype == DType::kFloat16    ? 0xFC00FC00
+                                 : dtype == DType::kBFloat16 ? 0xFF80FF80
+                                                             : 0xFF800000;
+  return {.hiding = infinite, .leaving = 0};
+}
+
+/// The thread's part of a row. Values come 16 bytes at a time, which are nearly always all alike.
 TW_DEVICE Tally own_tally(const MaskJob& job, std::int64_t row) {
   const Strided& mask = job.mask;
-  const auto* bytes = static_cast<const std::byte*>(mask.data) + row;
-  const bool has_vectors = mask.dtype == DType::kBool && mask.column == 1 &&
+  const int size = size_of(mask.dtype);
+  const int vector_keys = static_cast<int>(sizeof(uint4)) / size;
+  const auto [hiding, leaving] = words_of(mask.dtype);
+  const auto* bytes = static_cast<const std::byte*>(mask.data) + (row * size);
+  const bool has_vectors = mask.dtype != DType::kFloat64 && mask.column == 1 &&
                            reinterpret_cast<std::uintptr_t>(bytes) % sizeof(uint4) == 0;
-  const int vectors = has_vectors ? job.keys / kVectorKeys : 0;
+  const int vectors = has_vectors ? job.keys / vector_keys : 0;
   Tally tally;
   for (int first = static_cast<int>(threadIdx.x); first < vectors; first += 4 * kThreads) {
     uint4 loaded[4];
     TW_UNROLL for (int i = 0; i < 4; ++i) {
       const int vector = first + (i * kThreads);
-      loaded[i] = vector < vectors ? reinterpret_cast<const uint4*>(bytes)[vector] : uint4{};
+      loaded[i] = vector < vectors ? reinterpret_cast<const uint4*>(bytes)[vector]
+                                   : uint4{hiding, hiding, hiding, hiding};
     }
     TW_UNROLL for (int i = 0; i < 4; ++i) {
       const auto [x, y, z, w] = loaded[i];
-      const int key = (first + (i * kThreads)) * kVectorKeys;
-      if ((x & y & z & w) == 0x01010101) {
-        tally.add({.begin = key, .end = key + kVectorKeys, .untouched = kVectorKeys});
-      } else if ((x | y | z | w) != 0) {
-        TW_UNROLL for (int j = 0; j < kVectorKeys; ++j) {
-          const std::uint32_t word = j < 4 ? x : j < 8 ? y : j < 12 ? z : w;
-          if ((word >> (j % 4 * 8) & 0xFF) != 0) tally.add({key + j, key + j + 1, 1});
-        }
+      const int key = (first + (i * kThreads)) * vector_keys;
+      const bool alike = x == y && x == z && x == w;
+      if (alike && x == leaving) {
+        tally.add({.begin = key, .end = key + vector_keys, .untouched = vector_keys});
+      } else if (!alike || x != hiding) {
+        _Pragma("unroll 4") for (int j = 0; j < vector_keys; ++j)
+            tally.add(tally_of(mask, row, key + j));
       }
     }
   }
-  _Pragma("unroll 4") for (int key = (vectors * kVectorKeys) + static_cast<int>(threadIdx.x);
+  _Pragma("unroll 4") for (int key = (vectors * vector_keys) + static_cast<int>(threadIdx.x);
                            key < job.keys; key += kThreads) {
     tally.add(tally_of(mask, row, key));
   }

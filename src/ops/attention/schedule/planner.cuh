@@ -50,10 +50,12 @@ class Planner {
 
   /// After find_faults(): whether find_prefixes() is worth its time.
   [[nodiscard]] TW_DEVICE bool expects_prefixes() const {
+    const PrefixSearch search(job_);
     bool found = false;
     TW_NO_UNROLL for (int first = 0; first < job_.problem.batch; first += kThreads) {
       const int index = first + static_cast<int>(threadIdx.x);
-      found |= PrefixSearch(job_).looks_promising(index, read(index).request);
+      const int mark = search.mark_of(index);
+      found |= search.looks_promising(mark, read(index).request);
     }
     return ptx::named_sync_any(kPlannerBarrier, kThreads, found) && !faults_.exist;
   }
@@ -105,10 +107,15 @@ class Planner {
   [[nodiscard]] TW_DEVICE bool is_outdated(const Result& result) const {
     const int index = result.request_index;
     const Request& request = result.planned.request;
-    const bool holds = job_.problem.is_as_stored(min(index, job_.problem.batch - 1), request);
-    const bool shares = CanShare && PrefixSearch(job_).looks_promising(index, request);
-    return ptx::named_sync_any(kPlannerBarrier, kThreads,
-                               (index < job_.problem.batch && !holds) || shares);
+    const PrefixSearch search(job_);
+    bool outdated = false;
+    if (index - lane_index() < job_.problem.batch) {
+      // These loads queue behind the prefetched keys, so they must all go out together.
+      const int mark = CanShare ? search.mark_of(index) : 0;
+      outdated = index < job_.problem.batch && !job_.problem.is_as_stored(index, request);
+      outdated |= CanShare && search.looks_promising(mark, request);
+    }
+    return ptx::named_sync_any(kPlannerBarrier, kThreads, outdated);
   }
 
   /// Completes the plan in the workspace.

@@ -32,11 +32,20 @@ class PrefixSearch {
 
   explicit TW_DEVICE PrefixSearch(const Job& job) : job_(job) {}
 
+  /// Starts to load a request's mark, and does not wait for it. Half an int64 will do for a hint.
+  [[nodiscard]] TW_DEVICE int mark_of(int index) const {
+    const Indices& table = job_.problem.block_table;
+    const std::int64_t offset = (index * table.row) + (job_.prefix_rule.mark_column * table.column);
+    const bool exists = job_.prefix_rule.is_on() && index < job_.problem.batch;
+    return exists ? static_cast<const std::int32_t*>(table.data)[table.wide ? 2 * offset : offset]
+                  : 0;
+  }
+
   /// For a whole warp: whether its marks call for a search. This is all that a batch pays if it
-  /// shares nothing, and its one load overlaps with those of the lengths.
-  [[nodiscard]] TW_DEVICE bool looks_promising(int index, const Request& request) const {
+  /// shares nothing.
+  [[nodiscard]] TW_DEVICE bool looks_promising(int own_mark, const Request& request) const {
     if (!job_.prefix_rule.is_on()) return false;
-    const auto [mark, history] = candidate(index, request);
+    const auto [mark, history] = candidate(own_mark, request);
     const int others = __popc(__match_any_sync(kAllLanes, mark)) - 1;
     return static_cast<float>(others) * static_cast<float>(history) >=
            job_.prefix_rule.least_spared_keys;
@@ -56,9 +65,7 @@ class PrefixSearch {
  private:
   static TW_DEVICE int own() { return static_cast<int>(threadIdx.x); }
 
-  [[nodiscard]] TW_DEVICE int2 candidate(int index, const Request& request) const {
-    const int mark =
-        job_.problem.page(min(index, job_.problem.batch - 1), job_.prefix_rule.mark_column);
+  [[nodiscard]] TW_DEVICE int2 candidate(int mark, const Request& request) const {
     const int history = mark < 0 ? 0 : job_.prefix_rule.history_of(job_.tiling, request);
     return {history > 0 ? mark : -1, history};
   }
@@ -67,7 +74,7 @@ class PrefixSearch {
   TW_DEVICE int search_run(Scratch& scratch, int first, int first_entry) const {
     const int count = min(job_.problem.batch - first, kPlannerThreads);
     const Request request = own() < count ? job_.problem.request(first + own()) : Request{};
-    scratch.candidates[own()] = candidate(first + own(), request);
+    scratch.candidates[own()] = candidate(mark_of(first + own()), request);
     scratch.most_common_keys[own()] = 0;
     scratch.prefixes[own()] = {};
     sync_planner();

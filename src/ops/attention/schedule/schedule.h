@@ -90,10 +90,12 @@ struct Schedule {
              .groups = problem.batch * tiling.groups.value()};
     const int tiles = order.tiles * order.groups;
     workers = std::min(workers, tiles);
-    const bool all_alike = problem.mask.data == nullptr &&
-                           (order.tiles == 1 || (problem.band.right >= problem.q_rows &&
-                                                 problem.band.left >= problem.kv_rows));
-    if (all_alike) return;
+    const bool is_level = order.tiles == 1 || (problem.band.right >= problem.q_rows &&
+                                               problem.band.left >= problem.kv_rows);
+    if (is_level && (problem.mask.data == nullptr || problem.mask.row == 0)) {
+      dynamic = problem.mask.data != nullptr;  // Under padding only the requests differ.
+      return;
+    }
     // A few rounds are balanced by sorting them all, which needs no counter.
     dynamic = tiles > 2 * kSortedRounds * workers;
     order.sorted_groups = dynamic ? ceil_div(kSortedRounds * workers, order.tiles) : order.groups;

@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/ptx/grid.cuh"
 #include "cuda/tile/float8.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "ops/index_top_k/portable/work.cuh"
@@ -65,6 +66,16 @@ class KeyStream {
     return scale;
   }
 
+  /// Into L2: the keys that advance(first) has only looked up.
+  TW_DEVICE void prefetch(int first) const {
+    const int key = own_key(first + (2 * kMmaThreads));
+    if (key >= share_.keys.end) return;
+    const auto* start =
+        static_cast<const std::byte*>(problem_.cache.tensor.data) + offset_of(place_of(key));
+    TW_UNROLL for (int line = 0; line < (Coded ? 1 : 2); ++line)
+        ptx::prefetch(start + (128 * line));
+  }
+
   FragmentA<kMaxIndexDim> fragments[2];
 
  private:
@@ -82,15 +93,27 @@ class KeyStream {
                          share_.clamped(key) / problem_.cache.page_size);
   }
 
+  /// Of the key that was last looked up.
+  [[nodiscard]] TW_DEVICE Place place_of(int key) const {
+    return {.page = share_.safe_page(page_.value(problem_.block_table)),
+            .row = share_.clamped(key) % problem_.cache.page_size};
+  }
+
+  /// In bytes.
+  [[nodiscard]] TW_DEVICE std::int64_t offset_of(Place place) const {
+    const KeyCache& cache = problem_.cache;
+    if (!Coded || cache.is_plain()) return cache.offset(place) * (Coded ? 1 : 2);
+    return cache.offset({.page = place.page}) +
+           format_of(CacheLayout::kIndexer).codes_at(place.row);
+  }
+
   /// Starts to load the keys whose pages have been looked up, and looks up the warp's next.
   TW_DEVICE void fetch(int key) {
-    constexpr KeyFormat kFormat = format_of(CacheLayout::kIndexer);
     const KeyCache& cache = problem_.cache;
-    const Place place{.page = share_.safe_page(page_.value(problem_.block_table)),
-                      .row = share_.clamped(key) % cache.page_size};
-    std::int64_t offset = cache.offset(place) * (Coded ? 1 : 2);
+    const Place place = place_of(key);
+    const std::int64_t offset = offset_of(place);
     if (Coded && !cache.is_plain()) {
-      offset = cache.offset({.page = place.page}) + kFormat.codes_at(place.row);
+      constexpr KeyFormat kFormat = format_of(CacheLayout::kIndexer);
       scale_ = *reinterpret_cast<const float*>(
           cache.page_start(place.page) + kFormat.scales_at(place.row, cache.page_size.value()));
     }

@@ -100,6 +100,7 @@ class Gatherer {
         TW_UNROLL for (int i = 0; i < kAhead; ++i) {
           loaders_[i].finish(stage, row_of(first + i));
           loaders_[i].start(later.key((first + i + kAhead) % kSteps), stage, 0);
+          __syncwarp();  // Or ptxas would hold those loads back until both steps are stored.
         }
       }
       ptx::fence_async_proxy();

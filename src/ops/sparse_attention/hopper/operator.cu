@@ -22,14 +22,15 @@ constexpr int kKeys = 64;
 
 /// fp8 keys pass through the gatherer's registers, which the leader then lacks for Q.
 template <CacheLayout Layout, bool IsPlain = Layout == CacheLayout::kPlain>
-constexpr Config kConfigFor{.dim = sparse::columns_of(Layout),
-                            .value_dim = kMaxValueDim,
-                            .keys = kKeys,
-                            .held_columns = IsPlain ? 128 : 0,
-                            .staged_columns = 0,
-                            .transport = Transport::kGathered,
-                            .values_in_keys = true,
-                            .second_producer_registers = IsPlain ? 40 : 80};
+constexpr Config kConfigFor{
+    .dim = sparse::columns_of(Layout),
+    .value_dim = kMaxValueDim,
+    .keys = kKeys,
+    .held_columns = IsPlain ? 128 : 0,
+    .staged_columns = 0,
+    .transport = IsPlain ? Transport::kGathered : Transport::kGatheredFloat8,
+    .values_in_keys = true,
+    .second_producer_registers = IsPlain ? 40 : 80};
 
 template <class Element, CacheLayout Layout>
 __global__ void __launch_bounds__(kConfigFor<Layout>.threads(), 1)

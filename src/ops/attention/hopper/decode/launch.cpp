@@ -94,7 +94,7 @@ std::string_view refusal(const AttentionProblem& p, const Target& target) {
   if (p.value_dim != p.dim || (p.dim != 64 && p.dim != 128 && p.dim != 256)) {
     return "it takes head dims of 64, 128 and 256";
   }
-  if (p.alibi_slopes.data != nullptr || p.tree_mask.data != nullptr || p.batch_invariant ||
+  if (p.alibi_slopes.data != nullptr || p.tree_width < kMaxLength || p.batch_invariant ||
       !p.q_scale.is_one() || !p.k_scale.is_one() || !p.v_scale.is_one() || !p.out_scale.is_one()) {
     return "it has no ALiBi, trees, scales or batch invariance";
   }
