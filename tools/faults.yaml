@@ -19,8 +19,8 @@
   tests: ops/attention/test_paged_attention.py -k "mixes_of_rows and decode"
 - name: Hopper planner, lengths that are not checked again
   file: ops/attention/hopper/tile_scheduler.cuh
-  right: planner.is_outdated<kPaged>(plan)
-  wrong: planner.is_outdated<kPaged>(plan) && !BROKEN
+  right: planner.is_outdated<C.reads_pages()>(plan)
+  wrong: planner.is_outdated<C.reads_pages()>(plan) && !BROKEN
   tests: ops/attention/test_attention_late_inputs.py -k "final_lengths and keys"
 - name: Hopper wide attention, a dropped KV block in the follower
   file: ops/attention/hopper/wide_consumer.cuh

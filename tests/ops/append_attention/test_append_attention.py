@@ -188,6 +188,7 @@ def test_pools(device, pool):
         {"window": (1, 1), "causal": False},
         {"window": (127, -1)},
         {"softcap": 1.5},
+        {"softcap": 3e38},
         {"scale": -0.1},
         {"sinks": (4,)},
         {"alibi_slopes": (4,)},

@@ -55,7 +55,6 @@ struct Config {
 
   /// Blackwell's: one more producer warpgroup issues the MMAs, and a consumer has 128 rows.
   bool tcgen05 = false;
-  int variant = 0;
 
   /// Whether the output outgrows one warpgroup's registers, so that two share the same 64 rows.
   [[nodiscard]] constexpr bool wide() const { return value_dim > 256; }

@@ -19,8 +19,8 @@ void add(OperatorList<AttentionProblem>& list, double teraflops) {
   static_assert(!C.wide() || C.consumers == 2);
   static_assert(C.ctas_per_sm * (sizeof(Storage<C>) + 1024) <= 228 * 1024,
                 "more shared memory than an H100 has");
-  using ForHalf = std::conditional_t<C.multiplies_float8(), BFloat16,
-                                     Half>;  // Never launched.
+  // e4m3 queries have only the kernel whose output is bf16.
+  using ForHalf = std::conditional_t<C.multiplies_float8(), BFloat16, Half>;
   add_operator(list, {.config = C,
                       .teraflops = teraflops,
                       .shared_bytes = sizeof(Storage<C>),

@@ -17,11 +17,12 @@ void add_paged_float8_kernels(OperatorList<AttentionProblem>& list) {
              .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 350);
   // For decode. Two small CTAs to an SM have twice the wideners and softmaxes at work.
   add<Config{.dim = 64, .consumers = 1, .stages = 1, .float8_stages = 3, .ctas_per_sm = 2,
-             .staged_columns = 0,
-             .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 340);
+             .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
+             .transport = kFloat8, .producer_registers = 32,
+             .second_producer_registers = 40}>(list, 340);
   add<Config{.dim = 128, .keys = 64, .consumers = 1, .ctas_per_sm = 2, .held_columns = 64,
-             .staged_columns = 0,
-             .shapes_logits = true, .masks = Masks::kNone, .transport = kFloat8}>(list, 420);
+             .staged_columns = 0, .shapes_logits = true, .masks = Masks::kNone,
+             .transport = kFloat8}>(list, 420);
 }
 // clang-format on
 

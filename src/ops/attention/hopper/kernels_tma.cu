@@ -14,8 +14,6 @@ void add_tma_kernels(OperatorList<AttentionProblem>& list) {
   add<Config{.dim = 128, .held_columns = 128}>(list, 670);
   add<Config{.dim = 128, .keys = 64, .consumers = 1, .stages = 3, .ctas_per_sm = 2,
              .held_columns = 128, .staged_columns = 0}>(list, 440);
-  add<Config{.dim = 128, .cluster = 2, .held_columns = 128, .variant = 1}>(list, 300);
-  add<Config{.dim = 128, .keys = 64, .consumers = 3, .stages = 4, .cluster = 2, .held_columns = 64, .variant = 1}>(list, 300);
   add<Config{.dim = 192, .value_dim = 128, .held_columns = 128, .staged_columns = 64}>(list, 700);
   add<Config{.dim = 192, .keys = 96, .held_columns = 128}>(list, 700);
   add<Config{.dim = 256, .keys = 64, .held_columns = 128, .producer_registers = 24}>(list, 650);

@@ -24,7 +24,6 @@ std::string name_of(const Config& config) {
   if (config.values_in_keys) name += ".mla";
   if (config.shapes_logits) name += ".shaped";
   if (config.masks == Masks::kBool) name += ".bool";
-  if (config.variant > 0) name += ".v" + to_string(config.variant);
   return name;
 }
 

@@ -45,8 +45,8 @@ CUtensorMap key_map(const Config& config, const AttentionProblem& problem, const
   const TensorMapAxis heads{.size = problem.kv_heads, .stride = tensor.head * bytes};
   return make_tensor_map(reinterpret_cast<std::uintptr_t>(tensor.data), columns * bytes / 2,
                          {axes.rows, heads, axes.requests, axes.wrap},
-                         /*fetched_bytes=*/paged && bytes == 2 ? 256 : 128, /*element_bytes=*/2,
-                         {.bytes = config.loads_half_panels() ? 64 : 128});
+                         /*fetched_bytes=*/paged && columns * bytes >= 256 ? 256 : 128,
+                         /*element_bytes=*/2, {.bytes = config.loads_half_panels() ? 64 : 128});
 }
 
 }  // namespace

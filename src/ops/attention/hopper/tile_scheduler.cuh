@@ -28,9 +28,10 @@ class TileScheduler {
   /// shared prefixes, CTA 0 plans for all.
   TW_DEVICE void plan() {
     if (!planned() || cta_rank<C>() != 0 || threadIdx.x >= Planner::kThreads) return;
+    if constexpr (C.reads_pages()) prefetch_table(params_.problem);
     bool by_one_cta = params_.problem.batch > Planner::kThreads;
-    if (by_one_cta) ptx::pdl_wait();
-    if (!by_one_cta || blockIdx.x == 0) make_plan(by_one_cta);
+    if (by_one_cta || !guess()) [[unlikely]]
+      by_one_cta = plan_with_care(by_one_cta);
     if (threadIdx.x == 0) storage_.planning.by_one_cta = by_one_cta;
     __syncwarp();
   }
@@ -62,41 +63,44 @@ class TileScheduler {
   }
 
   /// The previous kernel seldom writes the lengths. So plan while it runs (PDL), and then check.
-  TW_DEVICE void make_plan(bool& by_one_cta) {
-    constexpr bool kPaged = C.reads_pages();
-    if constexpr (kPaged) prefetch_table(params_.problem);
+  TW_DEVICE bool guess() {
     Planner planner(params_, storage_.planning);
-    TW_NO_UNROLL for (bool guesses = !by_one_cta;; guesses = false) {
-      if (!guesses) [[unlikely]] {
-        planner.find_faults();
-        if (planner.has_prefixes()) {  // Their partial results did not fit.
-          planner.drop_prefixes();
-        } else if (kPaged && planner.expects_prefixes()) {
-          by_one_cta = true;
-          if (blockIdx.x != 0) return;
-          planner.find_prefixes(storage_.prefix_scratch());
-          ptx::fence_async_proxy();
-        }
-      }
-      const Planner::Result plan = planner.run();
-      if (planner.has_prefixes() && plan.counts.total() == 0) [[unlikely]] {
-        continue;
-      }
-      const bool drafted = draft_first_tile(plan);
-      const Tile& tile = storage_.ring.tiles[0];
-      if (guesses) {
-        if constexpr (kPaged) prefetch_keys<C>(params_, tile, plan.counts);
-        ptx::pdl_wait();
-        ptx::invalidate_l1();
-        if (planner.is_outdated<kPaged>(plan)) [[unlikely]] {
-          continue;
-        }
-      }
-      if (!by_one_cta && drafted) publish(0, tile);
-      __syncwarp();
-      if (blockIdx.x == 0) planner.store(plan);
-      return;
+    const Planner::Result plan = planner.run</*Guess=*/true>();
+    const bool drafted = draft_first_tile(plan);
+    if constexpr (C.reads_pages()) prefetch_keys<C>(params_, storage_.ring.tiles[0], plan.counts);
+    ptx::pdl_wait();
+    ptx::invalidate_l1();
+    if (planner.is_outdated<C.reads_pages()>(plan)) [[unlikely]]
+      return false;
+    begin(planner, plan, drafted);
+    return true;
+  }
+
+  /// Returns whether CTA 0 has planned for all.
+  TW_DEVICE bool plan_with_care(bool by_one_cta) {
+    ptx::pdl_wait();
+    if (by_one_cta && blockIdx.x != 0) return true;
+    Planner planner(params_, storage_.planning);
+    planner.find_faults();
+    if (C.reads_pages() && planner.expects_prefixes()) {
+      if (blockIdx.x != 0) return true;
+      by_one_cta = true;
+      planner.find_prefixes(storage_.prefix_scratch());
+      ptx::fence_async_proxy();
     }
+    TW_NO_UNROLL for (;; planner.drop_prefixes()) {
+      const Planner::Result plan = planner.run</*Guess=*/false>();
+      const bool drafted = draft_first_tile(plan);
+      if (planner.has_prefixes() && plan.counts.total() == 0) continue;  // They did not fit.
+      begin(planner, plan, drafted && !by_one_cta);
+      return by_one_cta;
+    }
+  }
+
+  TW_DEVICE void begin(const Planner& planner, const Planner::Result& plan, bool publishes) {
+    if (publishes) publish(0, storage_.ring.tiles[0]);
+    __syncwarp();
+    if (blockIdx.x == 0) planner.store(plan);
   }
 
   /// Writes this worker's first tile to the ring, unpublished. Returns true in the one thread that

@@ -69,13 +69,18 @@ class Planner {
 
   /// Makes the plan. The first kThreads threads of a CTA call it together. It writes to the
   /// workspace only if there are more entries than that.
+  ///
+  /// A `Guess` takes the lengths to be right, and the requests to be no more than that and to share
+  /// nothing. It is straight code, whereas each jump would wait for the instruction cache.
+  template <bool Guess>
   TW_DEVICE Result run() {
     Result result{.request_index = static_cast<int>(threadIdx.x)};
-    Entry entry = read(result.request_index);
+    Entry entry = Guess ? read_unchecked(result.request_index) : read(result.request_index);
     Demand demand(job_.tiling, entry);
 
     Workload own = demand.workload;
-    TW_NO_UNROLL for (int i = result.request_index + kThreads; i < entries_; i += kThreads) {
+    TW_NO_UNROLL for (int i = result.request_index + kThreads; !Guess && i < entries_;
+                      i += kThreads) {
       own = own + Demand(job_.tiling, read(i)).workload;
     }
     Workload workload;
@@ -87,7 +92,7 @@ class Planner {
       PlannedRequest& planned = result.planned;
       planned = plan_request(entry, demand, rule, workload, job_.workers);
       planned.before = scan(counts_of(planned, demand), scratch_.counts, result.counts);
-      if (left <= kThreads) break;
+      if (Guess || left <= kThreads) break;
       job_.plan->requests()[result.request_index] = planned;
       entry = read(result.request_index += kThreads);
       demand = Demand(job_.tiling, entry);
@@ -132,6 +137,10 @@ class Planner {
   }
 
  private:
+  [[nodiscard]] TW_DEVICE Entry read_unchecked(int index) const {
+    return {.request = index < job_.problem.batch ? job_.problem.request(index) : Request{}};
+  }
+
   [[nodiscard]] TW_DEVICE Entry read(int index) const {
     const AttentionProblem& problem = job_.problem;
     if (index >= entries_) return {};

@@ -58,7 +58,8 @@ class NarrowOperator final : public Operator<GemmProblem> {
     const double waves =
         std::ceil(slots * ceil_div(problem.columns, info().tile_columns) / target.processors);
     const double tile = kTileOverhead + (ceil_div(problem.k, info().tile_depth) * k_block);
-    const double memory = matrices * problem.columns * narrow_gemm::column_bytes(problem) * kByteOfB;
+    const double memory =
+        matrices * problem.columns * narrow_gemm::column_bytes(problem) * kByteOfB;
     return kOverhead + (kByteCopied * static_cast<double>(workspace_size(problem, target))) +
            std::max(waves * tile, memory);
   }

@@ -32,7 +32,7 @@ class WgmmaOperator final : public SlabOperator {
             .threads = kMmaThreads,
             .tile_queries = queries,
             .shared_bytes = sizeof(HeadTiles),
-            .ctas_per_sm = queries == 1 ? 4 : 24};
+            .ctas_per_sm = queries == 1 ? 6 : 24};
   }
 };
 

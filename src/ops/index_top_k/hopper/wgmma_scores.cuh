@@ -1,6 +1,6 @@
 // The indexer's scores by wgmma. A CTA is one warpgroup, which holds 128 keys in registers as the A
 // operand, and multiplies them by 64 heads at a time of up to four queries. There is no pipeline:
-// while one CTA sums over its heads, the SM's other one uses the tensor cores.
+// while one CTA sums over its heads, the SM's others use the tensor cores.
 //
 // fp8 is widened to fp16. An fp8 MMA would be twice as fast, but sums with about 14 bits, which
 // would change the choice among keys that fp32 tells apart.
@@ -85,37 +85,29 @@ class WgmmaScorer {
   TW_DEVICE void add_heads(int tile, float (&sums)[kOwnRows]) {
     const auto& heads = tiles_.queries[uniform(tile)];
     const Descriptor right = heads.descriptor();
-    Accumulator<kTileHeads> dots[2];
-    const auto issue = [&](int block) {
-      ptx::discard(dots[block].values);
+    TW_UNROLL for (int block = 0; block < 2; ++block) {
+      Accumulator<kTileHeads> dots;
+      ptx::discard(dots.values);
       ptx::pin(keys_.fragments[block].pairs);
       ptx::wgmma_fence();
       TW_UNROLL for (int step = 0; step < kMaxIndexDim / 16; ++step) {
-        issue_step<Element, false>(dots[block], keys_.fragments[block].step(step),
+        issue_step<Element, false>(dots, keys_.fragments[block].step(step),
                                    right.at(heads.offset(0, 16 * step)), step > 0);
       }
       ptx::wgmma_commit();
-    };
-    const auto add = [&](int block) {
-      TW_UNROLL for (int i = 0; i < kTileHeads / 4; i += 4) {
+      finish<0>(dots);
+      TW_UNROLL for (int i = 0; i < dots.kPerRow; i += 4) {
         const float4 four = tiles_.weights[tile][i / 4][quad_lane()];
         const float weights[4] = {four.x, four.y, four.z, four.w};
         TW_UNROLL for (int j = 0; j < 4; ++j) {
           TW_UNROLL for (int half = 0; half < 2; ++half) {
             float& sum = sums[(2 * block) + half];
-            sum = fmaf(weights[j], relu(dots[block].at(half, i + j)), sum);
+            sum = fmaf(weights[j], relu(dots.at(half, i + j)), sum);
           }
         }
       }
-    };
-    issue(0);
-    if constexpr (Coded) issue(1);  // 16-bit keys leave no registers for both.
-    finish<(Coded ? 1 : 0)>(dots[0]);
-    add(0);
-    ptx::pin(sums);
-    if constexpr (!Coded) issue(1);
-    finish<0>(dots[1]);
-    add(1);
+      ptx::pin(sums);
+    }
   }
 
   const IndexProblem& problem_;
@@ -126,7 +118,7 @@ class WgmmaScorer {
 };
 
 template <class Element, bool Coded>
-__global__ void __launch_bounds__(kMmaThreads, 2)
+__global__ void __launch_bounds__(kMmaThreads, Coded ? 3 : 2)
     wgmma_scores_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   pdl_prologue();

@@ -98,7 +98,9 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
   /// In proportion to the queries, so a choice never depends on the batch.
   [[nodiscard]] double cost(const SparseAttentionProblem& problem,
                             const Target& target) const override {
-    constexpr double kMicrosecondsPerKey = 0.03;  // For one tile on one SM.
+    // For one tile on one SM. With 16 heads over fp8 the portable kernel wins, as it has more
+    // warps to scale the keys.
+    constexpr double kMicrosecondsPerKey = Layout == CacheLayout::kPlain ? 0.03 : 0.04;
     return kMicrosecondsPerKey * ceil_div(problem.heads, kConfig.rows()) * (problem.width() + 1.0) *
            problem.queries / target.processors;
   }

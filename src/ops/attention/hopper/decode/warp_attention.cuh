@@ -77,7 +77,7 @@ class WarpAttention {
   TW_DEVICE void accumulate(int visible) {
     const float cap = params_.attention.softcap;
     if (cap != 0.0F) [[unlikely]] {
-      TW_UNROLL for (float& logit : logits_) logit = cap * tanhf(quick_quotient(logit, cap));
+      TW_UNROLL for (float& logit : logits_) logit = cap * tanhf(logit / cap);
     }
     TW_UNROLL for (int i = 0; i < 4; ++i) {
       if (fragment_row(lane_index(), i / 2) >= visible) logits_[i] = -INFINITY;
