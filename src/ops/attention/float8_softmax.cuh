@@ -35,7 +35,7 @@ class Float8Softmax {
   TW_DEVICE void measure(Accumulator<Keys>& scores, float scale, Accumulator<Columns>& output) {
     TW_UNROLL for (int half = 0; half < 2; ++half) peak_[half] = row_max(scores, half);
     const float rise = fmaxf(peak_[0] - reference_[0], peak_[1] - reference_[1]) * scale;
-    if (__any_sync(kAllLanes, (rise > kLargestRise) | !folds(0, scale) | !folds(1, scale)))
+    if (__any_sync(kAllLanes, rise > kLargestRise || !folds(0, scale) || !folds(1, scale)))
         [[unlikely]] {
       const Rescaling rescaling = raise_reference(reference_, sum_, peak_, scale);
       rescaling.apply(output);

@@ -100,8 +100,9 @@ TW_DEVICE MaskRow sum_up_row(const MaskJob& job, std::int64_t row) {
   }
   __shared__ int4 of_warps[kWarps];
   const Tally own = own_tally(job, row);
-  const int4 of_warp{__reduce_min_sync(kAllLanes, own.begin), __reduce_max_sync(kAllLanes, own.end),
-                     __reduce_add_sync(kAllLanes, own.untouched)};
+  const int4 of_warp{static_cast<int>(__reduce_min_sync(kAllLanes, own.begin)),
+                     static_cast<int>(__reduce_max_sync(kAllLanes, own.end)),
+                     static_cast<int>(__reduce_add_sync(kAllLanes, own.untouched))};
   __syncthreads();  // The last row's have been read.
   if (lane_index() == 0) of_warps[threadIdx.x / 32] = of_warp;
   __syncthreads();

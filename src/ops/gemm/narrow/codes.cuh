@@ -50,7 +50,9 @@ struct Pair {
   using Vector = std::conditional_t<kIsHalf<Element>, __half2, __nv_bfloat162>;
 
   [[nodiscard]] TW_DEVICE Vector vector() const { return reinterpret_cast<const Vector&>(bits); }
-  static TW_DEVICE Pair from(Vector two) { return {reinterpret_cast<const std::uint32_t&>(two)}; }
+  static TW_DEVICE Pair from(const Vector& two) {
+    return {reinterpret_cast<const std::uint32_t&>(two)};
+  }
 };
 
 /// The bits of `ones` where the mask is set, and of `zeros` elsewhere. The compiler would take two

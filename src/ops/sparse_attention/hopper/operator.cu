@@ -32,11 +32,12 @@ constexpr Config kConfigFor{
     .values_in_keys = true,
     .second_producer_registers = IsPlain ? 40 : 80};
 
-template <class Element, CacheLayout Layout>
-__global__ void __launch_bounds__(kConfigFor<Layout>.threads(), 1)
+template <class Instance, CacheLayout Layout>
+__global__ void __launch_bounds__(Instance::kConfig.threads(), 1)
     sparse_attention_kernel(const __grid_constant__ SparseParams params) {
-  attend<kConfigFor<Layout>, Element>(params, [&](auto& storage) {
-    Gatherer<kConfigFor<Layout>, Element, Layout>(params, storage).run();
+  using Element = Instance::Element;
+  attend<Instance::kConfig, Element>(params, [&]<Config C>(Storage<C>& storage) {
+    Gatherer<C, Element, Layout>(params, storage).run();
   });
 }
 
@@ -119,8 +120,9 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
     params.lists = {.last_lengths = problem.lists[has_second ? 1 : 0].lengths,
                     .last_start = has_second ? params.second_start : 0,
                     .max_logits = by_request(problem.max_logits)};
-    launch_kernel(problem.q.dtype == DType::kFloat16 ? sparse_attention_kernel<Half, Layout>
-                                                     : sparse_attention_kernel<BFloat16, Layout>,
+    launch_kernel(problem.q.dtype == DType::kFloat16
+                      ? sparse_attention_kernel<Instance<kConfig, Half>, Layout>
+                      : sparse_attention_kernel<Instance<kConfig, BFloat16>, Layout>,
                   {.grid = dim3(schedule.workers),
                    .threads = kConfig.threads(),
                    .shared_bytes = sizeof(Storage<kConfig>),
