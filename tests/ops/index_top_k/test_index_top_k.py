@@ -89,6 +89,14 @@ def test_a_row_of_ties_keeps_its_first_keys(device, layout):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("top_k", [1, 32768, 40000])
+def test_ties_across_the_chunks_that_the_selection_holds(top_k):
+    tensors = problem(torch.device("cuda"), [[32768, 32769, 70000, 70000]], "indexer", pages=2)
+    tensors[2][3] = 0
+    verify_trial(index_trial(*tensors, top_k=top_k, layout="indexer"))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("pages", "top_k"), [(3, 2048), (4000, 2048), (4000, 2**18 + 5)])
 def test_rows_of_several_slabs(pages, top_k):
     visible = [[600_001, 2**18, 2**18 + 1, 10], [2**19]]

@@ -1,8 +1,11 @@
 // Reduces a row of a slab to its best keys, with one CTA. A radix select finds the k-th best score
 // in three passes, and a fourth keeps what beats it and the first few that equal it. That pass
 // keeps the row's order, so positions come out ascending, and a tie goes to the lower one.
+//
+// The CTA's registers hold a chunk of 32,768 scores, so a row of up to that length is read once.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "cuda/pdl.cuh"
@@ -17,6 +20,8 @@ class Selection {
   static constexpr int kDigitBits = 11;
   static constexpr int kBins = 1 << kDigitBits;
   static_assert(kBins == 2 * kSelectThreads);
+  static constexpr int kHeld = 32;  ///< Scores in a thread.
+  static constexpr int kChunk = kHeld * kSelectThreads;
 
   /// The k-th best score, and how many that equal it are kept.
   struct Cut {
@@ -26,21 +31,29 @@ class Selection {
 
  public:
   struct Storage {
-    int bins[kBins];
-    int warp_totals[kSelectThreads / 32];
+    union {
+      unsigned bins[kBins];
+      std::uint16_t kept[kChunk];  ///< Places in a chunk.
+    };
+    unsigned warp_totals[kSelectThreads / 32];
     Cut cut;
   };
 
-  /// The row has at least top_k scores.
+  /// Starts to load the row's first chunk.
   TW_DEVICE Selection(const Params& params, Storage& storage, int query, int visible)
       : params_(params),
         storage_(storage),
         query_(query),
         row_(params.row_of(query)),
-        count_(params.slab.carried + params.slab.keys_below(visible).size()),
-        carries_on_(visible > params.slab.keys.end) {}
+        count_(visible > params.problem.top_k
+                   ? params.slab.carried + params.slab.keys_below(visible).size()
+                   : 0),
+        carries_on_(visible > params.slab.keys.end) {
+    load(0);
+  }
 
-  TW_DEVICE void run() const {
+  /// The row must have at least top_k scores.
+  TW_DEVICE void run() {
     Cut cut{.rank = 0, .ties = params_.problem.top_k};
     Rank known = 0;  // The bits of cut.rank that have been found.
     TW_NO_UNROLL for (int rest = 32; rest > 0; rest -= kDigitBits) {
@@ -49,56 +62,73 @@ class Selection {
       cut = refine(cut, shift);
       known |= Rank{kBins - 1} << shift;
     }
-    compact(cut);
+    int kept = 0;
+    for_each_chunk([&](int first) {
+      const int count = list_kept(cut);
+      move_down(first, kept, count);
+      kept += count;
+    });
   }
 
  private:
-  static constexpr int kPass = 4 * kSelectThreads;
-
   struct Scan {
-    int before, total;
+    unsigned before, total;
   };
 
   static TW_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
+  static TW_DEVICE int warp_start() { return thread() / 32 * 32 * kHeld; }
+
+  /// A warp holds one run of the chunk. Places past the row's end are below every score.
+  TW_DEVICE void load(int first) {
+    const int own = first + warp_start() + lane_index();
+    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
+      ranks_[i] = 32 * i < count_ - own ? row_[own + (32 * i)] : routing::kOut;
+    }
+  }
+
+  template <class Visit>
+  TW_DEVICE void for_each_chunk(Visit visit) {
+    TW_NO_UNROLL for (int first = 0; first < count_; first += kChunk) {
+      if (count_ > kChunk) load(first);
+      visit(first);
+    }
+  }
 
   /// Sums over the threads before this one, and over all.
-  [[nodiscard]] TW_DEVICE Scan scan(int own) const {
-    int through = own;
+  [[nodiscard]] TW_DEVICE Scan scan(unsigned own) const {
+    unsigned through = own;
     TW_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, through, distance);
+      const unsigned earlier = __shfl_up_sync(kAllLanes, through, distance);
       if (lane_index() >= distance) through += earlier;
     }
     if (lane_index() == 31) storage_.warp_totals[thread() / 32] = through;
     __syncthreads();
-    const int warp_total = storage_.warp_totals[lane_index()];
+    const unsigned warp_total = storage_.warp_totals[lane_index()];
     __syncthreads();
-    const auto sum = [](int each) { return static_cast<int>(__reduce_add_sync(kAllLanes, each)); };
-    const int earlier = sum(lane_index() < thread() / 32 ? warp_total : 0);
-    return {.before = earlier + through - own, .total = sum(warp_total)};
+    const unsigned earlier =
+        __reduce_add_sync(kAllLanes, lane_index() < thread() / 32 ? warp_total : 0U);
+    return {.before = earlier + through - own, .total = __reduce_add_sync(kAllLanes, warp_total)};
   }
 
   /// A histogram of one digit, over the scores whose known bits match.
-  TW_DEVICE void count_digits(Rank prefix, Rank known, int shift) const {
+  TW_DEVICE void count_digits(Rank prefix, Rank known, int shift) {
     storage_.bins[thread()] = storage_.bins[kSelectThreads + thread()] = 0;
     __syncthreads();
-    const auto count = [&](Rank rank) {
-      if ((rank & known) == prefix) atomicAdd(&storage_.bins[(rank >> shift) % kBins], 1);
-    };
-#pragma unroll 4
-    for (int i = thread(); i < count_ / 4; i += kSelectThreads) {
-      const uint4 ranks = reinterpret_cast<const uint4*>(row_)[i];
-      count(ranks.x), count(ranks.y), count(ranks.z), count(ranks.w);
-    }
-    if (thread() < count_ % 4) count(row_[count_ - 1 - thread()]);
+    for_each_chunk([&](int first) {
+      if (first + warp_start() >= count_) return;
+      TW_UNROLL for (const Rank rank : ranks_) {
+        if ((rank & known) == prefix) atomicAdd(&storage_.bins[(rank >> shift) % kBins], 1U);
+      }
+    });
     __syncthreads();
   }
 
   /// Adds the digit in whose bin the cut falls. Each thread has two bins, from the top down.
   [[nodiscard]] TW_DEVICE Cut refine(Cut cut, int shift) const {
     const Rank upper_bin = kBins - 1 - (2 * thread());
-    const int upper = storage_.bins[upper_bin];
-    const int lower = storage_.bins[upper_bin - 1];
-    const int wanted = cut.ties - scan(upper + lower).before;
+    const auto upper = static_cast<int>(storage_.bins[upper_bin]);
+    const auto lower = static_cast<int>(storage_.bins[upper_bin - 1]);
+    const int wanted = cut.ties - static_cast<int>(scan(upper + lower).before);
     if (wanted > 0 && wanted <= upper) {
       storage_.cut = {cut.rank | (upper_bin << shift), wanted};
     } else if (wanted > upper && wanted <= upper + lower) {
@@ -108,47 +138,48 @@ class Selection {
     return storage_.cut;
   }
 
-  /// Past the row's end they are below every score.
-  [[nodiscard]] TW_DEVICE uint4 four_ranks(int first) const {
-    if (first + 4 <= count_) return *reinterpret_cast<const uint4*>(row_ + first);
-    const auto at = [&](int i) { return first + i < count_ ? row_[first + i] : routing::kOut; };
-    return {at(0), at(1), at(2), routing::kOut};
+  /// Lists the places that the chunk keeps, and returns how many. Its ties are taken from `cut`.
+  TW_DEVICE int list_kept(Cut& cut) const {
+    unsigned better = 0;  // Ballots transpose the warp's run: a thread gets 32 neighbours' bits.
+    unsigned equal = 0;
+    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
+      const unsigned above = __ballot_sync(kAllLanes, ranks_[i] > cut.rank);
+      const unsigned level = __ballot_sync(kAllLanes, ranks_[i] == cut.rank);
+      if (lane_index() == i) better = above, equal = level;
+    }
+    constexpr unsigned kOneTie = 1U << 16;  // Both counts share a scan.
+    const Scan sums = scan(__popc(better) + (__popc(equal) * kOneTie));
+    const auto ties_among = [&](unsigned sum) {
+      return min(static_cast<int>(sum / kOneTie), cut.ties);
+    };
+    int ties = ties_among(sums.before);
+    int place = static_cast<int>(sums.before % kOneTie) + ties;
+    for (unsigned left = better | equal; left != 0; left &= left - 1) {
+      const int bit = __ffs(static_cast<int>(left)) - 1;
+      if ((better >> bit & 1) != 0 || ties++ < cut.ties) {
+        storage_.kept[place++] = (kHeld * thread()) + bit;
+      }
+    }
+    __syncthreads();
+    ties = ties_among(sums.total);
+    cut.ties -= ties;
+    return static_cast<int>(sums.total % kOneTie) + ties;
   }
 
-  /// In place: nothing moves up, and a pass has read its entries before the scan's barrier.
-  TW_DEVICE void compact(Cut cut) const {
-    constexpr int kOneTie = 1 << 16;  // Both counts share a scan.
+  /// In place: nothing moves up, and each pass reads all its entries before it writes one.
+  TW_DEVICE void move_down(int chunk, int first_place, int count) const {
     const IndexProblem& problem = params_.problem;
-    const Slab& slab = params_.slab;
-    int better = 0;
-    int ties = 0;
-    uint4 next = four_ranks(4 * thread());
-    TW_NO_UNROLL for (int pass = 0; pass < count_; pass += kPass) {
-      const int first = pass + (4 * thread());
-      const Rank ranks[4] = {next.x, next.y, next.z, next.w};
-      next = four_ranks(first + kPass);
-      int positions[4];
-      int counts = 0;
-      TW_UNROLL for (int i = 0; i < 4; ++i) {
-        const int fresh = first + i - slab.carried;
-        positions[i] = fresh < 0 ? problem.position(query_, first + i) : slab.keys.begin + fresh;
-        counts += ranks[i] > cut.rank ? 1 : ranks[i] == cut.rank ? kOneTie : 0;
-      }
-
-      const Scan sums = scan(counts);
-      int better_before = better + (sums.before % kOneTie);
-      int ties_before = ties + (sums.before / kOneTie);
-      TW_UNROLL for (int i = 0; i < 4; ++i) {
-        if (ranks[i] > cut.rank || (ranks[i] == cut.rank && ties_before < cut.ties)) {
-          const int place = better_before + min(ties_before, cut.ties);
-          problem.position(query_, place) = positions[i];
-          if (carries_on_) row_[place] = ranks[i];
-        }
-        better_before += ranks[i] > cut.rank ? 1 : 0;
-        ties_before += ranks[i] == cut.rank ? 1 : 0;
-      }
-      better += sums.total % kOneTie;
-      ties += sums.total / kOneTie;
+    TW_NO_UNROLL for (int pass = 0; pass < count; pass += kSelectThreads) {
+      const int nth = pass + thread();
+      const int from = chunk + storage_.kept[min(nth, count - 1)];
+      const int fresh = from - params_.slab.carried;
+      const int position =
+          fresh < 0 ? problem.position(query_, from) : params_.slab.keys.begin + fresh;
+      const Rank rank = carries_on_ ? row_[from] : 0;
+      __syncthreads();
+      if (nth >= count) continue;
+      problem.position(query_, first_place + nth) = position;
+      if (carries_on_) row_[first_place + nth] = rank;
     }
   }
 
@@ -158,6 +189,7 @@ class Selection {
   Rank* row_;
   int count_;
   bool carries_on_;
+  Rank ranks_[kHeld];
 };
 
 /// For a whole CTA.
@@ -172,20 +204,19 @@ TW_DEVICE bool sees_a_bad_page(const IndexProblem& problem, const Query& query) 
 
 static __global__ void __launch_bounds__(kSelectThreads)
     select_kernel(const __grid_constant__ Params params) {
-  __shared__ Selection::Storage storage;
+  extern __shared__ __align__(16) std::byte select_memory[];
   pdl_prologue();
   const IndexProblem& problem = params.problem;
   const Slab& slab = params.slab;
   const int index = slab.queries.begin + static_cast<int>(blockIdx.x);
+  Selection selection(params, *reinterpret_cast<Selection::Storage*>(select_memory), index,
+                      problem.keys_of(index));
   const Query query = locate(problem, index);
   if (slab.carried > 0 && query.keys <= slab.keys.begin) return;  // An earlier slab was its last.
 
   const bool is_poisoned =
       query.is_poisoned || (query.keys <= slab.keys.end && sees_a_bad_page(problem, query));
-  if (!is_poisoned && query.keys > problem.top_k) {
-    Selection(params, storage, index, query.keys).run();
-    return;
-  }
+  if (!is_poisoned && query.keys > problem.top_k) return selection.run();
   for (auto rank = static_cast<int>(threadIdx.x); rank < problem.top_k; rank += kSelectThreads) {
     const int kept = rank < query.keys ? rank : -1;
     problem.position(index, rank) = is_poisoned ? static_cast<int>(nan_bits(4)) : kept;

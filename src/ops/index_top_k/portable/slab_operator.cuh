@@ -62,7 +62,9 @@ class SlabOperator : public Operator<IndexProblem> {
         shape.shared_bytes = scorer.shared_bytes;
         launch_with_pdl(scorer.function, shape, launch, params);
       }
-      launch_with_pdl(select_kernel, grid_of(slab.queries.size(), kSelectThreads), launch, params);
+      LaunchShape rows = grid_of(slab.queries.size(), kSelectThreads);
+      rows.shared_bytes = sizeof(Selection::Storage);
+      launch_with_pdl(select_kernel, rows, launch, params);
     });
   }
 
