@@ -50,7 +50,7 @@ def kernel_faults(kernel: sass.Kernel) -> Iterator[str]:
             yield f"uses local memory in a main loop, at {', '.join(spills)}"
     if is_for("hopper", kernel.name):
         opcodes = {instruction.opcode for instruction in kernel.instructions}
-        if not opcodes & {"HGMMA", "QGMMA"}:
+        if not opcodes & sass.WGMMA_OPCODES:
             yield "has no wgmma (HGMMA)"
         if "UTMALDG" not in opcodes:
             yield "has no TMA load (UTMALDG)"

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import networkx
 
-MATRIX_OPCODES = frozenset({"HGMMA", "QGMMA", "HMMA", "UTCHMMA"})
+WGMMA_OPCODES = frozenset({"HGMMA", "QGMMA", "IGMMA"})
+MATRIX_OPCODES = WGMMA_OPCODES | {"HMMA", "UTCHMMA"}
 
 _ARCHITECTURE = re.compile(r"\s*code for (sm_\w+)")
 _FUNCTION = re.compile(r"\s*Function : (\S+)")

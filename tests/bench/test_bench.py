@@ -353,6 +353,7 @@ gemm:
   - {name: plain, m: 8, n: 32, k: 48}
   - {name: turned, m: 8, n: 32, k: 48, dtype: fp16, a_order: column, b_order: row}
   - {name: blocks, m: 8, n: 256, k: 384, dtype: e4m3}
+  - {name: exact, m: 24, n: 32, k: 48, dtype: int8}
   - {name: lines, m: 16, n: 32, k: 48, dtype: e4m3, scales: line}
 grouped:
   - {name: plain, groups: 3, rows: 20, n: 32, k: 48}

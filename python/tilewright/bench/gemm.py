@@ -70,7 +70,8 @@ def _scaled_by_torch(problem: Product, kind: str) -> Call:
 
 def _by_torch(name: str, shape: GemmShape, problems: list[Product]) -> Contender:
     if shape.scale_kind is None:
-        return Contender(name, [partial(torch.mm, *p.arguments) for p in problems])
+        multiply = torch._int_mm if shape.dtype == torch.int8 else torch.mm
+        return Contender(name, [partial(multiply, *p.arguments) for p in problems])
     if problems[0].a.is_cpu:
         return Contender(name, [], refusal="scaled_mm needs a GPU")
     return Contender(name, [_scaled_by_torch(problem, shape.scale_kind) for problem in problems])

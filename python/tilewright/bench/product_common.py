@@ -7,7 +7,7 @@ from functools import cache
 
 import torch
 
-from tilewright.bench.suite import Case, Contender, Shape
+from tilewright.bench.suite import Case, Contender, OperandType, Shape
 from tilewright.testing import ExpertLayer, Operands, Product, ProductExpectation, Scheme
 from tilewright.testing.problem import is_fp8
 
@@ -55,7 +55,7 @@ def with_weights(operands: Operands, weights: str | None) -> Operands:
 class ProductShape(Shape):
     n: int
     k: int
-    dtype: torch.dtype = torch.bfloat16
+    dtype: OperandType = torch.bfloat16
     scales: str | None = None  # For fp8, which by default has a scale for each block.
     a_order: str = "row"
     b_order: str = "column"  # Of b as [K,N]: a linear layer's weight, transposed.
@@ -74,12 +74,13 @@ class ProductShape(Shape):
         return (self.scales or "block") if is_fp8(self.dtype) else None
 
     def matmul_speed(self) -> float:
-        return 2 if is_fp8(self.dtype) else 1
+        return 2 if self.dtype.itemsize == 1 else 1
 
     def bytes_of(self, rows: int, matrices: int) -> float:
         """Those of a, of b and of the output."""
         b = matrices * weight_bytes(self.weights, self.dtype, self.n, self.k)
-        return b + rows * (self.k * self.dtype.itemsize + self.n * max(self.dtype.itemsize, 2))
+        out_size = 4 if self.dtype == torch.int8 else max(self.dtype.itemsize, 2)
+        return b + rows * (self.k * self.dtype.itemsize + self.n * out_size)
 
     def operands(self, device: torch.device, seed: int) -> Operands:
         operands = Operands(

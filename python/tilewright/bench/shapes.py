@@ -18,11 +18,12 @@ import torch
 from tilewright._files import YamlMapping, parse_yaml, read_limited, read_yaml
 from tilewright._type_names import FLOAT8, WIDE_FLOATS, short_name, type_named
 from tilewright.bench import SUITES
-from tilewright.bench.suite import S, Suite
+from tilewright.bench.suite import OperandType, S, Suite
 
 LARGEST_FILE = 1 << 18
 LARGEST_NUMBER = 1 << 29
-_DTYPES = (*WIDE_FLOATS, *FLOAT8)
+_FLOATS = (*WIDE_FLOATS, *FLOAT8)
+_DTYPES = (*_FLOATS, "int8")
 _FREE_TEXT = ("name", "group", "versus")
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _QUOTED_OR_EQUALS = re.compile(r"""((?<!\w)(?:'[^']*'|"[^"]*"))|=""")
@@ -153,15 +154,18 @@ def _count(text: str) -> int:
     return number
 
 
-_SCALARS: dict[type, tuple[Callable[[str], object], str]] = {
+def _type_among(names: tuple[str, ...]) -> tuple[Callable[[str], object], str]:
+    needed = f"one of {', '.join(map(short_name, names))}"
+    return lambda text: getattr(torch, type_named(text, names)), needed
+
+
+_SCALARS: dict[object, tuple[Callable[[str], object], str]] = {
     str: (_line, "one line of text"),
     float: (_finite, "a number"),
     int: (_count, f"a whole number from 1 to {LARGEST_NUMBER}"),
     bool: (lambda text: _FLAGS[text], "true or false"),
-    torch.dtype: (
-        lambda text: getattr(torch, type_named(text, _DTYPES)),
-        f"one of {', '.join(map(short_name, _DTYPES))}",
-    ),
+    torch.dtype: _type_among(_FLOATS),
+    OperandType: _type_among(_DTYPES),
 }
 
 

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Annotated, Any, Generic, Protocol, TypeVar
 
 import torch
 
 from tilewright.testing.invocation import Invocation
 
 Call = Callable[[], Any]  # As a rule, it returns the output.
+OperandType = Annotated[torch.dtype, "or int8"]  # Other types in a shape are floats.
 
 
 @dataclass(frozen=True, kw_only=True)

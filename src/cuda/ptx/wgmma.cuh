@@ -46,31 +46,37 @@ TW_DEVICE void discard(float (&registers)[Count]) {
   TW_UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "=f"(registers[i]));
 }
 
+template <int Count>
+TW_DEVICE void discard(std::uint32_t (&registers)[Count]) {
+  TW_UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "=r"(registers[i]));
+}
+
 /// d = a b, or d += a b, over 32 bytes of K. `a` is four registers or a descriptor, and `b` is a
-/// descriptor. An operand has K contiguous unless it is transposed, which fp8 cannot be.
+/// descriptor. An operand has K contiguous unless it is transposed, which only 16-bit ones can
+/// be. Sums of int8 wrap.
 template <int N>
 struct Wgmma;
 
 // An asm statement cannot expand an array, so each width spells out its registers.
 // clang-format off
-#define TW_BIND(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
-                   "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
-#define TW_OUTPUTS_16 TW_BIND(0)
-#define TW_OUTPUTS_32 TW_OUTPUTS_16, TW_BIND(8)
-#define TW_OUTPUTS_48 TW_OUTPUTS_32, TW_BIND(16)
-#define TW_OUTPUTS_64 TW_OUTPUTS_48, TW_BIND(24)
-#define TW_OUTPUTS_80 TW_OUTPUTS_64, TW_BIND(32)
-#define TW_OUTPUTS_96 TW_OUTPUTS_80, TW_BIND(40)
-#define TW_OUTPUTS_112 TW_OUTPUTS_96, TW_BIND(48)
-#define TW_OUTPUTS_128 TW_OUTPUTS_112, TW_BIND(56)
-#define TW_OUTPUTS_144 TW_OUTPUTS_128, TW_BIND(64)
-#define TW_OUTPUTS_160 TW_OUTPUTS_144, TW_BIND(72)
-#define TW_OUTPUTS_176 TW_OUTPUTS_160, TW_BIND(80)
-#define TW_OUTPUTS_192 TW_OUTPUTS_176, TW_BIND(88)
-#define TW_OUTPUTS_208 TW_OUTPUTS_192, TW_BIND(96)
-#define TW_OUTPUTS_224 TW_OUTPUTS_208, TW_BIND(104)
-#define TW_OUTPUTS_240 TW_OUTPUTS_224, TW_BIND(112)
-#define TW_OUTPUTS_256 TW_OUTPUTS_240, TW_BIND(120)
+#define TW_BIND(AS, i) AS(d[i]), AS(d[(i) + 1]), AS(d[(i) + 2]), AS(d[(i) + 3]), \
+                       AS(d[(i) + 4]), AS(d[(i) + 5]), AS(d[(i) + 6]), AS(d[(i) + 7])
+#define TW_OUTPUTS_16(AS) TW_BIND(AS, 0)
+#define TW_OUTPUTS_32(AS) TW_OUTPUTS_16(AS), TW_BIND(AS, 8)
+#define TW_OUTPUTS_48(AS) TW_OUTPUTS_32(AS), TW_BIND(AS, 16)
+#define TW_OUTPUTS_64(AS) TW_OUTPUTS_48(AS), TW_BIND(AS, 24)
+#define TW_OUTPUTS_80(AS) TW_OUTPUTS_64(AS), TW_BIND(AS, 32)
+#define TW_OUTPUTS_96(AS) TW_OUTPUTS_80(AS), TW_BIND(AS, 40)
+#define TW_OUTPUTS_112(AS) TW_OUTPUTS_96(AS), TW_BIND(AS, 48)
+#define TW_OUTPUTS_128(AS) TW_OUTPUTS_112(AS), TW_BIND(AS, 56)
+#define TW_OUTPUTS_144(AS) TW_OUTPUTS_128(AS), TW_BIND(AS, 64)
+#define TW_OUTPUTS_160(AS) TW_OUTPUTS_144(AS), TW_BIND(AS, 72)
+#define TW_OUTPUTS_176(AS) TW_OUTPUTS_160(AS), TW_BIND(AS, 80)
+#define TW_OUTPUTS_192(AS) TW_OUTPUTS_176(AS), TW_BIND(AS, 88)
+#define TW_OUTPUTS_208(AS) TW_OUTPUTS_192(AS), TW_BIND(AS, 96)
+#define TW_OUTPUTS_224(AS) TW_OUTPUTS_208(AS), TW_BIND(AS, 104)
+#define TW_OUTPUTS_240(AS) TW_OUTPUTS_224(AS), TW_BIND(AS, 112)
+#define TW_OUTPUTS_256(AS) TW_OUTPUTS_240(AS), TW_BIND(AS, 120)
 
 #define TW_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define TW_NAMES_32 TW_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -89,21 +95,21 @@ struct Wgmma;
 #define TW_NAMES_240 TW_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define TW_NAMES_256 TW_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define TW_WGMMA(N, TYPES, ADD, OPERANDS, ...)                                                    \
+#define TW_WGMMA(N, AS, TYPES, ADD, OPERANDS, ...)                                                \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #ADD ", 0;\n"                             \
                "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" TW_NAMES_##N "}, " OPERANDS ";\n}" \
-               : TW_OUTPUTS_##N                                                                   \
+               : TW_OUTPUTS_##N(AS)                                                               \
                : "r"(static_cast<int>(add)), "l"(b), __VA_ARGS__)
 
-#define TW_WGMMA_16_BIT(N, ...)                                    \
-  if constexpr (IsHalf) TW_WGMMA(N, "k16.f32.f16.f16", __VA_ARGS__); \
-  else TW_WGMMA(N, "k16.f32.bf16.bf16", __VA_ARGS__)
+#define TW_WGMMA_16_BIT(N, ...)                                            \
+  if constexpr (IsHalf) TW_WGMMA(N, "+f", "k16.f32.f16.f16", __VA_ARGS__); \
+  else TW_WGMMA(N, "+f", "k16.f32.bf16.bf16", __VA_ARGS__)
 
-#define TW_WGMMA_FLOAT8(N, ...)                                                     \
-  if constexpr (AIsE4M3 && BIsE4M3) TW_WGMMA(N, "k32.f32.e4m3.e4m3", __VA_ARGS__);  \
-  else if constexpr (AIsE4M3) TW_WGMMA(N, "k32.f32.e4m3.e5m2", __VA_ARGS__);        \
-  else if constexpr (BIsE4M3) TW_WGMMA(N, "k32.f32.e5m2.e4m3", __VA_ARGS__);        \
-  else TW_WGMMA(N, "k32.f32.e5m2.e5m2", __VA_ARGS__)
+#define TW_WGMMA_FLOAT8(N, ...)                                                           \
+  if constexpr (AIsE4M3 && BIsE4M3) TW_WGMMA(N, "+f", "k32.f32.e4m3.e4m3", __VA_ARGS__);  \
+  else if constexpr (AIsE4M3) TW_WGMMA(N, "+f", "k32.f32.e4m3.e5m2", __VA_ARGS__);        \
+  else if constexpr (BIsE4M3) TW_WGMMA(N, "+f", "k32.f32.e5m2.e4m3", __VA_ARGS__);        \
+  else TW_WGMMA(N, "+f", "k32.f32.e5m2.e5m2", __VA_ARGS__)
 
 // The arguments after N number the inputs, which follow the N / 2 outputs.
 #define TW_DEFINE_WGMMA(N, ADD, B, I0, I1, I2, I3, I4)                                            \
@@ -129,6 +135,10 @@ struct Wgmma;
                                        bool add) {                                                \
       TW_WGMMA_FLOAT8(N, ADD, "{%" #I0 ", %" #I1 ", %" #I2 ", %" #I3 "}, %" #B ", add, 1, 1",     \
                       "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                \
+    }                                                                                             \
+    static TW_DEVICE void issue_int8(std::uint32_t* d, std::uint64_t a, std::uint64_t b,          \
+                                     bool add) {                                                  \
+      TW_WGMMA(N, "+r", "k32.s32.s8.s8", ADD, "%" #I0 ", %" #B ", add", "l"(a));                  \
     }                                                                                             \
   }
 

@@ -108,6 +108,7 @@ struct GemmProblem {
   std::uint8_t a_block = kScaleBlock, b_block = kScaleBlock;  ///< The sides of the scale blocks.
 
   [[nodiscard]] TW_HOST_DEVICE bool packed() const { return b.dtype == DType::kUInt8; }
+  [[nodiscard]] TW_HOST_DEVICE bool is_exact() const { return out.dtype == DType::kInt32; }
   [[nodiscard]] TW_HOST_DEVICE bool gated() const { return gate.layout != Gate::Layout::kNone; }
   [[nodiscard]] TW_HOST_DEVICE int out_columns() const { return gated() ? columns / 2 : columns; }
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from cases import BF16, E4M3, E5M2, FP16, FP32, label, sized
-from harness import each_operator
+from harness import each_operator, needs_cuda_build
 from product_cases import (
     INT32,
     LAYOUTS,
@@ -18,6 +18,7 @@ from product_cases import (
 )
 
 import tilewright as tw
+from tilewright._discovery import Inquiry
 from tilewright.testing import Product, ProductExpectation, gemm_problem
 from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded, guards_intact
 from tilewright.testing.product_builders import SCALES
@@ -68,7 +69,7 @@ def test_small_sizes(device, size, types):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("types", MAIN_TYPES)
+@pytest.mark.parametrize("types", [*MAIN_TYPES, "int8"])
 @pytest.mark.parametrize("size", GPU_SIZES, ids=label)
 def test_sizes_that_fill_a_gpu(size, types):
     verify(gemm_problem(*size, operands("cuda", types)))
@@ -82,7 +83,7 @@ def test_a_larger_product(device, types, layouts):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("types", MAIN_TYPES)
+@pytest.mark.parametrize("types", [*MAIN_TYPES, "int8"])
 def test_the_default_choice_at_every_tile_height(types):
     for rows in range(15, 290, 16):
         problem = gemm_problem(rows, 1024, 1024, operands("cuda", types))
@@ -192,17 +193,37 @@ def test_an_fp8_output_saturates(device, out_dtype):
     verify(gemm_problem(70, 72, 64, operands(device), alpha=1e5, out_dtype=out_dtype))
 
 
-def test_int8_arithmetic_is_exact(device):
-    problem = gemm_problem(40, 72, 2100, operands(device, "int8"), beta=1.0, activation="relu")
+@pytest.mark.parametrize("size", [(40, 72, 2100), (150, 131, 300)], ids=label)
+def test_int8_arithmetic_is_exact(device, size):
+    problem = gemm_problem(*size, operands(device, "int8"), beta=1.0, activation="relu")
     fill(problem.a[0], -128)
     fill(problem.b[:, 0], -128)
     fill(problem.b[:, 1], 127)
     c = term(problem, problem.out_shape, INT32)
-    verify(problem.with_options(bias=term(problem, (72,), INT32), c=c))
+    verify(problem.with_options(bias=term(problem, size[1:2], INT32), c=c))
+
+
+def test_int8_sums_wrap(device):
+    problem = gemm_problem(3, 8, 2**17 + 128, operands(device, "int8"))
+    fill(problem.a, -128)
+    fill(problem.b, -128)
+
+    def check(name):
+        got = problem.run(backend=name).unique().tolist()
+        return None if got == [2**21 - 2**31] else f"the sums are {got}"
+
+    each_operator(problem.operators(), problem, check)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("rows", [1, 64, 4096])
+def test_an_h100_runs_int8_on_wgmma(rows):
+    a, w = (torch.empty(side, 4096, dtype=torch.int8, device="meta") for side in (rows, 4096))
+    assert Inquiry(tw.gemm, a, w.T).operators("90a")[0].name.startswith("hopper.")
 
 
 @pytest.mark.parametrize("out_layout", [None, "contiguous", "pitched_columns", *AWKWARD_LAYOUTS])
-@pytest.mark.parametrize("types", ["bf16", "fp32"])
+@pytest.mark.parametrize("types", ["bf16", "fp32", "int8"])
 def test_output_layouts(device, types, out_layout):
     verify(gemm_problem(*ragged(device), operands(device, types)), out_layout=out_layout)
 

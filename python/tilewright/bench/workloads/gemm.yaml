@@ -33,6 +33,10 @@
 - {name: qkv-1100-fp8, group: fp8, m: 1100, n: 6144, k: 4096, dtype: e4m3}
 - {name: up-4096-fp8, group: fp8, m: 4096, n: 28672, k: 4096, dtype: e4m3}
 
+# Exact, with an int32 output.
+- {name: square-4k-int8, group: int8, m: 4096, n: 4096, k: 4096, dtype: int8}
+- {name: down-64-int8, group: int8, m: 64, n: 4096, k: 14336, dtype: int8}
+
 # 4-bit weights in groups of 128, under bf16.
 - {name: qkv-1-int4, group: int4, m: 1, n: 6144, k: 4096, weights: int4}
 - {name: qkv-16-int4, group: int4, m: 16, n: 6144, k: 4096, weights: int4}

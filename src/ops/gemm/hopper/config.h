@@ -14,7 +14,7 @@ inline constexpr int kWarpRowsBytes = kWarpRows * kSubtile * 2;  ///< Of their 1
 inline constexpr int kMaxStages = 16;
 
 /// Block scales in bf16 or e8m0 have kernels of their own, so that they cost fp32 scales nothing.
-enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8, kFloat8NarrowScales };
+enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8, kFloat8NarrowScales, kInt8 };
 
 /// A compiled kernel.
 struct Config {
@@ -29,9 +29,11 @@ struct Config {
   [[nodiscard]] constexpr bool splits_k() const { return !tall() && !tcgen05; }
   [[nodiscard]] constexpr bool narrow_scales() const { return input == Input::kFloat8NarrowScales; }
   [[nodiscard]] constexpr bool float8() const { return input == Input::kFloat8 || narrow_scales(); }
-  /// 16-bit kernels compute the transpose of a tile, with b as wgmma's A. The tile's rows are then
-  /// wgmma's N, which we take in steps of 16 and not 64. fp8 cannot: each thread would need the
-  /// scales of 64 rows, not of 2.
+  /// Its accumulators hold the bits of int32 sums, until an epilogue needs them as floats.
+  [[nodiscard]] constexpr bool integer() const { return input == Input::kInt8; }
+  /// 16-bit and int8 kernels compute the transpose of a tile, with b as wgmma's A. The tile's rows
+  /// are then wgmma's N, which we take in steps of 16 and not 64. fp8 cannot: each thread would
+  /// need the scales of 64 rows, not of 2.
   [[nodiscard]] constexpr bool transposes() const { return !float8(); }
   /// Narrow weights have a loop for each format at each height, and so half as many heights.
   [[nodiscard]] constexpr int row_step() const {
@@ -42,7 +44,7 @@ struct Config {
   [[nodiscard]] constexpr int staged_subtiles() const { return subtiles == 4 ? 2 : 1; }
   /// How many k-blocks before a tile's end the next tile must be known, and its scales fetched.
   [[nodiscard]] constexpr int lookahead() const { return small() && float8() ? 8 : 4; }
-  [[nodiscard]] constexpr int element_bytes() const { return float8() ? 1 : 2; }
+  [[nodiscard]] constexpr int element_bytes() const { return float8() || integer() ? 1 : 2; }
   [[nodiscard]] constexpr int block_k() const { return 128 / element_bytes(); }
   /// Three warps produce, but only a whole warpgroup can give its registers to the consumers.
   [[nodiscard]] constexpr int producer_threads() const { return small() ? 96 : 128; }

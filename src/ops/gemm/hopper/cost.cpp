@@ -111,7 +111,7 @@ class Estimate {
   }
 
   [[nodiscard]] const Rates& rates() const {
-    if (!float8_) return size_of(problem_.b.dtype) == 1 ? kNarrow : kHalf;
+    if (!float8_) return narrow_gemm::has_narrow_weights(problem_) ? kNarrow : kHalf;
     return has_block_scales(problem_) ? kScaledFloat8 : kFloat8;
   }
   /// b's part of a stage, in rows of 128 bytes.

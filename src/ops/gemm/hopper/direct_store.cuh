@@ -79,6 +79,11 @@ class DirectStore {
             staged(warp_tile_.warp, r, in_subtile + (run * (halves ? kSubtile / 2 : kRun)));
         *reinterpret_cast<float4*>(runs[run]) = *reinterpret_cast<const float4*>(from);
       }
+      if (is_exact() && has_terms()) {
+        TW_UNROLL for (int i = 0; i < 2 * kRun; ++i) {
+          finish_exactly(runs[i / kRun][i % kRun], tile.batch, first_row + r, column + i);
+        }
+      }
       if (problem.gated()) {
         float gates[kRun], ups[kRun];
         TW_UNROLL for (int i = 0; i < kRun; ++i) {
@@ -94,10 +99,32 @@ class DirectStore {
     }
   }
 
-  TW_DEVICE void store(int batch, int row, int column, const float (&values)[kRun]) const {
+  /// The staged values are then the bits of int32 sums, which no epilogue has touched.
+  [[nodiscard]] TW_DEVICE bool is_exact() const {
+    return C.integer() && params_.problem.is_exact();
+  }
+  [[nodiscard]] TW_DEVICE bool has_terms() const {
     const GemmProblem& problem = params_.problem;
-    store_run(problem.out, problem.out.offset(batch, row, column), problem.out_columns() - column,
-              params_.out_is_aligned, values);
+    return problem.bias.data != nullptr || problem.c.data != nullptr ||
+           problem.activation == Activation::kRelu;
+  }
+
+  TW_DEVICE void finish_exactly(float& bits, int batch, int row, int column) const {
+    const GemmProblem& problem = params_.problem;
+    const auto term = [&](const Matrix& of) {
+      if (of.data == nullptr || column >= problem.columns) return 0U;
+      return static_cast<const std::uint32_t*>(of.data)[of.offset(batch, row, column)];
+    };
+    const auto sum = static_cast<int>(__float_as_uint(bits) + term(problem.bias) + term(problem.c));
+    bits = __int_as_float(problem.activation == Activation::kRelu ? max(sum, 0) : sum);
+  }
+
+  TW_DEVICE void store(int batch, int row, int column, const float (&values)[kRun]) const {
+    const Matrix& out = params_.problem.out;
+    const std::int64_t offset = out.offset(batch, row, column);
+    const int count = params_.problem.out_columns() - column;
+    is_exact() ? store_bits(out, offset, count, params_.out_is_aligned, values)
+               : store_run(out, offset, count, params_.out_is_aligned, values);
   }
 
   const Params& params_;

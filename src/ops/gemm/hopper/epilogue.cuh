@@ -34,8 +34,9 @@ class Epilogue {
       const std::int64_t offset =
           c.offset(tile.batch, row_at(tile, subtile, swap_ab ? along : line),
                    column_at(tile, subtile, swap_ab ? line : along));
-      ptx::prefetch(static_cast<const std::byte*>(c.data) +
-                    (offset * (c.dtype == DType::kFloat32 ? 4 : 2)));
+      ptx::prefetch(
+          static_cast<const std::byte*>(c.data) +
+          (offset * (c.dtype == DType::kFloat32 || (C.integer() && problem_.is_exact()) ? 4 : 2)));
     }
   }
 

@@ -40,7 +40,7 @@ __global__ void __maxnreg__((Config{InputType, Subtiles}.registers()))
 
 template <Input InputType>
 auto kernel_with(int subtiles) {
-  if constexpr (!Config{InputType}.float8()) {
+  if constexpr (Config{InputType}.element_bytes() == 2) {
     if (subtiles == 5) return gemm_kernel<InputType, 5>;
   }
   return subtiles == 1 ? gemm_kernel<InputType, 1> : gemm_kernel<InputType, 4>;

@@ -1,7 +1,10 @@
-// The mainloop for fp16 and bf16. It computes the tile's transpose: wgmma's A is the consumer's 64
-// columns of b, and its B is all the tile's rows of a. Each k-block is issued before the last has
-// ended.
+// The mainloop for fp16, bf16 and int8. It computes the tile's transpose: wgmma's A is the
+// consumer's 64 columns of b, and its B is all the tile's rows of a. Each k-block is issued before
+// the last has ended.
 #pragma once
+
+#include <cstdint>
+#include <type_traits>
 
 #include "cuda/tile/warpgroup.cuh"
 #include "ops/gemm/hopper/stages.cuh"
@@ -19,34 +22,44 @@ class Mainloop {
   TW_DEVICE void run(const Tile& tile, Accumulators<C>& acc) {
     const int rows = uniform(tile.rows);
     const int k_blocks = uniform(tile.k_blocks);
-    ptx::discard(acc.values);
-    const bool b_is_mn_major = params_.sources[kB].mn_major;
-    if (params_.sources[kA].mn_major) {
-      b_is_mn_major ? fit<true, true>(rows, k_blocks, acc) : fit<true, false>(rows, k_blocks, acc);
+    if constexpr (C.integer()) {
+      std::uint32_t sums[C.subtiles * kSubtileValues];
+      ptx::discard(sums);
+      fit<false, false>(rows, k_blocks, sums);
+      memcpy(acc.values, sums, sizeof(sums));
     } else {
-      b_is_mn_major ? fit<false, true>(rows, k_blocks, acc)
-                    : fit<false, false>(rows, k_blocks, acc);
+      ptx::discard(acc.values);
+      const bool b_is_mn_major = params_.sources[kB].mn_major;
+      if (params_.sources[kA].mn_major) {
+        b_is_mn_major ? fit<true, true>(rows, k_blocks, acc.values)
+                      : fit<true, false>(rows, k_blocks, acc.values);
+      } else {
+        b_is_mn_major ? fit<false, true>(rows, k_blocks, acc.values)
+                      : fit<false, false>(rows, k_blocks, acc.values);
+      }
     }
   }
 
  private:
+  using Sum = std::conditional_t<C.integer(), std::uint32_t, float>;
+
   /// Bisects for the least height that holds the rows, and runs that height's loop.
   template <bool MnMajorA, bool MnMajorB, int Above = 0, int UpTo = C.subtiles * kSubtile>
-  TW_DEVICE void fit(int rows, int k_blocks, Accumulators<C>& acc) {
+  TW_DEVICE void fit(int rows, int k_blocks, Sum* sums) {
     constexpr int kStep = MnMajorA ? kSubtile : kWarpRows;
     constexpr int kMiddle = (Above + UpTo) / 2 / kStep * kStep;
     if constexpr (UpTo - Above == kStep) {
-      loop<UpTo, MnMajorA, MnMajorB>(k_blocks, acc);
+      loop<UpTo, MnMajorA, MnMajorB>(k_blocks, sums);
     } else if (rows > kMiddle) {
-      fit<MnMajorA, MnMajorB, kMiddle, UpTo>(rows, k_blocks, acc);
+      fit<MnMajorA, MnMajorB, kMiddle, UpTo>(rows, k_blocks, sums);
     } else {
-      fit<MnMajorA, MnMajorB, Above, kMiddle>(rows, k_blocks, acc);
+      fit<MnMajorA, MnMajorB, Above, kMiddle>(rows, k_blocks, sums);
     }
   }
 
   template <int Rows, bool MnMajorA, bool MnMajorB>
-  TW_DEVICE void loop(int k_blocks, Accumulators<C>& acc) {
-    // Bytes to the next 16 values of K: along a row of the stage, or if MN-major down 16 rows.
+  TW_DEVICE void loop(int k_blocks, Sum* sums) {
+    // Bytes to the next wgmma's part of K: along a row of the stage, or if MN-major down 16 rows.
     constexpr int kStepOfA = MnMajorA ? 16 * kPanelRowBytes : 32;
     constexpr int kStepOfB = MnMajorB ? 16 * kPanelRowBytes : 32;
     // One wgmma covers at most 256 rows, so a tall tile takes two. All of a kernel's loops must
@@ -61,9 +74,16 @@ class Mainloop {
       ptx::wgmma_fence();
       TW_UNROLL for (int step = 0; step < 4; ++step) {
         const auto issue = [&]<int From, int To>() {
-          ptx::Wgmma<To - From>::template issue<C.input == Input::kFloat16, MnMajorA, MnMajorB>(
-              acc.values + (From / 2), b.at(step * kStepOfB),
-              a.at((From * kPanelRowBytes) + (step * kStepOfA)), step > 0 || k_block > 0);
+          using Wgmma = ptx::Wgmma<To - From>;
+          const auto left = b.at(step * kStepOfB);
+          const auto right = a.at((From * kPanelRowBytes) + (step * kStepOfA));
+          const bool adds = step > 0 || k_block > 0;
+          if constexpr (C.integer()) {
+            Wgmma::issue_int8(sums + (From / 2), left, right, adds);
+          } else {
+            Wgmma::template issue<C.input == Input::kFloat16, MnMajorA, MnMajorB>(
+                sums + (From / 2), left, right, adds);
+          }
         };
         if constexpr (kSeam > 0) issue.template operator()<0, kSeam>();
         issue.template operator()<kSeam, Rows>();
@@ -76,7 +96,7 @@ class Mainloop {
     }
     while (++k_block < k_blocks);
     ptx::wgmma_wait<0>();
-    ptx::pin(reinterpret_cast<float (&)[Rows / 2]>(acc.values));
+    ptx::pin(reinterpret_cast<Sum(&)[Rows / 2]>(*sums));
     stages_.release(previous);
   }
 

@@ -27,8 +27,8 @@ Operand::Operand(const Matrix& matrix, int batch, int mn, int k)
 
 Operand Operand::a(const GemmProblem& problem) {
   Operand a(problem.a, problem.batch, problem.rows, problem.k);
-  // wgmma cannot transpose fp8, the loops for narrow weights do not, and a group may start at a row
-  // that is not aligned.
+  // wgmma cannot transpose bytes, the loops for narrow weights do not, and a group may start at a
+  // row that is not aligned.
   if (a.mn_major() && (size_of(problem.b.dtype) == 1 || problem.grouped)) {
     a.layout_ = Layout::kUnreadable;
   }

@@ -23,6 +23,7 @@ class HopperOperator final : public PersistentOperator {
     if (config.narrow_weights) {
       return config.input == Input::kFloat16 ? narrow_float16_kernel() : narrow_bfloat16_kernel();
     }
+    if (config.integer()) return int8_kernel(config.subtiles);
     if (config.narrow_scales()) return float8_narrow_scales_kernel(config.subtiles);
     if (config.float8()) return float8_kernel(config.subtiles);
     return config.input == Input::kFloat16 ? float16_kernel(config.subtiles)

@@ -33,6 +33,7 @@ bool has_c_like_output(const GemmProblem& problem) {
 
 void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   plan.out_is_aligned = has_aligned_output(problem);
+  if (problem.is_exact()) return;  // DirectStore adds its terms, as integers.
   plan.tma_store = plan.shape.swap_ab || has_tma_output(problem);
   plan.gate_store = gates_in_registers(problem);
   const auto by_mn = [](const OperandScale& scale) {

@@ -38,6 +38,9 @@ TW_DEVICE void consume(const Params& params, WarpTile<C> warp_tile) {
         if (C.splits_k() && uniform(tile.splits) > 1) [[unlikely]] {
           split_k.reduce(acc);
         }
+        if (C.integer() && !params.problem.is_exact()) {
+          acc.for_each([](float& sum, int, int) { sum = __int2float_rn(__float_as_int(sum)); });
+        }
         if (params.has_tensor_scale) [[unlikely]] {
           epilogue.apply_tensor_scale(tile, acc);
         }

@@ -13,6 +13,15 @@
 namespace tilewright::cuda::hopper_gemm {
 namespace {
 
+Input input_of(const GemmProblem& problem) {
+  if (problem.a.dtype == DType::kInt8) return Input::kInt8;
+  if (problem.a.dtype == DType::kFloat16) return Input::kFloat16;
+  if (!is_fp8(problem.a.dtype)) return Input::kBFloat16;
+  const auto is_narrow = [](const OperandScale& s) { return s.varies_with_k() && s.bytes < 4; };
+  const bool narrow = is_narrow(problem.a_scale) || is_narrow(problem.b_scale);
+  return narrow ? Input::kFloat8NarrowScales : Input::kFloat8;
+}
+
 std::string_view narrow_refusal(const Shape& shape, const GemmProblem& problem) {
   if (shape.small() || shape.tall() || shape.swap_ab || shape.consumers() == 1) {
     return "takes no narrow weights";
@@ -83,11 +92,7 @@ bool gates_in_registers(const GemmProblem& problem) {
 }
 
 Config config_for(const Shape& shape, const GemmProblem& problem) {
-  const Input half = problem.a.dtype == DType::kFloat16 ? Input::kFloat16 : Input::kBFloat16;
-  const auto is_narrow = [](const OperandScale& s) { return s.varies_with_k() && s.bytes < 4; };
-  const bool narrow = is_narrow(problem.a_scale) || is_narrow(problem.b_scale);
-  const Input float8 = narrow ? Input::kFloat8NarrowScales : Input::kFloat8;
-  return {.input = is_fp8(problem.a.dtype) ? float8 : half,
+  return {.input = input_of(problem),
           .subtiles = shape.small()  ? 1
                       : shape.tall() ? 5
                                      : 4,
@@ -96,19 +101,20 @@ Config config_for(const Shape& shape, const GemmProblem& problem) {
 
 std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target) {
   const bool float8 = is_fp8(problem.a.dtype);
-  if (!float8 && size_of(problem.a.dtype) != 2) return "takes float16, bfloat16 or float8 operands";
+  const bool bytes = size_of(problem.a.dtype) == 1;
+  if (problem.a.dtype == DType::kFloat32) return "takes float16, bfloat16, float8 or int8 operands";
   if (problem.k == 0) return "needs K above 0";
   if (float8 && features_of(problem) != 0) return "takes scale blocks of 32 only to bfloat16";
   if (narrow_gemm::has_narrow_weights(problem)) {
     const std::string_view reason = narrow_refusal(shape, problem);
     if (!reason.empty()) return reason;
   }
-  if (shape.swap_ab && (float8 || problem.grouped || !has_tma_output(problem))) {
+  if (shape.swap_ab && (bytes || problem.grouped || !has_tma_output(problem))) {
     return "takes dense 16-bit GEMMs whose output has aligned 16-bit rows";
   }
   const bool halves = problem.gate.layout == Gate::Layout::kHalves;
   if (Operand::b(problem).mn_major()) {
-    if (float8) return "needs float8 weights to have K contiguous";
+    if (bytes) return "needs 8-bit weights to have K contiguous";
     if (halves) return "needs gated weights to be interleaved, or to have K contiguous";
   }
   if (halves && float8 && problem.b_scale.varies_with_k() &&
@@ -124,7 +130,7 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
   }
   if (problem.grouped && shape.splits > 1) return "does not split the K of groups";
   if (float8 && shape.rows > kSubtile && shape.consumers() == 1) return "is too narrow for float8";
-  if (shape.tall() && (float8 || problem.grouped)) return "takes dense 16-bit GEMMs";
+  if (shape.tall() && (bytes || problem.grouped)) return "takes dense 16-bit GEMMs";
   if (target.processors < shape.cluster) return "needs two SMs";
 
   constexpr std::int64_t kMost = 1 << 30;

@@ -1,6 +1,7 @@
-// The split-K reduction, in fp32 and always in the same order. Every split but the last stores its
-// partial accumulators in the workspace, and the last adds them to its own. Each warp deals only
-// with the same warp of the other splits, so partials need no layout, and the CTA no barrier.
+// The split-K reduction, in fp32 or int32, and always in the same order. Every split but the last
+// stores its partial accumulators in the workspace, and the last adds them to its own. Each warp
+// deals only with the same warp of the other splits, so partials need no layout, and the CTA no
+// barrier.
 #pragma once
 
 #include "cuda/tile/flag.cuh"
@@ -43,10 +44,10 @@ class SplitKReduction {
         }
         TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
           float* values = acc.values + (4 * (first + i));
-          values[kOdd] += loaded[i].x;
-          values[1 - kOdd] += loaded[i].y;
-          values[2 + kOdd] += loaded[i].z;
-          values[3 - kOdd] += loaded[i].w;
+          add(values[kOdd], loaded[i].x);
+          add(values[1 - kOdd], loaded[i].y);
+          add(values[2 + kOdd], loaded[i].z);
+          add(values[3 - kOdd], loaded[i].w);
         }
       }
     }
@@ -58,6 +59,10 @@ class SplitKReduction {
   /// A vector access decides which registers its values get. With pairs swapped, each fp8
   /// accumulator lies in the other register bank than the partial that is promoted into it.
   static constexpr int kOdd = C.float8() ? 1 : 0;
+
+  static TW_DEVICE void add(float& sum, float term) {
+    sum = C.integer() ? __uint_as_float(__float_as_uint(sum) + __float_as_uint(term)) : sum + term;
+  }
 
   [[nodiscard]] TW_DEVICE bool exists(int vector) const {
     return warp_tile_.warp_row(vector / 8, vector % 8 / 2) < rows_;

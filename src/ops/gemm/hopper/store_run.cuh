@@ -10,21 +10,25 @@ namespace tilewright::cuda::hopper_gemm {
 
 inline constexpr int kRun = 4;
 
+template <class Bits>
+TW_DEVICE void store_bits(const Matrix& to, std::int64_t offset, int count, bool aligned,
+                          const Bits (&bits)[kRun]) {
+  struct alignas(sizeof(bits)) Run {
+    Bits bits[kRun];
+  };
+  Bits* first = static_cast<Bits*>(to.data) + offset;
+  if (aligned && count >= kRun) {
+    *reinterpret_cast<Run*>(first) = {{bits[0], bits[1], bits[2], bits[3]}};
+  } else {
+    TW_UNROLL for (int i = 0; i < kRun; ++i) {
+      if (i < count) first[i * to.column] = bits[i];
+    }
+  }
+}
+
 TW_DEVICE void store_run(const Matrix& to, std::int64_t offset, int count, bool aligned,
                          const float (&values)[kRun]) {
-  const auto store = [&]<class Bits>(const Bits(&bits)[kRun]) {
-    struct alignas(sizeof(bits)) Run {
-      Bits bits[kRun];
-    };
-    Bits* first = static_cast<Bits*>(to.data) + offset;
-    if (aligned && count >= kRun) {
-      *reinterpret_cast<Run*>(first) = {{bits[0], bits[1], bits[2], bits[3]}};
-    } else {
-      TW_UNROLL for (int i = 0; i < kRun; ++i) {
-        if (i < count) first[i * to.column] = bits[i];
-      }
-    }
-  };
+  const auto store = [&](const auto& bits) { store_bits(to, offset, count, aligned, bits); };
   if (to.dtype == DType::kFloat32) {
     store(values);
   } else if (size_of(to.dtype) == 2) {
