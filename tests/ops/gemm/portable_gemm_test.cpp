@@ -47,6 +47,21 @@ TEST(PortablePlan, CoversABatchOnce) {
   EXPECT_EQ(covered, wanted);
 }
 
+TEST(PortablePlan, SharesOutTheKBlocksOnceAndEvenly) {
+  for (int splits = 1; splits <= SplitK::kMostSplits; ++splits) {
+    for (const int k_blocks : {0, 16, 17, 223, 1 << 26}) {
+      int next = 0;
+      for (int split = 0; split < splits; ++split) {
+        const Range share = SplitK{.splits = splits}.share(k_blocks, split);
+        EXPECT_EQ(share.begin, next);
+        EXPECT_LE(share.size(), ceil_div(k_blocks, splits));
+        next = share.end;
+      }
+      EXPECT_EQ(next, k_blocks);
+    }
+  }
+}
+
 TEST(PortablePlan, GivesEachRowItsGroupOnce) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 200; ++trial) {

@@ -27,7 +27,7 @@ class Epilogue {
 
   /// Call it once the accumulators are in `results`. It begins with the barrier that they need.
   TW_DEVICE void run() const {
-    const bool exact = problem_.out.dtype == DType::kInt32;
+    const bool exact = problem_.is_exact();
     const auto thread = static_cast<int>(threadIdx.x);
     if (!exact && thread < plan_.tile_columns) describe_column(thread);
     __syncthreads();
@@ -149,7 +149,8 @@ class Epilogue {
   Results<Accum, Rows>& results_;
 };
 
-/// All that a CTA does. mainloop(tile) leaves the accumulators in `results`.
+/// All that a CTA does. mainloop(tile) says whether it has left the tile's sums in `results`, which
+/// under split-K only one CTA does.
 template <class Accum, int Rows, class Mainloop>
 TW_DEVICE void compute_tile(const Plan& plan, Results<Accum, Rows>& results, Mainloop mainloop) {
   const GemmProblem& problem = plan.problem;
@@ -159,8 +160,7 @@ TW_DEVICE void compute_tile(const Plan& plan, Results<Accum, Rows>& results, Mai
   const Epilogue epilogue(plan, tile, results);
   if (damage.touches(tile.batch)) return epilogue.fill(nan_bits(size_of(problem.out.dtype)));
   if (tile.batch == problem.batch) return epilogue.fill(0);
-  mainloop(tile);
-  epilogue.run();
+  if (mainloop(tile)) epilogue.run();
 }
 
 }  // namespace tilewright::cuda::portable_gemm

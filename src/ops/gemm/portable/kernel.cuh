@@ -5,6 +5,7 @@
 
 #include "cuda/pdl.cuh"
 #include "ops/gemm/portable/epilogue.cuh"
+#include "ops/gemm/portable/split_k.cuh"
 #include "ops/gemm/portable/stage.cuh"
 #include "ops/gemm/portable/warp_mma.cuh"
 
@@ -16,25 +17,25 @@ union Shared {
   Results<Accum<C>, C.rows> results;
 };
 
-/// Leaves the tile's accumulators in `shared.results`.
+/// Leaves the sums over the CTA's k-blocks in `shared.results`.
 template <Config C, bool KMajorB>
 TW_DEVICE void mainloop(const Plan& plan, const Tile& tile, Shared<C>& shared) {
   constexpr int kAhead = C.stages - 1;
-  const int k_blocks = ceil_div(plan.problem.k, C.block_k());
+  const auto [first, end] = plan.split_k.share(ceil_div(plan.problem.k, C.block_k()), own_split());
   const Loader<C, KMajorB> loader(plan, tile);
   WarpTile<C, KMajorB> warp_tile(plan.problem);
 
-  TW_NO_UNROLL for (int k_block = 0; k_block < kAhead; ++k_block) {
-    if (k_block < k_blocks) loader.fetch(shared.stages[k_block], k_block);
+  TW_NO_UNROLL for (int ahead = first; ahead < first + kAhead; ++ahead) {
+    if (ahead < end) loader.fetch(shared.stages[ahead % C.stages], ahead);
     ptx::close_copy_group();
   }
-  TW_NO_UNROLL for (int k_block = 0; k_block < k_blocks; ++k_block) {
+  TW_NO_UNROLL for (int k_block = first; k_block < end; ++k_block) {
     ptx::wait_for_copy_groups<kAhead - 1>();
     __syncthreads();  // This k-block's stage is full, and the last one's is empty.
     const int ahead = k_block + kAhead;
-    if (ahead < k_blocks) loader.fetch(shared.stages[ahead % C.stages], ahead);
+    if (ahead < end) loader.fetch(shared.stages[ahead % C.stages], ahead);
     ptx::close_copy_group();
-    warp_tile.add(shared.stages[k_block % C.stages], k_block, k_blocks);
+    warp_tile.add(shared.stages[k_block % C.stages], k_block, end);
   }
 
   __syncthreads();
@@ -57,6 +58,7 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_kernel(const __grid_constant
     } else {
       mainloop<C, false>(plan, tile, shared);
     }
+    return plan.split_k.splits == 1 || join_splits(plan.split_k, tile.rows, shared.results);
   });
 }
 

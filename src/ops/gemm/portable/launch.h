@@ -1,4 +1,4 @@
-// Launches a portable GEMM kernel, with a CTA for each tile.
+// Launches a portable GEMM kernel, with a CTA for each split of each tile.
 #pragma once
 
 #include <cstdint>
@@ -15,9 +15,12 @@ void launch_tiles(void (*kernel)(AnyPlan), AnyPlan plan, int threads, int shared
   constexpr std::int64_t kLargestGrid = std::numeric_limits<int>::max();
   for (; plan.first_cta < plan.ctas(); plan.first_cta += kLargestGrid) {
     const auto ctas = static_cast<unsigned>(min(plan.ctas() - plan.first_cta, kLargestGrid));
-    launch_kernel(
-        kernel, {.grid = dim3(ctas), .threads = threads, .shared_bytes = shared_bytes, .pdl = true},
-        launch, plan);
+    launch_kernel(kernel,
+                  {.grid = dim3(ctas, plan.split_k.splits),
+                   .threads = threads,
+                   .shared_bytes = shared_bytes,
+                   .pdl = true},
+                  launch, plan);
   }
 }
 

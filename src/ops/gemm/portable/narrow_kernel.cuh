@@ -107,6 +107,7 @@ __global__ void __launch_bounds__(kNarrowThreads, Rows > 16 ? 1 : 2)
                             : load_stages<Rows, /*Packed=*/false>(plan, tile, memory);
     }
     add_parts(results, plan.tile_columns);
+    return true;
   });
 }
 

@@ -48,46 +48,100 @@ class PortableOperator final : public Operator<GemmProblem> {
                                                                               : family_.refusal;
   }
 
-  /// Offsets lie on the device, so this takes the groups to be of one size.
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
     constexpr double kOverhead = 8;
-    constexpr double kTileOverhead = 1.5;
-    constexpr double kH100Processors = 132;
-    constexpr double kMemoryRate = 2.5e6;  // Bytes in a microsecond, as is the next.
-    constexpr double kProcessorRate = 4e4;
-
-    const int rows = info().tile_rows;
-    const int gemms = problem.grouped ? clamp(problem.rows, 1, problem.batch) : problem.batch;
-    const int height = problem.grouped ? ceil_div(problem.rows, gemms) : problem.rows;
-    const auto slots = std::int64_t{gemms} * ceil_div(height, rows);
-    const auto waves =
-        ceil_div<std::int64_t>(slots * ceil_div(problem.columns, kTileColumns), target.processors);
-
-    const double k = round_up(problem.k, info().tile_depth);
-    const double k_bytes = k * size_of(family_.dtype);
-    const double tile = max(2 * k * rows * kTileColumns * kH100Processors / family_.teraflops / 1e6,
-                            k_bytes * (rows + kTileColumns) / kProcessorRate);
-    const double bytes = k_bytes * gemms * (height + problem.columns);
-    const double copied = 2.0 * static_cast<double>(workspace_size(problem, target));
+    constexpr double kMemoryRate = 2.5e6;  // Bytes in a microsecond.
+    const Spread spread = spread_of(problem);
+    const double bytes = k_bytes(problem) * spread.gemms * (spread.height + problem.columns);
+    const double copied = 2.0 * static_cast<double>(Operands(problem).workspace_size());
     return kOverhead + (copied / kMemoryRate) +
-           max(static_cast<double>(waves) * (tile + kTileOverhead), bytes / kMemoryRate);
+           max(chain(problem, target, splits_for(problem, target)), bytes / kMemoryRate);
   }
 
   [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,
-                                           const Target& /*target*/) const override {
-    return Operands(problem).workspace_size();
+                                           const Target& target) const override {
+    return workspace_of(problem, splits_for(problem, target)).end;
   }
 
   void run(const GemmProblem& problem, const Launch& launch) const override {
     const Operands operands(problem);
+    SplitK split_k{.splits = splits_for(problem, launch.target)};
+    if (split_k.splits > 1) {
+      const Workspace workspace = workspace_of(problem, split_k.splits);
+      auto* base = static_cast<std::byte*>(launch.workspace);
+      split_k.partials = base + workspace.partials;
+      split_k.flags = reinterpret_cast<std::uint64_t*>(base + workspace.flags);
+      split_k.token = fresh_token(split_k.flags, workspace.count, launch);
+    }
     launch_tiles(kernel_,
                  {.problem = operands.prepare(launch),
                   .tile_rows = info().tile_rows,
-                  .b_k_major = operands.b_k_major()},
+                  .b_k_major = operands.b_k_major(),
+                  .split_k = split_k},
                  kThreads, shared_bytes_, launch);
   }
 
  private:
+  struct Spread {
+    int gemms, height;
+    std::int64_t tiles;
+  };
+
+  /// After any copies of the operands come `count` partials, and then a flag for each.
+  struct Workspace {
+    int count;
+    std::size_t partials, flags, end;
+  };
+
+  /// Offsets lie on the device, so this takes the groups to be of one size.
+  [[nodiscard]] Spread spread_of(const GemmProblem& problem) const {
+    const int gemms = problem.grouped ? clamp(problem.rows, 1, problem.batch) : problem.batch;
+    const int height = problem.grouped ? ceil_div(problem.rows, gemms) : problem.rows;
+    const auto slots = std::int64_t{gemms} * ceil_div(height, info().tile_rows);
+    return {gemms, height, slots * ceil_div(problem.columns, kTileColumns)};
+  }
+
+  [[nodiscard]] double k_bytes(const GemmProblem& problem) const {
+    return 1.0 * round_up(problem.k, info().tile_depth) * size_of(family_.dtype);
+  }
+
+  /// The microseconds that one SM's tiles take, if memory keeps up.
+  [[nodiscard]] double chain(const GemmProblem& problem, const Target& target, int splits) const {
+    constexpr double kTileOverhead = 1.5, kReduction = 1.5;
+    constexpr double kH100Processors = 132;
+    constexpr double kProcessorRate = 4e4;  // Bytes in a microsecond.
+    const int rows = info().tile_rows;
+    const auto waves = ceil_div<std::int64_t>(spread_of(problem).tiles * splits, target.processors);
+    const double flop = 2 * k_bytes(problem) / size_of(family_.dtype) * rows * kTileColumns;
+    const double tile = max(flop * kH100Processors / family_.teraflops / 1e6,
+                            k_bytes(problem) * (rows + kTileColumns) / kProcessorRate);
+    const double partials = (splits - 1.0) * min(problem.rows, rows) * kTileColumns * sizeof(float);
+    return (static_cast<double>(waves) * ((tile / splits) + kTileOverhead)) +
+           (splits > 1 ? kReduction + (partials / kProcessorRate) : 0);
+  }
+
+  /// The number that ends soonest, within two CTAs for each SM.
+  [[nodiscard]] int splits_for(const GemmProblem& problem, const Target& target) const {
+    constexpr int kLeastKBlocks = 4;
+    const std::int64_t tiles = spread_of(problem).tiles;
+    if (problem.grouped || tiles == 0) return 1;
+    const auto room = static_cast<int>(std::int64_t{2} * target.processors / tiles);
+    const int most =
+        min(min(room, SplitK::kMostSplits), problem.k / (kLeastKBlocks * info().tile_depth));
+    int best = 1;
+    for (int splits = 2; splits <= most; ++splits) {
+      if (chain(problem, target, splits) < chain(problem, target, best)) best = splits;
+    }
+    return best;
+  }
+
+  [[nodiscard]] Workspace workspace_of(const GemmProblem& problem, int splits) const {
+    const auto count = static_cast<int>(spread_of(problem).tiles * (splits - 1));
+    const auto partials = round_up<std::size_t>(Operands(problem).workspace_size(), kVectorBytes);
+    const std::size_t flags = partials + (sizeof(float) * count * info().tile_rows * kTileColumns);
+    return {count, partials, flags, flags + (sizeof(std::uint64_t) * count)};
+  }
+
   Family family_;
   void (*kernel_)(Plan);
   int shared_bytes_;

@@ -16,6 +16,24 @@ struct Tile {
   int column = 0;  ///< Of the output.
 };
 
+/// Several CTAs share each tile, and each takes a run of its k-blocks. All but the last leave their
+/// sums in the workspace.
+struct SplitK {
+  static constexpr int kMostSplits = 16;
+
+  int splits = 1;
+  std::uint64_t token = 0;  ///< What a raised flag holds.
+  std::uint64_t* flags = nullptr;
+  void* partials = nullptr;
+
+  [[nodiscard]] TW_HOST_DEVICE Range share(int k_blocks, int split) const {
+    const auto start = [&](int of) {
+      return (of * (k_blocks / splits)) + min(of, k_blocks % splits);
+    };
+    return {.begin = start(split), .end = start(split + 1)};
+  }
+};
+
 /// A `slot` is a row of tiles. A `tile_column` counts the columns of b that a tile reads.
 struct Plan {
   /// Slots in a raster group. They run side by side, and so find each other's columns of b in L2.
@@ -25,6 +43,7 @@ struct Plan {
   int tile_rows = 0, tile_columns = kTileColumns;
   bool b_k_major = true;  ///< Otherwise b is MN-major.
   std::int64_t first_cta = 0;
+  SplitK split_k;
 
   [[nodiscard]] TW_HOST_DEVICE int half() const { return tile_columns / 2; }
   [[nodiscard]] TW_HOST_DEVICE int out_tile_columns() const {

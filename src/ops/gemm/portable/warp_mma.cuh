@@ -19,7 +19,7 @@ class WarpTile {
  public:
   explicit TW_DEVICE WarpTile(const GemmProblem& problem) : problem_(problem) {}
 
-  TW_DEVICE void add(const Stage<C>& stage, int k_block, int k_blocks) {
+  TW_DEVICE void add(const Stage<C>& stage, int k_block, int end) {
     if constexpr (C.dtype == DType::kFloat32) {
       TW_NO_UNROLL for (int vector = 0; vector < 2 * kSlices; ++vector) add_floats(stage, vector);
     } else if constexpr (C.small_blocks) {
@@ -31,7 +31,7 @@ class WarpTile {
       TW_UNROLL for (int slice = 0; slice < kSlices; ++slice) add_slice(stage, slice);
     }
     if constexpr (C.promotes() && !C.small_blocks) {
-      if ((k_block + 1) * C.block_k() % kScaleBlock == 0 || k_block + 1 == k_blocks)
+      if ((k_block + 1) * C.block_k() % kScaleBlock == 0 || k_block + 1 == end)
         promote(stage.scales[0]);
     }
   }
