@@ -262,6 +262,7 @@ def test_the_gpu_workloads():
     twins = {shape.versus for shape in options.values()} - {None}
     assert twins == {name for name, shape in options.items() if not shape.versus}
     assert options["documents-8k"].flops() == options["causal-16x1k"].flops()
+    assert options["blocks-8k"].flops() == options["plain-16x1k"].flops()
     assert options["documents-8k"].traffic() == options["causal-16x1k"].traffic() + 2 * 8192**2
 
 

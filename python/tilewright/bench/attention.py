@@ -12,6 +12,8 @@ from tilewright.bench.attention_peers import by_flash_attention_2, by_sdpa, flas
 from tilewright.bench.suite import Case, Contender, Lineup, Suite
 from tilewright.testing import Problem, dense_problem
 
+_MASK_BLOCK = 128
+
 
 @dataclass(frozen=True, kw_only=True)
 class DenseShape(AttentionShape):
@@ -20,18 +22,25 @@ class DenseShape(AttentionShape):
     kv_seq: int | None = None
     documents: int | None = None  # A bool mask parts each request into so many causal texts.
     padding: int | None = None  # A bool mask hides so many last keys.
+    block_stride: int | None = None  # A bool mask shows one block of keys in so many.
     float_mask: bool = False  # That mask is 0 and -inf instead.
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (self.documents or self.padding):
+        if not self._mask_kinds:
             if self.float_mask:
-                raise ValueError("float_mask needs documents or padding")
+                raise ValueError("float_mask needs documents, padding or block_stride")
             return
-        if self.causal or self.window or (self.documents and (self.padding or self.kv_seq)):
+        if self.causal or self.window or self._mask_kinds > 1 or (self.kv_seq and not self.padding):
             raise ValueError("a mask goes with no causal, window or other mask, and no kv_seq")
         if self.seq % (self.documents or 1) or (self.padding or 0) >= self.lengths[1]:
             raise ValueError("documents must divide seq, and padding must leave a key")
+        if self.block_stride and self.seq % (_MASK_BLOCK * self.block_stride):
+            raise ValueError(f"{_MASK_BLOCK} times block_stride must divide seq")
+
+    @property
+    def _mask_kinds(self) -> int:
+        return sum(map(bool, (self.documents, self.padding, self.block_stride)))
 
     def _masks(self, device: torch.device) -> dict[str, torch.Tensor]:
         """Each request has its own, which its heads share."""
@@ -39,6 +48,9 @@ class DenseShape(AttentionShape):
         if self.documents:
             text = keys // (self.seq // self.documents)
             mask = (text[:, None] == text) & (keys[:, None] >= keys)
+        elif self.block_stride:
+            phase = keys // _MASK_BLOCK % self.block_stride
+            mask = phase[:, None] == phase
         elif self.padding:
             mask = keys < len(keys) - self.padding
         else:
@@ -57,8 +69,7 @@ class DenseShape(AttentionShape):
         return super().options(device) | self._masks(device)
 
     def peers_refusal(self) -> str | None:
-        has_mask = self.documents or self.padding
-        return "peers are not timed with a mask" if has_mask else super().peers_refusal()
+        return "peers are not timed with a mask" if self._mask_kinds else super().peers_refusal()
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -68,7 +79,8 @@ class DenseShape(AttentionShape):
         if self.documents:
             pairs = self.seq * (self.seq // self.documents + 1) / 2
             return 2.0 * self.batch * pairs * self.heads * self.width
-        return self.batch * self.request_flops(self.seq, self.lengths[1] - (self.padding or 0))
+        keys = (self.lengths[1] - (self.padding or 0)) // (self.block_stride or 1)
+        return self.batch * self.request_flops(self.seq, keys)
 
     def traffic(self) -> float:
         return self._bytes(self.keys_read(*self.lengths))
@@ -78,7 +90,7 @@ class DenseShape(AttentionShape):
 
     def _bytes(self, keys: int) -> float:
         key_bytes = (self.kv_heads or self.heads) * self.width * self.dtype.itemsize
-        mask_rows = self.seq if self.documents else 1 if self.padding else 0
+        mask_rows = 1 if self.padding else self.seq if self._mask_kinds else 0
         mask_bytes = mask_rows * self.lengths[1] * self._mask_dtype.itemsize
         return self.batch * (self.seq * self.query_bytes() + keys * key_bytes + mask_bytes)
 

@@ -149,6 +149,28 @@ def test_masks_of_runs_of_keys(device, kind, dtype, dims):
         verify(dense_problem(2, q_len, kv_len, spec, mask=guarded(mask), **options))
 
 
+@pytest.mark.parametrize("dims", TUNED_DIMS[:3], ids=label)
+@pytest.mark.parametrize("dtype", [torch.bool, FP16], ids=label)
+@pytest.mark.parametrize("kind", ["blocks", "shifted blocks", "first keys and a window"])
+@pytest.mark.parametrize("lengths", [(1400, 1400), (300, 9001)], ids=label)
+def test_masks_that_hide_whole_blocks_between_others(device, lengths, kind, dtype, dims):
+    q_len, kv_len = sized(device, cpu=(lengths[0] // 20, lengths[1] // 4), gpu=lengths)
+    keys = torch.arange(kv_len, device=device)
+    positions = keys[-q_len:, None]
+    keep = {
+        "blocks": keys // 256 % 3 == positions // 256 % 3,
+        "shifted blocks": ((keys + 350) // 400 % 3 == 1).expand(q_len, -1),
+        "first keys and a window": (keys < 4) | (abs(keys - positions) < 300),
+    }[kind].repeat(2, 1, 1, 1)
+    keep[1, 0, -5, kv_len // 2] ^= True
+    mask = keep if dtype == torch.bool else keep.to(dtype).log()
+    if dtype != torch.bool:
+        mask[1, 0, 3, kv_len // 3] = 9.0
+    spec = spec_of(device, dims, heads=4, kv_heads=2, dtype=FP16)
+    for options in ({}, {"causal": True, "softcap": 5.0}):
+        verify(dense_problem(2, q_len, kv_len, spec, mask=guarded(mask), **options))
+
+
 @pytest.mark.parametrize("dtype", [FP16, BF16], ids=label)
 def test_a_wide_mask_keeps_its_range_under_narrow_inputs(device, dtype):
     mask = torch.zeros(130, 300, device=device)

@@ -33,3 +33,6 @@
 - {name: causal-16x1k, group: options, batch: 16, heads: 16, seq: 1024, dim: 128, causal: true}
 - {name: documents-8k, group: options, batch: 2, heads: 16, seq: 8192, dim: 128, documents: 8,
    versus: causal-16x1k}
+- {name: plain-16x1k, group: options, batch: 16, heads: 16, seq: 1024, dim: 128}
+- {name: blocks-8k, group: options, batch: 2, heads: 16, seq: 8192, dim: 128, block_stride: 8,
+   versus: plain-16x1k}

@@ -136,6 +136,11 @@ class Consumer {
   TW_DEVICE void run_gemms(Accumulator<Keys>& scores, bool top) {
     --kv_blocks_left_;
     key_ -= C.keys;
+    if (C.sums_up_masks() && rule_.shaping == Shaping::kLogits) [[unlikely]] {
+      const Tile& tile = rows().tile;
+      key_ = uniform(tile.masking == Masking::kValues ? MappedTile::map_of(tile).at_or_below(key_)
+                                                      : key_);
+    }
     const auto& keys = keys_.wait_until_full();
     Loader::fence_loads(params_, top);
     ping_pong_.wait();
@@ -176,9 +181,12 @@ class Consumer {
     if (ended_) return;
     const schedule::WarpgroupTile own =
         params_.tiling.warpgroup_tile(tile, warpgroup_tile_number());
-    kv_blocks_left_ = uniform(own.kv_blocks);
+    // Where a mask skips KV blocks, every consumer with rows walks all the others.
+    const bool is_mapped = C.sums_up_masks() && tile.masking == Masking::kValues;
+    const int gaps = is_mapped ? MappedTile::map_of(tile).skipped_keys() : 0;
+    kv_blocks_left_ = uniform(gaps > 0 && own.kv_blocks > 0 ? tile_kv_blocks : own.kv_blocks);
     skipped_ = tile_kv_blocks - kv_blocks_left_;
-    key_ = uniform(tile.first_key) + (kv_blocks_left_ * C.keys);
+    key_ = uniform(tile.first_key + gaps) + (kv_blocks_left_ * C.keys);
     narrow_ = uniform(own.narrow);
     rule_ = LogitRule::of<C>(params_, tile);
     unmasked_ = {.begin = uniform(own.unmasked.begin), .end = uniform(own.unmasked.end)};

@@ -50,7 +50,7 @@ class PersistentOperator final : public Operator<AttentionProblem> {
 
   [[nodiscard]] std::size_t workspace_size(const AttentionProblem& problem,
                                            const Target& target) const override {
-    return schedule_of(kernel_.config, problem, target).workspace_bytes(problem) +
+    return mask_rows_start(schedule_of(kernel_.config, problem, target), problem) +
            mask_rows_of(problem).bytes();
   }
 
@@ -60,8 +60,8 @@ class PersistentOperator final : public Operator<AttentionProblem> {
     Params params = make_params(config, problem, schedule, launch);
     params.mask_rows = mask_rows_of(problem);
     if (params.mask_rows.count > 0) {
-      params.mask_rows.data = reinterpret_cast<schedule::MaskRow*>(
-          static_cast<std::byte*>(launch.workspace) + schedule.workspace_bytes(problem));
+      params.mask_rows.lay_out(static_cast<std::byte*>(launch.workspace) +
+                               mask_rows_start(schedule, problem));
       schedule::sum_up_mask(problem, params.mask_rows, launch);
     }
 
@@ -76,6 +76,11 @@ class PersistentOperator final : public Operator<AttentionProblem> {
   }
 
  private:
+  static std::size_t mask_rows_start(const schedule::Schedule& schedule,
+                                     const AttentionProblem& problem) {
+    return round_up(schedule.workspace_bytes(problem), alignof(schedule::Stretches));
+  }
+
   [[nodiscard]] schedule::MaskRows mask_rows_of(const AttentionProblem& problem) const {
     return kernel_.config.sums_up_masks() ? schedule::MaskRows(problem) : schedule::MaskRows();
   }

@@ -15,16 +15,26 @@ namespace tilewright::cuda::hopper {
 
 inline constexpr int kLookahead = 4;  ///< KV blocks left to load when the next tile is asked for.
 
+/// What the ring holds in a kernel that sums up masks. Only Masking::kValues comes with a map.
+struct MappedTile : Tile {
+  schedule::MaskMap map;
+
+  /// For a tile in that ring.
+  static TW_DEVICE const schedule::MaskMap& map_of(const Tile& tile) {
+    return static_cast<const MappedTile&>(tile).map;
+  }
+};
+
 /// Carries tiles from the tile scheduler to all other warps of the cluster. It needs no `empty`
 /// barriers, as it is longer than the scheduler's lead: the scheduler waits for the K loader, which
 /// is at most `Stages` tiles ahead of the consumers, and they still need the tile before their
 /// current one.
-template <int Stages>
+template <int Stages, class Item = Tile>
 struct TileRing {
   static constexpr unsigned kSlots = Stages + 3 < 8 ? 8 : 16;
   static_assert(Stages + 3 < kSlots);
 
-  Tile tiles[kSlots];
+  Item tiles[kSlots];
   ptx::Mbarrier full[kSlots];
   ptx::Mbarrier wanted;  ///< The K loader arrives here to ask for the next tile.
 
@@ -36,7 +46,7 @@ struct TileRing {
   template <int Cluster>
   TW_DEVICE void publish(unsigned n, const Tile& tile) {
     if constexpr (Cluster == 1) {
-      tiles[n % kSlots] = tile;
+      static_cast<Tile&>(tiles[n % kSlots]) = tile;
       full[n % kSlots].arrive();
     } else {
       int4 words[sizeof(Tile) / sizeof(int4)];
@@ -94,7 +104,9 @@ struct Storage {
 
   [[no_unique_address]] Optional<C.gathers(), std::uint64_t[C.stages]> listed;  ///< ListedKeys.
   schedule::Planner::Scratch planning;
-  TileRing<C.stages + (C.widens() ? C.float8_stages : 0)> ring;
+  TileRing<C.stages + (C.widens() ? C.float8_stages : 0),
+           std::conditional_t<C.sums_up_masks(), MappedTile, Tile>>
+      ring;
   StageBarriers<C.warpgroup_tiles()> q_barriers;  ///< A stage for each warpgroup tile.
   StageBarriers<C.stages> k_barriers, v_barriers;
   [[no_unique_address]] Optional<C.reads_float8(), StageBarriers<C.float8_stages>>
@@ -146,8 +158,8 @@ struct Storage {
   }
 };
 
-template <int Stages, class Body>
-TW_DEVICE void for_each_tile(TileRing<Stages>& ring, Body body) {
+template <class Ring, class Body>
+TW_DEVICE void for_each_tile(Ring& ring, Body body) {
   for (unsigned n = 0;; ++n) {
     Tile& tile = ring.wait(n);
     if (tile.kv_blocks == 0) return;

@@ -110,9 +110,10 @@ class TileScheduler {
     const bool exists = worker() < plan.counts.total();
     const bool drafts = exists ? plan.planned.holds(place) : threadIdx.x == 0;
     if (drafts) {
-      storage_.ring.tiles[0] = !exists ? Tile{}
-                                       : planned_tile(params_.tiling, plan.counts, plan.planned,
-                                                      plan.request_index, place, params_.workers);
+      static_cast<Tile&>(storage_.ring.tiles[0]) =
+          !exists ? Tile{}
+                  : planned_tile(params_.tiling, plan.counts, plan.planned, plan.request_index,
+                                 place, params_.workers);
     }
     schedule::sync_planner();
     return drafts;
@@ -140,10 +141,20 @@ class TileScheduler {
       if (index >= params_.order.groups * params_.order.tiles) return end(n);
       const auto [group, in_group] = params_.order.at(index);
       Tile tile = tiling.tile(request, group / tiling.groups, group % tiling.groups, in_group);
-      if (C.sums_up_masks() && params_.mask_rows.data != nullptr) fit_to_mask(tile);
+      if constexpr (C.sums_up_masks()) {
+        if (params_.mask_rows.data != nullptr) fit_to_mask(tile);
+        if (tile.masking == Masking::kValues) map_mask(n, tile);
+      }
       if (lane_index() == 0) publish(n, tile);
       __syncwarp();
     }
+  }
+
+  [[nodiscard]] TW_DEVICE std::int64_t mask_row(const Tile& tile, int in_tile) const {
+    const int row = tile.first_row + in_tile;
+    return params_.mask_rows.index(tile.request_index,
+                                   tile.first_head + (row % params_.tiling.pack),
+                                   params_.tiling.query_of(tile.request, row));
   }
 
   /// For the whole warp. Drops the keys at either end that the mask hides from all the tile's rows.
@@ -154,10 +165,7 @@ class TileScheduler {
     Range all{.begin = 0, .end = kMaxLength};
     bool solid = true;
     _Pragma("unroll 3") for (int first = 0; first < C.rows(); first += 32) {
-      const int row = tile.first_row + first + lane_index();
-      const schedule::MaskRow own =
-          params_.mask_rows.at(tile.request_index, tile.first_head + (row % tiling.pack),
-                               tiling.query_of(tile.request, row));
+      const schedule::MaskRow own = params_.mask_rows.data[mask_row(tile, first + lane_index())];
       const Range keys = own.keys();
       if (keys.size() > 0)
         any = {.begin = min(any.begin, keys.begin), .end = max(any.end, keys.end)};
@@ -172,6 +180,17 @@ class TileScheduler {
     } else if (__any_sync(kAllLanes, all.begin > begin || all.end < end)) {
       tile.masking = Masking::kRows;
     }
+  }
+
+  /// For the whole warp. Drops the hidden KV blocks between those ends.
+  TW_DEVICE void map_mask(int n, Tile& tile) const {
+    static_assert(C.cluster == 1 && (1 << schedule::stretch_shift(0)) % C.keys == 0);
+    schedule::Stretches rows;
+    _Pragma("unroll 2") for (int first = 0; first < C.rows(); first += 32) {
+      rows.add(params_.mask_rows.stretches[mask_row(tile, first + lane_index())]);
+    }
+    const schedule::MaskMap map(schedule::across_warp(rows), params_.mask_rows.shift, C.keys, tile);
+    if (lane_index() == 0) storage_.ring.tiles[n % storage_.ring.kSlots].map = map;
   }
 
   /// Takes tiles from the plan. Each lane looks at one request, and the one that holds the item

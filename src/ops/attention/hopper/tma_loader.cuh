@@ -59,13 +59,17 @@ struct TmaLoader {
     const int slice = cta_rank<C>() * (C.keys / C.cluster);
     const int lowest = origin.row + tile.first_key + slice;
     const int head = tile.kv_head;
+    const bool is_mapped = C.sums_up_masks() && tile.masking == Masking::kValues;
+    int skipped = is_mapped ? MappedTile::map_of(tile).skipped_keys() : 0;  // Below the walk.
     TW_NO_UNROLL for (int key = lowest + ((tile.kv_blocks - 1) * C.keys); key >= lowest;
                       key -= C.keys) {
       notify(key - (lowest - tile.first_key));
+      if (skipped > 0) skipped = MappedTile::map_of(tile).at_or_below(key + skipped) - key;
       const std::uint32_t to = pipeline.wait_until_empty().address() + (slice * kPanelRowBytes);
       pipeline.full().arrive_expecting(Buffer::kBytes);
       TW_UNROLL for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-        const ptx::Corner corner{panel * kPanelColumns, key, head, origin.request, origin.wrap};
+        const ptx::Corner corner{panel * kPanelColumns, key + skipped, head, origin.request,
+                                 origin.wrap};
         const std::uint32_t address = to + (panel * Buffer::kPanelBytes);
         if constexpr (C.cluster == 1) {
           ptx::tma_load(address, map, corner, pipeline.full(), ptx::CachePolicy::kNormal);

@@ -5,6 +5,7 @@
 #include "cuda/tile/warpgroup.cuh"
 #include "ops/attention/hopper/config.h"
 #include "ops/attention/hopper/params.h"
+#include "ops/attention/hopper/storage.cuh"
 #include "ops/attention/logits.cuh"
 #include "ops/attention/softmax.cuh"
 #include "ops/attention/tree_mask.cuh"
@@ -108,6 +109,7 @@ struct WarpRows {
       }
     }
     if (masking == Masking::kValues) [[unlikely]] {
+      if (C.sums_up_masks() && !MappedTile::map_of(tile).touches(first_key)) return;
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         C.masks == Masks::kBool ? apply_bool_mask(scores, half, problem, query_row(half), first_key)
                                 : apply_mask(scores, half, problem, query_row(half), first_key);
@@ -119,9 +121,10 @@ struct WarpRows {
 
   template <int Keys>
   TW_DEVICE void hide_outside_mask_rows(Accumulator<Keys>& scores, int first_key) const {
+    const schedule::MaskRows& rows = params.mask_rows;
     TW_UNROLL for (int half = 0; half < 2; ++half) {
       const int query = params.tiling.query_of(tile.request, row(half));
-      const Range seen = params.mask_rows.at(tile.request_index, head(half), query).keys();
+      const Range seen = rows.data[rows.index(tile.request_index, head(half), query)].keys();
       if (__any_sync(kAllLanes, first_key < seen.begin || first_key + Keys > seen.end)) {
         hide_outside(scores, half, first_key, seen);
       }

@@ -24,21 +24,34 @@ struct MaskJob {
 struct Tally {
   int begin = kMaxLength, end = 0;  ///< Of those that are not hidden.
   int untouched = 0;
+  Stretches stretches;
 
   TW_DEVICE void add(const Tally& other) {
     begin = min(begin, other.begin);
     end = max(end, other.end);
     untouched += other.untouched;
+    stretches.add(other.stretches);
   }
 };
 
-TW_DEVICE Tally tally_of(const Strided& mask, std::int64_t row, int key) {
+/// For a few keys of one stretch, which the mask treats alike.
+TW_DEVICE Tally tally_of_run(const MaskJob& job, Range keys, bool hidden, bool biased) {
+  const std::uint64_t bit = std::uint64_t{1} << (keys.begin >> job.rows.shift);
+  if (hidden) return {.stretches = {.touched = bit}};
+  return {.begin = keys.begin,
+          .end = keys.end,
+          .untouched = biased ? 0 : keys.end - keys.begin,
+          .stretches = {.seen = bit, .touched = biased ? bit : 0}};
+}
+
+TW_DEVICE Tally tally_of(const MaskJob& job, std::int64_t row, int key) {
+  const Strided& mask = job.mask;
   const std::int64_t offset = row + (key * mask.column);
   const bool is_bool = mask.dtype == DType::kBool;
   const float bias = is_bool ? 0.0F : load_float(mask, offset);
   const bool hidden =
       is_bool ? static_cast<const std::uint8_t*>(mask.data)[offset] == 0 : bias == -INFINITY;
-  return hidden ? Tally{} : Tally{.begin = key, .end = key + 1, .untouched = bias == 0.0F ? 1 : 0};
+  return tally_of_run(job, {key, key + 1}, hidden, bias != 0.0F);
 }
 
 /// A word of a mask's values that all hide their keys, and one whose values all leave them alone.
@@ -68,57 +81,67 @@ TW_DEVICE Tally own_tally(const MaskJob& job, std::int64_t row) {
   for (int first = static_cast<int>(threadIdx.x); first < vectors; first += 4 * kThreads) {
     uint4 loaded[4];
     TW_UNROLL for (int i = 0; i < 4; ++i) {
-      const int vector = first + (i * kThreads);
-      loaded[i] = vector < vectors ? reinterpret_cast<const uint4*>(bytes)[vector]
-                                   : uint4{hiding, hiding, hiding, hiding};
+      loaded[i] = reinterpret_cast<const uint4*>(bytes)[min(first + (i * kThreads), vectors - 1)];
     }
     TW_UNROLL for (int i = 0; i < 4; ++i) {
+      if (first + (i * kThreads) >= vectors) break;
       const auto [x, y, z, w] = loaded[i];
       const int key = (first + (i * kThreads)) * vector_keys;
-      const bool alike = x == y && x == z && x == w;
-      if (alike && x == leaving) {
-        tally.add({.begin = key, .end = key + vector_keys, .untouched = vector_keys});
-      } else if (!alike || x != hiding) {
+      if (x == y && x == z && x == w && (x == leaving || x == hiding)) {
+        tally.add(tally_of_run(job, {key, key + vector_keys}, x == hiding, /*biased=*/false));
+      } else {
         _Pragma("unroll 4") for (int j = 0; j < vector_keys; ++j)
-            tally.add(tally_of(mask, row, key + j));
+            tally.add(tally_of(job, row, key + j));
       }
     }
   }
   _Pragma("unroll 4") for (int key = (vectors * vector_keys) + static_cast<int>(threadIdx.x);
                            key < job.keys; key += kThreads) {
-    tally.add(tally_of(mask, row, key));
+    tally.add(tally_of(job, row, key));
   }
   return tally;
 }
 
 /// Valid in thread 0.
-TW_DEVICE MaskRow sum_up_row(const MaskJob& job, std::int64_t row) {
+TW_DEVICE Tally sum_up_row(const MaskJob& job, std::int64_t row, Tally* of_warps) {
   if (job.mask.dtype != DType::kBool) {  // A bias mostly shows itself at the ends, unread.
-    Tally ends = tally_of(job.mask, row, 0);
-    ends.add(tally_of(job.mask, row, job.keys - 1));
-    if (ends.begin == 0 && ends.end == job.keys && ends.untouched < 2) return {~0, job.keys};
+    Tally ends = tally_of(job, row, 0);
+    ends.add(tally_of(job, row, job.keys - 1));
+    if (ends.begin == 0 && ends.end == job.keys && ends.untouched < 2) {
+      return {.begin = 0, .end = job.keys, .stretches = {.seen = ~0ULL, .touched = ~0ULL}};
+    }
   }
-  __shared__ int4 of_warps[kWarps];
   const Tally own = own_tally(job, row);
-  const int4 of_warp{static_cast<int>(__reduce_min_sync(kAllLanes, own.begin)),
-                     static_cast<int>(__reduce_max_sync(kAllLanes, own.end)),
-                     static_cast<int>(__reduce_add_sync(kAllLanes, own.untouched))};
+  Tally all{.begin = __reduce_min_sync(kAllLanes, own.begin),
+            .end = __reduce_max_sync(kAllLanes, own.end),
+            .untouched = __reduce_add_sync(kAllLanes, own.untouched),
+            .stretches = across_warp(own.stretches)};
   __syncthreads();  // The last row's have been read.
-  if (lane_index() == 0) of_warps[threadIdx.x / 32] = of_warp;
+  if (lane_index() == 0) of_warps[threadIdx.x / 32] = all;
   __syncthreads();
-  Tally all;
-  TW_UNROLL for (const int4 each : of_warps) all.add({each.x, each.y, each.z});
-  if (all.end == 0) return {0, 0};
-  return {all.untouched == all.end - all.begin ? all.begin : ~all.begin, all.end};
+  if (threadIdx.x == 0) {
+    TW_UNROLL for (int warp = 1; warp < kWarps; ++warp) all.add(of_warps[warp]);
+  }
+  return all;
+}
+
+TW_DEVICE MaskRow run_of(const Tally& row) {
+  if (row.end == 0) return {0, 0};
+  return {row.untouched == row.end - row.begin ? row.begin : ~row.begin, row.end};
 }
 
 __global__ void __launch_bounds__(kThreads) mask_rows_kernel(const __grid_constant__ MaskJob job) {
+  __shared__ alignas(Tally) std::byte of_warps[kWarps * sizeof(Tally)];
   pdl_prologue();
   for (std::int64_t index = blockIdx.x; index < job.rows.count; index += gridDim.x) {
     const std::int64_t of_head = index / job.queries;
-    const MaskRow row = sum_up_row(
-        job, job.mask.offset(of_head / job.heads, of_head % job.heads, index % job.queries));
-    if (threadIdx.x == 0) job.rows.data[index] = row;
+    const Tally row = sum_up_row(
+        job, job.mask.offset(of_head / job.heads, of_head % job.heads, index % job.queries),
+        reinterpret_cast<Tally*>(of_warps));
+    if (threadIdx.x == 0) {
+      job.rows.data[index] = run_of(row);
+      job.rows.stretches[index] = row.stretches;
+    }
   }
 }
 
