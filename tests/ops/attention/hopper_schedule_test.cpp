@@ -245,7 +245,7 @@ TEST(HopperSchedule, UniformBatchesFitTheirRoom) {
 
 // What the combine kernel gathers for a member's row must be that row, with each of its keys once.
 TEST(HopperSchedule, MembersOfAPrefixMeetEveryKeyOnce) {
-  for (const int keys : {512, 16384}) {
+  for (const int keys : {3072, 16384}) {
     for (const int members : {2, 9, 70}) {
       Batch batch = paged_batch(32, 8);
       for (int i = 0; i < members; ++i) {
@@ -255,6 +255,7 @@ TEST(HopperSchedule, MembersOfAPrefixMeetEveryKeyOnce) {
       const AttentionProblem problem = batch.problem();
       const Schedule schedule = schedule_of(kPagedKernel, problem, kH100);
       const Tiling& tiling = schedule.tiling;
+      ASSERT_LE(schedule.prefix_rule.least_keys, keys);  // Or no room is kept for it.
       const Prefix prefix{.keys = keys, .members = members, .queries = {2, problem.q_rows}};
       std::vector<Entry> entries = entries_of(problem);
       for (int i = 1; i < problem.batch; i += 2) {
