@@ -7,7 +7,6 @@
 #include <cstdint>
 
 #include "cuda/ptx/cp_async.cuh"
-#include "cuda/ptx/grid.cuh"
 #include "cuda/tile/float8.cuh"
 #include "cuda/tile/shared_tile.cuh"
 #include "ops/sparse_cache/device_key.cuh"
@@ -28,28 +27,6 @@ struct ListedKey {
   }
 
   [[nodiscard]] TW_DEVICE bool exists() const { return mark == 0.0F; }
-
-  /// Into L2. So many threads share the key, and take its cache lines in turn.
-  template <CacheLayout Layout, int Threads>
-  TW_DEVICE void prefetch(int thread) const {
-    constexpr int kCacheLine = 128;
-    if (!exists()) return;
-    const std::byte* start = static_cast<std::byte*>(cache.tensor.data) + (2 * cache.offset(place));
-    int bytes = 2 * cache.dim;
-    if constexpr (Layout != CacheLayout::kPlain) {
-      constexpr KeyFormat kFormat = format_of(Layout);
-      const std::byte* page = cache.page_start(place.page);
-      if (!kFormat.has_inline_scales) {
-        ptx::prefetch(page + kFormat.scales_at(place.row, cache.page_size.value()));
-      }
-      start = page + kFormat.codes_at(place.row);
-      bytes = kFormat.codes_at(1);
-    }
-    TW_NO_UNROLL for (int at = thread * kCacheLine; at < bytes + kCacheLine - 1;
-                      at += Threads * kCacheLine) {
-      ptx::prefetch(start + min(at, bytes - 1));
-    }
-  }
 };
 
 constexpr int columns_of(CacheLayout layout) {

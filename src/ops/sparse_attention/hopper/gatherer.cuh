@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "ops/attention/hopper/paged_loader.cuh"
+#include "ops/attention/hopper/prefetch.cuh"
 #include "ops/sparse_attention/gather/key_loader.cuh"
 #include "ops/sparse_attention/problem.h"
 
@@ -70,7 +71,7 @@ class Gatherer {
     };
     const auto resolve = [&](int key, PendingIndex slot) {
       const Block block{&lists_at(key).cache, slot.value(lists_at(key).slots)};
-      sparse::ListedKey::in(*block.cache, block.slot).prefetch<Layout, 2>(lane_index() / kWarpKeys);
+      prefetch(block);
       return block;
     };
 
@@ -118,6 +119,29 @@ class Gatherer {
     }
     __syncwarp();
     keys_.advance();
+  }
+
+  /// Two lanes share a key, and take its cache lines in turn.
+  static TW_DEVICE void prefetch(const Block& block) {
+    const sparse::ListedKey key = sparse::ListedKey::in(*block.cache, block.slot);
+    if (!key.exists()) return;
+    const KeyCache& cache = key.cache;
+    const std::byte* start =
+        static_cast<std::byte*>(cache.tensor.data) + (2 * cache.offset(key.place));
+    int bytes = 2 * cache.dim;
+    if constexpr (kCoded) {
+      constexpr KeyFormat kFormat = format_of(Layout);
+      const std::byte* page = cache.page_start(key.place.page);
+      if (!kFormat.has_inline_scales) {
+        ptx::prefetch(page + kFormat.scales_at(key.place.row, cache.page_size.value()));
+      }
+      start = page + kFormat.codes_at(key.place.row);
+      bytes = kFormat.codes_at(1);
+    }
+    TW_NO_UNROLL for (int at = lane_index() / kWarpKeys * kCacheLine; at < bytes + kCacheLine - 1;
+                      at += 2 * kCacheLine) {
+      ptx::prefetch(start + min(at, bytes - 1));
+    }
   }
 
   const SparseParams& params_;

@@ -8,8 +8,7 @@
 //   softmax   A few threads for each head.
 //   P V       A warp takes one panel of the values, which are the tile that Q K has just read.
 //
-// Meanwhile the next KV block is on its way to the SM, and the one after it to L2. The slots of a
-// third are being read.
+// Meanwhile the next KV block is on its way, and so are the slots of the one after it.
 #pragma once
 
 #include <cmath>
@@ -52,7 +51,7 @@ class MmaAttention {
 
   TW_DEVICE void run() {
     const Range blocks = work_.blocks;
-    TW_UNROLL for (int i = 0; i < 2; ++i) lookups_[i] = look_up(blocks.begin + i);
+    lookup_ = work_.look_up(blocks.begin, own_row());
     fetch_queries(storage_.keys[1]);
     fetch_keys(blocks.begin, 0);
     ptx::wait_for_copies();
@@ -78,7 +77,6 @@ class MmaAttention {
 
  private:
   using Tile = KeyTile<Layout>;
-  using Lookup = Work<Rows>::Lookup;
   static constexpr int kRowTiles = Rows / 16;
   static constexpr int kRowThreads = kThreads / Rows;  ///< In the softmax.
   static constexpr int kOwnKeys = kBlockKeys / kRowThreads;
@@ -113,18 +111,12 @@ class MmaAttention {
     }
   }
 
-  [[nodiscard]] TW_DEVICE auto look_up(int block) const {
-    return block < work_.blocks.end ? work_.look_up(block, own_row()) : Lookup{};
-  }
-
-  /// `lookups_` are for this block and the next, and then move on by one.
+  /// `lookup_` is for this block, and then for the next.
   TW_DEVICE void fetch_keys(int block, int stage) {
-    const ListedKey key = work_.resolve(lookups_[0]);
+    const ListedKey key = work_.resolve(lookup_);
     loader_.start(key, storage_.keys[stage], own_row());
     if (own_column() == 0) storage_.marks[stage][own_row()] = key.mark;
-    work_.resolve(lookups_[1]).template prefetch<Layout, 8>(own_column() / kChunkSize);
-    lookups_[0] = lookups_[1];
-    lookups_[1] = look_up(block + 2);
+    lookup_ = work_.look_up(block + 1, own_row());
   }
 
   TW_DEVICE void score(const Tile& tile) {
@@ -236,7 +228,7 @@ class MmaAttention {
   const Params& params_;
   Storage& storage_;
   const Work<Rows> work_;
-  Lookup lookups_[2];
+  typename Work<Rows>::Lookup lookup_;
   KeyLoader<Element, Layout> loader_;
   std::uint32_t queries_[kRowTiles][Tile::kPanels][4];
   Accumulator<kPanelColumns> sums_[kRowTiles] = {};
