@@ -2,9 +2,9 @@
 // any sink. A few neighbouring lanes share the splits of one chunk of a row.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
+#include "core/bits.h"
 #include "cuda/pdl.cuh"
 #include "cuda/tile/chunk.cuh"
 #include "ops/attention/portable/plan.h"
@@ -15,7 +15,7 @@ namespace tilewright::cuda::portable {
 inline constexpr int kCombineThreads = 128;
 
 TW_HOST_DEVICE int combining_lanes(const Plan& plan) {
-  return min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(plan.splits.count))), 32);
+  return min(1 << (64 - leading_zeros(plan.splits.count - 1)), 32);
 }
 
 TW_HOST_DEVICE std::int64_t combining_threads(const Plan& plan) {

@@ -2,10 +2,9 @@
 // at most 64 equal stretches, and each has a bit. Pure arithmetic, tested on the host.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
-#include "core/host_device.h"
+#include "core/bits.h"
 #include "ops/attention/schedule/tiling.h"
 
 namespace tilewright::cuda::schedule {
@@ -43,7 +42,7 @@ class MaskMap {
     const std::uint64_t below_last = (std::uint64_t{1} << (last_key >> shift)) - 1;
     skipped_ = ~of_rows.seen & above_first & below_last;
     touched_ = of_rows.touched;
-    skipped_keys_ = std::popcount(skipped_) << shift;
+    skipped_keys_ = count_ones(skipped_) << shift;
     tile.kv_blocks -= skipped_keys_ / block_keys;
   }
 
@@ -52,7 +51,7 @@ class MaskMap {
   /// For a walk from the top down: the KV block that starts at `key`, or the next that is not
   /// skipped.
   [[nodiscard]] TW_HOST_DEVICE int at_or_below(int key) const {
-    return key - (std::countl_one(skipped_ << (63 - (key >> shift_))) << shift_);
+    return key - (leading_zeros(~(skipped_ << (63 - (key >> shift_)))) << shift_);
   }
 
   [[nodiscard]] TW_HOST_DEVICE bool touches(int key) const {
