@@ -114,7 +114,7 @@ TW_DEVICE Tally sum_up_row(const MaskJob& job, std::int64_t row, Tally* of_warps
   const Tally own = own_tally(job, row);
   Tally all{.begin = __reduce_min_sync(kAllLanes, own.begin),
             .end = __reduce_max_sync(kAllLanes, own.end),
-            .untouched = __reduce_add_sync(kAllLanes, own.untouched),
+            .untouched = static_cast<int>(__reduce_add_sync(kAllLanes, own.untouched)),
             .stretches = across_warp(own.stretches)};
   __syncthreads();  // The last row's have been read.
   if (lane_index() == 0) of_warps[threadIdx.x / 32] = all;
