@@ -251,7 +251,7 @@ def test_only_visible_keys_count_as_work(q_len, kv_len, causal, window):
 
 def test_the_gpu_workloads():
     dense, steps = (shapes.built_in(m.SUITE, torch.device("cuda")) for m in (attention, paged))
-    assert [shape.group for shape in dense] == ["judge"] * 6 + ["model"] * 7 + ["options"] * 5
+    assert [shape.group for shape in dense] == ["judge"] * 6 + ["model"] * 7 + ["options"] * 7
     assert [s.name for s in steps if s.group == "serving"] == list(paged.SUITE.recorded["fa3"])
     traffic = {shape.name: shape.traffic() for shape in steps}
     assert traffic["decode-64x4k"] == 2**30 + 2**20

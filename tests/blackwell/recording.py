@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # Tensors are at made-up addresses, this far apart, by which they are found in the parameter.
-SPACING = 1 << 40
+SPACING = 0x1A5_C3B0_0000  # No run of flags or sizes in a parameter may look like an address.
 # By torch's name: the number of the DType, the bytes of a value, and the verifier's name.
 TYPES = {
     "int32": (2, 4, "s32"),
