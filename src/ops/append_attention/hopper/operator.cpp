@@ -43,7 +43,7 @@ class AppendOperator final : public Operator<AppendAttentionProblem> {
 
   [[nodiscard]] double cost(const AppendAttentionProblem& given,
                             const Target& target) const override {
-    return decode::cost(given.attention, target);
+    return decode::cost(given.attention, target, /*bytes_per_microsecond=*/3.0e6);
   }
 
   void run(const AppendAttentionProblem& given, const Launch& launch) const override {

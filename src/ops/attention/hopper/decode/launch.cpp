@@ -122,13 +122,12 @@ std::string_view refusal(const AttentionProblem& p, const Target& target) {
 
 // Each token reads all its keys. Their split is fixed before the lengths are known, so a share of
 // the time that one long request would take alone counts too.
-double cost(const AttentionProblem& problem, const Target& target) {
+double cost(const AttentionProblem& problem, const Target& target, double bytes_per_microsecond) {
   constexpr double kLaunchMicroseconds = 3;
-  constexpr double kBytesPerMicrosecond = 2.85e6;
   constexpr double kBytesPerMicrosecondOfAWarp = 5.5e3;
   constexpr double kShareOfSkew = 0.05;
   const double bytes = 4.0 * most_keys(problem) * problem.dim;  // Of one cluster.
-  const double together = bytes * problem.q_rows * packs_of(problem) / kBytesPerMicrosecond;
+  const double together = bytes * problem.q_rows * packs_of(problem) / bytes_per_microsecond;
   const double alone =
       bytes / make_params(problem, target).partials() / kBytesPerMicrosecondOfAWarp;
   return kLaunchMicroseconds + std::max(together, alone) +

@@ -23,12 +23,13 @@ OperatorInfo description();
 /// An empty view, or the reason why the kernel cannot run the problem.
 std::string_view refusal(const AttentionProblem& problem, const Target& target);
 
-/// Estimated microseconds.
-double cost(const AttentionProblem& problem, const Target& target);
+/// Estimated microseconds. Each operator fits memory's rate against its own rivals.
+double cost(const AttentionProblem& problem, const Target& target, double bytes_per_microsecond);
 
 Params make_params(const AttentionProblem& problem, const Target& target);
 LaunchShape shape_of(const Params& params);
 
+/// The list must already have the planned kernels.
 void add_operator(OperatorList<AttentionProblem>& list);
 
 }  // namespace tilewright::cuda::decode
