@@ -62,6 +62,8 @@ struct IndexTopKArguments {
   /// [T,top_k], int32: ascending positions, then -1. A tie goes to the lower position.
   TensorView positions;
   CacheLayout layout = CacheLayout::kPlain;
+  /// Lets an e4m3 q use fp8 tensor cores, which keep about 14 bits of each dot product.
+  bool fast_accum = false;
 };
 
 TILEWRIGHT_API void sparse_attention(const SparseAttentionArguments& arguments,

@@ -87,6 +87,7 @@ def index_top_k(
     top_k: int,
     *,
     layout: str | None = None,
+    fast_accum: bool = False,
     out: Tensor | None = None,
     backend: str | None = None,
 ) -> Tensor:
@@ -99,6 +100,7 @@ def index_top_k(
         cu_seqlens_q: [B + 1]. Where each request's queries start, then their end.
         visible: [T]. A query scores so many of its request's first keys.
         block_table: [B, max_pages]. Each request's pages, in order.
+        fast_accum: Lets an e4m3 q use fp8 tensor cores, which keep about 14 bits of each q . key.
 
     Returns:
         int32 [T, top_k]: ascending positions in the request, then -1. A tie goes to the lower one.

@@ -38,6 +38,7 @@ class SparseShape(Shape):
     window: int | None = None  # So many more keys, from a cache of their own.
     layout: str | None = None
     dtype: torch.dtype = torch.bfloat16
+    fast_accum: bool = False
 
     def __post_init__(self) -> None:
         layouts = ["indexer"] if self.indexer else ["v3.2", "v4"]
@@ -47,6 +48,8 @@ class SparseShape(Shape):
             raise ValueError(f"top_k and queries cannot exceed keys ({self.keys})")
         if self.indexer and self.window:
             raise ValueError("the indexer has no window")
+        if self.fast_accum and not self.indexer:
+            raise ValueError("fast_accum is only for the indexer")
 
     @property
     def tokens(self) -> int:
@@ -139,7 +142,7 @@ class _Inputs:
         table = torch.randperm(len(pool), **self._random).view(shape.requests, -1)
         indices = (x.int() for x in (starts, visible.repeat(shape.requests), table))
         tensors = (self.queries(), pool, self.normal(shape.tokens, shape.heads), *indices)
-        options = {"top_k": shape.top_k, "layout": shape.layout}
+        options = {"top_k": shape.top_k, "layout": shape.layout, "fast_accum": shape.fast_accum}
         return PlainCall(tilewright.index_top_k, tensors, options)
 
 

@@ -14,6 +14,7 @@ from tilewright.testing.memory import bits, poisoned
 from tilewright.testing.sparse_caches import decode, encode, token_bytes
 from tilewright.testing.trials import Outputs, Trial
 
+_FP8_SUM_EPS = 2**-14
 _FP32_EPS = torch.finfo(torch.float32).eps
 
 
@@ -170,6 +171,7 @@ class IndexExpectation:
     """Takes `index_top_k`'s arguments, and judges all queries or those in `sample`.
 
     A choice may differ from fp64's only among keys that fp32 cannot order, and never in a tie.
+    With `fast_accum` and an e4m3 q, it is those that 14 bits cannot order.
     """
 
     def __init__(
@@ -183,9 +185,11 @@ class IndexExpectation:
         top_k: int,
         *,
         layout: str | None = None,
+        fast_accum: bool = False,
         sample: Sequence[int] | None = None,
     ) -> None:
         self._shape = (len(q), top_k)
+        blur = _FP8_SUM_EPS if fast_accum and q.dtype.itemsize == 1 else 4 * _FP32_EPS
         chosen = range(len(q)) if sample is None else sample
         none = weights.new_zeros(0, dtype=torch.float64)
         self._scores = dict.fromkeys(chosen, (none, none))
@@ -200,7 +204,7 @@ class IndexExpectation:
                 own, heads, factors = keys[: counts[t]], q[t].double(), weights[t].double()
                 sizes = own.abs() @ (heads.abs().T @ factors.abs())
                 scores = ((own @ heads.T).relu() * factors).sum(dim=1)
-                self._scores[t] = (scores.nan_to_num(math.inf), 4 * _FP32_EPS * sizes.nan_to_num(0))
+                self._scores[t] = (scores.nan_to_num(math.inf), blur * sizes.nan_to_num(0))
 
     def fault(self, positions: Tensor) -> str | None:
         """NaN counts as the best score."""
@@ -234,16 +238,18 @@ def index_trial(
     *tensors: Tensor,
     top_k: int,
     layout: str | None = None,
+    fast_accum: bool = False,
     out_layout: str = "contiguous",
     sample: Sequence[int] | None = None,
 ) -> Trial:
     """The output starts as -2, since poison would pass for -1."""
     q, k_cache, weights, starts, visible, table = tensors
+    options: dict[str, Any] = {"top_k": top_k, "layout": layout, "fast_accum": fast_accum}
     expectation = IndexExpectation(
-        q, k_cache, weights, starts, visible, table, top_k, layout=layout, sample=sample
+        q, k_cache, weights, starts, visible, table, **options, sample=sample
     )
     return Trial(
-        PlainCall(tilewright.index_top_k, tensors, {"top_k": top_k, "layout": layout}),
+        PlainCall(tilewright.index_top_k, tensors, options),
         expectation.fault,
         lambda: {"out": poisoned((len(q), top_k), torch.int32, q.device, out_layout).fill_(-2)},
     )

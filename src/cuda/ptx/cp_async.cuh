@@ -28,6 +28,20 @@ TW_DEVICE void copy_async(std::uint32_t to, const void* from, bool exists) {
   }
 }
 
+/// The same, for scattered data: a miss in L2 does not fetch the rest of the cache line.
+template <int Bytes>
+TW_DEVICE void copy_sector_async(std::uint32_t to, const void* from, bool exists) {
+  const int bytes = exists ? Bytes : 0;
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(bytes),
+                 "n"(Bytes)
+                 : "memory");
+  }
+}
+
 /// `Count` copies of 16 bytes at constant steps, of which the first `existing` have a source. They
 /// share their address registers, which a copy holds on to for many cycles.
 template <int Count, int ToStep, int FromStep, int Index = 0>

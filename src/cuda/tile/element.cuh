@@ -16,6 +16,9 @@ namespace tilewright::cuda {
 using Half = __half;
 using BFloat16 = __nv_bfloat16;
 
+/// Stands for e4m3 operands. In tiles and fragments, two of them take the place of a 16-bit value.
+struct E4M3Pair {};
+
 template <class Element>
 inline constexpr bool kIsHalf = std::is_same_v<Element, Half>;
 

@@ -19,9 +19,6 @@ inline constexpr int kWarpgroupRows = 64;
 /// The shuffle tells the compiler that all lanes agree, which frees the uniform registers for use.
 TW_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-/// Stands for e4m3 operands. In tiles and fragments, two of them take the place of a 16-bit value.
-struct E4M3Pair {};
-
 /// One wgmma, over 16 columns of its operands.
 template <class Element, bool TransposedB, int N, class A>
 TW_DEVICE void issue_step(Accumulator<N>& result, A a, std::uint64_t b, bool add) {

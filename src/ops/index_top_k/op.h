@@ -27,6 +27,7 @@ struct Op<IndexTopKArguments> {
     visit(kInput, "block_table", a.block_table);
     visit(kInput, "top_k", a.top_k);
     visit(kInput, "layout", a.layout);
+    visit(kInput, "fast_accum", a.fast_accum);
     visit(kOutput, "positions", a.positions, [&] {
       if (a.q.rank != 3 || a.top_k > kMaxTopK) {
         return OutputLayout(DType::kInt32, {Extent{}, Extent{}});

@@ -28,6 +28,7 @@ struct IndexProblem {
   KeyCache cache;
   Indices cu_seqlens_q, visible, block_table;
   Matrix positions;
+  bool fast_accum = false;
 
   /// Queries fall into requests + 2 segments: padding, the requests, and padding again.
   [[nodiscard]] TW_HOST_DEVICE Boundaries boundaries() const {

@@ -75,7 +75,8 @@ IndexProblem validate(const IndexTopKArguments& arguments, Purpose purpose) {
   IndexProblem problem{.queries = q.size(0),
                        .heads = q.size(1),
                        .top_k = static_cast<int>(arguments.top_k),
-                       .q = q.strided(kPackedAxes)};
+                       .q = q.strided(kPackedAxes),
+                       .fast_accum = arguments.fast_accum};
   const Argument positions = call.output("positions", arguments.positions);
   positions.require_shape({problem.queries, problem.top_k}, "[T,top_k]");
   positions.require_type(std::array{kInt32});

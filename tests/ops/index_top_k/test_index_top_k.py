@@ -74,6 +74,14 @@ def test_long_rows(device, top_k, layout):
     verify_trial(index_trial(*problem(device, visible, layout), top_k=top_k, layout=layout))
 
 
+@each_layout
+@pytest.mark.parametrize(("heads", "dtype"), [(64, E4M3), (5, E4M3), (128, E4M3), (64, BF16)])
+def test_fast_accum_keeps_14_bits_of_e4m3_products_and_all_of_others(device, heads, dtype, layout):
+    visible = [[700, 701, 702, 703, 704], [sized(device, cpu=900, gpu=9000)]]
+    tensors = problem(device, visible, layout, heads=heads, dtype=dtype)
+    verify_trial(index_trial(*tensors, top_k=200, layout=layout, fast_accum=True))
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_cases(device, seed):
     verify_with_reference(index_top_k(Dice(f"index {seed}", device)))
@@ -89,7 +97,7 @@ def test_a_row_of_ties_keeps_its_first_keys(device, layout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("top_k", [1, 32768, 40000])
+@pytest.mark.parametrize("top_k", [1, 2048, 8192, 8193, 32768, 40000])
 def test_ties_across_the_chunks_that_the_selection_holds(top_k):
     tensors = problem(torch.device("cuda"), [[32768, 32769, 70000, 70000]], "indexer", pages=2)
     tensors[2][3] = 0
@@ -97,9 +105,9 @@ def test_ties_across_the_chunks_that_the_selection_holds(top_k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("pages", "top_k"), [(3, 2048), (4000, 2048), (4000, 2**18 + 5)])
+@pytest.mark.parametrize(("pages", "top_k"), [(3, 2048), (4000, 2048), (4000, 2**20 + 5)])
 def test_rows_of_several_slabs(pages, top_k):
-    visible = [[600_001, 2**18, 2**18 + 1, 10], [2**19]]
+    visible = [[2_200_001, 2**20, 2**20 + 1, 10], [2**21]]
     tensors = problem(torch.device("cuda"), visible, "indexer", pages=pages)
     verify_trial(index_trial(*tensors, top_k=top_k, layout="indexer"))
 

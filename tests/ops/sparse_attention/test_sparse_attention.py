@@ -110,6 +110,19 @@ def test_logits_that_rise_steeply_from_block_to_block(device, dtype):
     verify_with_reference(sparse_trial(q, cache, indices[:, order], scale=8))
 
 
+@pytest.mark.parametrize("layout", ["v3.2", "v4"])
+@pytest.mark.parametrize("power", [-30, 0, 30])
+def test_bf16_keeps_its_range_over_codes_and_beside_a_huge_key_with_no_weight(
+    device, layout, power
+):
+    q, _, indices = problem(device, layout, queries=1, heads=20, width=200)
+    keys = normal((40, 16, q.shape[2]), device, BF16, 5) * 2.0 ** max(power, 0)
+    keys.flatten(0, 1)[indices[0, [3, 150]]] = -(2.0**60)
+    cache = cache_of(keys, layout, round_scales=False)
+    q = q.abs() * 2.0**-power
+    verify_trial(sparse_trial(q, cache, indices, layout=layout, scale=2.0 ** min(power, 0) / 24))
+
+
 @each_layout
 def test_nan_reaches_only_the_rows_that_use_it(device, layout):
     q, cache, indices = problem(device, layout, queries=4, width=200)

@@ -14,6 +14,10 @@
    layout: indexer, dtype: e4m3}
 - {name: index-prefill, group: indexer, indexer: true, queries: 4096, keys: 32768, heads: 64,
    layout: indexer, dtype: e4m3}
+- {name: index-decode-fast, group: indexer, indexer: true, requests: 64, keys: 32768, heads: 64,
+   layout: indexer, dtype: e4m3, fast_accum: true}
+- {name: index-prefill-fast, group: indexer, indexer: true, queries: 4096, keys: 32768, heads: 64,
+   layout: indexer, dtype: e4m3, fast_accum: true}
 
 # A million keys in each request, with as much work as the row that each is compared with.
 - {name: decode-1m, group: million, requests: 4, queries: 16, keys: 1048576, heads: 128,

@@ -19,20 +19,26 @@ class WgmmaOperator final : public SlabOperator {
     return objection_of_mma(problem);
   }
 
-  /// In decode no two queries share keys, and two waves of long CTAs keep most loads in flight.
   [[nodiscard]] Kernel scorer_for(const IndexProblem& problem) const override {
     const bool is_coded = size_of(problem.cache.tensor.dtype) == 1;
-    const auto for_half =
-        is_coded ? wgmma_scores_kernel<Half, true> : wgmma_scores_kernel<Half, false>;
-    const auto for_bfloat16 =
-        is_coded ? wgmma_scores_kernel<BFloat16, true> : wgmma_scores_kernel<BFloat16, false>;
+    if (problem.q.dtype == DType::kBFloat16) {
+      return is_coded ? scorer<BFloat16, true>(problem) : scorer<BFloat16, false>(problem);
+    }
+    if (problem.q.dtype == DType::kFloat8E4M3 && problem.fast_accum)
+      return scorer<E4M3Pair, true>(problem);
+    return is_coded ? scorer<Half, true>(problem) : scorer<Half, false>(problem);
+  }
+
+  /// In decode no two queries share keys, and two waves of long CTAs keep most loads in flight.
+  template <class Element, bool Coded>
+  static Kernel scorer(const IndexProblem& problem) {
     const int most = kMostHeadTiles / ceil_div(max(problem.heads, 1), kTileHeads);
     const int queries = clamp(problem.queries / max(problem.requests, 1), 1, most);
-    return {.function = problem.q.dtype == DType::kBFloat16 ? for_bfloat16 : for_half,
+    return {.function = wgmma_scores_kernel<Element, Coded>,
             .threads = kMmaThreads,
             .tile_queries = queries,
-            .shared_bytes = sizeof(HeadTiles),
-            .ctas_per_sm = queries == 1 ? 6 : 24};
+            .shared_bytes = sizeof(typename WgmmaScorer<Element, Coded>::Storage),
+            .ctas_per_sm = kCtasPerSm<Element, Coded> * (queries == 1 ? 2 : 8)};
   }
 };
 

@@ -2,8 +2,8 @@
 // operand, and multiplies them by 64 heads at a time of up to four queries. There is no pipeline:
 // while one CTA sums over its heads, the SM's others use the tensor cores.
 //
-// fp8 is widened to fp16. An fp8 MMA would be twice as fast, but sums with about 14 bits, which
-// would change the choice among keys that fp32 tells apart.
+// fp8 is widened to fp16, unless `fast_accum` allows fp8 MMAs. Those are twice as fast, but sum
+// with about 14 bits, which changes the choice among keys that fp32 tells apart.
 #pragma once
 
 #include <cstddef>
@@ -19,8 +19,9 @@ namespace tilewright::cuda::indexer {
 inline constexpr int kTileHeads = 64;
 inline constexpr int kMostHeadTiles = 4;  ///< In a CTA, over all its queries.
 
+template <int Columns>
 struct HeadTiles {
-  SharedTile<kTileHeads, kMaxIndexDim> queries[kMostHeadTiles];
+  SharedTile<kTileHeads, Columns> queries[kMostHeadTiles];
   /// By lane of a quad, in the order of its columns.
   float4 weights[kMostHeadTiles][kTileHeads / 16][4];
 };
@@ -28,7 +29,10 @@ struct HeadTiles {
 template <class Element, bool Coded>
 class WgmmaScorer {
  public:
-  TW_DEVICE WgmmaScorer(const IndexProblem& problem, const Share& share, HeadTiles& tiles)
+  using Keys = KeyStream<Element, Coded>;
+  using Storage = HeadTiles<Keys::kColumns>;
+
+  TW_DEVICE WgmmaScorer(const IndexProblem& problem, const Share& share, Storage& tiles)
       : problem_(problem),
         share_(share),
         tiles_(tiles),
@@ -67,12 +71,11 @@ class WgmmaScorer {
     auto& to = tiles_.queries[tile];
     _Pragma("unroll 4") for (int first = 0; first < kTileHeads; first += 8) {
       const int row = first + (lane_index() / 4);
-      const auto [x, y, z, w] =
+      const uint4 words =
           keys_.query_chunk(problem_.q, query, min(first_head + row, problem_.heads - 1), chunk);
-      const std::uint32_t pairs[4] = {x, y, z, w};
-      TW_UNROLL for (int i = 0; i < 4; ++i) {
-        reinterpret_cast<std::uint32_t*>(&to.chunk(row, 8 * ((4 * chunk) + i)))[quad_lane()] =
-            pairs[i];
+      TW_UNROLL for (int i = 0; i < Keys::kChunkWords; ++i) {
+        uint4& place = to.chunk(row, 8 * ((Keys::kChunkWords * chunk) + i));
+        (&place.x)[quad_lane()] = (&words.x)[i];
       }
     }
     if (thread < kTileHeads) {
@@ -90,7 +93,7 @@ class WgmmaScorer {
       ptx::discard(dots.values);
       ptx::pin(keys_.fragments[block].pairs);
       ptx::wgmma_fence();
-      TW_UNROLL for (int step = 0; step < kMaxIndexDim / 16; ++step) {
+      TW_UNROLL for (int step = 0; step < Keys::kColumns / 16; ++step) {
         issue_step<Element, false>(dots, keys_.fragments[block].step(step),
                                    right.at(heads.offset(0, 16 * step)), step > 0);
       }
@@ -112,22 +115,26 @@ class WgmmaScorer {
 
   const IndexProblem& problem_;
   const Share& share_;
-  HeadTiles& tiles_;
+  Storage& tiles_;
   const int head_tiles_;
-  KeyStream<Element, Coded> keys_;
+  Keys keys_;
 };
 
 template <class Element, bool Coded>
-__global__ void __launch_bounds__(kMmaThreads, Coded ? 3 : 2)
+constexpr int kCtasPerSm = !Coded                               ? 2
+                           : KeyStream<Element, Coded>::kWidens ? 3
+                                                                : 4;
+
+template <class Element, bool Coded>
+__global__ void __launch_bounds__(kMmaThreads, (kCtasPerSm<Element, Coded>))
     wgmma_scores_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   pdl_prologue();
   TW_NO_UNROLL for (Range left = params.own_queries(); left.size() > 0;) {
     const Share share(params, left);
     if (uniform(share.keys.size()) > 0) {
-      WgmmaScorer<Element, Coded>(params.problem, share,
-                                  *reinterpret_cast<HeadTiles*>(shared_memory))
-          .run();
+      using Scorer = WgmmaScorer<Element, Coded>;
+      Scorer(params.problem, share, *reinterpret_cast<Scorer::Storage*>(shared_memory)).run();
     }
     left.begin = uniform(share.queries.end);
   }

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/tile/float8.cuh"
@@ -22,10 +23,16 @@ inline constexpr int kOwnRows = 4;  ///< Keys of which a lane has a part.
 
 TW_DEVICE int quad_lane() { return lane_index() % 4; }
 
-/// `Element` is what the MMA takes. `Coded` keys are e4m3, and otherwise they are of Element.
+/// `Element` is what the MMA takes, which may be E4M3Pair. `Coded` keys are e4m3, and otherwise
+/// they are of Element.
 template <class Element, bool Coded>
 class KeyStream {
  public:
+  static constexpr bool kWidens = Coded && !std::is_same_v<Element, E4M3Pair>;
+  /// The registers that a chunk of eight dims takes in an MMA's operand.
+  static constexpr int kChunkWords = Coded && !kWidens ? 2 : 4;
+  static constexpr int kColumns = kMaxIndexDim * kChunkWords / 4;
+
   /// Starts to load the first keys.
   TW_DEVICE KeyStream(const IndexProblem& problem, const Share& share)
       : problem_(problem), share_(share) {
@@ -51,12 +58,12 @@ class KeyStream {
   /// The dims of a head that go with the lane's chunk of a key.
   static TW_DEVICE uint4 query_chunk(const Strided& q, int query, int head, int chunk) {
     const std::int64_t offset = q.offset(0, head, query) + first_dim(chunk);
-    if (!Coded || q.dtype != DType::kFloat8E4M3) {
-      return *reinterpret_cast<const uint4*>(static_cast<const Element*>(q.data) + offset);
+    if (!Coded || (kWidens && q.dtype != DType::kFloat8E4M3)) {
+      return *reinterpret_cast<const uint4*>(static_cast<const std::uint16_t*>(q.data) + offset);
     }
     const uint2 codes =
         *reinterpret_cast<const uint2*>(static_cast<const std::byte*>(q.data) + offset);
-    return widen<Element, /*IsE4M3=*/true>(codes.x, codes.y);
+    return as_operand(codes.x, codes.y);
   }
 
   /// Puts the keys from `first` into `fragments`, and returns the scale of the lane's own.
@@ -76,10 +83,18 @@ class KeyStream {
         ptx::prefetch(start + (128 * line));
   }
 
-  FragmentA<kMaxIndexDim> fragments[2];
+  FragmentA<kColumns> fragments[2];
 
  private:
   static constexpr int kVectors = kOwnChunks / (Coded ? 2 : 1);  ///< A lane's loads for a key.
+
+  static TW_DEVICE uint4 as_operand(std::uint32_t low, std::uint32_t high) {
+    if constexpr (kWidens) {
+      return widen<Element, /*IsE4M3=*/true>(low, high);
+    } else {
+      return {low, high};
+    }
+  }
 
   /// Where a lane's chunk lies among the dims. The four lanes' vectors are neighbours in memory.
   static TW_DEVICE int first_dim(int chunk) {
@@ -141,14 +156,11 @@ class KeyStream {
       TW_UNROLL for (int chunk = 0; chunk < kOwnChunks; ++chunk) {
         uint4 pairs = loaded_[row][chunk * kVectors / kOwnChunks];
         if constexpr (Coded) {
-          pairs = chunk % 2 == 0 ? widen<Element, /*IsE4M3=*/true>(pairs.x, pairs.y)
-                                 : widen<Element, /*IsE4M3=*/true>(pairs.z, pairs.w);
+          pairs = chunk % 2 == 0 ? as_operand(pairs.x, pairs.y) : as_operand(pairs.z, pairs.w);
         }
-        FragmentA<kMaxIndexDim>& keys = fragments[row / 2];
-        keys.at(row % 2, (8 * chunk) + 0) = pairs.x;
-        keys.at(row % 2, (8 * chunk) + 2) = pairs.y;
-        keys.at(row % 2, (8 * chunk) + 4) = pairs.z;
-        keys.at(row % 2, (8 * chunk) + 6) = pairs.w;
+        TW_UNROLL for (int i = 0; i < kChunkWords; ++i) {
+          fragments[row / 2].at(row % 2, 2 * ((kChunkWords * chunk) + i)) = (&pairs.x)[i];
+        }
       }
     }
     return fabsf(scale_);

@@ -12,12 +12,14 @@
 
 namespace tilewright::cuda::indexer {
 
-inline constexpr int kSlabKeys = 1 << 18;  ///< Or top_k, so that what is carried is always full.
+inline constexpr int kSlabKeys = 1 << 20;   ///< Or top_k, so that what is carried is always full.
+inline constexpr int kChunkKeys = 1 << 15;  ///< The scores that one CTA's registers hold.
 
 struct Slab {
   Range queries, keys;
-  int carried = 0;  ///< 0 in a row's first slab, and then top_k.
-  int pitch = 0;    ///< Between rows of scores. Each starts a vector of four.
+  int carried = 0;              ///< 0 in a row's first slab, and then top_k.
+  int pitch = 0;                ///< Between rows of scores. Each starts a vector of four.
+  bool has_shortlists = false;  ///< For the chunks of rows that have more than one.
 
   /// The part of the slab's keys that a query sees.
   [[nodiscard]] TW_HOST_DEVICE Range keys_below(int visible) const {
@@ -41,7 +43,9 @@ class SlabPlan {
   explicit SlabPlan(const IndexProblem& problem)
       : problem_(problem), keys_(min(problem.most_keys, max(kSlabKeys, problem.top_k))) {
     if (!needs_scores()) return;
-    pitch_ = round_up(keys_ + (keys_ < problem.most_keys ? problem.top_k : 0), 4);
+    const int scores = keys_ + (keys_ < problem.most_keys ? problem.top_k : 0);
+    has_shortlists_ = scores > kChunkKeys && problem.top_k <= kChunkKeys / 4;
+    pitch_ = round_up(scores + (has_shortlists_ ? 2 * problem.top_k : 0), 4);
     const auto fitting = static_cast<int>(kMaxIndexWorkspace / (pitch_ * sizeof(float)));
     queries_ = ceil_div(problem.queries, ceil_div(problem.queries, fitting));
   }
@@ -60,7 +64,8 @@ class SlabPlan {
         visit(Slab{.queries = {query, min(query + queries_, problem_.queries)},
                    .keys = {key, min(key + keys_, problem_.most_keys)},
                    .carried = key == 0 ? 0 : problem_.top_k,
-                   .pitch = pitch_});
+                   .pitch = pitch_,
+                   .has_shortlists = has_shortlists_});
         key += keys_;
       } while (key < problem_.most_keys);
     }
@@ -71,6 +76,7 @@ class SlabPlan {
   int keys_;
   int queries_ = problem_.queries;
   int pitch_ = 0;
+  bool has_shortlists_ = false;
 };
 
 /// So that the tiles of queries make up to so many CTAs.

@@ -50,6 +50,7 @@ class SlabOperator : public Operator<IndexProblem> {
     const SlabPlan plan(problem);
     const Kernel scorer = scorer_for(problem);
     Params params{.problem = problem,
+                  .top_k = Divisor(problem.top_k),
                   .tile_queries = scorer.tile_queries,
                   .ranks = static_cast<Rank*>(launch.workspace)};
     plan.for_each_slab([&](const Slab& slab) {
@@ -63,7 +64,12 @@ class SlabOperator : public Operator<IndexProblem> {
         launch_with_pdl(scorer.function, shape, launch, params);
       }
       LaunchShape rows = grid_of(slab.queries.size(), kSelectThreads);
-      rows.shared_bytes = sizeof(Selection::Storage);
+      rows.shared_bytes = sizeof(RadixSelect::Storage);
+      if (slab.has_shortlists) {
+        LaunchShape chunks = rows;
+        chunks.grid.y = ceil_div(slab.carried + slab.keys.size(), kChunkKeys);
+        launch_with_pdl(shortlist_kernel, chunks, launch, params);
+      }
       launch_with_pdl(select_kernel, rows, launch, params);
     });
   }

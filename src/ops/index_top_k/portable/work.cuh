@@ -17,6 +17,7 @@ using Rank = routing::Key;
 struct Params {
   IndexProblem problem;
   Slab slab;
+  Divisor top_k;
   Divisor splits;        ///< CTAs that score a row.
   int tile_queries = 1;  ///< That a CTA scores.
   Rank* ranks;

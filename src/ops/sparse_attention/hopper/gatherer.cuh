@@ -10,7 +10,7 @@
 
 #include "ops/attention/hopper/paged_loader.cuh"
 #include "ops/attention/hopper/prefetch.cuh"
-#include "ops/sparse_attention/gather/key_loader.cuh"
+#include "ops/sparse_attention/hopper/key_loader.cuh"
 #include "ops/sparse_attention/problem.h"
 
 namespace tilewright::cuda::hopper {

@@ -6,38 +6,36 @@
 //   Q K       Split-K. A warp takes half of the KV block's keys and a quarter of the dims, and so
 //             can keep its part of Q in registers. The partial scores meet in shared memory.
 //   softmax   A few threads for each head.
-//   P V       A warp takes one panel of the values, which are the tile that Q K has just read.
+//   P V       A warp takes one panel of the values, which are the keys that Q K has just read.
 //
-// Meanwhile the next KV block is on its way, and so are the slots of the one after it.
+// Meanwhile the next KV blocks are on their way, and so are the slots of the one after them.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
 #include "cuda/pdl.cuh"
-#include "cuda/ptx/matrix.cuh"
-#include "cuda/ptx/mma_sync.cuh"
-#include "cuda/tile/fragment.cuh"
+#include "ops/sparse_attention/portable/products.cuh"
 #include "ops/sparse_attention/portable/work.cuh"
 
 namespace tilewright::cuda::sparse {
 
-template <CacheLayout Layout>
-using KeyTile = SharedTile<kBlockKeys, columns_of(Layout)>;
-
-inline constexpr int kDimParts = 4;
-
 template <int Rows, CacheLayout Layout>
 struct MmaStorage {
+  static constexpr int kStages = Layout == CacheLayout::kPlain ? 2 : 3;
   static constexpr int kPadding = 8;  ///< Spreads a fragment's rows over the banks.
 
+  struct InLoop {
+    KeyStage<Layout> stages[kStages];
+    float scores[kDimParts][Rows][kBlockKeys + kPadding];
+    /// The probabilities times each group's scales, in pairs.
+    std::uint32_t weights[Panels<Layout>::kGroups][Rows][(kBlockKeys + kPadding) / 2];
+  };
+
   union {
-    KeyTile<Layout> keys[2];
+    InLoop loop;
     float sums[Rows][kMaxValueDim + kPadding];  ///< After the last KV block.
   };
-  float scores[kDimParts][Rows][kBlockKeys + kPadding];
-  std::uint32_t probabilities[Rows][(kBlockKeys + kPadding) / 2];  ///< In pairs.
-  float marks[2][kBlockKeys];
   float factors[Rows];  ///< What each row's sums have yet to be multiplied by.
 };
 
@@ -50,189 +48,175 @@ class MmaAttention {
       : params_(params), storage_(storage), work_(params) {}
 
   TW_DEVICE void run() {
+    const SparseAttentionProblem& problem = params_.problem;
     const Range blocks = work_.blocks;
-    lookup_ = work_.look_up(blocks.begin, own_row());
-    fetch_queries(storage_.keys[1]);
-    fetch_keys(blocks.begin, 0);
-    ptx::wait_for_copies();
-    loader_.finish(storage_.keys[0], own_row());
-    __syncthreads();
-    hold_queries(storage_.keys[1]);
-    __syncthreads();
+    typename Work<Rows>::Lookup lookups[kStages];
+    TW_UNROLL for (int i = 0; i < kStages; ++i) lookups[i] = look_up(blocks.begin + i);
+    KeyProduct<Element, kTiles, Layout> keys(warp_ % kDimParts, problem.dim, [&](int row) {
+      const std::int64_t offset = problem.q.offset(0, work_.first_head + row, work_.query);
+      return work_.has_row(row) ? static_cast<const Element*>(problem.q.data) + offset : nullptr;
+    });
+    work_.prefetch_slots();
+    TW_UNROLL for (int i = 0; i < kStages - 1; ++i) fetch(blocks.begin + i, lookups[i], i);
+    if constexpr (!kIsHalf<Element> && !Parts::kIsPlain) keys.convert_queries();
 
-    TW_NO_UNROLL for (int block = blocks.begin, stage = 0; block < blocks.end;
-                      ++block, stage ^= 1) {
-      const bool has_next = block + 1 < blocks.end;
-      if (has_next) fetch_keys(block + 1, stage ^ 1);
-      score(storage_.keys[stage]);
+    ValueProduct<Element, kTiles, Layout> values(warp_);
+    auto lookup = lookups[kStages - 1];
+    TW_NO_UNROLL for (int block = blocks.begin, slot = 0; block < blocks.end; ++block) {
+      KeyStage<Layout>& stage = storage_.loop.stages[slot];
+      ptx::wait_for_copy_groups<kStages - 2>();
+      stage.decode_scales();
       __syncthreads();
-      softmax(storage_.marks[stage]);
+      fetch(block + kStages - 1, lookup, slot == 0 ? kStages - 1 : slot - 1);
+      lookup = look_up(block + kStages);
+      slot = slot == kStages - 1 ? 0 : slot + 1;
+
+      score(keys, stage);
       __syncthreads();
-      if (has_values()) accumulate(storage_.keys[stage]);
-      if (has_next) loader_.finish(storage_.keys[stage ^ 1], own_row());
+      softmax(stage);
       __syncthreads();
+      if (warp_ * kPanelColumns < problem.value_dim) {
+        values.rescale(storage_.factors);
+        values.run(stage, storage_.loop.weights[Parts::group_of(warp_)]);
+      }
     }
+    __syncthreads();
+    values.store(storage_.sums);
     finish();
   }
 
  private:
-  using Tile = KeyTile<Layout>;
-  static constexpr int kRowTiles = Rows / 16;
+  using Parts = Panels<Layout>;
+  static constexpr int kStages = Storage::kStages;
+  static constexpr int kTiles = Rows / 16;
   static constexpr int kRowThreads = kThreads / Rows;  ///< In the softmax.
   static constexpr int kOwnKeys = kBlockKeys / kRowThreads;
+  static constexpr float kLargestWeight = 0x1p15F;
 
-  static TW_DEVICE int own_row() { return static_cast<int>(threadIdx.x / 8); }
-  static TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / 32); }
-  static TW_DEVICE int dim_part() { return warp() % kDimParts; }
+  /// A value for each of a thread's keys in the softmax.
+  struct alignas(4 * kOwnKeys) Run {
+    float of[kOwnKeys];
+
+    static TW_DEVICE Run in(const float* keys) {
+      return reinterpret_cast<const Run*>(keys)[row_thread()];
+    }
+  };
+
   static TW_DEVICE int softmax_row() { return static_cast<int>(threadIdx.x / kRowThreads); }
-  static TW_DEVICE bool leads_row() { return threadIdx.x % kRowThreads == 0; }
-  [[nodiscard]] TW_DEVICE bool has_values() const {
-    return warp() * kPanelColumns < params_.problem.value_dim;
+  static TW_DEVICE int row_thread() { return static_cast<int>(threadIdx.x % kRowThreads); }
+
+  static TW_DEVICE float max_of_row(float x) {
+    TW_UNROLL for (int distance = 1; distance < kRowThreads; distance *= 2) {
+      x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
+    }
+    return x;
   }
 
-  TW_DEVICE void fetch_queries(Tile& tile) const {
-    const SparseAttentionProblem& problem = params_.problem;
-    copy_own_row(tile, own_row(), problem.q,
-                 problem.q.offset(0, work_.first_head + own_row(), work_.query),
-                 work_.has_row(own_row()) ? problem.dim : 0);
+  [[nodiscard]] TW_DEVICE auto look_up(int block) const {
+    return work_.look_up(block, KeyStage<Layout>::own_key());
   }
 
-  /// A warp's quarter of the dims is 16 columns of each panel.
-  static TW_DEVICE std::uint32_t own_dims(const Tile& tile, int first_row) {
-    return Tile::shifted(tile.fragment_address(first_row), 16 * dim_part());
+  TW_DEVICE void fetch(int block, const typename Work<Rows>::Lookup& lookup, int slot) const {
+    if (block < work_.blocks.end) storage_.loop.stages[slot].fetch(work_.resolve(lookup));
+    ptx::close_copy_group();
   }
 
-  TW_DEVICE void hold_queries(const Tile& tile) {
-    TW_UNROLL for (int i = 0; i < kRowTiles; ++i) {
-      const std::uint32_t address = own_dims(tile, 16 * i);
-      TW_UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        ptx::load_matrices(queries_[i][panel], address + (panel * Tile::kPanelBytes));
+  TW_DEVICE void score(KeyProduct<Element, kTiles, Layout>& keys,
+                       const KeyStage<Layout>& stage) const {
+    const int first_key = 16 * (warp_ / kDimParts);
+    Accumulator<16> scores[kTiles] = {};
+    keys.run(stage, first_key, scores);
+    TW_UNROLL for (int row = 0; row < 2 * kTiles; ++row) {
+      float* to =
+          storage_.loop.scores[warp_ % kDimParts][fragment_row(lane_index(), row)] + first_key;
+      TW_UNROLL for (int i = 0; i < 4; i += 2) {
+        *reinterpret_cast<float2*>(to + fragment_column(lane_index(), i)) = {
+            scores[row / 2].at(row % 2, i), scores[row / 2].at(row % 2, i + 1)};
       }
     }
   }
 
-  /// `lookup_` is for this block, and then for the next.
-  TW_DEVICE void fetch_keys(int block, int stage) {
-    const ListedKey key = work_.resolve(lookup_);
-    loader_.start(key, storage_.keys[stage], own_row());
-    if (own_column() == 0) storage_.marks[stage][own_row()] = key.mark;
-    lookup_ = work_.look_up(block + 1, own_row());
-  }
-
-  TW_DEVICE void score(const Tile& tile) {
-    const int first_key = 16 * (warp() / kDimParts);
-    const std::uint32_t address = own_dims(tile, first_key);
-    Accumulator<16> scores[kRowTiles] = {};
-    TW_UNROLL for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      std::uint32_t keys[4];
-      ptx::load_matrices(keys, address + (panel * Tile::kPanelBytes));
-      const std::uint32_t upper[2] = {keys[0], keys[2]};
-      const std::uint32_t lower[2] = {keys[1], keys[3]};
-      TW_UNROLL for (int i = 0; i < kRowTiles; ++i) {
-        ptx::mma_sync<Element>(scores[i].values, queries_[i][panel], upper);
-        ptx::mma_sync<Element>(scores[i].values + 4, queries_[i][panel], lower);
-      }
+  TW_DEVICE void softmax(const KeyStage<Layout>& stage) {
+    Run values = Run::in(storage_.loop.scores[0][softmax_row()]);
+    TW_UNROLL for (int part = 1; part < kDimParts; ++part) {
+      const Run scores = Run::in(storage_.loop.scores[part][softmax_row()]);
+      TW_UNROLL for (int i = 0; i < kOwnKeys; ++i) values.of[i] += scores.of[i];
     }
-    store_fragments(scores, storage_.scores[dim_part()], first_key);
-  }
-
-  TW_DEVICE void softmax(const float (&marks)[kBlockKeys]) {
-    struct alignas(4 * kOwnKeys) Run {
-      float values[kOwnKeys];
-    };
-    const int row = softmax_row();
-    const int first_key = static_cast<int>(threadIdx.x % kRowThreads) * kOwnKeys;
-    const auto own_run = [&](const float* from) {
-      return *reinterpret_cast<const Run*>(from + first_key);
-    };
-
-    float logits[kOwnKeys] = {};
-    TW_UNROLL for (int part = 0; part < kDimParts; ++part) {
-      const Run scores = own_run(storage_.scores[part][row]);
-      TW_UNROLL for (int i = 0; i < kOwnKeys; ++i) logits[i] += scores.values[i];
-    }
-    const Run own_marks = own_run(marks);
+    const Run marks = Run::in(stage.marks);
     float peak = row_.peak;
     TW_UNROLL for (int i = 0; i < kOwnKeys; ++i) {
-      logits[i] = logit_of(logits[i], params_.scale, own_marks.values[i]);
-      peak = fmaxf(peak, logits[i]);
+      values.of[i] = logit_of(values.of[i], params_.scale, marks.of[i]);
+      peak = fmaxf(peak, values.of[i]);
     }
-    TW_UNROLL for (int distance = 1; distance < kRowThreads; distance *= 2) {
-      peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, distance));
-    }
+    peak = max_of_row(peak);
 
-    const float factor = weight_of(row_.peak, peak);
-    if (leads_row()) storage_.factors[row] = factor;
+    float factor = weight_of(row_.peak, peak);
     row_ = {.peak = peak, .sum = row_.sum * factor};
-    TW_UNROLL for (int i = 0; i < kOwnKeys; i += 2) {
-      const float even = weight_of(logits[i], peak);
-      const float odd = weight_of(logits[i + 1], peak);
-      row_.sum += even + odd;
-      storage_.probabilities[row][(first_key + i) / 2] = pack<Element>(even, odd);
+    TW_UNROLL for (float& value : values.of) {
+      value = weight_of(value, peak);
+      row_.sum += value;
     }
+    if constexpr (!Parts::kIsPlain) factor = weigh_codes(stage, values, factor);
+    if constexpr (Parts::kGroups > Parts::kScales) store_weights<Element>(Parts::kScales, values);
+    if (row_thread() == 0) storage_.factors[softmax_row()] = factor;
   }
 
-  TW_DEVICE void accumulate(const Tile& tile) {
-    const int lane = lane_index();
-    TW_UNROLL for (int i = 0; i < kRowTiles; ++i) {
-      const Rescaling rescaling{{storage_.factors[(16 * i) + fragment_row(lane, 0)],
-                                 storage_.factors[(16 * i) + fragment_row(lane, 1)]}};
-      if (__any_sync(kAllLanes, rescaling.factor[0] != 1.0F || rescaling.factor[1] != 1.0F)) {
-        rescaling.apply(sums_[i]);
-      }
+  /// A probability times a scale may lie outside fp16's range, so a row's weights and sums are
+  /// kept relative to its heaviest weight so far. Returns what the sums must be multiplied by.
+  TW_DEVICE float weigh_codes(const KeyStage<Layout>& stage, Run& probabilities, float decay) {
+    // What a tail among the values counts as. Its weights have Element's range.
+    constexpr float kTailScale = Parts::kGroups == Parts::kScales ? 0.0F
+                                 : kIsHalf<Element>               ? 1.0F
+                                                                  : 0x1p-40F;
+    Run scales[Parts::kScales];
+    TW_UNROLL for (int group = 0; group < Parts::kScales; ++group) scales[group] =
+        Run::in(stage.scales[group]);
+    const float earlier = heaviest_ * decay;
+    heaviest_ = fmaxf(earlier, 0x1p-100F);
+    TW_UNROLL for (int i = 0; i < kOwnKeys; ++i) {
+      float largest = kTailScale;
+      TW_UNROLL for (const Run& each : scales) largest = fmaxf(largest, fabsf(each.of[i]));
+      heaviest_ = fmaxf(heaviest_, probabilities.of[i] * largest);
     }
-    TW_UNROLL for (int first_key = 0; first_key < kBlockKeys; first_key += 16) {
-      std::uint32_t probabilities[kRowTiles][4];
-      TW_UNROLL for (int i = 0; i < kRowTiles; ++i) {
-        const auto& row = storage_.probabilities[(16 * i) + (lane % 16)];
-        ptx::load_matrices(probabilities[i],
-                           ptx::shared_address(&row[(first_key / 2) + (lane / 16 * 4)]));
-      }
-      const std::uint32_t address = tile.fragment_address(first_key) + (warp() * Tile::kPanelBytes);
-      TW_UNROLL for (int column = 0; column < kPanelColumns; column += 16) {
-        std::uint32_t values[4];
-        ptx::load_matrices_transposed(values, Tile::shifted(address, column));
-        TW_UNROLL for (int i = 0; i < kRowTiles; ++i) {
-          float* sums = sums_[i].values + (column / 2);
-          ptx::mma_sync<Element>(sums, probabilities[i], values);
-          ptx::mma_sync<Element>(sums + 4, probabilities[i], values + 2);
-        }
-      }
+    heaviest_ = max_of_row(heaviest_);
+
+    const float inverse = ptx::reciprocal(heaviest_);
+    TW_UNROLL for (float& value : probabilities.of) value *= kLargestWeight * inverse;
+    TW_UNROLL for (int group = 0; group < Parts::kScales; ++group) {
+      TW_UNROLL for (int i = 0; i < kOwnKeys; ++i) scales[group].of[i] *= probabilities.of[i];
+      store_weights<Half>(group, scales[group]);
     }
+    return earlier == heaviest_ ? 1.0F : earlier * inverse;
+  }
+
+  template <class Weight>
+  TW_DEVICE void store_weights(int group, const Run& weights) const {
+    struct alignas(2 * kOwnKeys) Pairs {
+      std::uint32_t of[kOwnKeys / 2];
+    } pairs;
+    TW_UNROLL for (int i = 0; i < kOwnKeys; i += 2) pairs.of[i / 2] =
+        pack<Weight>(weights.of[i], weights.of[i + 1]);
+    reinterpret_cast<Pairs*>(storage_.loop.weights[group][softmax_row()])[row_thread()] = pairs;
   }
 
   TW_DEVICE void finish() {
     TW_UNROLL for (int distance = 1; distance < kRowThreads; distance *= 2) {
       row_.sum += __shfl_xor_sync(kAllLanes, row_.sum, distance);
     }
-    if (leads_row()) storage_.factors[softmax_row()] = work_.close(softmax_row(), row_);
-    store_fragments(sums_, storage_.sums, warp() * kPanelColumns);
+    if (row_thread() == 0) {
+      storage_.factors[softmax_row()] =
+          work_.close(softmax_row(), row_) * (Parts::kIsPlain ? 1.0F : heaviest_ / kLargestWeight);
+    }
     __syncthreads();
     work_.store(storage_.sums, storage_.factors);
-  }
-
-  template <int Columns, int Pitch>
-  static TW_DEVICE void store_fragments(const Accumulator<Columns> (&fragments)[kRowTiles],
-                                        float (&to)[Rows][Pitch], int first_column) {
-    TW_UNROLL for (int i = 0; i < kRowTiles; ++i) {
-      TW_UNROLL for (int half = 0; half < 2; ++half) {
-        float* row = to[(16 * i) + fragment_row(lane_index(), half)] + first_column;
-        TW_UNROLL for (int j = 0; j < Accumulator<Columns>::kPerRow; j += 2) {
-          *reinterpret_cast<float2*>(row + fragment_column(lane_index(), j)) = {
-              fragments[i].at(half, j), fragments[i].at(half, j + 1)};
-        }
-      }
-    }
   }
 
   const Params& params_;
   Storage& storage_;
   const Work<Rows> work_;
-  typename Work<Rows>::Lookup lookup_;
-  KeyLoader<Element, Layout> loader_;
-  std::uint32_t queries_[kRowTiles][Tile::kPanels][4];
-  Accumulator<kPanelColumns> sums_[kRowTiles] = {};
+  const int warp_ = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / 32), 0);
   Denominator row_{.peak = -INFINITY, .sum = 0.0F};  ///< The sum is of this thread's keys.
+  float heaviest_ = 0.0F;
 };
 
 /// Registers allow two CTAs of 16 rows on an SM.

@@ -9,29 +9,9 @@
 #include "cuda/ptx/cp_async.cuh"
 #include "cuda/tile/float8.cuh"
 #include "cuda/tile/shared_tile.cuh"
-#include "ops/sparse_cache/device_key.cuh"
+#include "ops/sparse_attention/listed_key.cuh"
 
 namespace tilewright::cuda::sparse {
-
-/// An entry of a list, once its slot has arrived.
-struct ListedKey {
-  const KeyCache& cache;
-  Place place;
-  /// 0 for a key. Otherwise it stands in for the logit: -inf for no key, and NaN for a slot past
-  /// the pool.
-  float mark;
-
-  static TW_DEVICE ListedKey in(const KeyCache& cache, int slot) {
-    const float mark = slot < 0 ? -INFINITY : slot < cache.slots() ? 0.0F : NAN;
-    return {cache, cache.place_of(mark == 0.0F ? slot : 0), mark};
-  }
-
-  [[nodiscard]] TW_DEVICE bool exists() const { return mark == 0.0F; }
-};
-
-constexpr int columns_of(CacheLayout layout) {
-  return layout == CacheLayout::kPlain ? kMaxKeyDim : format_of(layout).dim;
-}
 
 TW_DEVICE int own_column() { return static_cast<int>(threadIdx.x % 8) * kChunkSize; }
 
@@ -78,8 +58,8 @@ class KeyLoader {
       chunk_in(panel) = {dequantize(low, false, scale), dequantize(low, true, scale),
                          dequantize(high, false, scale), dequantize(high, true, scale)};
     }
-    chunk_in(kCodedPanels) = {from_bf16(tail_[0].x), from_bf16(tail_[0].y), from_bf16(tail_[1].x),
-                              from_bf16(tail_[1].y)};
+    chunk_in(kCodedPanels) = {from_bf16<Element>(tail_[0].x), from_bf16<Element>(tail_[0].y),
+                              from_bf16<Element>(tail_[1].x), from_bf16<Element>(tail_[1].y)};
   }
 
  private:
@@ -98,11 +78,6 @@ class KeyLoader {
     const std::uint32_t halves = widen_pair<Half, /*IsE4M3=*/true>(word, high);
     const float2 pair = __half22float2(reinterpret_cast<const __half2&>(halves));
     return pack<Element>(pair.x * scale, pair.y * scale);
-  }
-
-  static TW_DEVICE std::uint32_t from_bf16(std::uint32_t pair) {
-    if constexpr (!kIsHalf<Element>) return pair;
-    return pack<Half>(__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U));
   }
 
   uint2 codes_[kCodedPanels];
