@@ -35,4 +35,15 @@ class RemoteBuffer {
   std::uint32_t buffer_, barrier_;
 };
 
+/// Copies a run of shared memory to the same place in another CTA, by TMA. The bytes count on that
+/// CTA's twin of `full`.
+TW_DEVICE void copy_to_cta(int rank, const void* start, int bytes, const Mbarrier& full) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(address_in_cta(start, rank)), "r"(shared_address(start)), "r"(bytes),
+        "r"(address_in_cta(&full, rank))
+      : "memory");
+}
+
 }  // namespace tilewright::ptx

@@ -91,6 +91,7 @@ struct HostPlan {
       const QueuePlace place = queue_place(counts, index);
       int& at = holder.at(place.queue);
       while (!entries.at(at).holds(place)) ++at;
+      EXPECT_EQ(find_holder(entries.data(), static_cast<int>(entries.size()), counts, place), at);
       all.push_back(
           planned_tile(schedule.tiling, counts, entries[at], at, place, schedule.workers));
     }
@@ -133,7 +134,8 @@ class Coverage {
     const WarpgroupTile own = tiling_.warpgroup_tile(tile, index);
     ASSERT_LE(own.kv_blocks, tile.kv_blocks);
     const int walked = (own.kv_blocks * config_.keys) - (own.narrow ? config_.keys / 2 : 0);
-    const int rows = tiling_.rows_of(tile.request);
+    const int rows = std::min(tiling_.rows_of(tile.request), tile.first_row + tile.height);
+    ASSERT_EQ(own.kv_blocks > 0, own.first_row < rows);
     for (int row = own.first_row; row < std::min(own.first_row + kWarpgroupTileRows, rows); ++row) {
       ASSERT_GT(own.kv_blocks, 0);
       const int head = tile.first_head + (row % tiling_.pack);
@@ -266,8 +268,7 @@ TEST(HopperSchedule, MembersOfAPrefixMeetEveryKeyOnce) {
 
       std::map<int, std::array<int, 4>> partials;  // Query, head, first key, last key + 1.
       for (const Tile& tile : plan.tiles(schedule)) {
-        const int end =
-            std::min(tile.first_row + kPagedKernel.rows(), tiling.rows_of(tile.request));
+        const int end = std::min(tile.first_row + tile.height, tiling.rows_of(tile.request));
         for (int row = tile.first_row; tile.partial_row >= 0 && row < end; ++row) {
           const Range seen = tiling.keys_of(tile, row);
           const int start = tile.request.kv_start;
@@ -401,6 +402,30 @@ TEST(HopperSchedule, DealingHandsOutEveryIndexOnce) {
     EXPECT_TRUE(std::ranges::is_permutation(indices, all));
     EXPECT_EQ(std::ranges::is_sorted(indices), sorted_groups == 0);
   }
+}
+
+TEST(HopperSchedule, RotationHandsOutEveryItemOnceAndMovesOn) {
+  std::set<int> items;
+  std::set<int> places_of_first;
+  for (int round = 0; round < 6; ++round) {
+    for (int worker = 0; worker < 6; ++worker) items.insert(dealt_in_rotation(round, worker, 6));
+    places_of_first.insert(dealt_in_rotation(round, 0, 6) % 6);
+  }
+  EXPECT_EQ(items.size(), 36);
+  EXPECT_EQ(*items.rbegin(), 35);
+  EXPECT_EQ(places_of_first.size(), 6);
+  EXPECT_EQ(dealt_in_rotation(0, 4, 6), 4) << "a worker drafts that item itself";
+}
+
+TEST(HopperSchedule, ACausalRequestStartsWithItsLowTile) {
+  Batch batch = paged_batch(1, 1);
+  batch.add(1, 1024, 1024);
+  const Config config{.dim = 128, .keys = 64, .consumers = 3};
+  const AttentionProblem problem = batch.problem();
+  int kv_blocks = 0;
+  for (const Tile& tile : tiles_of(problem, schedule_of(config, problem, kH100)))
+    kv_blocks += tile.kv_blocks;
+  EXPECT_EQ(kv_blocks, 1 + 4 + 7 + 10 + 13 + 16);
 }
 
 TEST(Divisor, IsExactBesideEveryKindOfMultiple) {

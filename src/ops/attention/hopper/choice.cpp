@@ -110,10 +110,13 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
 
   // A tile walks the keys of its last query. Under a causal mask, earlier tiles have fewer.
   const double span = std::min(1.0 * config.rows() / pack, queries);
-  const double longest = std::min(keys, 1.0 * problem.band.left + problem.band.right + span);
+  const double longest =
+      std::min(keys, problem.band.left + std::min(problem.band.right + span, queries));
   const bool slopes = problem.band.right < queries;
   const double average =
-      slopes ? std::min(keys - ((std::min(queries, keys) - span) / 2), longest) : longest;
+      slopes
+          ? std::min(keys - ((std::ceil(std::min(queries, keys) / span) - 1) * span / 2), longest)
+          : longest;
   const auto time_of = [&](double tile_keys) {
     const double flop =
         2.0 * config.warpgroup_rows() * config.warpgroup_tiles() * (config.dim + config.value_dim);

@@ -48,6 +48,8 @@ struct Config {
   /// Takes a KV block's tanh, or in fp8 its maxima, while the pending PV still runs.
   bool overlaps_pv = false;
 
+  bool chains_mmas = false;  ///< In the wide loop, the next Q K is issued before P V has ended.
+
   Transport transport = Transport::kTma;
   bool values_in_keys = false;  ///< V is K's first columns, and is not loaded again (MLA).
   int producer_registers = consumers <= 2 ? 40 : consumers == 3 ? 32 : 24;

@@ -99,6 +99,7 @@ Params make_params(const Config& config, const AttentionProblem& problem,
                   (problem.tree_mask.data != nullptr && problem.tree_mask.dtype != DType::kBool);
   params.planned = schedule.planned;
   params.dynamic = schedule.dynamic;
+  params.is_short = schedule.is_short;
   if (params.dynamic) params.token = fresh_token(&params.plan->tile_counter.open, 1, launch);
   params.order = schedule.order;
   describe_tensors(config, params);

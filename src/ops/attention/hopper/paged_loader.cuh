@@ -33,6 +33,15 @@ class PagedLoader {
     ptx::prefetch_tensor_map(params.v);
   }
 
+  /// Into L2.
+  static TW_DEVICE void prefetch_queries(const Params& params, const Tile& tile, int first_row) {
+    const int column = kPanelColumns * lane_index();
+    if (params.boxed_queries && 2 * column < params.problem.dim * size_of(params.problem.q.dtype)) {
+      ptx::tma_prefetch(params.q, Origin::corner_of_queries(params, tile, first_row, column));
+    }
+    __syncwarp();
+  }
+
   /// e4m3 queries that are to be widened go to the end of their tile.
   static TW_DEVICE void load_queries(const Params& params, const Tile& tile, int first_row,
                                      typename Storage<C>::QueryTile& to, ptx::Mbarrier& full) {

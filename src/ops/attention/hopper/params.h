@@ -43,7 +43,8 @@ struct Params : schedule::Job {
   /// Tiles come from the plan or, if all requests are alike and none is split, from `order`.
   bool planned = false;
   schedule::TileOrder order;
-  bool dynamic = false;  ///< Workers take items from the tile counter, or else by order.dealt().
+  bool dynamic = false;   ///< Workers take items from the tile counter, or else by order.dealt().
+  bool is_short = false;  ///< Planned items are dealt, and looked up 32 at a time.
 
   bool boxed_queries = false;  ///< A warpgroup tile of Q is a box: whole queries, or part of one.
   bool boxed_output = false;   ///< The same for a warp's 16 rows of the output.

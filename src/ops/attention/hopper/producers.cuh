@@ -13,6 +13,10 @@ TW_DEVICE void load_queries(const Params& params, Storage<C>& storage) {
   for_each_tile(storage.ring, [&](const Tile& tile, unsigned n) {
     TW_NO_UNROLL for (int consumer = 0; consumer < C.warpgroup_tiles(); ++consumer) {
       const int index = schedule::warpgroup_tile_index(consumer, cta_rank<C>(), C.cluster);
+      if constexpr (C.wide()) {  // Its Q is large, and is in use until the last tile's last Q K.
+        if (n > 0)
+          Loader::prefetch_queries(params, tile, tile.first_row + (index * C.warpgroup_rows()));
+      }
       storage.q_barriers.empty[consumer].wait(~n % 2);
       Loader::load_queries(params, tile, tile.first_row + (index * C.warpgroup_rows()),
                            storage.q[consumer], storage.q_barriers.full[consumer]);

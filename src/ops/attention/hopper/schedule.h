@@ -41,6 +41,7 @@ inline schedule::Schedule schedule_of(const Config& config, const AttentionProbl
   const int workers = target.processors * config.ctas_per_sm / config.cluster;
   schedule::Schedule schedule(problem, tiling, workers,
                               /*can_split=*/config.transport != Transport::kTma);
+  if (config.tcgen05) schedule.tiling.starts_low = false;
   // Blackwell's kernel is verified for every timing of its warps, which needs an order of tiles
   // that does not depend on timing. Only sorting them all then evens out the workers.
   if (config.tcgen05 && schedule.dynamic) {

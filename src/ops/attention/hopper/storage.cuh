@@ -15,9 +15,10 @@ namespace tilewright::cuda::hopper {
 
 inline constexpr int kLookahead = 4;  ///< KV blocks left to load when the next tile is asked for.
 
-/// What the ring holds in a kernel that sums up masks. Only Masking::kValues comes with a map.
+/// What the ring holds in a kernel that sums up masks.
 struct MappedTile : Tile {
-  schedule::MaskMap map;
+  schedule::MaskMap map;  ///< Under Masking::kValues.
+  Range seen_by_all;      ///< Under Masking::kRows.
 
   /// For a tile in that ring.
   static TW_DEVICE const schedule::MaskMap& map_of(const Tile& tile) {

@@ -142,7 +142,7 @@ class TileScheduler {
       const auto [group, in_group] = params_.order.at(index);
       Tile tile = tiling.tile(request, group / tiling.groups, group % tiling.groups, in_group);
       if constexpr (C.sums_up_masks()) {
-        if (params_.mask_rows.data != nullptr) fit_to_mask(tile);
+        if (params_.mask_rows.data != nullptr) fit_to_mask(n, tile);
         if (tile.masking == Masking::kValues) map_mask(n, tile);
       }
       if (lane_index() == 0) publish(n, tile);
@@ -158,7 +158,7 @@ class TileScheduler {
   }
 
   /// For the whole warp. Drops the keys at either end that the mask hides from all the tile's rows.
-  TW_DEVICE void fit_to_mask(Tile& tile) const {
+  TW_DEVICE void fit_to_mask(int n, Tile& tile) const {
     const schedule::Tiling& tiling = params_.tiling;
     ptx::pdl_wait();
     Range any{.begin = kMaxLength, .end = 0};
@@ -179,6 +179,9 @@ class TileScheduler {
       tile.masking = Masking::kValues;
     } else if (__any_sync(kAllLanes, all.begin > begin || all.end < end)) {
       tile.masking = Masking::kRows;
+      all = {.begin = __reduce_max_sync(kAllLanes, all.begin),
+             .end = __reduce_min_sync(kAllLanes, all.end)};
+      if (lane_index() == 0) storage_.ring.tiles[n % storage_.ring.kSlots].seen_by_all = all;
     }
   }
 
@@ -201,6 +204,7 @@ class TileScheduler {
     tile_counter().join();
     const bool has_begun = !storage_.planning.by_one_cta;
     if (has_begun && storage_.ring.wait(0).kv_blocks == 0) return;
+    if (!C.wide() && !C.tcgen05 && params_.is_short) return deal_plan(has_begun ? 1 : 0);
     const int last_entry = params_.plan->entries - 1;
     for (int n = has_begun ? 1 : 0;; ++n) {
       const int item = next_item(n);
@@ -221,7 +225,35 @@ class TileScheduler {
     }
   }
 
+  /// Finding a tile takes longer than a short one runs, so each lane finds one for a later round.
+  TW_DEVICE void deal_plan(int n) {
+    const Counts& counts = params_.plan->counts;
+    for (;;) {
+      const int item = schedule::dealt_in_rotation(n + lane_index(), worker(), params_.workers);
+      Tile tile;
+      if (item < counts.total()) {
+        const QueuePlace place = queue_place(counts, item);
+        const schedule::PlannedRequest* entries = params_.plan->requests();
+        const int entry = find_holder(entries, params_.plan->entries, counts, place);
+        tile = planned_tile(params_.tiling, counts, entries[entry], entry, place, params_.workers);
+        complete(tile);
+      }
+      TW_NO_UNROLL for (int lane = 0; lane < 32; ++lane, ++n) {
+        if (n > 0) storage_.ring.wanted.wait((n - 1) % 2);
+        const bool ends = __shfl_sync(kAllLanes, tile.kv_blocks, lane) == 0;
+        if (lane_index() == lane) storage_.ring.template publish<C.cluster>(n, tile);
+        if (ends) return;
+      }
+    }
+  }
+
   TW_DEVICE void publish(int n, Tile tile) {
+    complete(tile);
+    storage_.ring.template publish<C.cluster>(n, tile);
+  }
+
+  /// Adds what the schedule knows nothing of: scales, and how logits are shaped.
+  TW_DEVICE void complete(Tile& tile) const {
     const AttentionProblem& problem = params_.problem;
     tile.scale = params_.scale;
     if (C.gathers() && params_.lists.last_lengths.data != nullptr) {
@@ -239,7 +271,6 @@ class TileScheduler {
       tile.output_scale = of(problem.v_scale) * ptx::reciprocal(of(problem.out_scale));
     }
     if constexpr (C.shapes_logits) choose_shaping(tile);
-    storage_.ring.template publish<C.cluster>(n, tile);
   }
 
   TW_DEVICE void choose_shaping(Tile& tile) const {

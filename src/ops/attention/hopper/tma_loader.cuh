@@ -23,6 +23,12 @@ struct Origin {
   static TW_DEVICE Origin of_queries(const AttentionProblem& problem, const Tile& tile) {
     return of(problem, tile, tile.request.q_start, tile.request.q_len);
   }
+  static TW_DEVICE ptx::Corner corner_of_queries(const Params& params, const Tile& tile,
+                                                 int first_row, int column) {
+    const Origin origin = of_queries(params.problem, tile);
+    return {column, tile.first_head + (first_row % params.tiling.pack),
+            origin.row + (first_row / params.tiling.pack), origin.request, origin.wrap};
+  }
   static TW_DEVICE Origin of_keys(const AttentionProblem& problem, const Tile& tile) {
     return of(problem, tile, tile.request.kv_start, tile.request.kv_len);
   }
@@ -39,13 +45,10 @@ struct TmaLoader {
   template <class Buffer>
   static TW_DEVICE void load_queries(const Params& params, const Tile& tile, int first_row,
                                      Buffer& to, ptx::Mbarrier& full) {
-    const Origin origin = Origin::of_queries(params.problem, tile);
-    const int query = origin.row + (first_row / params.tiling.pack);
-    const int head = tile.first_head + (first_row % params.tiling.pack);
     full.arrive_expecting(to.kBytes);
     TW_UNROLL for (int column = 0; column < to.kColumns; column += kPanelColumns) {
       ptx::tma_load(to.address() + to.offset(0, column), params.q,
-                    {column, head, query, origin.request, origin.wrap}, full,
+                    Origin::corner_of_queries(params, tile, first_row, column), full,
                     ptx::CachePolicy::kEvictFirst);
     }
   }

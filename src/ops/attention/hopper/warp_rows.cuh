@@ -121,6 +121,8 @@ struct WarpRows {
 
   template <int Keys>
   TW_DEVICE void hide_outside_mask_rows(Accumulator<Keys>& scores, int first_key) const {
+    const Range common = static_cast<const MappedTile&>(tile).seen_by_all;
+    if (first_key >= common.begin && first_key + Keys <= common.end) return;
     const schedule::MaskRows& rows = params.mask_rows;
     TW_UNROLL for (int half = 0; half < 2; ++half) {
       const int query = params.tiling.query_of(tile.request, row(half));

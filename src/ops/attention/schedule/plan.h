@@ -115,6 +115,29 @@ TW_HOST_DEVICE QueuePlace queue_place(const Counts& counts, int index) {
   return {.queue = kPrefillQueue, .index = index - earlier_decodes};
 }
 
+/// A worker's item in a round, if items are so short that they are dealt. Each round starts one
+/// worker further on, so that no worker always meets the same queue of a blend.
+TW_HOST_DEVICE int dealt_in_rotation(int round, int worker, int workers) {
+  return (round * workers) + ((worker + round) % workers);
+}
+
+/// The entry that holds an item, by bisection. The first guess is right if all entries are alike.
+TW_HOST_DEVICE int find_holder(const PlannedRequest* entries, int count, const Counts& counts,
+                               QueuePlace place) {
+  const float share = quick_quotient(static_cast<float>(place.index) + 0.5F,
+                                     static_cast<float>(counts.in(place.queue)));
+  Range left{.begin = 0, .end = count};
+  for (int at = min(static_cast<int>(share * static_cast<float>(count)), count - 1);;
+       at = (left.begin + left.end) / 2) {
+    if (entries[at].holds(place)) return at;
+    if (entries[at].before.in(place.queue) > place.index) {
+      left.end = at;
+    } else {
+      left.begin = at + 1;
+    }
+  }
+}
+
 /// Where the partial results of one of a group's rows lie: `count` of them, `step` rows apart.
 struct PartialRows {
   int first = 0, step = 0, count = 0;

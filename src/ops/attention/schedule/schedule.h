@@ -25,7 +25,15 @@ inline Tiling make_tiling(const AttentionProblem& problem, int rows, int keys, i
           .groups_per_kv_head = Divisor(problem.group_size() / pack),
           .key_alignment = key_alignment,
           .band = problem.band,
-          .has_trees = problem.tree_mask.data != nullptr};
+          .has_trees = problem.tree_mask.data != nullptr,
+          .starts_low = problem.band.right < Band::kOpen};
+}
+
+/// Whether every tile is over in about the time that the tile counter and the plan take to answer.
+inline bool has_short_tiles(const AttentionProblem& problem) {
+  constexpr double kMostValues = 80 * 1024;
+  const double band = 1.0 + problem.band.left + min(problem.band.right, problem.tree_width);
+  return std::min(band, 1.0 * problem.kv_rows) * (problem.dim + problem.value_dim) <= kMostValues;
 }
 
 /// The room for partial results. Under batch_invariant a request's split is fixed, so it is enough
@@ -70,8 +78,9 @@ inline PartialRoom room_for_partials(const AttentionProblem& problem, const Tili
 struct Schedule {
   Tiling tiling;
   int workers = 0;
-  bool planned = false;  ///< Tiles come from a plan made on the device, or else from `order`.
-  bool dynamic = false;  ///< Workers take items from the tile counter, or else by order.dealt().
+  bool planned = false;   ///< Tiles come from a plan made on the device, or else from `order`.
+  bool dynamic = false;   ///< Workers take items from the tile counter, or else by order.dealt().
+  bool is_short = false;  ///< Planned items are then dealt too, by dealt_in_rotation().
   TileOrder order;
   PartialRoom partials;
   PrefixRule prefix_rule;
@@ -83,6 +92,7 @@ struct Schedule {
         workers(most_workers),
         planned(problem.layout != KvLayout::kDense || can_split),
         dynamic(planned),
+        is_short(has_short_tiles(problem)),
         partials(can_split ? room_for_partials(problem, tiling, workers) : PartialRoom{}),
         prefix_rule(partials.rows > 0 ? PrefixRule::of(problem, workers) : PrefixRule{}) {
     if (planned) return;
@@ -90,8 +100,9 @@ struct Schedule {
              .groups = problem.batch * tiling.groups.value()};
     const int tiles = order.tiles * order.groups;
     workers = std::min(workers, tiles);
-    const bool is_level = order.tiles == 1 || (problem.band.right >= problem.q_rows &&
-                                               problem.band.left >= problem.kv_rows);
+    const bool is_level =
+        order.tiles == 1 || (is_short && problem.band.left < problem.kv_rows / 4) ||
+        (problem.band.right >= problem.q_rows && problem.band.left >= problem.kv_rows);
     if (is_level && (problem.mask.data == nullptr || problem.mask.row == 0)) {
       dynamic = problem.mask.data != nullptr;  // Under padding only the requests differ.
       return;

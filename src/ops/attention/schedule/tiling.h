@@ -46,6 +46,7 @@ struct alignas(16) Tile {
   float output_scale = 1.0F;  ///< v_scale / out_scale. The K loader makes it NaN at a bad page.
   Shaping shaping = Shaping::kNone;
   Masking masking = Masking::kNone;
+  std::int16_t height = 0;  ///< In rows. The last of them may lie past the request's.
 };
 
 /// One consumer's rows of a tile. It walks KV blocks [0, kv_blocks) from the top down, so that
@@ -72,6 +73,9 @@ struct Tiling {
   int key_alignment = 1;  ///< A power of two. A tile's first KV block starts at a multiple of it.
   Band band;
   bool has_trees = false;  ///< A mask covers the last q_len keys of each request.
+  /// Under a causal mask the first tile has the fewest keys. So it, and not the last, is the one
+  /// that lacks warpgroup tiles if the rows do not fill them all.
+  bool starts_low = false;
 
   [[nodiscard]] TW_HOST_DEVICE int rows_of(const Request& request) const {
     return request.q_len * pack.value();
@@ -97,7 +101,7 @@ struct Tiling {
 
   /// The most keys that one tile sees.
   [[nodiscard]] TW_HOST_DEVICE int most_keys(const Request& request) const {
-    return min(request.kv_len, band.left + band.right + min(request.q_len, rows.value()));
+    return min(request.kv_len, band.left + min(band.right + rows.value(), request.q_len));
   }
 
   /// The keys that a row sees within this tile.
@@ -108,13 +112,17 @@ struct Tiling {
 
   [[nodiscard]] TW_HOST_DEVICE Tile tile(const Request& request, int request_index, int group,
                                          int index) const {
+    const int spare = (tiles_of(request) * rows.value()) - rows_of(request);
+    const int end_row =
+        ((index + 1) * rows.value()) - (starts_low ? spare & -kWarpgroupTileRows : 0);
     Tile tile{.request = request,
               .request_index = request_index,
               .first_head = group * pack.value(),
               .kv_head = group / groups_per_kv_head,
-              .first_row = index * rows.value()};
+              .first_row = max(end_row - rows.value(), 0),
+              .height = static_cast<std::int16_t>(min(end_row, rows.value()))};
     set_keys(tile, {.begin = keys_of(request, tile.first_row).begin,
-                    .end = keys_of(request, tile.first_row + rows.value() - 1).end});
+                    .end = keys_of(request, end_row - 1).end});
     return tile;
   }
 
@@ -147,7 +155,8 @@ struct Tiling {
     const int used = last.end - tile.first_key;
     const int kv_blocks = kv_blocks_over(used);
     return {.first_row = first_row,
-            .kv_blocks = first_row < rows_of(tile.request) ? kv_blocks : 0,
+            .kv_blocks =
+                index * height < tile.height && first_row < rows_of(tile.request) ? kv_blocks : 0,
             .narrow = used + (keys.value() / 2) <= kv_blocks * keys.value(),
             .unmasked = {.begin = last.begin,
                          .end = has_trees ? min(first.end, tile.request.position(0)) : first.end}};

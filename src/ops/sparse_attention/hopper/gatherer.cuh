@@ -4,10 +4,14 @@
 // A stage is held from its load to its P V, and there are only two. So little may be left to do
 // once one is free: slots are read two KV blocks ahead, keys are prefetched into L2 one ahead, and
 // the first fp8 keys already wait in registers.
+//
+// Two CTAs with different heads of one query can form a cluster. Each then gathers half of a warp's
+// keys, and copies them to the other.
 #pragma once
 
 #include <cstdint>
 
+#include "cuda/ptx/dsmem.cuh"
 #include "ops/attention/hopper/paged_loader.cuh"
 #include "ops/attention/hopper/prefetch.cuh"
 #include "ops/sparse_attention/hopper/key_loader.cuh"
@@ -18,6 +22,7 @@ namespace tilewright::cuda::hopper {
 struct SparseParams : Params {
   KeyLists key_lists[2];
   int second_start = 0;  ///< The key at which the second list starts, in a KV block of its own.
+  bool prefetches = true;
 };
 
 template <Config C, class Element, CacheLayout Layout>
@@ -34,7 +39,8 @@ class Gatherer {
  private:
   static constexpr bool kCoded = Layout != CacheLayout::kPlain;
   static constexpr int kWarpKeys = 16;
-  static constexpr int kSteps = kWarpKeys / 4;
+  static constexpr int kOwnKeys = kWarpKeys / C.cluster;
+  static constexpr int kSteps = kOwnKeys / 4;
   static constexpr int kAhead = 2;  ///< Steps whose fp8 keys are on their way to registers.
   static_assert(C.keys == 4 * kWarpKeys);
 
@@ -44,15 +50,16 @@ class Gatherer {
     int slot;
 
     [[nodiscard]] TW_DEVICE sparse::ListedKey key(int step) const {
-      return sparse::ListedKey::in(*cache,
-                                   __shfl_sync(kAllLanes, slot, (4 * step) + (lane_index() / 8)));
+      return sparse::ListedKey::in(*cache, __shfl_sync(kAllLanes, slot, key_of(step)));
     }
   };
 
   static TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / 32 % 4); }
-  static TW_DEVICE int row_of(int step) {
-    return (warp() * kWarpKeys) + (4 * step) + (lane_index() / 8);
+  static TW_DEVICE int first_own_key() { return cta_rank<C>() * kOwnKeys; }
+  static TW_DEVICE int key_of(int step) {
+    return first_own_key() + (4 * step) + (lane_index() / 8);
   }
+  static TW_DEVICE int row_of(int step) { return (warp() * kWarpKeys) + key_of(step); }
   [[nodiscard]] TW_DEVICE const KeyLists& lists_at(int key) const {
     return params_.key_lists[key >= params_.second_start ? 1 : 0];
   }
@@ -71,7 +78,7 @@ class Gatherer {
     };
     const auto resolve = [&](int key, PendingIndex slot) {
       const Block block{&lists_at(key).cache, slot.value(lists_at(key).slots)};
-      prefetch(block);
+      if (params_.prefetches) prefetch(block);
       return block;
     };
 
@@ -96,34 +103,55 @@ class Gatherer {
     auto& stage = keys_.wait_until_empty();
     if constexpr (kCoded) {
       TW_NO_UNROLL for (int first = 0; first < kSteps; first += kAhead) {
-        const Block later = first == 0 ? block : next;
+        const Block later = first + kAhead < kSteps ? block : next;
         TW_UNROLL for (int i = 0; i < kAhead; ++i) {
           loaders_[i].finish(stage, row_of(first + i));
           loaders_[i].start(later.key((first + i + kAhead) % kSteps), stage, 0);
           __syncwarp();  // Or ptxas would hold those loads back until both steps are stored.
         }
       }
-      ptx::fence_async_proxy();
-      keys_.full().arrive();
     } else {
       TW_NO_UNROLL for (int step = 0; step < kSteps; ++step) {
         loaders_[0].start(block.key(step), stage, row_of(step));
       }
+    }
+    if constexpr (kCoded || C.cluster > 1) {
+      if constexpr (!kCoded) ptx::wait_for_copies();
+      ptx::fence_async_proxy();
+      keys_.full().arrive();
+    } else {
       keys_.full().arrive_after_copies();
     }
+    if constexpr (C.cluster > 1) send_own_keys(stage);
     poison(tile, block.slot >= block.cache->slots());
     const unsigned listed = __ballot_sync(kAllLanes, block.slot >= 0);
     if (lane_index() == 0) {
       reinterpret_cast<std::uint16_t*>(&storage_.listed[&stage - storage_.k])[warp()] = listed;
-      keys_.full().arrive();
+      C.cluster == 1 ? keys_.full().arrive()
+                     : keys_.full().arrive_expecting(stage.kPanels * kOwnKeys * kPanelRowBytes);
     }
     __syncwarp();
     keys_.advance();
   }
 
-  /// Two lanes share a key, and take its cache lines in turn.
+  /// A lane sends each panel.
+  template <class Stage>
+  TW_DEVICE void send_own_keys(const Stage& stage) {
+    __syncwarp();
+    if (lane_index() < Stage::kPanels) {
+      const int offset =
+          Stage::offset((warp() * kWarpKeys) + first_own_key(), lane_index() * kPanelColumns);
+      ptx::copy_to_cta(1 - cta_rank<C>(), stage.bytes + offset, kOwnKeys * kPanelRowBytes,
+                       keys_.full());
+    }
+    __syncwarp();
+  }
+
+  /// A few lanes share a key, and take its cache lines in turn.
   static TW_DEVICE void prefetch(const Block& block) {
-    const sparse::ListedKey key = sparse::ListedKey::in(*block.cache, block.slot);
+    const sparse::ListedKey key = sparse::ListedKey::in(
+        *block.cache,
+        __shfl_sync(kAllLanes, block.slot, first_own_key() + (lane_index() % kOwnKeys)));
     if (!key.exists()) return;
     const KeyCache& cache = key.cache;
     const std::byte* start =
@@ -138,8 +166,8 @@ class Gatherer {
       start = page + kFormat.codes_at(key.place.row);
       bytes = kFormat.codes_at(1);
     }
-    TW_NO_UNROLL for (int at = lane_index() / kWarpKeys * kCacheLine; at < bytes + kCacheLine - 1;
-                      at += 2 * kCacheLine) {
+    TW_NO_UNROLL for (int at = lane_index() / kOwnKeys * kCacheLine; at < bytes + kCacheLine - 1;
+                      at += 32 / kOwnKeys * kCacheLine) {
       ptx::prefetch(start + min(at, bytes - 1));
     }
   }

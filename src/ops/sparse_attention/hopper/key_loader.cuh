@@ -93,11 +93,6 @@ class KeyLoader<Element, CacheLayout::kPlain> {
     copy_own_row(tile, row, key.cache.tensor, key.cache.offset(key.place),
                  key.exists() ? key.cache.dim : 0);
   }
-
-  template <class Tile>
-  TW_DEVICE void finish(Tile& /*tile*/, int /*row*/) const {
-    ptx::wait_for_copies();
-  }
 };
 
 }  // namespace tilewright::cuda::sparse

@@ -21,13 +21,16 @@ namespace {
 constexpr int kKeys = 64;
 
 /// fp8 keys pass through the gatherer's registers, which the leader then lacks for Q.
-template <CacheLayout Layout, bool IsPlain = Layout == CacheLayout::kPlain>
+template <CacheLayout Layout, int Cluster, bool Chains,
+          bool IsPlain = Layout == CacheLayout::kPlain>
 constexpr Config kConfigFor{
     .dim = sparse::columns_of(Layout),
     .value_dim = kMaxValueDim,
     .keys = kKeys,
+    .cluster = Cluster,
     .held_columns = IsPlain ? 128 : 0,
     .staged_columns = 0,
+    .chains_mmas = Chains,
     .transport = IsPlain ? Transport::kGathered : Transport::kGatheredFloat8,
     .values_in_keys = true,
     .second_producer_registers = IsPlain ? 40 : 80};
@@ -65,7 +68,7 @@ AttentionProblem as_dense(const SparseAttentionProblem& problem) {
           .scale = problem.scale};
 }
 
-template <CacheLayout Layout>
+template <CacheLayout Layout, int Cluster, bool Chains>
 class SparseOperator final : public Operator<SparseAttentionProblem> {
  public:
   explicit SparseOperator(const char* name)
@@ -73,7 +76,8 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
                   .backend = Backend::kHopper,
                   .tile_rows = kConfig.rows(),
                   .tile_columns = kKeys,
-                  .stages = kConfig.stages}) {}
+                  .stages = kConfig.stages,
+                  .cluster = Cluster}) {}
 
   [[nodiscard]] std::string_view refusal(const SparseAttentionProblem& problem,
                                          const Target& target) const override {
@@ -101,9 +105,11 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
                             const Target& target) const override {
     // For one tile on one SM. With 16 heads over fp8 the portable kernel wins, as it has more
     // warps to scale the keys.
-    constexpr double kMicrosecondsPerKey = Layout == CacheLayout::kPlain ? 0.03 : 0.04;
-    return kMicrosecondsPerKey * ceil_div(problem.heads, kConfig.rows()) * (problem.width() + 1.0) *
-           problem.queries / target.processors;
+    constexpr double kMicrosecondsPerKey = Layout == CacheLayout::kPlain ? 0.03
+                                           : Cluster == 1                ? 0.04
+                                                                         : 0.032;
+    return kMicrosecondsPerKey * Cluster * ceil_div(problem.heads, kConfig.rows()) *
+           (problem.width() + 1.0) * problem.queries / target.processors;
   }
 
   [[nodiscard]] std::size_t workspace_size(const SparseAttentionProblem& problem,
@@ -116,6 +122,7 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
     SparseParams params{make_params(kConfig, as_dense(problem), schedule, launch),
                         {problem.lists[0], problem.lists[1]},
                         second_start_of(problem)};
+    params.prefetches = std::getenv("TW_NO_PREFETCH") == nullptr;
     const bool has_second = problem.lists[1].width > 0;
     params.lists = {.last_lengths = problem.lists[has_second ? 1 : 0].lengths,
                     .last_start = has_second ? params.second_start : 0,
@@ -123,16 +130,17 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
     launch_kernel(problem.q.dtype == DType::kFloat16
                       ? sparse_attention_kernel<Instance<kConfig, Half>, Layout>
                       : sparse_attention_kernel<Instance<kConfig, BFloat16>, Layout>,
-                  {.grid = dim3(schedule.workers),
+                  {.grid = dim3(schedule.workers * Cluster),
                    .threads = kConfig.threads(),
                    .shared_bytes = sizeof(Storage<kConfig>),
+                   .cluster = Cluster,
                    .pdl = true},
                   launch, params);
     if (schedule.partials.rows > 0) schedule::combine_splits(params, launch);
   }
 
  private:
-  static constexpr Config kConfig = kConfigFor<Layout>;
+  static constexpr Config kConfig = kConfigFor<Layout, Cluster, Chains>;
   static_assert(sizeof(Storage<kConfig>) <= 227 * 1024);
 
   static schedule::Schedule schedule_for(const SparseAttentionProblem& problem,
@@ -148,9 +156,22 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
 
 void add_hopper_operators(OperatorList<SparseAttentionProblem>& list) {
   using hopper::SparseOperator;
-  list.push_back(std::make_unique<SparseOperator<CacheLayout::kPlain>>("hopper.sparse"));
-  list.push_back(std::make_unique<SparseOperator<CacheLayout::kV32>>("hopper.sparse.v32"));
-  list.push_back(std::make_unique<SparseOperator<CacheLayout::kV4>>("hopper.sparse.v4"));
+  list.push_back(std::make_unique<SparseOperator<CacheLayout::kPlain, 1, false>>("hopper.sparse"));
+  list.push_back(
+      std::make_unique<SparseOperator<CacheLayout::kPlain, 1, true>>("hopper.sparse.chain"));
+  list.push_back(
+      std::make_unique<SparseOperator<CacheLayout::kPlain, 2, false>>("hopper.sparse.pair"));
+  list.push_back(
+      std::make_unique<SparseOperator<CacheLayout::kPlain, 2, true>>("hopper.sparse.pair.chain"));
+  list.push_back(
+      std::make_unique<SparseOperator<CacheLayout::kV32, 1, false>>("hopper.sparse.v32"));
+  list.push_back(
+      std::make_unique<SparseOperator<CacheLayout::kV32, 2, false>>("hopper.sparse.v32.pair"));
+  list.push_back(
+      std::make_unique<SparseOperator<CacheLayout::kV32, 2, true>>("hopper.sparse.v32.pair.chain"));
+  list.push_back(std::make_unique<SparseOperator<CacheLayout::kV4, 1, false>>("hopper.sparse.v4"));
+  list.push_back(
+      std::make_unique<SparseOperator<CacheLayout::kV4, 2, false>>("hopper.sparse.v4.pair"));
 }
 
 }  // namespace tilewright::cuda
