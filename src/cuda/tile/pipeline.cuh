@@ -50,7 +50,6 @@ class Pipeline {
   }
   TW_DEVICE ptx::Mbarrier& full() { return barriers_.full[cursor_.slot]; }
   TW_DEVICE void advance() { cursor_.advance(); }
-  [[nodiscard]] TW_DEVICE int slot() const { return cursor_.slot; }
 
   /// Lets a producer keep just one load in flight.
   TW_DEVICE void wait_for_last_load() {

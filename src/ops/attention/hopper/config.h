@@ -31,7 +31,7 @@ struct Config {
   int consumers = 2;           ///< Warpgroups that run the GEMMs and the softmax.
   int stages = 2;              ///< Pipeline stages in shared memory, for K and for V.
   int float8_stages = stages;  ///< The same for fp8 KV blocks that have yet to be converted.
-  int cluster = 1;             ///< CTAs that share each load of K and V, by TMA multicast.
+  int cluster = 1;             ///< CTAs that share each load of K and V.
   int ctas_per_sm = 1;
 
   int held_columns = 0;        ///< Columns of Q that a consumer keeps in registers.
@@ -47,8 +47,6 @@ struct Config {
 
   /// Takes a KV block's tanh, or in fp8 its maxima, while the pending PV still runs.
   bool overlaps_pv = false;
-
-  bool chains_mmas = false;  ///< In the wide loop, the next Q K is issued before P V has ended.
 
   Transport transport = Transport::kTma;
   bool values_in_keys = false;  ///< V is K's first columns, and is not loaded again (MLA).

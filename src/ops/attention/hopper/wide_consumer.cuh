@@ -71,22 +71,12 @@ class WideConsumer {
       queries.load(warp_);
       ListedKeys listed;
 
-      Accumulator<C.keys> scores;
-      const auto issue_qk = [&](int kv_block) {
+      TW_NO_UNROLL for (int kv_block = top; kv_block >= 0; --kv_block) {
+        Accumulator<C.keys> scores;
         const auto& keys = keys_.wait_until_full();
         Loader::fence_loads(params_, kv_block == top || kv_block == 0);
         queries.template times_transposed<Operand>(keys, scores);
-      };
-      if constexpr (C.chains_mmas) {
-        issue_qk(top);
         finish<0>(scores);
-      }
-      TW_NO_UNROLL for (int kv_block = top; kv_block >= 0; --kv_block) {
-        if constexpr (!C.chains_mmas) {
-          issue_qk(kv_block);
-          finish<0>(scores);
-        }
-        const int slot = keys_.slot();
         C.values_in_keys ? keys_.advance() : keys_.template release<1>(warp_);
         storage_.q_barriers.empty[0].arrive(kv_block == 0 && lane_index() == 0);
 
@@ -94,7 +84,8 @@ class WideConsumer {
         if (has_rows) {
           if constexpr (C.widens()) half_queries.restore(scores);
           rows.to_logits(scores, tile.first_key + (kv_block * C.keys), unmasked);
-          if constexpr (C.gathers()) listed.take(params_, scores, storage_.listed[slot]);
+          if constexpr (C.gathers())
+            listed.take(params_, scores, storage_.listed[&keys - storage_.k]);
           if (kv_block == top) {
             softmax.start(scores, rows.exponent_scale, probabilities_);
           } else {
@@ -102,16 +93,7 @@ class WideConsumer {
           }
         }
         send(rescaling);
-        if (C.chains_mmas && kv_block > 0) {
-          issue_pv(/*first=*/kv_block == top, /*last=*/false);
-          issue_qk(kv_block - 1);
-          finish_pv<1>();
-          finish<0>(scores);
-        } else {
-          issue_pv(/*first=*/kv_block == top, /*last=*/kv_block == 0);
-          finish_pv<0>();
-          if constexpr (C.chains_mmas) break;
-        }
+        add_pv(/*first=*/kv_block == top, /*last=*/kv_block == 0);
       }
       const Rescaling normaliser = rows.close(softmax);
       send(normaliser);
@@ -131,26 +113,21 @@ class WideConsumer {
         if (__any_sync(kAllLanes, rescaling.factor[0] != 1.0F || rescaling.factor[1] != 1.0F)) {
           rescaling.apply(output_);
         }
-        issue_pv(/*first=*/kv_block == 0, /*last=*/kv_block == kv_blocks - 1);
-        finish_pv<0>();
+        add_pv(/*first=*/kv_block == 0, /*last=*/kv_block == kv_blocks - 1);
       }
       Epilogue<C, Element>::store_columns(rows_of(tile), output_, receive(), kColumns);
     });
   }
 
-  TW_DEVICE void issue_pv(bool first, bool last) {
+  TW_DEVICE void add_pv(bool first, bool last) {
     const auto& stage = values_.wait_until_full();
     Loader::fence_loads(params_, first || last);
     multiply<Operand, C.widest_mma()>(probabilities_, stage.template columns<kColumns>(index_),
                                       output_, /*add=*/!first, /*halved=*/false);
-  }
-
-  template <int Pending>
-  TW_DEVICE void finish_pv() {
-    finish<Pending>(output_);
+    finish<0>(output_);
     ptx::pin(probabilities_.pairs);
     if constexpr (C.widens_in_place()) {
-      storage_.float8_k_barriers.empty[values_.slot()].arrive(warp_ == 0 && lane_index() == 0);
+      storage_.float8_k_barriers.empty[&stage - storage_.k].arrive(warp_ == 0 && lane_index() == 0);
       values_.advance();
     } else {
       values_.template release<C.cluster>(warp_);

@@ -44,15 +44,10 @@ class Gatherer {
   static constexpr int kAhead = 2;  ///< Steps whose fp8 keys are on their way to registers.
   static_assert(C.keys == 4 * kWarpKeys);
 
-  /// The warp's part of a KV block. Lane i has the slot of its key i % 16.
-  struct Block {
-    const KeyCache* cache;
-    int slot;
+  static_assert(kCoded || C.cluster == 1, "plain keys are quicker to gather twice");
 
-    [[nodiscard]] TW_DEVICE sparse::ListedKey key(int step) const {
-      return sparse::ListedKey::in(*cache, __shfl_sync(kAllLanes, slot, key_of(step)));
-    }
-  };
+  /// The warp's part of a KV block. Lane i has its key i % 16.
+  using Block = sparse::KeyAddress<Layout>;
 
   static TW_DEVICE int warp() { return static_cast<int>(threadIdx.x / 32 % 4); }
   static TW_DEVICE int first_own_key() { return cta_rank<C>() * kOwnKeys; }
@@ -77,7 +72,10 @@ class Gatherer {
       return counts ? PendingIndex(lists_at(key).slots, query, entry) : PendingIndex();
     };
     const auto resolve = [&](int key, PendingIndex slot) {
-      const Block block{&lists_at(key).cache, slot.value(lists_at(key).slots)};
+      const KeyLists& lists = lists_at(key);
+      const auto listed = sparse::ListedKey::in(lists.cache, slot.value(lists.slots));
+      poison(tile, isnan(listed.mark));
+      const Block block(listed);
       if (params_.prefetches) prefetch(block);
       return block;
     };
@@ -87,44 +85,38 @@ class Gatherer {
     PendingIndex pending = look_up(key - C.keys);
     Block block = resolve(key, look_up(key));
     if constexpr (kCoded) {
-      TW_UNROLL for (int step = 0; step < kAhead; ++step) loaders_[step].start(block.key(step),
-                                                                               storage_.k[0], 0);
+      TW_UNROLL for (int step = 0; step < kAhead; ++step) loaders_[step].start(
+          block.of_lane(key_of(step)));
     }
     TW_NO_UNROLL for (; key >= lowest; key -= C.keys) {
       storage_.ring.wanted.arrive(key == near_end && threadIdx.x % kWarpgroupThreads == 0);
       const Block next = resolve(key - C.keys, pending);
       pending = look_up(key - (2 * C.keys));
-      fill_stage(tile, block, next);
+      fill_stage(block, next);
       block = next;
     }
   }
 
-  TW_DEVICE void fill_stage(Tile& tile, const Block& block, const Block& next) {
+  TW_DEVICE void fill_stage(const Block& block, const Block& next) {
     auto& stage = keys_.wait_until_empty();
     if constexpr (kCoded) {
       TW_NO_UNROLL for (int first = 0; first < kSteps; first += kAhead) {
         const Block later = first + kAhead < kSteps ? block : next;
         TW_UNROLL for (int i = 0; i < kAhead; ++i) {
           loaders_[i].finish(stage, row_of(first + i));
-          loaders_[i].start(later.key((first + i + kAhead) % kSteps), stage, 0);
+          loaders_[i].start(later.of_lane(key_of((first + i + kAhead) % kSteps)));
           __syncwarp();  // Or ptxas would hold those loads back until both steps are stored.
         }
       }
-    } else {
-      TW_NO_UNROLL for (int step = 0; step < kSteps; ++step) {
-        loaders_[0].start(block.key(step), stage, row_of(step));
-      }
-    }
-    if constexpr (kCoded || C.cluster > 1) {
-      if constexpr (!kCoded) ptx::wait_for_copies();
       ptx::fence_async_proxy();
       keys_.full().arrive();
     } else {
+      TW_UNROLL for (int step = 0; step < kSteps; ++step)
+          copy(block.of_lane(key_of(step)), stage, row_of(step));
       keys_.full().arrive_after_copies();
     }
     if constexpr (C.cluster > 1) send_own_keys(stage);
-    poison(tile, block.slot >= block.cache->slots());
-    const unsigned listed = __ballot_sync(kAllLanes, block.slot >= 0);
+    const unsigned listed = __ballot_sync(kAllLanes, block.exists());
     if (lane_index() == 0) {
       reinterpret_cast<std::uint16_t*>(&storage_.listed[&stage - storage_.k])[warp()] = listed;
       C.cluster == 1 ? keys_.full().arrive()
@@ -132,6 +124,15 @@ class Gatherer {
     }
     __syncwarp();
     keys_.advance();
+  }
+
+  /// Starts to copy the thread's part of a plain key. Columns past its dim are zeros.
+  template <class Stage>
+  TW_DEVICE void copy(const Block& key, Stage& stage, int row) const {
+    const int column = sparse::own_column();
+    ptx::copy_async_strided<Stage::kPanels, Stage::kPanelBytes, kPanelRowBytes>(
+        stage.address() + Stage::offset(row, column), key.start() + (2 * column),
+        key.exists() ? (params_.problem.dim - column + kPanelColumns - 1) / kPanelColumns : 0);
   }
 
   /// A lane sends each panel.
@@ -147,35 +148,23 @@ class Gatherer {
     __syncwarp();
   }
 
-  /// A few lanes share a key, and take its cache lines in turn.
-  static TW_DEVICE void prefetch(const Block& block) {
-    const sparse::ListedKey key = sparse::ListedKey::in(
-        *block.cache,
-        __shfl_sync(kAllLanes, block.slot, first_own_key() + (lane_index() % kOwnKeys)));
-    if (!key.exists()) return;
-    const KeyCache& cache = key.cache;
-    const std::byte* start =
-        static_cast<std::byte*>(cache.tensor.data) + (2 * cache.offset(key.place));
-    int bytes = 2 * cache.dim;
-    if constexpr (kCoded) {
-      constexpr KeyFormat kFormat = format_of(Layout);
-      const std::byte* page = cache.page_start(key.place.page);
-      if (!kFormat.has_inline_scales) {
-        ptx::prefetch(page + kFormat.scales_at(key.place.row, cache.page_size.value()));
+  /// Two lanes share a key, and take its cache lines in turn.
+  TW_DEVICE void prefetch(const Block& key) const {
+    constexpr int kMostBytes = kCoded ? static_cast<int>(format_of(Layout).codes_at(1)) : 2 * C.dim;
+    const int last = (kCoded ? kMostBytes : 2 * params_.problem.dim) - 1;
+    if (key.exists() && lane_index() % kWarpKeys / kOwnKeys == cta_rank<C>()) {
+      if constexpr (Block::kScalesLieApart) ptx::prefetch(key.scales());
+      TW_UNROLL for (int at = 0; at < kMostBytes + kCacheLine - 1; at += 2 * kCacheLine) {
+        ptx::prefetch(key.start() + min(at + (lane_index() / kWarpKeys * kCacheLine), last));
       }
-      start = page + kFormat.codes_at(key.place.row);
-      bytes = kFormat.codes_at(1);
     }
-    TW_NO_UNROLL for (int at = lane_index() / kOwnKeys * kCacheLine; at < bytes + kCacheLine - 1;
-                      at += 32 / kOwnKeys * kCacheLine) {
-      ptx::prefetch(start + min(at, bytes - 1));
-    }
+    __syncwarp();
   }
 
   const SparseParams& params_;
   Storage<C>& storage_;
   Pipeline<typename Storage<C>::KeyTile, C.stages> keys_;
-  sparse::KeyLoader<Element, Layout> loaders_[kAhead];
+  Optional<kCoded, sparse::KeyLoader<Element, Layout>[kAhead]> loaders_;
 };
 
 }  // namespace tilewright::cuda::hopper

@@ -21,8 +21,7 @@ namespace {
 constexpr int kKeys = 64;
 
 /// fp8 keys pass through the gatherer's registers, which the leader then lacks for Q.
-template <CacheLayout Layout, int Cluster, bool Chains,
-          bool IsPlain = Layout == CacheLayout::kPlain>
+template <CacheLayout Layout, int Cluster, bool IsPlain = Layout == CacheLayout::kPlain>
 constexpr Config kConfigFor{
     .dim = sparse::columns_of(Layout),
     .value_dim = kMaxValueDim,
@@ -30,7 +29,6 @@ constexpr Config kConfigFor{
     .cluster = Cluster,
     .held_columns = IsPlain ? 128 : 0,
     .staged_columns = 0,
-    .chains_mmas = Chains,
     .transport = IsPlain ? Transport::kGathered : Transport::kGatheredFloat8,
     .values_in_keys = true,
     .second_producer_registers = IsPlain ? 40 : 80};
@@ -68,7 +66,7 @@ AttentionProblem as_dense(const SparseAttentionProblem& problem) {
           .scale = problem.scale};
 }
 
-template <CacheLayout Layout, int Cluster, bool Chains>
+template <CacheLayout Layout, int Cluster>
 class SparseOperator final : public Operator<SparseAttentionProblem> {
  public:
   explicit SparseOperator(const char* name)
@@ -140,7 +138,7 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
   }
 
  private:
-  static constexpr Config kConfig = kConfigFor<Layout, Cluster, Chains>;
+  static constexpr Config kConfig = kConfigFor<Layout, Cluster>;
   static_assert(sizeof(Storage<kConfig>) <= 227 * 1024);
 
   static schedule::Schedule schedule_for(const SparseAttentionProblem& problem,
@@ -156,22 +154,11 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
 
 void add_hopper_operators(OperatorList<SparseAttentionProblem>& list) {
   using hopper::SparseOperator;
-  list.push_back(std::make_unique<SparseOperator<CacheLayout::kPlain, 1, false>>("hopper.sparse"));
-  list.push_back(
-      std::make_unique<SparseOperator<CacheLayout::kPlain, 1, true>>("hopper.sparse.chain"));
-  list.push_back(
-      std::make_unique<SparseOperator<CacheLayout::kPlain, 2, false>>("hopper.sparse.pair"));
-  list.push_back(
-      std::make_unique<SparseOperator<CacheLayout::kPlain, 2, true>>("hopper.sparse.pair.chain"));
-  list.push_back(
-      std::make_unique<SparseOperator<CacheLayout::kV32, 1, false>>("hopper.sparse.v32"));
-  list.push_back(
-      std::make_unique<SparseOperator<CacheLayout::kV32, 2, false>>("hopper.sparse.v32.pair"));
-  list.push_back(
-      std::make_unique<SparseOperator<CacheLayout::kV32, 2, true>>("hopper.sparse.v32.pair.chain"));
-  list.push_back(std::make_unique<SparseOperator<CacheLayout::kV4, 1, false>>("hopper.sparse.v4"));
-  list.push_back(
-      std::make_unique<SparseOperator<CacheLayout::kV4, 2, false>>("hopper.sparse.v4.pair"));
+  list.push_back(std::make_unique<SparseOperator<CacheLayout::kPlain, 1>>("hopper.sparse"));
+  list.push_back(std::make_unique<SparseOperator<CacheLayout::kV32, 1>>("hopper.sparse.v32"));
+  list.push_back(std::make_unique<SparseOperator<CacheLayout::kV32, 2>>("hopper.sparse.v32.pair"));
+  list.push_back(std::make_unique<SparseOperator<CacheLayout::kV4, 1>>("hopper.sparse.v4"));
+  list.push_back(std::make_unique<SparseOperator<CacheLayout::kV4, 2>>("hopper.sparse.v4.pair"));
 }
 
 }  // namespace tilewright::cuda

@@ -41,29 +41,20 @@ class KeyStage {
     return rows_[(key & ~7) + (key % 2 * 4) + (key % 8 / 2)] + Parts::start_of(index);
   }
 
-  /// Starts to copy the thread's part of its key.
-  TW_DEVICE void fetch(const ListedKey& key) {
+  /// Starts to copy the thread's part of its key. Pages of codes may be aligned to only 8 bytes.
+  TW_DEVICE void fetch(const KeyAddress<Layout>& key, float mark, int dim, bool is_aligned) {
     const std::uint32_t to = ptx::shared_address(panel(own_key(), 0)) + (16 * part());
-    if (part() == 0) marks[own_key()] = key.mark;
+    if (part() == 0) marks[own_key()] = mark;
     if constexpr (Parts::kIsPlain) {
-      const int column = kChunkSize * part();
       ptx::copy_async_strided<Parts::kAll, kPanelRowBytes, kPanelRowBytes>(
-          to,
-          static_cast<const std::uint16_t*>(key.cache.tensor.data) + key.cache.offset(key.place) +
-              column,
-          key.exists() ? (key.cache.dim - column + kPanelColumns - 1) / kPanelColumns : 0);
+          to, key.start() + (16 * part()),
+          key.exists() ? (dim - (kChunkSize * part()) + kPanelColumns - 1) / kPanelColumns : 0);
     } else {
-      constexpr KeyFormat kFormat = format_of(Layout);
-      const std::byte* page = key.cache.page_start(key.place.page);
-      const bool is_aligned =
-          ((reinterpret_cast<std::uintptr_t>(key.cache.tensor.data) | key.cache.tensor.batch) &
-           15) == 0;
-      is_aligned ? copy<16>(to, page, key) : copy<8>(to, page, key);
-      if (part() < Parts::kScales) {
-        const std::int64_t at = kFormat.scales_at(key.place.row, key.cache.page_size.value());
-        ptx::copy_sector_async<4>(ptx::shared_address(&scales[part()][own_key()]),
-                                  page + at + (part() * kFormat.scale_size & ~3), key.exists());
-      }
+      is_aligned ? copy<16>(to, key) : copy<8>(to, key);
+      if (part() >= Parts::kScales) return;
+      ptx::copy_sector_async<4>(ptx::shared_address(&scales[part()][own_key()]),
+                                key.scales() + (part() * format_of(Layout).scale_size & ~3),
+                                key.exists());
     }
   }
 
@@ -85,18 +76,17 @@ class KeyStage {
   static TW_DEVICE int part() { return static_cast<int>(threadIdx.x % 8); }
 
   template <int Bytes>
-  static TW_DEVICE void copy(std::uint32_t to, const std::byte* page, const ListedKey& key) {
-    constexpr KeyFormat kFormat = format_of(Layout);
-    const auto copy_chunk = [&](int place, std::int64_t at) {
+  static TW_DEVICE void copy(std::uint32_t to, const KeyAddress<Layout>& key) {
+    constexpr int kCodes = format_of(Layout).coded;
+    const auto copy_chunk = [&](int place, const std::byte* from) {
       TW_UNROLL for (int i = 0; i < 16; i += Bytes) {
-        ptx::copy_sector_async<Bytes>(to + place + i, page + at + (16 * part()) + i, key.exists());
+        ptx::copy_sector_async<Bytes>(to + place + i, from + (16 * part()) + i, key.exists());
       }
     };
-    TW_UNROLL for (int first = 0; first < kFormat.coded; first += 128) {
-      if (first + (16 * part()) < kFormat.coded)
-        copy_chunk(first, kFormat.codes_at(key.place.row) + first);
+    TW_UNROLL for (int first = 0; first < kCodes; first += 128) {
+      if (first + (16 * part()) < kCodes) copy_chunk(first, key.start() + first);
     }
-    copy_chunk(kFormat.coded, kFormat.tail_at(key.place.row));
+    copy_chunk(kCodes, key.tail());
   }
 
   /// The padding spreads eight rows of a chunk over all the banks.

@@ -8,13 +8,14 @@
 //   softmax   A few threads for each head.
 //   P V       A warp takes one panel of the values, which are the keys that Q K has just read.
 //
-// Meanwhile the next KV blocks are on their way, and so are the slots of the one after them.
+// Meanwhile the next KV blocks are on their way.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 
 #include "cuda/pdl.cuh"
+#include "ops/sparse_attention/portable/key_feed.cuh"
 #include "ops/sparse_attention/portable/products.cuh"
 #include "ops/sparse_attention/portable/work.cuh"
 
@@ -49,26 +50,22 @@ class MmaAttention {
 
   TW_DEVICE void run() {
     const SparseAttentionProblem& problem = params_.problem;
-    const Range blocks = work_.blocks;
-    typename Work<Rows>::Lookup lookups[kStages];
-    TW_UNROLL for (int i = 0; i < kStages; ++i) lookups[i] = look_up(blocks.begin + i);
+    KeyFeed<Rows, Layout> feed(params_, work_);
     KeyProduct<Element, kTiles, Layout> keys(warp_ % kDimParts, problem.dim, [&](int row) {
       const std::int64_t offset = problem.q.offset(0, work_.first_head + row, work_.query);
       return work_.has_row(row) ? static_cast<const Element*>(problem.q.data) + offset : nullptr;
     });
-    work_.prefetch_slots();
-    TW_UNROLL for (int i = 0; i < kStages - 1; ++i) fetch(blocks.begin + i, lookups[i], i);
+    TW_NO_UNROLL for (int slot = 0; slot < kStages - 1; ++slot)
+        feed.fetch_into(storage_.loop.stages[slot]);
     if constexpr (!kIsHalf<Element> && !Parts::kIsPlain) keys.convert_queries();
 
     ValueProduct<Element, kTiles, Layout> values(warp_);
-    auto lookup = lookups[kStages - 1];
-    TW_NO_UNROLL for (int block = blocks.begin, slot = 0; block < blocks.end; ++block) {
+    TW_NO_UNROLL for (int left = work_.blocks.size(), slot = 0; left > 0; --left) {
       KeyStage<Layout>& stage = storage_.loop.stages[slot];
       ptx::wait_for_copy_groups<kStages - 2>();
       stage.decode_scales();
       __syncthreads();
-      fetch(block + kStages - 1, lookup, slot == 0 ? kStages - 1 : slot - 1);
-      lookup = look_up(block + kStages);
+      feed.fetch_into(storage_.loop.stages[slot == 0 ? kStages - 1 : slot - 1]);
       slot = slot == kStages - 1 ? 0 : slot + 1;
 
       score(keys, stage);
@@ -110,15 +107,6 @@ class MmaAttention {
       x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
     }
     return x;
-  }
-
-  [[nodiscard]] TW_DEVICE auto look_up(int block) const {
-    return work_.look_up(block, KeyStage<Layout>::own_key());
-  }
-
-  TW_DEVICE void fetch(int block, const typename Work<Rows>::Lookup& lookup, int slot) const {
-    if (block < work_.blocks.end) storage_.loop.stages[slot].fetch(work_.resolve(lookup));
-    ptx::close_copy_group();
   }
 
   TW_DEVICE void score(KeyProduct<Element, kTiles, Layout>& keys,

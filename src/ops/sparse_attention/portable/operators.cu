@@ -1,4 +1,5 @@
 // The operators of sparse attention for any GPU.
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -60,6 +61,11 @@ class SplitKvOperator : public Operator<SparseAttentionProblem> {
                   .scale = static_cast<float>(problem.scale),
                   .head_tiles = Divisor(head_tiles(problem)),
                   .splits = Divisor(splits),
+                  .has_aligned_pages = std::ranges::all_of(problem.lists,
+                                                           [](const KeyLists& lists) {
+                                                             return lists.cache.is_aligned_to(16) ||
+                                                                    lists.width == 0;
+                                                           }),
                   .results = problem.out};
     if (splits > 1) {
       const std::int64_t pitch = pitch_of(problem);

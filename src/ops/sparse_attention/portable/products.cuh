@@ -72,11 +72,23 @@ class KeyProduct {
   /// Adds to the scores of 16 keys.
   TW_DEVICE void run(const KeyStage<Layout>& stage, int first_key,
                      Accumulator<16> (&scores)[Tiles]) {
+    is_coded(1) ? run</*EndsInCodes=*/true>(stage, first_key, scores)
+                : run</*EndsInCodes=*/false>(stage, first_key, scores);
+  }
+
+ private:
+  using Parts = Panels<Layout>;
+  static constexpr bool kHasNinth = Parts::kAll > Parts::kOfValues;
+
+  /// It has no branch, so that its chains of MMAs interleave.
+  template <bool EndsInCodes>
+  TW_DEVICE void run(const KeyStage<Layout>& stage, int first_key,
+                     Accumulator<16> (&scores)[Tiles]) {
     TW_UNROLL for (int n = 0; n < 2; ++n) {
       const int key = first_key + (8 * n) + (lane_index() / 4);
       TW_UNROLL for (int i = 0; i < 2; ++i) {
         const auto* chunks = reinterpret_cast<const uint4*>(stage.panel(key, panel(i))) + quad();
-        if (is_coded(i)) {
+        if (i == 0 ? !Parts::kIsPlain : EndsInCodes) {
           const float* scales = stage.scales[Parts::group_of(panel(i))] + first_key + (8 * n);
           add_codes(i, chunks[0], reinterpret_cast<const float2*>(scales)[quad()], scores, n);
         } else {
@@ -97,10 +109,6 @@ class KeyProduct {
       }
     }
   }
-
- private:
-  using Parts = Panels<Layout>;
-  static constexpr bool kHasNinth = Parts::kAll > Parts::kOfValues;
 
   static TW_DEVICE int quad() { return lane_index() % 4; }
   [[nodiscard]] TW_DEVICE int panel(int i) const { return (2 * part_) + i; }
@@ -159,17 +167,20 @@ class ValueProduct {
   TW_DEVICE void run(const KeyStage<Layout>& stage,
                      const std::uint32_t (&weights)[16 * Tiles][Pitch]) {
     const int lane = lane_index();
-    TW_UNROLL for (int first_key = 0; first_key < kBlockKeys; first_key += 16) {
-      FragmentA<16> left[Tiles];
-      TW_UNROLL for (int tile = 0; tile < Tiles; ++tile) {
-        const auto& row = weights[(16 * tile) + (lane % 16)];
-        ptx::load_matrices(left[tile].pairs,
-                           ptx::shared_address(&row[(first_key / 2) + (lane / 16 * 4)]));
+    const auto for_each_step = [&](auto add) {
+      TW_UNROLL for (int first_key = 0; first_key < kBlockKeys; first_key += 16) {
+        FragmentA<16> left[Tiles];
+        TW_UNROLL for (int tile = 0; tile < Tiles; ++tile) {
+          const auto& row = weights[(16 * tile) + (lane % 16)];
+          ptx::load_matrices(left[tile].pairs,
+                             ptx::shared_address(&row[(first_key / 2) + (lane / 16 * 4)]));
+        }
+        add(left, ptx::shared_address(stage.panel(first_key + (lane % 16), panel_)) + (lane & 16));
       }
-      const std::uint32_t address =
-          ptx::shared_address(stage.panel(first_key + (lane % 16), panel_)) + (lane & 16);
-      is_coded() ? add_codes(left, address) : add_values(left, address);
-    }
+    };
+    is_coded()
+        ? for_each_step([&](auto& left, std::uint32_t address) { add_codes(left, address); })
+        : for_each_step([&](auto& left, std::uint32_t address) { add_values(left, address); });
   }
 
   template <int Pitch>

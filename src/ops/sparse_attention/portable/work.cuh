@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "core/divisor.h"
-#include "cuda/ptx/grid.cuh"
 #include "cuda/tile/chunk.cuh"
 #include "ops/attention/problem.h"
 #include "ops/attention/softmax.cuh"
@@ -20,6 +19,7 @@ struct Params {
   SparseAttentionProblem problem;
   float scale;
   Divisor head_tiles, splits;
+  bool has_aligned_pages;  ///< To 16 bytes.
   /// The output, or under split-KV the fp32 sums of P V, with `batch` counting splits.
   Strided results;
   Denominator* denominators;  ///< Under split-KV: [query][head][split].
@@ -85,16 +85,6 @@ class Work {
     const ListWalk::Entry entry = walk_.entry(block, key);
     if (!entry.counts) return {};
     return {entry.list, PendingIndex(params_.problem.lists[entry.list].slots, query, entry.index)};
-  }
-
-  /// For the whole CTA, into L2. Each KV block's slots are a cache line of their own.
-  TW_DEVICE void prefetch_slots() const {
-    const ListWalk::Entry entry = walk_.entry(blocks.begin + static_cast<int>(threadIdx.x), 0);
-    if (static_cast<int>(threadIdx.x) >= blocks.size()) return;
-    const Indices& slots = params_.problem.lists[entry.list].slots;
-    const std::int64_t offset = (query * slots.row) + (entry.index * slots.column);
-    ptx::prefetch(static_cast<const std::int32_t*>(slots.data) +
-                  (slots.wide ? 2 * offset : offset));
   }
 
   [[nodiscard]] TW_DEVICE ListedKey resolve(const Lookup& lookup) const {
