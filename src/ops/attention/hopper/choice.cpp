@@ -99,6 +99,7 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   constexpr double kLaunchMicroseconds = 3;
   constexpr double kPlanningMicroseconds = 2;
   constexpr double kCombineMicroseconds = 2;
+  constexpr double kDecodeTileMicroseconds = 2;
   constexpr double kTieBreak = 1.0 / 16;  // Of kernels that wait for memory, the smallest wins.
 
   const Config& config = kernel.config;
@@ -114,9 +115,7 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
       std::min(keys, problem.band.left + std::min(problem.band.right + span, queries));
   const bool slopes = problem.band.right < queries;
   const double average =
-      slopes
-          ? std::min(keys - ((std::ceil(std::min(queries, keys) / span) - 1) * span / 2), longest)
-          : longest;
+      slopes ? std::min(keys - ((std::min(queries, keys) - span) / 2), longest) : longest;
   const auto time_of = [&](double tile_keys) {
     const double flop =
         2.0 * config.warpgroup_rows() * config.warpgroup_tiles() * (config.dim + config.value_dim);
@@ -128,7 +127,9 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
 
   const bool decodes = queries * pack <= kWarpgroupTileRows;
   const bool alike = !slopes || decodes;
-  const double rounds = alike ? std::ceil(tiles / workers) : tiles / workers;
+  // On a slope it is the shortest tile that is not full.
+  const double rounds = alike ? std::ceil(tiles / workers)
+                              : groups * std::max(queries * pack / config.rows(), 1.0) / workers;
   if (config.transport == Transport::kTma) {
     const double mma_time = std::max(rounds * time_of(average), time_of(longest));
     // A last round of few tiles leaves memory idle.
@@ -156,8 +157,14 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
   // In decode one warp of a CTA does all its softmax, and cannot keep up with fp8's fewer bytes.
   const double reading =
       memory * (decodes && config.reads_float8() && config.ctas_per_sm == 1 ? 1.4 : 1);
-  return kLaunchMicroseconds + kPlanningMicroseconds + combining + std::max(mma_time, reading) +
-         (kTieBreak * (decodes ? split_time : mma_time));
+  // A CTA takes such tiles one after another, at the pace of its loaders or of that one warp.
+  const double key_time = box_keys_of(config, problem) == 0 ? 0.02
+                          : problem.mask.data != nullptr    ? 0.016
+                                                            : 0.006;
+  const double waiting =
+      decodes ? tiles / workers * (kDecodeTileMicroseconds + (longest * key_time)) : 0;
+  return kLaunchMicroseconds + kPlanningMicroseconds + combining +
+         std::max({mma_time, reading, waiting}) + (kTieBreak * (decodes ? split_time : mma_time));
 }
 
 }  // namespace tilewright::cuda::hopper
