@@ -197,5 +197,6 @@ def index_top_k(
     if k is not None:
         tw.write_sparse_cache(k[:tokens], cache, step.slot_mapping[:tokens], layout="indexer")
     requests = step.query_start_loc, step.visible, step.table()
-    options: dict[str, Any] = {"layout": "indexer", "out": picks[:tokens]}
+    # vLLM's own indexer sums on fp8 tensor cores too.
+    options: dict[str, Any] = {"layout": "indexer", "fast_accum": True, "out": picks[:tokens]}
     tw.index_top_k(q[:tokens], cache, weights[:tokens], *requests, picks.shape[1], **options)

@@ -38,7 +38,7 @@ class WgmmaOperator final : public SlabOperator {
             .threads = kMmaThreads,
             .tile_queries = queries,
             .shared_bytes = sizeof(typename WgmmaScorer<Element, Coded>::Storage),
-            .ctas_per_sm = kCtasPerSm<Element, Coded> * (queries == 1 ? 2 : 8)};
+            .ctas_per_sm = queries == 1 ? 6 : 24};
   }
 };
 

@@ -40,28 +40,43 @@ class WgmmaScorer {
         keys_(problem, share) {}
 
   TW_DEVICE void run() {
-    const int queries = uniform(share_.queries.size());
-    TW_NO_UNROLL for (int tile = 0; tile < queries * head_tiles_; ++tile) stage(tile);
+    const int tiles = uniform(share_.queries.size()) * head_tiles_;
+    TW_NO_UNROLL for (int tile = 0; tile < tiles; ++tile) stage(tile);
     ptx::fence_async_proxy();
     __syncthreads();
     const int end = uniform(share_.keys.end);
     TW_NO_UNROLL for (int first = uniform(share_.keys.begin); first < end; first += kMmaThreads) {
       const float scale = keys_.advance(first);
-      TW_NO_UNROLL for (int query = 0; query < queries; ++query) {
-        float sums[kOwnRows] = {};
-        TW_NO_UNROLL for (int i = 0; i < head_tiles_; ++i)
-            add_heads((query * head_tiles_) + i, sums);
-        share_.store(share_.queries.begin + query, keys_.own_key(first),
-                     keys_.own_total(sums) * scale);
-        __syncwarp();
+      const int key = keys_.own_key(first);
+      Rank* to = share_.rank_of(share_.queries.begin, key);
+      float sums[kOwnRows] = {};
+      int query_end = head_tiles_;
+      const auto add_tile = [&](int tile) {
+        add_heads(tile, sums);
+        if (tile + 1 < query_end) return;
+        const Rank rank = routing::key_of(keys_.own_total(sums) * scale);
+        if (key < end) *to = rank;
+        to += share_.pitch();
+        query_end += head_tiles_;
+        TW_UNROLL for (float& sum : sums) sum = 0.0F;
+      };
+      if constexpr (Keys::kWidens) {  // Unrolled, it would spill.
+        TW_NO_UNROLL for (int tile = 0; tile < tiles; ++tile) add_tile(tile);
+      } else {
+        TW_UNROLL for (int tile = 0; tile < kMostHeadTiles; ++tile) {
+          if (tile == tiles) break;
+          add_tile(tile);
+        }
       }
       keys_.prefetch(first);
-      __syncwarp();
     }
     __syncthreads();
   }
 
  private:
+  /// Blocks of 64 keys whose MMAs are issued together. Widened keys leave registers for one.
+  static constexpr int kInFlight = kMaxIndexDim / Keys::kColumns;
+
   /// Heads that pad a tile repeat a real one, with a weight of 0.
   TW_DEVICE void stage(int tile) const {
     const int query = share_.queries.begin + (tile / head_tiles_);
@@ -86,30 +101,34 @@ class WgmmaScorer {
   }
 
   TW_DEVICE void add_heads(int tile, float (&sums)[kOwnRows]) {
-    const auto& heads = tiles_.queries[uniform(tile)];
+    const auto& heads = tiles_.queries[tile];
     const Descriptor right = heads.descriptor();
-    TW_UNROLL for (int block = 0; block < 2; ++block) {
-      Accumulator<kTileHeads> dots;
-      ptx::discard(dots.values);
-      ptx::pin(keys_.fragments[block].pairs);
-      ptx::wgmma_fence();
-      TW_UNROLL for (int step = 0; step < Keys::kColumns / 16; ++step) {
-        issue_step<Element, false>(dots, keys_.fragments[block].step(step),
-                                   right.at(heads.offset(0, 16 * step)), step > 0);
+    TW_UNROLL for (int first = 0; first < 2; first += kInFlight) {
+      Accumulator<kTileHeads> dots[kInFlight];
+      TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
+        ptx::discard(dots[i].values);
+        ptx::pin(keys_.fragments[first + i].pairs);
       }
-      ptx::wgmma_commit();
-      finish<0>(dots);
-      TW_UNROLL for (int i = 0; i < dots.kPerRow; i += 4) {
-        const float4 four = tiles_.weights[tile][i / 4][quad_lane()];
-        const float weights[4] = {four.x, four.y, four.z, four.w};
-        TW_UNROLL for (int j = 0; j < 4; ++j) {
+      ptx::wgmma_fence();
+      TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
+        TW_UNROLL for (int step = 0; step < Keys::kColumns / 16; ++step) {
+          issue_step<Element, false>(dots[i], keys_.fragments[first + i].step(step),
+                                     right.at(heads.offset(0, 16 * step)), step > 0);
+        }
+        ptx::wgmma_commit();
+      }
+      TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
+        i + 1 < kInFlight ? finish<1>(dots[i]) : finish<0>(dots[i]);
+        float4 weights;
+        TW_UNROLL for (int head = 0; head < kTileHeads / 4; ++head) {
+          if (head % 4 == 0) weights = tiles_.weights[tile][head / 4][quad_lane()];
           TW_UNROLL for (int half = 0; half < 2; ++half) {
-            float& sum = sums[(2 * block) + half];
-            sum = fmaf(weights[j], relu(dots.at(half, i + j)), sum);
+            float& sum = sums[(2 * (first + i)) + half];
+            sum = fmaf((&weights.x)[head % 4], relu(dots[i].at(half, head)), sum);
           }
         }
+        ptx::pin(sums);
       }
-      ptx::pin(sums);
     }
   }
 
@@ -120,24 +139,25 @@ class WgmmaScorer {
   Keys keys_;
 };
 
-template <class Element, bool Coded>
-constexpr int kCtasPerSm = !Coded                               ? 2
-                           : KeyStream<Element, Coded>::kWidens ? 3
-                                                                : 4;
+constexpr int ctas_per_sm(bool coded) { return coded ? 3 : 2; }
 
 template <class Element, bool Coded>
-__global__ void __launch_bounds__(kMmaThreads, (kCtasPerSm<Element, Coded>))
+__global__ void __launch_bounds__(kMmaThreads, ctas_per_sm(Coded))
     wgmma_scores_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(1024) std::byte shared_memory[];
   pdl_prologue();
-  TW_NO_UNROLL for (Range left = params.own_queries(); left.size() > 0;) {
-    const Share share(params, left);
+  const Range own = params.own_queries();
+  // Returns the end of the queries that it has scored: those of one request.
+  const auto score_from = [&](int query) {
+    const Share share(params, {.begin = query, .end = own.end});
     if (uniform(share.keys.size()) > 0) {
       using Scorer = WgmmaScorer<Element, Coded>;
       Scorer(params.problem, share, *reinterpret_cast<Scorer::Storage*>(shared_memory)).run();
     }
-    left.begin = uniform(share.queries.end);
-  }
+    return uniform(share.queries.end);
+  };
+  // The first request is usually the only one. Outside the loop its code needs fewer registers.
+  TW_NO_UNROLL for (int query = score_from(own.begin); query < own.end;) query = score_from(query);
 }
 
 }  // namespace tilewright::cuda::indexer

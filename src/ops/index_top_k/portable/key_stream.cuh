@@ -69,7 +69,8 @@ class KeyStream {
   /// Puts the keys from `first` into `fragments`, and returns the scale of the lane's own.
   TW_DEVICE float advance(int first) {
     const float scale = take_keys();
-    if (first + kMmaThreads < share_.keys.end) fetch(own_key(first + kMmaThreads));
+    if (__any_sync(kAllLanes, first + kMmaThreads < share_.keys.end))
+      fetch(own_key(first + kMmaThreads));
     return scale;
   }
 

@@ -42,7 +42,7 @@ struct Query {
 TW_DEVICE Query locate(const IndexProblem& problem, int query) {
   const Boundaries boundaries = problem.boundaries();
   const int keys = problem.keys_of(query);
-  const Damage damage = cta_find_damage(boundaries);
+  const Damage damage = warp_find_damage(boundaries);
   int segment = 0;
   TW_NO_UNROLL for (int first = 0; first < boundaries.count;
                     first += static_cast<int>(blockDim.x)) {
@@ -63,7 +63,8 @@ class Share {
   TW_DEVICE Share(const Params& params, Range candidates)
       : queries{.begin = candidates.begin, .end = candidates.begin + 1}, params_(params) {
     const IndexProblem& problem = params.problem;
-    int visible = problem.keys_of(queries.begin);
+    // Unless ptxas sees that lanes agree, it takes all the code after a barrier as divergent.
+    int visible = __shfl_sync(kAllLanes, problem.keys_of(queries.begin), 0);
     if (candidates.size() == 1 && own_part(visible).size() == 0) return;
     const Query found = locate(problem, queries.begin);
     if (found.keys == 0) return;
@@ -85,10 +86,13 @@ class Share {
     return page >= 0 && page < params_.problem.cache.pages ? page : 0;
   }
 
+  [[nodiscard]] TW_DEVICE Rank* rank_of(int query, int key) const {
+    return params_.row_of(query) + (params_.slab.carried + key - params_.slab.keys.begin);
+  }
+  [[nodiscard]] TW_DEVICE std::int64_t pitch() const { return params_.slab.pitch; }
+
   TW_DEVICE void store(int query, int key, float score) const {
-    if (key >= keys.end) return;
-    params_.row_of(query)[params_.slab.carried + key - params_.slab.keys.begin] =
-        routing::key_of(score);
+    if (key < keys.end) *rank_of(query, key) = routing::key_of(score);
   }
 
   int request = 0;
