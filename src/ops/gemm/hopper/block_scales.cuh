@@ -69,8 +69,8 @@ class BlockScales {
     fetch(0);
   }
 
-  /// The scales of the kFetched k-blocks from `first` on. It starts to fetch the next ones, which
-  /// at a tile's end are the next tile's first.
+  /// The scales of the kFetched k-blocks from `first` on. If those end the tile, it opens the next.
+  /// Otherwise fetch_after() must follow.
   template <int Runs>
   TW_DEVICE Fetched<Runs> move_to(int first) {
     if constexpr (C.narrow_scales()) decode();
@@ -88,12 +88,20 @@ class BlockScales {
         }
       }
     }
-    if (first + kFetched <= last_k_block_) [[likely]] {
-      fetch(first + kFetched);
-    } else {
+    if constexpr (!C.small()) ptx::pin(reinterpret_cast<float (&)[2 * kSlabs * Runs]>(fetched));
+    ends_tile_ = first + kFetched > last_k_block_;
+    if (ends_tile_) [[unlikely]] {
       open_next_tile();
+    } else if constexpr (C.small()) {
+      fetch(first + kFetched);
     }
     return fetched;
+  }
+
+  /// For the time while an MMA runs. A small tile has MMAs in flight anyway, and has fetched
+  /// already.
+  TW_DEVICE void fetch_after(int first) {
+    if (!C.small() && !ends_tile_) fetch(first + kFetched);
   }
 
  private:
@@ -147,6 +155,7 @@ class BlockScales {
   const Params& params_;
   WarpTile<C> warp_tile_;
   unsigned tiles_ = 0;
+  bool ends_tile_;
   int last_row_, last_k_block_;
   const std::byte *a_, *even_, *odd_;
   Values next_;

@@ -1,6 +1,8 @@
-// The usual end of a gated 16-bit GEMM. b's box takes eight gates and eight ups in turn, so a
-// thread's two rows of wgmma's result are a gate and its up, and they meet in registers. Only the
-// rounded products go through shared memory, to be turned into rows.
+// The usual end of a gated GEMM: b's box is laid out so that each gate meets its up in registers.
+//
+// In a transposed tile it takes eight gates and eight ups in turn, which are a thread's two rows of
+// wgmma's result. Only the rounded products go through shared memory, to be turned into rows. In an
+// fp8 tile they are the two halves of a subtile's columns, and the products are rows already.
 #pragma once
 
 #include "ops/gemm/activation.cuh"
@@ -15,6 +17,36 @@ class GateStore {
       : params_(params), warp_tile_(warp_tile), staging_(params, warp_tile) {}
 
   TW_DEVICE void run(const Tile tile, Accumulators<C>& acc) const {
+    C.transposes() ? turn_and_store(tile, acc) : store(tile, acc);
+  }
+
+ private:
+  static constexpr int kValues = kSubtileValues / 2;
+  static constexpr int kRowBytes = kSubtile;  ///< Half as many values, of two bytes.
+
+  /// Neighbouring lanes trade a pair, so that each store fills a 32-byte sector of its row.
+  TW_DEVICE void store(const Tile& tile, Accumulators<C>& acc) const {
+    const Matrix& out = params_.problem.out;
+    TW_NO_UNROLL for (int subtile = 0;
+                      subtile < C.subtiles && warp_tile_.row(subtile) < uniform(tile.rows);
+                      ++subtile) {
+      std::uint32_t pairs[kValues / 2];
+      gate_front(acc, pairs);
+      const int lane = ptx::fresh_lane_index();
+      const bool odd = lane % 2 == 1;
+      const int column = (staging_.column(tile, subtile) / 2) + (lane % 2 * 8) + (lane % 4 / 2 * 4);
+      TW_UNROLL for (int i = 0; i < kValues / 2; i += 2) {
+        const int row = staging_.row(tile, subtile) + fragment_row(lane, i / 4);
+        const std::uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? pairs[i] : pairs[i + 1], 1);
+        if (row >= tile.row + tile.rows || column >= params_.problem.out_columns()) continue;
+        Half* to =
+            static_cast<Half*>(out.data) + out.offset(tile.batch, row, 0) + column + (i % 4 * 8);
+        *reinterpret_cast<uint2*>(to) = odd ? uint2{traded, pairs[i + 1]} : uint2{pairs[i], traded};
+      }
+    }
+  }
+
+  TW_DEVICE void turn_and_store(const Tile& tile, Accumulators<C>& acc) const {
     const Matrix& out = params_.problem.out;
     const int lane = ptx::fresh_lane_index();
     const int column = (staging_.column(tile, 0) / 2) + (lane % 4 * 8);
@@ -40,10 +72,6 @@ class GateStore {
     }
   }
 
- private:
-  static constexpr int kValues = kSubtileValues / 2;
-  static constexpr int kRowBytes = kSubtile;  ///< Half as many values, of two bytes.
-
   /// Chunks of 16 bytes are swizzled, against bank conflicts.
   static TW_DEVICE int offset_of(int row, int chunk) {
     return (row * kRowBytes) + (16 * (chunk ^ ((row >> 1) & 3)));
@@ -53,8 +81,8 @@ class GateStore {
   TW_DEVICE void gate_front(Accumulators<C>& acc, std::uint32_t (&pairs)[kValues / 2]) const {
     float gates[kValues], ups[kValues];
     TW_UNROLL for (int i = 0; i < kValues; ++i) {
-      gates[i] = acc.at(0, i);
-      ups[i] = acc.at(1, i);
+      gates[i] = C.transposes() ? acc.at(0, i) : acc.at(i / 8, i % 8);
+      ups[i] = C.transposes() ? acc.at(1, i) : acc.at(i / 8, 8 + (i % 8));
     }
     TW_UNROLL for (int i = 0; i < (C.subtiles - 1) * kSubtileValues; ++i) {
       acc.values[i] = acc.values[i + kSubtileValues];

@@ -58,9 +58,10 @@ class Float8Mainloop {
     Operands operands = operands_of(0);
 
     // Whatever stands between one MMA's end and the next one's start idles the tensor cores.
-    const auto run_k_block = [&](auto scales_of, int nth) {
+    // So scales are traded and fetched while the first slab's MMA runs.
+    const auto run_k_block = [&](auto scales_of, int nth, auto fetch) {
+      decltype(scales_of(0, 0)) scales[Slabs];
       TW_UNROLL for (int slab = 0; slab < Slabs; ++slab) {
-        const auto scales = scales_of(nth, slab);
         // The second slab's wait ends at once. Its branch keeps ptxas from starting that slab's MMA
         // before it has promoted the first's partial: there are no registers for both.
         stages_.wait_until_full();
@@ -69,12 +70,16 @@ class Float8Mainloop {
         const int slot = stages_.slot();
         if (slab == Slabs - 1) stages_.advance();
         operands = operands_of((slab + 1) % Slabs);
+        if (slab == 0) {
+          TW_UNROLL for (int i = 0; i < Slabs; ++i) scales[i] = scales_of(nth, i);
+          if (nth == 0) fetch();
+        }
         finish<0>(partial);
         if (slab == Slabs - 1) stages_.release(slot);
-        promote(partial, scales, slab, acc);
+        promote(partial, scales[slab], slab, acc);
       }
     };
-    const auto run_k_blocks = [&](auto scales_of, int count) {
+    const auto run_k_blocks = [&](auto scales_of, int count, auto fetch) {
       int nth = 0;
       // With the scales of a gate in halves, there are too few registers for two partials.
       if constexpr (C.small() && std::is_same_v<decltype(scales_of(0, 0)), Scales<1>>) {
@@ -83,19 +88,19 @@ class Float8Mainloop {
         }
         operands = operands_of(0);
       }
-      TW_NO_UNROLL for (; nth < count; ++nth) run_k_block(scales_of, nth);
+      TW_NO_UNROLL for (; nth < count; ++nth) run_k_block(scales_of, nth, fetch);
     };
     const auto run_scaled_k_blocks = [&]<int Runs>() {
       constexpr int kFetched = BlockScales<C>::kFetched;
       TW_NO_UNROLL for (int first = 0; first < k_blocks; first += kFetched) {
         const auto fetched = scales_.template move_to<Runs>(first);
         run_k_blocks([&](int nth, int slab) { return fetched.of(nth, slab); },
-                     min(k_blocks - first, kFetched));
+                     min(k_blocks - first, kFetched), [&] { scales_.fetch_after(first); });
       }
     };
 
     if (!has_block_scales(params_.problem)) {
-      run_k_blocks([](int, int) { return Scales<1>{.of = {{1.0F}, {1.0F}}}; }, k_blocks);
+      run_k_blocks([](int, int) { return Scales<1>{.of = {{1.0F}, {1.0F}}}; }, k_blocks, [] {});
     } else if (params_.problem.gate.layout == Gate::Layout::kHalves) {
       run_scaled_k_blocks.template operator()<2>();
     } else {

@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "core/argument.h"
 #include "cuda/tensor_map.h"
 #include "ops/gemm/hopper/shapes.h"
 #include "ops/gemm/repack.h"
@@ -45,7 +46,7 @@ Operand Operand::b(const GemmProblem& problem) {
     if (b.mn_major()) b.layout_ = Layout::kUnreadable;
   }
   b.in_halves_ = problem.gate.layout == Gate::Layout::kHalves;
-  b.gate_run_ = gates_in_registers(problem) ? 8 : kSubtile / 2;
+  b.gate_run_ = gates_in_registers(problem) && !is_fp8(problem.a.dtype) ? 8 : kSubtile / 2;
   return b;
 }
 

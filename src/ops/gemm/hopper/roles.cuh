@@ -52,7 +52,7 @@ TW_DEVICE void consume(const Params& params, WarpTile<C> warp_tile) {
         }
         if (params.tma_store) [[likely]] {
           tma_store.run(tile, acc);
-        } else if (C.transposes() && params.gate_store) {
+        } else if (!C.integer() && params.gate_store) {
           GateStore<C>(params, warp_tile).run(tile, acc);
         } else {
           direct_store.run(tile, acc);

@@ -86,7 +86,7 @@ bool has_tma_output(const GemmProblem& problem) {
 }
 
 bool gates_in_registers(const GemmProblem& problem) {
-  return problem.gate.layout == Gate::Layout::kHalves && size_of(problem.a.dtype) == 2 &&
+  return problem.gate.layout == Gate::Layout::kHalves && problem.a.dtype != DType::kInt8 &&
          size_of(problem.out.dtype) == 2 && has_aligned_output(problem) &&
          problem.columns % kSubtile == 0;
 }
