@@ -157,6 +157,7 @@ def _calibrate(name, layer):
     layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_zero_point))
 
 
+@torch.compiler.set_stance("force_eager")  # It would take a minute to compile its rounding to fp4.
 def compressed_tensors(folder, schemes):
     """The library sees a tree of linear layers, because transformers' experts are not such."""
     tensors, names = _read(folder)
