@@ -109,16 +109,16 @@ template <int Slice>
 TW_DEVICE void combine_rows(const Job& job) {
   constexpr int kColumnLanes = Slice / 4;
   const AttentionProblem& problem = job.problem;
-  const int slices = ceil_div(problem.value_dim, Slice);
-  const int tasks = job.plan->counts.split_rows * slices;
   const auto warps = static_cast<int>(gridDim.x * kWarps);
+  const int rows = job.plan->counts.split_rows;
+  // Looking a row up takes longer than summing a slice, so many rows are cut into fewer parts.
+  const int parts = clamp(warps / max(rows, 1), 1, ceil_div(problem.value_dim, Slice));
 
-  for (auto task = static_cast<int>((threadIdx.x / 32 * gridDim.x) + blockIdx.x); task < tasks;
-       task += warps) {
-    const int request = find_request(job, task / slices);
+  for (auto task = static_cast<int>((threadIdx.x / 32 * gridDim.x) + blockIdx.x);
+       task < rows * parts; task += warps) {
+    const int request = find_request(job, task / parts);
     const PlannedRequest planned = job.plan->requests()[request];
-    const int row = (task / slices) - planned.before.split_rows;
-    const int column = (task % slices * Slice) + (lane_index() % kColumnLanes * 4);
+    const int row = (task / parts) - planned.before.split_rows;
     const int group_rows = job.tiling.rows_of(planned.request);
     const int in_group = row % group_rows;
     const int group = row / group_rows;
@@ -131,16 +131,20 @@ TW_DEVICE void combine_rows(const Job& job) {
                                               planned.request, group, in_group);
 
     ptx::pdl_wait();
-    const Partial combined = sum_splits<kColumnLanes>(job, own, shared, column);
-    RowTotal total = RowTotal::of(combined.denominator);
-    if (problem.sinks.data != nullptr) {
-      total.add_sink(load_float(problem.sinks, problem.sinks.offset(0, head)));
-    }
-    if (lane_index() >= kColumnLanes || column >= problem.value_dim) continue;
-    store(problem.out, problem.out.offset(request, head, query, column),
-          scaled(combined.values, total.factor));
-    if (problem.lse.data != nullptr && column == 0) {
-      static_cast<float*>(problem.lse.data)[problem.lse.offset(request, head, query)] = total.lse;
+    TW_NO_UNROLL for (int first = task % parts * Slice; first < problem.value_dim;
+                      first += parts * Slice) {
+      const int column = first + (lane_index() % kColumnLanes * 4);
+      const Partial combined = sum_splits<kColumnLanes>(job, own, shared, column);
+      RowTotal total = RowTotal::of(combined.denominator);
+      if (problem.sinks.data != nullptr) {
+        total.add_sink(load_float(problem.sinks, problem.sinks.offset(0, head)));
+      }
+      if (lane_index() >= kColumnLanes || column >= problem.value_dim) continue;
+      store(problem.out, problem.out.offset(request, head, query, column),
+            scaled(combined.values, total.factor));
+      if (problem.lse.data != nullptr && column == 0) {
+        static_cast<float*>(problem.lse.data)[problem.lse.offset(request, head, query)] = total.lse;
+      }
     }
   }
 }

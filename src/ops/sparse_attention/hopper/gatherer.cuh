@@ -62,19 +62,24 @@ class Gatherer {
   TW_DEVICE void gather(Tile& tile) {
     const int query = tile.request_index;
     const int lengths[2] = {params_.key_lists[0].length(query), params_.key_lists[1].length(query)};
-    poison(tile, lengths[0] < 0 || lengths[1] < 0);
+    bool is_wrong = lengths[0] < 0 || lengths[1] < 0;
     const int lowest = tile.first_key;
-    const auto look_up = [&](int key) {
-      const bool is_second = key >= params_.second_start;
-      const int entry = key - (is_second ? params_.second_start : 0) + (warp() * kWarpKeys) +
-                        (lane_index() % kWarpKeys);
-      const bool counts = key >= lowest && entry < (is_second ? lengths[1] : lengths[0]);
-      return counts ? PendingIndex(lists_at(key).slots, query, entry) : PendingIndex();
+    const auto entry_of = [&](int key) {
+      return key - (key >= params_.second_start ? params_.second_start : 0) + (warp() * kWarpKeys) +
+             (lane_index() % kWarpKeys);
     };
-    const auto resolve = [&](int key, PendingIndex slot) {
-      const KeyLists& lists = lists_at(key);
-      const auto listed = sparse::ListedKey::in(lists.cache, slot.value(lists.slots));
-      poison(tile, isnan(listed.mark));
+    const auto look_up = [&](int key) {
+      const KeyLists& lists = lists_at(max(key, 0));
+      return PendingIndex(lists.slots, query, clamp(entry_of(key), 0, lists.width - 1));
+    };
+    const auto slot_of = [&](int key, PendingIndex index) {
+      const int slot = index.value(lists_at(key).slots);
+      const int length = key >= params_.second_start ? lengths[1] : lengths[0];
+      return key >= lowest && entry_of(key) < length ? slot : -1;
+    };
+    const auto resolve = [&](int key, int slot) {
+      const auto listed = sparse::ListedKey::in(lists_at(key).cache, slot);
+      is_wrong |= isnan(listed.mark);
       const Block block(listed);
       if (params_.prefetches) prefetch(block);
       return block;
@@ -82,28 +87,37 @@ class Gatherer {
 
     int key = lowest + ((tile.kv_blocks - 1) * C.keys);
     const int near_end = lowest + ((min(tile.kv_blocks, kLookahead) - 1) * C.keys);
-    PendingIndex pending = look_up(key - C.keys);
-    Block block = resolve(key, look_up(key));
+    const PendingIndex first = look_up(key), second = look_up(key - C.keys);
+    PendingIndex pending = look_up(key - (2 * C.keys));
+    int next_slot = slot_of(key - C.keys, second);
+    Block block = resolve(key, slot_of(key, first));
     if constexpr (kCoded) {
       TW_UNROLL for (int step = 0; step < kAhead; ++step) loaders_[step].start(
           block.of_lane(key_of(step)));
     }
     TW_NO_UNROLL for (; key >= lowest; key -= C.keys) {
       storage_.ring.wanted.arrive(key == near_end && threadIdx.x % kWarpgroupThreads == 0);
-      const Block next = resolve(key - C.keys, pending);
-      pending = look_up(key - (2 * C.keys));
-      fill_stage(block, next);
+      const Block next = resolve(key - C.keys, next_slot);
+      fill_stage(block, next, [&] {
+        poison(tile, is_wrong);
+        next_slot = slot_of(key - (2 * C.keys), pending);
+        pending = look_up(key - (3 * C.keys));
+      });
       block = next;
     }
   }
 
-  TW_DEVICE void fill_stage(const Block& block, const Block& next) {
+  /// ptxas puts all loads on one scoreboard, so the first use of a key waits for every earlier
+  /// load. `look_ahead` therefore runs after it.
+  template <class LookAhead>
+  TW_DEVICE void fill_stage(const Block& block, const Block& next, LookAhead look_ahead) {
     auto& stage = keys_.wait_until_empty();
     if constexpr (kCoded) {
       TW_NO_UNROLL for (int first = 0; first < kSteps; first += kAhead) {
         const Block later = first + kAhead < kSteps ? block : next;
         TW_UNROLL for (int i = 0; i < kAhead; ++i) {
           loaders_[i].finish(stage, row_of(first + i));
+          if (first + i == 0) look_ahead();
           loaders_[i].start(later.of_lane(key_of((first + i + kAhead) % kSteps)));
           __syncwarp();  // Or ptxas would hold those loads back until both steps are stored.
         }
@@ -111,6 +125,7 @@ class Gatherer {
       ptx::fence_async_proxy();
       keys_.full().arrive();
     } else {
+      look_ahead();
       TW_UNROLL for (int step = 0; step < kSteps; ++step)
           copy(block.of_lane(key_of(step)), stage, row_of(step));
       keys_.full().arrive_after_copies();
@@ -135,15 +150,16 @@ class Gatherer {
         key.exists() ? (params_.problem.dim - column + kPanelColumns - 1) / kPanelColumns : 0);
   }
 
-  /// A lane sends each panel.
   template <class Stage>
   TW_DEVICE void send_own_keys(const Stage& stage) {
     __syncwarp();
-    if (lane_index() < Stage::kPanels) {
-      const int offset =
-          Stage::offset((warp() * kWarpKeys) + first_own_key(), lane_index() * kPanelColumns);
-      ptx::copy_to_cta(1 - cta_rank<C>(), stage.bytes + offset, kOwnKeys * kPanelRowBytes,
-                       keys_.full());
+    const std::byte* rows =
+        stage.bytes + Stage::offset((uniform(warp()) * kWarpKeys) + first_own_key(), 0);
+    if (ptx::elect()) {
+      TW_UNROLL for (int panel = 0; panel < Stage::kPanels; ++panel) {
+        ptx::copy_to_cta(1 - cta_rank<C>(), rows + (panel * Stage::kPanelBytes),
+                         kOwnKeys * kPanelRowBytes, keys_.full());
+      }
     }
     __syncwarp();
   }

@@ -117,11 +117,11 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
 
   void run(const SparseAttentionProblem& problem, const Launch& launch) const override {
     const schedule::Schedule schedule = schedule_for(problem, launch.target);
+    const bool has_second = problem.lists[1].width > 0;
     SparseParams params{make_params(kConfig, as_dense(problem), schedule, launch),
                         {problem.lists[0], problem.lists[1]},
-                        second_start_of(problem)};
+                        has_second ? second_start_of(problem) : kMaxLength};
     params.prefetches = std::getenv("TW_NO_PREFETCH") == nullptr;
-    const bool has_second = problem.lists[1].width > 0;
     params.lists = {.last_lengths = problem.lists[has_second ? 1 : 0].lengths,
                     .last_start = has_second ? params.second_start : 0,
                     .max_logits = by_request(problem.max_logits)};
