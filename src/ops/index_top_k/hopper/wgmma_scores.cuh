@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/pdl.cuh"
 #include "cuda/ptx/barrier.cuh"
@@ -77,6 +78,9 @@ class WgmmaScorer {
   /// Blocks of 64 keys whose MMAs are issued together. Widened keys leave registers for one.
   static constexpr int kInFlight = kMaxIndexDim / Keys::kColumns;
 
+  /// Dots of e4m3 are never infinite, so x + |x| is twice their ReLU, at twice the rate of a max.
+  static constexpr bool kIsFloat8 = std::is_same_v<Element, E4M3Pair>;
+
   /// Heads that pad a tile repeat a real one, with a weight of 0.
   TW_DEVICE void stage(int tile) const {
     const int query = share_.queries.begin + (tile / head_tiles_);
@@ -96,13 +100,14 @@ class WgmmaScorer {
     if (thread < kTileHeads) {
       const int column = fragment_column(/*lane=*/thread / 4, (thread / 16 * 4) + (thread % 4));
       reinterpret_cast<float*>(tiles_.weights[tile])[thread] =
-          weight_of(problem_, query, first_head + column);
+          weight_of(problem_, query, first_head + column) * (kIsFloat8 ? 0.5F : 1.0F);
     }
   }
 
   TW_DEVICE void add_heads(int tile, float (&sums)[kOwnRows]) {
     const auto& heads = tiles_.queries[tile];
     const Descriptor right = heads.descriptor();
+    alignas(float4) float weights[kTileHeads / 4];
     TW_UNROLL for (int first = 0; first < 2; first += kInFlight) {
       Accumulator<kTileHeads> dots[kInFlight];
       TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
@@ -117,16 +122,17 @@ class WgmmaScorer {
         }
         ptx::wgmma_commit();
       }
+      if (first == 0) {
+        TW_UNROLL for (int i = 0; i < kTileHeads / 16; ++i) {
+          reinterpret_cast<float4*>(weights)[i] = tiles_.weights[tile][i][quad_lane()];
+        }
+      }
       TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
         i + 1 < kInFlight ? finish<1>(dots[i]) : finish<0>(dots[i]);
-        float4 weights;
-        TW_UNROLL for (int head = 0; head < kTileHeads / 4; ++head) {
-          if (head % 4 == 0) weights = tiles_.weights[tile][head / 4][quad_lane()];
-          TW_UNROLL for (int half = 0; half < 2; ++half) {
-            float& sum = sums[(2 * (first + i)) + half];
-            sum = fmaf((&weights.x)[head % 4], relu(dots[i].at(half, head)), sum);
-          }
-        }
+        dots[i].for_each([&](float dot, int half, int head) {
+          float& sum = sums[(2 * (first + i)) + half];
+          sum = fmaf(weights[head], kIsFloat8 ? dot + fabsf(dot) : relu(dot), sum);
+        });
         ptx::pin(sums);
       }
     }
