@@ -51,6 +51,21 @@ class Mbarrier {
         : "memory");
   }
 
+  /// Does not wait. If it is true, it orders memory as wait() does.
+  TW_DEVICE bool has_ended(std::uint32_t parity) {
+    int ended;
+    asm volatile(
+        "{\n"
+        ".reg .pred ended;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 ended, [%1], %2;\n"
+        "selp.b32 %0, 1, 0, ended;\n"
+        "}"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   TW_DEVICE void arrive(bool condition = true) {
     asm volatile(
         "{\n"

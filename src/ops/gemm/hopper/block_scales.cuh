@@ -9,13 +9,17 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-/// What a thread multiplies one k-block's partial by. Only a gate in halves has two `Runs`: its
+/// What a thread multiplies one k-block's partials by. Only a gate in halves has two `Runs`: its
 /// even and odd runs of 32 columns are gates and ups, which lie in different scale blocks of b.
+/// With one run, b's scale is already in the rows'.
 template <int Runs>
 struct Scales {
-  float of[2][Runs];
+  float of_rows[2][2];  ///< By slab, the 64 rows of one wgmma, and by half.
+  float of_runs[Runs];
 
-  [[nodiscard]] TW_DEVICE float at(int half, int i) const { return of[half][i / 8 % Runs]; }
+  [[nodiscard]] TW_DEVICE float at(int slab, int half, int i) const {
+    return Runs == 1 ? of_rows[slab][half] : of_rows[slab][half] * of_runs[i / 8 % Runs];
+  }
 };
 
 template <Config C>
@@ -25,20 +29,26 @@ class BlockScales {
   static constexpr int kFetched = C.lookahead();
 
   static constexpr int kFours = kFetched / 4;
-  static constexpr int kSlabs = C.small() ? 1 : 2;  ///< A slab is the 64 rows of one wgmma.
+  static constexpr int kSlabs = C.small() ? 1 : 2;
 
-  /// a's scales times b's. Each of a row's four lanes holds those of every fourth k-block.
+  /// Each of a row's four lanes holds a's scales of every fourth k-block. The whole warp shares
+  /// b's: its halves hold those of the two runs.
   template <int Runs>
   struct Fetched {
-    Scales<Runs> held[kSlabs][kFours];
+    float a[kSlabs][2][kFours], b;
 
-    [[nodiscard]] TW_DEVICE Scales<Runs> of(int nth, int slab) const {
+    template <int Slabs>
+    [[nodiscard]] TW_DEVICE Scales<Runs> of(int nth) const {
       Scales<Runs> scales;
-      TW_UNROLL for (int i = 0; i < 2 * Runs; ++i) {
-        const auto own = [&](int four) { return held[slab][four].of[i % 2][i / 2]; };
-        const float early = own(0);
-        const float late = own(kFours - 1);
-        scales.of[i % 2][i / 2] = __shfl_sync(kAllLanes, nth < 4 ? early : late, nth, 4);
+      TW_UNROLL for (int row = 0; row < 2 * Slabs; ++row) {
+        const float early = a[row / 2][row % 2][0];
+        const float late = a[row / 2][row % 2][kFours - 1];
+        scales.of_rows[row / 2][row % 2] = __shfl_sync(kAllLanes, nth < 4 ? early : late, nth, 4);
+      }
+      if constexpr (Runs > 1) {
+        TW_UNROLL for (int run = 0; run < Runs; ++run) {
+          scales.of_runs[run] = __shfl_sync(kAllLanes, b, (16 * run) + nth);
+        }
       }
       return scales;
     }
@@ -69,47 +79,41 @@ class BlockScales {
     fetch(0);
   }
 
-  /// The scales of the kFetched k-blocks from `first` on. If those end the tile, it opens the next.
-  /// Otherwise fetch_after() must follow.
+  /// The scales that were last fetched.
   template <int Runs>
-  TW_DEVICE Fetched<Runs> move_to(int first) {
+  TW_DEVICE Fetched<Runs> take() {
     if constexpr (C.narrow_scales()) decode();
-    Fetched<Runs> fetched;
+    Fetched<Runs> fetched{.b = next_.b};
     TW_UNROLL for (int four = 0; four < kFours; ++four) {
-      TW_UNROLL for (int run = 0; run < Runs; ++run) {
-        // With one run, each lane of a large kernel has fetched the very scale that it needs.
-        const float column =
-            Runs == 1 && kFours == 1
-                ? next_.b
-                : __shfl_sync(kAllLanes, next_.b,
-                              (16 * run) + (4 * four) + (ptx::fresh_lane_index() & 3));
-        TW_UNROLL for (int row = 0; row < 2 * kSlabs; ++row) {
-          fetched.held[row / 2][four].of[row % 2][run] = next_.a[row / 2][row % 2][four] * column;
-        }
+      // Each lane of a large kernel has fetched the very scale of b that it needs.
+      const float b = Runs > 1      ? 1.0F
+                      : kFours == 1 ? next_.b
+                                    : __shfl_sync(kAllLanes, next_.b,
+                                                  (4 * four) + (ptx::fresh_lane_index() & 3));
+      TW_UNROLL for (int row = 0; row < 2 * kSlabs; ++row) {
+        fetched.a[row / 2][row % 2][four] = next_.a[row / 2][row % 2][four] * b;
       }
-    }
-    if constexpr (!C.small()) ptx::pin(reinterpret_cast<float (&)[2 * kSlabs * Runs]>(fetched));
-    ends_tile_ = first + kFetched > last_k_block_;
-    if (ends_tile_) [[unlikely]] {
-      open_next_tile();
-    } else if constexpr (C.small()) {
-      fetch(first + kFetched);
     }
     return fetched;
   }
 
-  /// For the time while an MMA runs. A small tile has MMAs in flight anyway, and has fetched
-  /// already.
-  TW_DEVICE void fetch_after(int first) {
-    if (!C.small() && !ends_tile_) fetch(first + kFetched);
+  /// Starts to load the scales of the kFetched k-blocks from `first` on.
+  TW_DEVICE void fetch(int first) {
+    const GemmProblem& problem = params_.problem;
+    const int lane = ptx::fresh_lane_index();
+    next_.b = load(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
+    TW_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+      TW_UNROLL for (int half = 0; half < 2; ++half) {
+        const int row = min(warp_tile_.warp_row(2 * slab, 0) + fragment_row(lane, half), last_row_);
+        TW_UNROLL for (int four = 0; four < kFours; ++four) {
+          next_.a[slab][half][four] =
+              load(problem.a_scale, a_, row, first + (4 * four) + (lane & 3));
+        }
+      }
+    }
   }
 
  private:
-  /// Four lanes share a row, and the whole warp shares its columns.
-  struct Values {
-    float a[kSlabs][2][kFours], b;
-  };
-
   /// 0 for a scale that does not vary with K: that is left to the epilogue, and reads as 1.
   static TW_DEVICE int bytes_of(const OperandScale& scale) {
     return static_cast<int>(scale.k) != 0 ? scale.bytes : 0;
@@ -137,28 +141,12 @@ class BlockScales {
     }
   }
 
-  TW_DEVICE void fetch(int first) {
-    const GemmProblem& problem = params_.problem;
-    const int lane = ptx::fresh_lane_index();
-    next_.b = load(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
-    TW_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
-      TW_UNROLL for (int half = 0; half < 2; ++half) {
-        const int row = min(warp_tile_.warp_row(2 * slab, 0) + fragment_row(lane, half), last_row_);
-        TW_UNROLL for (int four = 0; four < kFours; ++four) {
-          next_.a[slab][half][four] =
-              load(problem.a_scale, a_, row, first + (4 * four) + (lane & 3));
-        }
-      }
-    }
-  }
-
   const Params& params_;
   WarpTile<C> warp_tile_;
   unsigned tiles_ = 0;
-  bool ends_tile_;
   int last_row_, last_k_block_;
   const std::byte *a_, *even_, *odd_;
-  Values next_;
+  Fetched<2> next_;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -54,53 +54,72 @@ class Float8Mainloop {
 
   template <int Slabs, bool AIsE4M3, bool BIsE4M3>
   TW_DEVICE void loop(const Tile& tile, Accumulators<C>& acc) {
+    constexpr int kFetched = BlockScales<C>::kFetched;
     const int k_blocks = uniform(tile.k_blocks);
     Operands operands = operands_of(0);
+    bool is_full = false;
 
-    // Whatever stands between one MMA's end and the next one's start idles the tensor cores.
-    // So scales are traded and fetched while the first slab's MMA runs.
-    const auto run_k_block = [&](auto scales_of, int nth, auto fetch) {
-      decltype(scales_of(0, 0)) scales[Slabs];
+    // Whatever stands between one MMA's end and the next one's start idles the tensor cores. So
+    // scales are traded and fetched, and the next stage is tested, while an MMA runs.
+    const auto run_k_block = [&](auto scales_of, int nth, auto meanwhile) {
+      decltype(scales_of(0)) scales;
       TW_UNROLL for (int slab = 0; slab < Slabs; ++slab) {
         // The second slab's wait ends at once. Its branch keeps ptxas from starting that slab's MMA
         // before it has promoted the first's partial: there are no registers for both.
-        stages_.wait_until_full();
+        if (slab > 0 || !is_full) [[unlikely]]
+          stages_.wait_until_full();
         Accumulator<kColumns> partial;
         start<AIsE4M3, BIsE4M3>(operands, partial);
         const int slot = stages_.slot();
         if (slab == Slabs - 1) stages_.advance();
         operands = operands_of((slab + 1) % Slabs);
-        if (slab == 0) {
-          TW_UNROLL for (int i = 0; i < Slabs; ++i) scales[i] = scales_of(nth, i);
-          if (nth == 0) fetch();
-        }
+        if (slab == 0) scales = scales_of(nth);
+        meanwhile(slab);
+        if (slab == 1) is_full = stages_.is_full();
         finish<0>(partial);
         if (slab == Slabs - 1) stages_.release(slot);
-        promote(partial, scales[slab], slab, acc);
+        promote(partial, scales, slab, acc);
       }
     };
-    const auto run_k_blocks = [&](auto scales_of, int count, auto fetch) {
+    const auto run_k_blocks = [&](auto scales_of, int count) {
       int nth = 0;
       // With the scales of a gate in halves, there are too few registers for two partials.
-      if constexpr (C.small() && std::is_same_v<decltype(scales_of(0, 0)), Scales<1>>) {
+      if constexpr (C.small() && std::is_same_v<decltype(scales_of(0)), Scales<1>>) {
         TW_NO_UNROLL for (; nth + 1 < count; nth += 2) {
           run_two_k_blocks<AIsE4M3, BIsE4M3>(scales_of, nth, acc);
         }
         operands = operands_of(0);
       }
-      TW_NO_UNROLL for (; nth < count; ++nth) run_k_block(scales_of, nth, fetch);
+      TW_NO_UNROLL for (; nth < count; ++nth) run_k_block(scales_of, nth, [](int) {});
     };
     const auto run_scaled_k_blocks = [&]<int Runs>() {
-      constexpr int kFetched = BlockScales<C>::kFetched;
-      TW_NO_UNROLL for (int first = 0; first < k_blocks; first += kFetched) {
-        const auto fetched = scales_.template move_to<Runs>(first);
-        run_k_blocks([&](int nth, int slab) { return fetched.of(nth, slab); },
-                     min(k_blocks - first, kFetched), [&] { scales_.fetch_after(first); });
+      auto fetched = scales_.template take<Runs>();
+      const auto scales_of = [&](int nth) { return fetched.template of<Slabs>(nth); };
+      int k_block = 0;
+      if constexpr (C.small()) {
+        TW_NO_UNROLL while (true) {
+          const int count = min(k_blocks - k_block, kFetched);
+          k_block += kFetched;
+          k_block < k_blocks ? scales_.fetch(k_block) : scales_.open_next_tile();
+          run_k_blocks(scales_of, count);
+          if (k_block >= k_blocks) break;
+          fetched = scales_.template take<Runs>();
+        }
+      } else {
+        TW_NO_UNROLL do {
+          const int nth = k_block & (kFetched - 1);
+          run_k_block(scales_of, nth, [&](int slab) {
+            if (slab == 0 && nth == 0) scales_.fetch(k_block + kFetched);
+            if (slab == Slabs - 1 && nth == kFetched - 1) fetched = scales_.template take<Runs>();
+          });
+        }
+        while (++k_block < k_blocks);
+        scales_.open_next_tile();  // The epilogue hides its loads.
       }
     };
 
     if (!has_block_scales(params_.problem)) {
-      run_k_blocks([](int, int) { return Scales<1>{.of = {{1.0F}, {1.0F}}}; }, k_blocks, [] {});
+      run_k_blocks([](int) { return Scales<1>{.of_rows = {{1, 1}, {1, 1}}}; }, k_blocks);
     } else if (params_.problem.gate.layout == Gate::Layout::kHalves) {
       run_scaled_k_blocks.template operator()<2>();
     } else {
@@ -120,12 +139,12 @@ class Float8Mainloop {
       slots[i] = stages_.slot();
       stages_.advance();
     }
-    const auto first = scales_of(nth, 0);
+    const auto first = scales_of(nth);
     finish<1>(partials[0]);
     stages_.release(slots[0]);
     promote(partials[0], first, 0, acc);
     ptx::pin(acc.values);
-    const auto second = scales_of(nth + 1, 0);
+    const auto second = scales_of(nth + 1);
     finish<0>(partials[1]);
     stages_.release(slots[1]);
     promote(partials[1], second, 0, acc);
@@ -135,7 +154,7 @@ class Float8Mainloop {
   static TW_DEVICE void promote(Accumulator<kColumns>& partial, Scales<Runs> scales, int slab,
                                 Accumulators<C>& acc) {
     partial.for_each([&](float value, int half, int i) {
-      acc.at(half, (slab * partial.kPerRow) + i) += value * scales.at(half, i);
+      acc.at(half, (slab * partial.kPerRow) + i) += value * scales.at(slab, half, i);
     });
   }
 

@@ -22,6 +22,7 @@ class Stages {
   TW_DEVICE ptx::Mbarrier& full() { return all().full[slot_]; }
   TW_DEVICE void wait_until_empty() { all().empty[slot_].wait(parity_ ^ 1); }
   TW_DEVICE void wait_until_full() { full().wait(parity_); }
+  TW_DEVICE bool is_full() { return full().has_ended(parity_); }
   /// Waits until stage 0 is full. Only for a loader on its first lap.
   TW_DEVICE void wait_for_first() { all().full[0].wait(0); }
 
