@@ -91,6 +91,11 @@ struct QuantizeArguments {
   TensorView scale;                  ///< fp32, with a value for each block, after any L.
   std::int64_t block_rows = 1;       ///< 1, 32, 128 or kWhole.
   std::int64_t block_columns = 128;  ///< 1, 32, 128 or kWhole.
+
+  /// [C]. x's rows first go through `rms_norm`, which rounds them to x's type.
+  std::optional<TensorView> norm_weight;
+  double norm_eps = 1e-6;
+  double norm_offset = 0.0;  ///< Added to norm_weight.
 };
 
 TILEWRIGHT_API void gemm(const GemmArguments& arguments, const Context& context = {});

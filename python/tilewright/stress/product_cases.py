@@ -210,8 +210,9 @@ def quantize(dice: Dice, sides: Sequence[int] = (1, 128, -1)) -> Trial:
     shape = [*dice.pick([], [], [2]), extent(dice, 300), extent(dice, 600)]
     sizes = dice.uniform([*shape[:-1], 1], -4, 4) + dice.uniform(shape[-1:], -2, 2)
     x = guarded((dice.normal(shape) * sizes.exp2()).to(dice.pick(*FLOATS)), dice.pick(*_ANY_LAYOUT))
-    block = dice.pick((1, 128), (dice.pick(*sides), dice.pick(*sides)))
-    return quantize_trial(x, block, dice.pick(E4M3, E4M3, E5M2))
+    block = dice.pick((1, 128), (1, -1), (dice.pick(*sides), dice.pick(*sides)))
+    weight = dice.normal(shape[-1:]).to(x.dtype) if dice.chance(0.3) else None
+    return quantize_trial(x, block, dice.pick(E4M3, E4M3, E5M2), weight)
 
 
 INDEXED = (grouped, moe)

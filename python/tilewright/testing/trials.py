@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -126,11 +125,33 @@ def _same_values(wanted: Outputs, *results: Tensor) -> str | None:
     return None
 
 
-def quantize_trial(x: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Trial:
-    """The values and the scales must be exactly the oracle's."""
-    values, scale = quantized(x, block, dtype)
-    problem = PlainCall(tilewright.quantize, (x,), {"block": block, "dtype": dtype})
-    return Trial(problem, partial(_same_values, {"values": values, "scale": scale}))
+def quantize_trial(
+    x: Tensor,
+    block: tuple[int, int],
+    dtype: torch.dtype,
+    norm_weight: Tensor | None = None,
+    norm_offset: float = 0.0,
+) -> Trial:
+    """The values and the scales must be exactly the oracle's, after any `rms_norm`."""
+    options: dict[str, Any] = {"block": block, "dtype": dtype}
+    inputs = [x]
+    if norm_weight is not None:
+        options |= {"norm_weight": norm_weight, "norm_offset": norm_offset}
+        # The reference's norm is in fp64, so a few of its values round the other way.
+        inputs = [
+            tilewright.rms_norm(x, norm_weight, weight_offset=norm_offset, backend=backend)
+            for backend in ([None, "reference"] if x.is_cpu else [None])
+        ]
+    wanted = [
+        dict(zip(("values", "scale"), quantized(rows, block, dtype), strict=True))
+        for rows in inputs
+    ]
+
+    def judge(*results: Tensor) -> str | None:
+        faults = [_same_values(each, *results) for each in wanted]
+        return faults[0] if all(faults) else None
+
+    return Trial(PlainCall(tilewright.quantize, (x,), options), judge)
 
 
 def route_trial(logits: Tensor, top_k: int, **options: Any) -> Trial:

@@ -1,9 +1,5 @@
 #include "ops/gemm/norm.h"
 
-#include <memory>
-#include <string_view>
-#include <utility>
-
 #include "core/reject.h"
 #include "dispatch/dispatch.h"
 #include "ops/rms_norm/op.h"
@@ -11,74 +7,11 @@
 namespace tilewright {
 namespace {
 
-/// A GEMM with a norm, as that pass and then a GEMM with none.
-struct NormSteps {
-  /// Operators may look at alignment, so until there is a workspace `base` stands in for one.
-  explicit NormSteps(const GemmProblem& problem, std::uintptr_t base = NormPass::kAlignment)
-      : pass(problem.norm, problem.a, problem.a.batch == 0 ? 1 : problem.batch, problem.rows,
-             problem.k, base),
-        product(problem) {
-    product.a = pass.problem().out;
-    product.norm = {};
-  }
-
-  NormPass pass;
-  GemmProblem product;
-};
-
 const Operator<RmsNormProblem>& operator_for(const NormPass& pass, const Target& target) {
   const Setting setting{.device = target.sm == 0 ? Device::cpu() : Device::cuda(0),
                         .target = target};
   return Candidates(pass.problem(), setting).best();
 }
-
-class WithNormPass final : public Operator<GemmProblem> {
- public:
-  WithNormPass(std::unique_ptr<const Operator> gemm, FusesNorm fuses)
-      : Operator(gemm->info()), gemm_(std::move(gemm)), fuses_(fuses) {}
-
-  [[nodiscard]] std::string_view refusal(const GemmProblem& problem,
-                                         const Target& target) const override {
-    if (!needs_pass(problem)) return gemm_->refusal(problem, target);
-    return gemm_->refusal(NormSteps(problem).product, target);
-  }
-
-  [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
-    if (!needs_pass(problem)) return gemm_->cost(problem, target);
-    const NormSteps steps(problem);
-    return operator_for(steps.pass, target).cost(steps.pass.problem(), target) +
-           gemm_->cost(steps.product, target);
-  }
-
-  [[nodiscard]] std::size_t workspace_size(const GemmProblem& problem,
-                                           const Target& target) const override {
-    if (!needs_pass(problem)) return gemm_->workspace_size(problem, target);
-    const NormSteps steps(problem);
-    return NormPass::kAlignment + steps.pass.bytes() + gemm_->workspace_size(steps.product, target);
-  }
-
-  void run(const GemmProblem& problem, const Launch& launch) const override {
-    if (!needs_pass(problem)) {
-      gemm_->run(problem, launch);
-      return;
-    }
-    const auto base =
-        round_up(reinterpret_cast<std::uintptr_t>(launch.workspace), NormPass::kAlignment);
-    const NormSteps steps(problem, base);
-    Launch rest = launch;
-    rest.workspace = reinterpret_cast<void*>(base + steps.pass.bytes());
-    steps.pass.run(rest);
-    gemm_->run(steps.product, rest);
-  }
-
- private:
-  [[nodiscard]] bool needs_pass(const GemmProblem& problem) const {
-    return problem.norm.exists() && (fuses_ == nullptr || !fuses_(problem));
-  }
-
-  std::unique_ptr<const Operator> gemm_;
-  FusesNorm fuses_;
-};
 
 }  // namespace
 
@@ -125,15 +58,12 @@ NormPass::NormPass(const RowNorm& norm, const Matrix& x, int batch, int rows, in
   bytes_ = round_up<std::size_t>(pitch * rows * batch * size_of(x.dtype), kAlignment);
 }
 
-void NormPass::run(const Launch& launch) const {
-  operator_for(*this, launch.target).run(problem_, launch);
+double NormPass::cost(const Target& target) const {
+  return operator_for(*this, target).cost(problem_, target);
 }
 
-void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add,
-                        FusesNorm fuses) {
-  OperatorList<GemmProblem> plain;
-  add(plain);
-  for (auto& gemm : plain) list.push_back(std::make_unique<WithNormPass>(std::move(gemm), fuses));
+void NormPass::run(const Launch& launch) const {
+  operator_for(*this, launch.target).run(problem_, launch);
 }
 
 }  // namespace tilewright

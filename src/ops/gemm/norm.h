@@ -1,4 +1,5 @@
-// The RMS norm before a product, as a pass of its own: for operators that do not fuse it.
+// The RMS norm before a product or a rounding, as a pass of its own: for operators that do not fuse
+// it.
 #pragma once
 
 #include <cstddef>
@@ -26,6 +27,7 @@ class NormPass {
   NormPass(const RowNorm& norm, const Matrix& x, int batch, int rows, int columns,
            std::uintptr_t base);
 
+  [[nodiscard]] double cost(const Target& target) const;
   void run(const Launch& launch) const;
 
   [[nodiscard]] const RmsNormProblem& problem() const { return problem_; }
@@ -35,12 +37,5 @@ class NormPass {
   RmsNormProblem problem_;
   std::size_t bytes_;
 };
-
-using FusesNorm = bool (*)(const GemmProblem&);
-
-/// Lists the operators that `add` does, under the same names. Given a norm that they do not
-/// fuse, they first run a NormPass into their workspace.
-void add_with_norm_pass(OperatorList<GemmProblem>& list, Backends<GemmProblem>::Add add,
-                        FusesNorm fuses = nullptr);
 
 }  // namespace tilewright

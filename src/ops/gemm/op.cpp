@@ -5,8 +5,25 @@
 #include "dispatch/tuned_choices.h"
 #include "ops/gemm/input_pass.h"
 #include "ops/gemm/norm.h"
+#include "ops/gemm/with_norm_pass.h"
 
 namespace tilewright {
+namespace {
+
+struct NormThenProduct {
+  NormThenProduct(const GemmProblem& problem, std::uintptr_t base)
+      : pass(problem.norm, problem.a, problem.a.batch == 0 ? 1 : problem.batch, problem.rows,
+             problem.k, base),
+        rest(problem) {
+    rest.a = pass.problem().out;
+    rest.norm = {};
+  }
+
+  NormPass pass;
+  GemmProblem rest;
+};
+
+}  // namespace
 
 void gemm(const GemmArguments& arguments, const Context& context) {
   dispatch(validate(arguments), arguments.a.device, context);
@@ -17,12 +34,12 @@ void grouped_gemm(const GroupedGemmArguments& arguments, const Context& context)
 }
 
 void list_cpu_gemms(OperatorList<GemmProblem>& list) {
-  add_with_norm_pass(list, cpu::add_operators);
+  WithNormPass<NormThenProduct>::add_to(list, cpu::add_operators);
 }
 
 #if TILEWRIGHT_WITH_CUDA
 void list_portable_gemms(OperatorList<GemmProblem>& list) {
-  add_with_norm_pass(list, [](OperatorList<GemmProblem>& gemms) {
+  WithNormPass<NormThenProduct>::add_to(list, [](OperatorList<GemmProblem>& gemms) {
     cuda::add_portable_operators(gemms);
     cuda::add_portable_narrow_operators(gemms);
     cuda::narrow_gemm::add_input_pass(gemms, /*widens_float8=*/false);
@@ -32,11 +49,11 @@ void list_portable_gemms(OperatorList<GemmProblem>& list) {
 
 #if TILEWRIGHT_WITH_HOPPER
 void list_hopper_gemms(OperatorList<GemmProblem>& list) {
-  add_with_norm_pass(list, [](OperatorList<GemmProblem>& gemms) {
+  WithNormPass<NormThenProduct>::add_to(list, [](OperatorList<GemmProblem>& gemms) {
     cuda::add_hopper_operators(gemms);
     cuda::narrow_gemm::add_input_pass(gemms, /*widens_float8=*/true);
   });
-  add_with_norm_pass(
+  WithNormPass<NormThenProduct>::add_to(
       list,
       [](OperatorList<GemmProblem>& gemms) {
         cuda::add_skinny_operators(gemms);
@@ -48,7 +65,7 @@ void list_hopper_gemms(OperatorList<GemmProblem>& list) {
 
 #if TILEWRIGHT_WITH_BLACKWELL
 void list_blackwell_gemms(OperatorList<GemmProblem>& list) {
-  add_with_norm_pass(list, cuda::add_blackwell_operators);
+  WithNormPass<NormThenProduct>::add_to(list, cuda::add_blackwell_operators);
 }
 #endif
 

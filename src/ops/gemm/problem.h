@@ -63,7 +63,7 @@ struct Gate {
   float up_offset = 0.0F;
 };
 
-/// An RMS norm of a's rows, before the product. See RmsNormArguments.
+/// An RMS norm of an input's rows. See RmsNormArguments.
 struct RowNorm {
   Matrix weight;  ///< By column. Null if there is no norm.
   float eps = 0.0F;

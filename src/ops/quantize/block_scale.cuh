@@ -32,6 +32,20 @@ TW_DEVICE float find_block_scale(const float (&values)[kChunkSize], DType float8
   return scale_for(largest, float8);
 }
 
+/// Exactly values / scale, but that infinities become NaN. One reciprocal serves all of them: a
+/// product with it is corrected by its remainder, unless that could underflow.
+TW_DEVICE void divide(float (&values)[kChunkSize], float scale) {
+  if (scale < 0x1p-60F) [[unlikely]] {
+    TW_UNROLL for (float& value : values) value /= scale;
+    return;
+  }
+  const float reciprocal = __frcp_rn(scale);
+  TW_UNROLL for (float& value : values) {
+    const float rough = value * reciprocal;
+    value = fmaf(-fmaf(rough, scale, -value), reciprocal, rough);
+  }
+}
+
 /// Whether the chunk at `column` is the first of a block, in a row of `columns` values.
 TW_DEVICE bool starts_block(std::int64_t column, int columns, int width) {
   return (column & (width - 1)) == 0 && column < columns;

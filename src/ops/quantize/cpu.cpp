@@ -8,6 +8,7 @@
 #include "core/host_device.h"
 #include "cpu/operator.h"
 #include "cpu/rows.h"
+#include "ops/gemm/with_norm_pass.h"
 #include "ops/quantize/cpu.h"
 #include "ops/quantize/op.h"
 
@@ -100,6 +101,9 @@ void quantize_row(const QuantizeProblem& problem, const Kernels& kernels) {
   round_row(problem, kernels, 0);
 }
 
-void add_operators(OperatorList<QuantizeProblem>& list) { add_row_operators(list, steps, compute); }
+void add_operators(OperatorList<QuantizeProblem>& list) {
+  WithNormPass<NormThenRounding>::add_to(
+      list, [](OperatorList<QuantizeProblem>& plain) { add_row_operators(plain, steps, compute); });
+}
 
 }  // namespace tilewright::cpu

@@ -1,9 +1,11 @@
 // Rounds to fp8, with one scale for each scale block: a rectangle of values.
 #pragma once
 
+#include <cstdint>
 #include <tuple>
 
 #include "core/declaration.h"
+#include "ops/gemm/norm.h"
 #include "ops/quantize/problem.h"
 #include "tilewright/gemm.h"
 
@@ -18,6 +20,9 @@ struct Op<QuantizeArguments> {
     visit(kInput, "x", a.x);
     visit(kInput, "block", std::tie(a.block_rows, a.block_columns));
     visit(kInput, "dtype", a.out.dtype);
+    visit(kInput, "norm_weight", a.norm_weight);
+    visit(kInput, "norm_eps", a.norm_eps);
+    visit(kInput, "norm_offset", a.norm_offset);
     visit(kOutput, "out", a.out, [&] { return OutputLayout(a.out.dtype, a.x); });
     visit(kOutput, "scale", a.scale, [&] {
       OutputLayout scale(DType::kFloat32, a.x);
@@ -32,6 +37,18 @@ struct Op<QuantizeArguments> {
 };
 
 QuantizeProblem validate(const QuantizeArguments& arguments, Purpose purpose = Purpose::kRun);
+
+struct NormThenRounding {
+  NormThenRounding(const QuantizeProblem& problem, std::uintptr_t base)
+      : pass(problem.norm, problem.x, problem.batch, problem.rows, problem.columns, base),
+        rest(problem) {
+    rest.x = pass.problem().out;
+    rest.norm = {};
+  }
+
+  NormPass pass;
+  QuantizeProblem rest;
+};
 
 namespace reference {
 void run(const QuantizeProblem& problem);

@@ -1,5 +1,6 @@
-// Rounds to fp8. Scale blocks of 1 x 32 and 1 x 128 fit in registers, and take one pass. Any others
-// take three: the scales are reset, raised to their maxima by atomics, and divided by.
+// Rounds to fp8. Scale blocks of 1 x 32 and 1 x 128 fit in registers, and take one pass. So does a
+// whole row, and then its norm comes free. Any others take three: the scales are reset, raised to
+// their maxima by atomics, and divided by.
 #include <cfloat>
 #include <cstdint>
 #include <memory>
@@ -7,8 +8,10 @@
 #include "core/divisor.h"
 #include "cuda/pdl.cuh"
 #include "cuda/tile/row_walk.cuh"
+#include "ops/gemm/with_norm_pass.h"
 #include "ops/quantize/block_scale.cuh"
 #include "ops/quantize/op.h"
+#include "ops/rms_norm/row_part.cuh"
 
 namespace tilewright::cuda {
 namespace {
@@ -40,13 +43,52 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
       float values[kChunkSize];
       load_floats(values, problem.x, problem.x.offset(batch, row, column), count);
       const float scale = find_block_scale(values, problem.out.dtype, width);
-      TW_UNROLL for (float& value : values) value /= scale;
+      divide(values, scale);
       store_float8(values, problem.out, problem.out.offset(batch, row, column), count);
       if (starts_block(column, problem.columns, width)) {
         block_scale_at(problem.scale, batch, row, column, width) = scale;
       }
     });
   });
+}
+
+struct HeldRowParams {
+  QuantizeProblem problem;
+  norm::NormParams rows;
+};
+
+template <class Element>
+__global__ void __launch_bounds__(norm::kMostThreads)
+    held_row_kernel(const __grid_constant__ HeldRowParams params) {
+  const QuantizeProblem& problem = params.problem;
+  const norm::RowPart<Element, /*Aligned=*/true> part(params.rows);
+  part.prefetch_weights();
+  pdl_prologue();
+  float values[norm::kHeld][kChunkSize];
+  part.hold(values);
+
+  const int width = problem.block_columns;
+  const bool is_one_block = width >= problem.columns;
+  float scale = 0.0F;
+  if (is_one_block) {
+    float largest = 0.0F;
+    TW_UNROLL for (const auto& chunk : values) {
+      TW_UNROLL for (const float value : chunk) largest = fmaxf(largest, finite_magnitude(value));
+    }
+    scale = scale_for(part.over_row(largest, [](float a, float b) { return fmaxf(a, b); }),
+                      problem.out.dtype);
+  }
+  TW_UNROLL for (int i = 0; i < norm::kHeld; ++i) {
+    if (!is_one_block) scale = find_block_scale(values[i], problem.out.dtype, width);
+    if (part.count(0, i) <= 0) continue;
+    const int column = part.column(0, i);
+    divide(values[i], scale);
+    store_float8(values[i], problem.out, problem.out.offset(part.batch(), part.row(), column),
+                 kChunkSize);
+    if (is_one_block ? column == 0 : starts_block(column, problem.columns, width)) {
+      block_scale_at(problem.scale, part.batch(), part.row(), column, width) = scale;
+    }
+  }
 }
 
 /// A CTA takes a square of 128 x 128. Along each side, that lies within one scale block, or holds
@@ -172,6 +214,27 @@ bool takes_one_pass(const QuantizeProblem& problem) {
          (problem.block_columns == kScaleBlock || problem.block_columns == kSmallScaleBlock);
 }
 
+/// It has no output, as the rows stay in registers.
+RmsNormProblem norm_of(const QuantizeProblem& problem) {
+  return {.batch = problem.batch,
+          .rows = problem.rows,
+          .columns = problem.columns,
+          .x = problem.x,
+          .weight = problem.norm.weight,
+          .eps = problem.norm.eps,
+          .weight_offset = problem.norm.weight_offset};
+}
+
+bool holds_rows(const QuantizeProblem& problem) {
+  // A row of over 128 values has the half warp that finds a block's scale.
+  const bool wants_to =
+      problem.block_columns >= problem.columns
+          ? problem.block_rows == 1
+          : problem.norm.exists() && takes_one_pass(problem) && problem.columns > kScaleBlock;
+  return wants_to && std::int64_t{problem.batch} * problem.rows <= kMaxLength &&
+         norm::is_aligned(norm_of(problem));
+}
+
 class QuantizeOperator final : public RowOperator<QuantizeProblem> {
  public:
   QuantizeOperator()
@@ -181,12 +244,20 @@ class QuantizeOperator final : public RowOperator<QuantizeProblem> {
 
   [[nodiscard]] double cost(const QuantizeProblem& problem,
                             const Target& /*target*/) const override {
-    const int reads = takes_one_pass(problem) ? 1 : 2;
+    const int reads = holds_rows(problem) || takes_one_pass(problem) ? 1 : 2;
     return microseconds_to_move(static_cast<double>(problem.batch) * problem.rows *
                                 problem.columns * ((reads * size_of(problem.x.dtype)) + 1));
   }
 
   void run(const QuantizeProblem& problem, const Launch& launch) const override {
+    if (holds_rows(problem)) {
+      auto* kernel = held_row_kernel<float>;
+      if (problem.x.dtype == DType::kFloat16) kernel = held_row_kernel<Half>;
+      if (problem.x.dtype == DType::kBFloat16) kernel = held_row_kernel<BFloat16>;
+      const norm::NormParams rows(norm_of(problem));
+      launch_with_pdl(kernel, rows.shape(), launch, {.problem = problem, .rows = rows});
+      return;
+    }
     const std::int64_t batch = problem.batch;
     if (takes_one_pass(problem)) {
       const RowWalk walk(batch * problem.rows, round_up(problem.columns, kScaleBlock));
@@ -206,7 +277,10 @@ class QuantizeOperator final : public RowOperator<QuantizeProblem> {
 }  // namespace
 
 void add_portable_operators(OperatorList<QuantizeProblem>& list) {
-  list.push_back(std::make_unique<QuantizeOperator>());
+  const auto add = [](OperatorList<QuantizeProblem>& plain) {
+    plain.push_back(std::make_unique<QuantizeOperator>());
+  };
+  WithNormPass<NormThenRounding>::add_to(list, add, holds_rows);
 }
 
 }  // namespace tilewright::cuda

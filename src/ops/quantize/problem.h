@@ -3,6 +3,7 @@
 
 #include "core/operator.h"
 #include "core/strided.h"
+#include "ops/gemm/problem.h"
 
 namespace tilewright {
 
@@ -15,6 +16,7 @@ struct QuantizeProblem {
   Matrix x;      ///< fp16, bf16 or fp32.
   Matrix out;    ///< e4m3 or e5m2.
   Matrix scale;  ///< fp32, with one value for each scale block.
+  RowNorm norm;  ///< Of x's rows, which it rounds to x's type.
 };
 
 inline Features features_of(const QuantizeProblem& p) {

@@ -1,11 +1,15 @@
 // The definition of rounding to fp8.
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
 #include <limits>
+#include <vector>
 
 #include "core/indices.h"
 #include "core/matrix_elements.h"
 #include "ops/quantize/op.h"
+#include "ops/rms_norm/op.h"
 
 namespace tilewright::reference {
 namespace {
@@ -30,9 +34,7 @@ void quantize_block(const QuantizeProblem& p, int batch, Range rows, Range colum
       [&](int row, int column, float x) { store(p.out, batch, row, column, x / scale); });
 }
 
-}  // namespace
-
-void run(const QuantizeProblem& problem) {
+void quantize_blocks(const QuantizeProblem& problem) {
   for (int batch = 0; batch < problem.batch; ++batch) {
     for (int row = 0; row < problem.rows; row += problem.block_rows) {
       for (int column = 0; column < problem.columns; column += problem.block_columns) {
@@ -42,6 +44,19 @@ void run(const QuantizeProblem& problem) {
       }
     }
   }
+}
+
+}  // namespace
+
+void run(const QuantizeProblem& problem) {
+  if (!problem.norm.exists()) {
+    quantize_blocks(problem);
+    return;
+  }
+  std::vector<std::byte> normalised(NormThenRounding(problem, 0).pass.bytes());
+  const NormThenRounding steps(problem, reinterpret_cast<std::uintptr_t>(normalised.data()));
+  run(steps.pass.problem());
+  quantize_blocks(steps.rest);
 }
 
 }  // namespace tilewright::reference

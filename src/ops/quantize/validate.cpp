@@ -13,7 +13,7 @@ namespace {
 
 /// Kernels walk along rows, so a problem whose columns are contiguous is transposed.
 QuantizeProblem in_memory_order(QuantizeProblem problem) {
-  if (problem.x.row != 1 || problem.x.column == 1) return problem;
+  if (problem.norm.exists() || problem.x.row != 1 || problem.x.column == 1) return problem;
   std::swap(problem.rows, problem.columns);
   std::swap(problem.block_rows, problem.block_columns);
   for (Matrix* matrix : {&problem.x, &problem.out, &problem.scale}) {
@@ -45,14 +45,17 @@ QuantizeProblem validate(const QuantizeArguments& arguments, Purpose purpose) {
     }
     return static_cast<int>(asked);
   };
-  const QuantizeProblem problem{.batch = x.size_from_end(2),
-                                .rows = x.size_from_end(1),
-                                .columns = x.size_from_end(0),
-                                .block_rows = side(arguments.block_rows, x.size_from_end(1)),
-                                .block_columns = side(arguments.block_columns, x.size_from_end(0)),
-                                .x = x.matrix(),
-                                .out = out.matrix(),
-                                .scale = scale.matrix()};
+  const QuantizeProblem problem{
+      .batch = x.size_from_end(2),
+      .rows = x.size_from_end(1),
+      .columns = x.size_from_end(0),
+      .block_rows = side(arguments.block_rows, x.size_from_end(1)),
+      .block_columns = side(arguments.block_columns, x.size_from_end(0)),
+      .x = x.matrix(),
+      .out = out.matrix(),
+      .scale = scale.matrix(),
+      .norm = validate_norm(call, arguments.norm_weight, arguments.norm_eps, arguments.norm_offset,
+                            "[C]")};
   const int down = ceil_div(problem.rows, problem.block_rows);
   const int across = ceil_div(problem.columns, problem.block_columns);
   if (x.rank() == 3) {

@@ -1,207 +1,19 @@
-// RMS norm on any GPU. A row's threads hold it in registers between the sum of its squares and the
-// scaling, so memory is read once. How a row is summed depends on its width alone, so its bits do
-// not depend on the batch.
-#include <bit>
-#include <cstdint>
+// RMS norm on any GPU.
 #include <memory>
-#include <type_traits>
 
-#include "core/divisor.h"
-#include "cuda/pdl.cuh"
-#include "cuda/tile/chunk.cuh"
-#include "cuda/tile/fragment.cuh"
 #include "cuda/tile/row_walk.cuh"
-#include "cuda/tile/vector_rows.h"
 #include "ops/rms_norm/op.h"
+#include "ops/rms_norm/row_part.cuh"
 
 namespace tilewright::cuda {
 namespace {
 
-constexpr int kHeld = 2;  ///< Chunks in each thread's registers.
-constexpr int kLeastThreads = 128;
-constexpr int kMostThreads = 1024;  ///< A row wider than they can hold is read twice.
-
-struct NormParams {
-  RmsNormProblem problem;
-  Divisor rows;
-  int row_shift;  ///< log2 of the threads that share a row.
-};
-
-/// One thread's part of a row: every `threads_`-th chunk. x is of Element. If `Aligned`, so are
-/// the other tensors, each chunk is one vector, and the row takes one pass.
-template <class Element, bool Aligned>
-class RowPart {
- public:
-  explicit TW_DEVICE RowPart(const NormParams& params)
-      : problem_(params.problem), threads_(1 << params.row_shift) {
-    const auto index = static_cast<int>((blockIdx.x * (blockDim.x >> params.row_shift)) +
-                                        (threadIdx.x >> params.row_shift));
-    batch_ = index / params.rows;
-    row_ = index % params.rows;
-    width_ = batch_ < problem_.batch ? problem_.columns : 0;  // Spare threads still join the sum.
-    x_ = row_of(problem_.x);
-    out_ = row_of(problem_.out);
-    residual_ = row_of(problem_.residual);
-    weight_ = row_of(problem_.weight);
-  }
-
-  TW_DEVICE void normalise() const {
-    // Passes run from the row's end, so the first one's values are still held after the sum.
-    const int pass = kHeld * threads_ * kChunkSize;
-    Other values[kHeld], weights[kHeld];
-    float squares = 0.0F;
-    const int last = Aligned ? 0 : (problem_.columns - 1) & -pass;
-    TW_NO_UNROLL for (int first = last; first >= 0; first -= pass) {
-      squares += load_input(values, weights, first);
-    }
-
-    const float mean = quick_quotient(sum_over_row(squares), static_cast<float>(problem_.columns));
-    const float factor = rsqrtf(mean + problem_.eps);
-    TW_NO_UNROLL for (int first = 0;;) {
-      store_output(values, weights, factor, first);
-      first += pass;
-      if (Aligned || first >= width_) break;
-      load(values, adds() ? residual_ : x_, first);
-      load(weights, weight_, first);
-    }
-  }
-
-  /// Into L2, which is safe while the previous kernel may still write them.
-  TW_DEVICE void prefetch_weights() const {
-    const Row& weight = weight_;
-    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
-      if (weight.data == nullptr || blockIdx.x != 0 || count(0, i) <= 0) continue;
-      ptx::prefetch(static_cast<const std::byte*>(weight.data) +
-                    (offset(weight, 0, i) * size_of(weight.dtype)));
-    }
-  }
-
- private:
-  using Values = float[kChunkSize];
-  using Other = Chunk<std::conditional_t<Aligned, Element, float>>;
-
-  /// Found before the kernel waits for the one before it.
-  struct Row {
-    void* data;
-    std::int64_t column;
-    DType dtype;
-  };
-
-  [[nodiscard]] TW_DEVICE Row row_of(const Matrix& matrix) const {
-    const int bytes = Aligned ? sizeof(Element) : size_of(matrix.dtype);
-    return {static_cast<std::byte*>(matrix.data) + (matrix.offset(batch_, row_, 0) * bytes),
-            Aligned ? 1 : matrix.column, matrix.dtype};
-  }
-  [[nodiscard]] TW_DEVICE Other& vector(const Row& row, int i) const {
-    return *reinterpret_cast<Other*>(static_cast<Element*>(row.data) + column(0, i));
-  }
-
-  [[nodiscard]] TW_DEVICE bool adds() const { return problem_.residual.data != nullptr; }
-
-  // Of the thread's i-th chunk, in the pass that starts at column `first`.
-  [[nodiscard]] TW_DEVICE int column(int first, int i) const {
-    return first +
-           (((i * threads_) + (static_cast<int>(threadIdx.x) & (threads_ - 1))) * kChunkSize);
-  }
-  [[nodiscard]] TW_DEVICE int count(int first, int i) const { return width_ - column(first, i); }
-  [[nodiscard]] TW_DEVICE std::int64_t offset(const Row& row, int first, int i) const {
-    return column(first, i) * row.column;
-  }
-
-  /// What does not exist reads as zeros.
-  template <class Stored>
-  TW_DEVICE void load(Chunk<Stored> (&chunks)[kHeld], const Row& row, int first) const {
-    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
-      if (row.data == nullptr || count(first, i) <= 0) {
-        chunks[i] = {};
-      } else if constexpr (Aligned) {
-        chunks[i] = vector(row, i);
-      } else if constexpr (std::is_same_v<Stored, float>) {
-        Values values;
-        load_floats(values, row, offset(row, first, i), count(first, i));
-        chunks[i] = Chunk<float>::from(values);
-      } else {
-        chunks[i] = Chunk<Stored>::load(row, offset(row, first, i), count(first, i));
-      }
-    }
-  }
-
-  /// Returns the values as they were rounded.
-  TW_DEVICE Other store(Values& values, const Row& row, int first, int i) const {
-    if constexpr (Aligned) {
-      vector(row, i) = Other::from(values);
-    } else {
-      if (row.dtype == DType::kFloat16) Chunk<Half>::from(values).to(values);
-      if (row.dtype == DType::kBFloat16) Chunk<BFloat16>::from(values).to(values);
-      store_floats(values, row, offset(row, first, i), count(first, i));
-    }
-    return Other::from(values);
-  }
-
-  /// x, or the residual with x added to it in place. Returns the sum of the squares.
-  TW_DEVICE float load_input(Other (&inputs)[kHeld], Other (&weights)[kHeld], int first) const {
-    Chunk<Element> x[kHeld];
-    load(x, x_, first);
-    load(inputs, residual_, first);
-    load(weights, weight_, first);
-    float squares = 0.0F;
-    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
-      Values values, residuals;
-      x[i].to(values);
-      if (adds() && count(first, i) > 0) {
-        inputs[i].to(residuals);
-        TW_UNROLL for (int j = 0; j < kChunkSize; ++j) values[j] += residuals[j];
-        store(values, residual_, first, i).to(values);
-      }
-      inputs[i] = Other::from(values);
-      TW_UNROLL for (const float value : values) squares = fmaf(value, value, squares);
-    }
-    return squares;
-  }
-
-  /// A row of more than one warp's threads has whole warps, which meet in shared memory.
-  [[nodiscard]] TW_DEVICE float sum_over_row(float sum) const {
-    __shared__ float warp_sums[kMostThreads / 32];
-    const auto add_lanes = [&](int lanes) {
-      TW_UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-        if (distance < lanes) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-      }
-    };
-    add_lanes(threads_);
-    const int warps = threads_ / 32;
-    if (warps <= 1) return sum;
-    const auto warp = static_cast<int>(threadIdx.x / 32);
-    if (lane_index() == 0) warp_sums[warp] = sum;
-    __syncthreads();
-    sum = warp_sums[(warp & -warps) + (lane_index() & (warps - 1))];
-    add_lanes(warps);
-    return sum;
-  }
-
-  TW_DEVICE void store_output(const Other (&inputs)[kHeld], const Other (&weights)[kHeld],
-                              float factor, int first) const {
-    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
-      if (count(first, i) <= 0) continue;
-      Values values, scales;
-      inputs[i].to(values);
-      weights[i].to(scales);
-      TW_UNROLL for (int j = 0; j < kChunkSize; ++j) {
-        values[j] = values[j] * factor * (scales[j] + problem_.weight_offset);
-      }
-      store(values, out_, first, i);
-    }
-  }
-
-  const RmsNormProblem& problem_;
-  int threads_;
-  int batch_, row_, width_;
-  Row x_, out_, residual_, weight_;
-};
+using norm::NormParams;
 
 template <class Element, bool Aligned>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(norm::kMostThreads)
     rms_norm_kernel(const __grid_constant__ NormParams params) {
-  const RowPart<Element, Aligned> part(params);
+  const norm::RowPart<Element, Aligned> part(params);
   part.prefetch_weights();
   pdl_prologue();
   part.normalise();
@@ -209,15 +21,8 @@ __global__ void __launch_bounds__(kMostThreads)
 
 template <class Element>
 auto kernel_for(const RmsNormProblem& problem) {
-  const auto fits = [&](const Matrix& matrix) {
-    return matrix.data == nullptr ||
-           (matrix.dtype == problem.x.dtype &&
-            has_vector_rows(matrix.data, matrix.column, {matrix.batch, matrix.row}));
-  };
-  const bool aligned = problem.columns % kChunkSize == 0 &&
-                       problem.columns <= kHeld * kMostThreads * kChunkSize && fits(problem.x) &&
-                       fits(problem.weight) && fits(problem.residual) && fits(problem.out);
-  return aligned ? rms_norm_kernel<Element, true> : rms_norm_kernel<Element, false>;
+  return norm::is_aligned(problem) ? rms_norm_kernel<Element, true>
+                                   : rms_norm_kernel<Element, false>;
 }
 
 class RmsNormOperator final : public RowOperator<RmsNormProblem> {
@@ -232,15 +37,11 @@ class RmsNormOperator final : public RowOperator<RmsNormProblem> {
   }
 
   void run(const RmsNormProblem& problem, const Launch& launch) const override {
-    const unsigned wanted = min(ceil_div(problem.columns, kHeld * kChunkSize), kMostThreads);
-    const int shift = std::countr_zero(std::bit_ceil(wanted));
-    const int threads = max(1 << shift, kLeastThreads);
+    const NormParams params(problem);
     auto* kernel = kernel_for<float>(problem);
     if (problem.x.dtype == DType::kFloat16) kernel = kernel_for<Half>(problem);
     if (problem.x.dtype == DType::kBFloat16) kernel = kernel_for<BFloat16>(problem);
-    launch_with_pdl(
-        kernel, grid_of(ceil_div(problem.batch * problem.rows, threads >> shift), threads), launch,
-        {.problem = problem, .rows = Divisor(problem.rows), .row_shift = shift});
+    launch_with_pdl(kernel, params.shape(), launch, params);
   }
 };
 

@@ -19,8 +19,8 @@ def draw(shape, device, dtype=BF16, layout="contiguous"):
     return guarded((normal(shape, device) * sizes.exp2()).to(dtype), layout)
 
 
-def verify(x, block, dtype=E4M3):
-    trial = quantize_trial(x, block, dtype)
+def verify(x, block, dtype=E4M3, **norm):
+    trial = quantize_trial(x, block, dtype, **norm)
     names = trial.operators() + (trial.operators(backend="reference") if x.is_cpu else [])
     each_operator(names, trial, trial.fault)
 
@@ -54,6 +54,39 @@ def test_zeros_extremes_and_values_that_are_not_finite(device, block):
     verify(x, block)
     x[259, 255] = torch.finfo(FP32).max
     verify(x, block)
+
+
+@pytest.mark.parametrize("source", [FP16, BF16, FP32], ids=label)
+@pytest.mark.parametrize("width", [8, 100, 128, 136, 1000, 4096, 16384, 16392])
+@pytest.mark.parametrize("block", [(1, 32), (1, 128), (1, -1), (128, 128)], ids=label)
+def test_a_norm_gives_the_bits_of_two_calls(device, block, width, source):
+    x, weight = draw((2, 5, width), device, source), normal((width,), device, seed=5).to(source)
+    x[0, 1], x[0, 2, 3] = 0, torch.inf
+    verify(x, block, norm_weight=weight, norm_offset=1.0)
+
+
+@pytest.mark.parametrize("layout", ["pitched", "transposed", *AWKWARD_LAYOUTS])
+def test_a_norm_is_over_rows_in_any_layout(device, layout):
+    x = draw((2, 30, 200), device, layout=layout)
+    verify(x, (1, 128), norm_weight=normal((200,), device).to(BF16))
+
+
+def test_a_norm_weight_must_fit_the_rows(device):
+    x = draw((4, 8), device)
+    with pytest.raises(ValueError, match=r"norm_weight has shape \[4\].*\[C\]"):
+        tw.quantize(x, norm_weight=x[:, 0])
+
+
+@pytest.mark.parametrize("block", [(1, 128), (1, -1)], ids=label)
+def test_quotients_beside_a_tie_round_as_a_division_does(device, block):
+    """Each row's values lie within two units in the last place of halfway between two codes."""
+    codes = torch.arange(126, dtype=torch.uint8, device=device)
+    ties = (codes.view(E4M3).float() + (codes + 1).view(E4M3).float()) / 2
+    row = torch.cat([ties, ties.new_tensor([448.0, -0.0])])
+    scales = uniform((sized(device, cpu=50, gpu=20_000), 1), device, -110, 110).float().exp2()
+    x = (scales * row).view(torch.int32).repeat(5, 1)
+    x[:, :126] += torch.arange(-2, 3, device=device).repeat_interleave(len(scales))[:, None].int()
+    verify(x.view(FP32).repeat(1, 2), block)
 
 
 def test_known_values(device):

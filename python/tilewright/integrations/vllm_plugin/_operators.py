@@ -29,6 +29,8 @@ INDEXER = "tilewright_vllm::index_top_k"
 _INDEXER_WORKSPACE = 256 << 20
 _FEW_TOKENS = 64
 """Past this, a norm is a launch of its own, so two calls that need the same one should share it."""
+_FEW_ROWS, _FEW_ROUTED_TOKENS = 16, 8
+"""Up to here, to widen fp8 weights takes less time than to round their inputs."""
 
 
 def _operator(
@@ -49,6 +51,10 @@ def _operator(
         return cast(Function, functools.update_wrapper(call, function, ("__doc__",), ()))
 
     return define
+
+
+def _widens_weights(x: Tensor, most_rows: int) -> bool:
+    return len(x) <= most_rows and x.is_cuda and x.dtype == torch.bfloat16
 
 
 def _like_first(x: Tensor, *_: Any) -> Tensor:
@@ -74,10 +80,10 @@ def linear(
     rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     b, scale = _forms.right_operand(form, weights, x.shape[-1])
     x_scale = None
-    if scale is not None and form == _forms.FP8:  # x is rounded by token or by block, to match.
-        if norm is not None:
-            rows, norm = tw.rms_norm(rows, norm, eps=eps), None
-        rows, x_scale = tw.quantize(rows, (1, -1 if scale.shape[1] == b.shape[1] else 128))
+    if scale is not None and form == _forms.FP8 and not _widens_weights(rows, _FEW_ROWS):
+        block = (1, -1 if scale.shape[1] == b.shape[1] else 128)  # By token or by block, to match.
+        rows, x_scale = tw.quantize(rows, block, norm_weight=norm, norm_eps=eps)
+        norm = None
     out = tw.gemm(
         rows.contiguous(),
         b,
@@ -111,6 +117,7 @@ def routed_experts(
     if len(x) > _FEW_TOKENS:
         x, norm = tw.rms_norm(x, norm, eps=eps), None
     w_gate_up, w_down, options = _forms.expert_operands(form, gate_up, down, x.shape[1])
+    options["weight_only"] |= form == _forms.FP8 and _widens_weights(x, _FEW_ROUTED_TOKENS)
     return tw.routed_moe(
         x,
         tw.gemm(x, w_router.T, norm_weight=norm, norm_eps=eps),

@@ -64,7 +64,7 @@ TW_DEVICE void copy_chunk(const GatherProblem& problem, std::int64_t token, std:
   float values[kChunkSize];
   chunk.to(values);
   const float scale = find_block_scale(values, DType::kFloat8E4M3, problem.block);
-  TW_UNROLL for (float& value : values) value /= scale;
+  divide(values, scale);
   const auto rounded = Chunk<Float8E4M3>::from(values);
   for_each_row([&](int row) {
     rounded.store(rows, rows.offset(0, row, column), count);
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
 /// then to hand out rows. One more CTA marks the choices that name no expert.
 __global__ void __launch_bounds__(32 * kSortWarps)
     sort_kernel(const __grid_constant__ GatherParams params) {
-  constexpr int kBatch = 4;  // Loads in flight for each thread.
+  constexpr int kBatch = 16;  // Loads in flight for each thread.
   __shared__ int lower_in[kSortWarps], own_in[kSortWarps];
   const GatherProblem& problem = params.problem;
   const int expert = static_cast<int>(blockIdx.x);
