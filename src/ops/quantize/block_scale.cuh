@@ -14,6 +14,16 @@ inline constexpr int kScaleBlockThreads = kScaleBlock / kChunkSize;
 
 TW_DEVICE float finite_magnitude(float x) { return fabsf(x) <= FLT_MAX ? fabsf(x) : 0.0F; }
 
+TW_DEVICE float largest_finite(const float (&values)[kChunkSize]) {
+  float largest = 0;
+  TW_UNROLL for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  if (largest <= FLT_MAX) [[likely]]
+    return largest;
+  largest = 0;
+  TW_UNROLL for (const float value : values) largest = fmaxf(largest, finite_magnitude(value));
+  return largest;
+}
+
 /// It never falls as the magnitude rises, so the largest scale is that of the largest magnitude.
 TW_DEVICE float scale_for(float magnitude, DType float8) {
   return fmaxf(magnitude / (float8 == DType::kFloat8E4M3 ? 448.0F : 57344.0F), FLT_MIN);
@@ -22,14 +32,11 @@ TW_DEVICE float scale_for(float magnitude, DType float8) {
 /// The scale of the thread's block, whose `width` is 32 or 128. Half a warp must call this
 /// together.
 TW_DEVICE float find_block_scale(const float (&values)[kChunkSize], DType float8, int width) {
-  float largest = 0;
-  TW_UNROLL for (const float value : values) largest = fmaxf(largest, finite_magnitude(value));
-  const unsigned lanes = 0xFFFFU << (threadIdx.x & kScaleBlockThreads);
-  TW_UNROLL for (int distance = 1; distance < kScaleBlockThreads; distance *= 2) {
-    if (distance * kChunkSize == kSmallScaleBlock && width == kSmallScaleBlock) break;
-    largest = fmaxf(largest, __shfl_xor_sync(lanes, largest, distance));
-  }
-  return scale_for(largest, float8);
+  const unsigned threads = width / kChunkSize;
+  const unsigned lanes = ((1U << threads) - 1) << (threadIdx.x & (32 - threads));
+  // Positive floats are ordered as their bits are.
+  const unsigned largest = __reduce_max_sync(lanes, __float_as_uint(largest_finite(values)));
+  return scale_for(__uint_as_float(largest), float8);
 }
 
 /// Exactly values / scale, but that infinities become NaN. One reciprocal serves all of them: a

@@ -72,9 +72,7 @@ __global__ void __launch_bounds__(norm::kMostThreads)
   float scale = 0.0F;
   if (is_one_block) {
     float largest = 0.0F;
-    TW_UNROLL for (const auto& chunk : values) {
-      TW_UNROLL for (const float value : chunk) largest = fmaxf(largest, finite_magnitude(value));
-    }
+    TW_UNROLL for (const auto& chunk : values) largest = fmaxf(largest, largest_finite(chunk));
     scale = scale_for(part.over_row(largest, [](float a, float b) { return fmaxf(a, b); }),
                       problem.out.dtype);
   }

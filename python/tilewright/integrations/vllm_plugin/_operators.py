@@ -29,7 +29,7 @@ INDEXER = "tilewright_vllm::index_top_k"
 _INDEXER_WORKSPACE = 256 << 20
 _FEW_TOKENS = 64
 """Past this, a norm is a launch of its own, so two calls that need the same one should share it."""
-_FEW_ROWS, _FEW_ROUTED_TOKENS = 16, 8
+_FEW_ROWS, _FEW_ROUTED_TOKENS = 32, 4
 """Up to here, to widen fp8 weights takes less time than to round their inputs."""
 
 

@@ -9,9 +9,7 @@ void add_paged_kernels(OperatorList<AttentionProblem>& list) {
   add<Config{.dim = 64, .stages = 4, .held_columns = 64, .transport = kPaged}>(list, 460);
   add<Config{.dim = 64, .stages = 4, .held_columns = 64, .shapes_logits = true,
              .transport = kPaged}>(list, 400);
-  add<Config{.dim = 64, .keys = 64, .consumers = 3, .stages = 4, .held_columns = 64,
-             .transport = kPaged}>(list, 500);
-  add<Config{.dim = 64, .keys = 64, .consumers = 4, .stages = 4, .transport = kPaged}>(list, 400);
+  add<Config{.dim = 64, .keys = 64, .consumers = 4, .stages = 4, .transport = kPaged}>(list, 570);
   // For decode over few keys, where one CTA would mostly wait for its own latencies.
   add<Config{.dim = 64, .consumers = 1, .stages = 3, .ctas_per_sm = 2, .held_columns = 64,
              .staged_columns = 0, .shapes_logits = true, .transport = kPaged}>(list, 340);

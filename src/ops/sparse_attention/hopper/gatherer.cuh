@@ -2,8 +2,8 @@
 // gathers 16 keys of a KV block, four at a time.
 //
 // A stage is held from its load to its P V, and there are only two. So little may be left to do
-// once one is free: slots are read two KV blocks ahead, keys are prefetched into L2 one ahead, and
-// the first fp8 keys already wait in registers.
+// once one is free: slots are read three KV blocks ahead, fp8 keys are prefetched into L2 one
+// ahead, and the first of them already wait in registers.
 //
 // Two CTAs with different heads of one query can form a cluster. Each then gathers half of a warp's
 // keys, and copies them to the other.
@@ -22,7 +22,6 @@ namespace tilewright::cuda::hopper {
 struct SparseParams : Params {
   KeyLists key_lists[2];
   int second_start = 0;  ///< The key at which the second list starts, in a KV block of its own.
-  bool prefetches = true;
 };
 
 template <Config C, class Element, CacheLayout Layout>
@@ -81,7 +80,7 @@ class Gatherer {
       const auto listed = sparse::ListedKey::in(lists_at(key).cache, slot);
       is_wrong |= isnan(listed.mark);
       const Block block(listed);
-      if (params_.prefetches) prefetch(block);
+      if constexpr (kCoded) prefetch(block);
       return block;
     };
 
@@ -166,12 +165,11 @@ class Gatherer {
 
   /// Two lanes share a key, and take its cache lines in turn.
   TW_DEVICE void prefetch(const Block& key) const {
-    constexpr int kMostBytes = kCoded ? static_cast<int>(format_of(Layout).codes_at(1)) : 2 * C.dim;
-    const int last = (kCoded ? kMostBytes : 2 * params_.problem.dim) - 1;
+    constexpr int kBytes = static_cast<int>(format_of(Layout).codes_at(1));
     if (key.exists() && lane_index() % kWarpKeys / kOwnKeys == cta_rank<C>()) {
       if constexpr (Block::kScalesLieApart) ptx::prefetch(key.scales());
-      TW_UNROLL for (int at = 0; at < kMostBytes + kCacheLine - 1; at += 2 * kCacheLine) {
-        ptx::prefetch(key.start() + min(at + (lane_index() / kWarpKeys * kCacheLine), last));
+      TW_UNROLL for (int at = 0; at < kBytes + kCacheLine - 1; at += 2 * kCacheLine) {
+        ptx::prefetch(key.start() + min(at + (lane_index() / kWarpKeys * kCacheLine), kBytes - 1));
       }
     }
     __syncwarp();

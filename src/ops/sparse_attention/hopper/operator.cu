@@ -101,8 +101,8 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
   /// In proportion to the queries, so a choice never depends on the batch.
   [[nodiscard]] double cost(const SparseAttentionProblem& problem,
                             const Target& target) const override {
-    // For one tile on one SM. With 16 heads over fp8 the portable kernel wins, as it has more
-    // warps to scale the keys.
+    // For one tile on one SM. With 16 heads over fp8 the portable kernel wins, as it does not
+    // scale the keys.
     constexpr double kMicrosecondsPerKey = Layout == CacheLayout::kPlain ? 0.03
                                            : Cluster == 1                ? 0.04
                                                                          : 0.032;
@@ -121,7 +121,6 @@ class SparseOperator final : public Operator<SparseAttentionProblem> {
     SparseParams params{make_params(kConfig, as_dense(problem), schedule, launch),
                         {problem.lists[0], problem.lists[1]},
                         has_second ? second_start_of(problem) : kMaxLength};
-    params.prefetches = std::getenv("TW_NO_PREFETCH") == nullptr;
     params.lists = {.last_lengths = problem.lists[has_second ? 1 : 0].lengths,
                     .last_start = has_second ? params.second_start : 0,
                     .max_logits = by_request(problem.max_logits)};
