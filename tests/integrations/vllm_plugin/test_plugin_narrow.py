@@ -261,7 +261,7 @@ def test_mla_reads_a_narrow_projection_of_its_latents(tmp_path):
     assert "weight-only int8 linear x6, int4 linear x6" in running.log[0]
 
 
-def check_on_gpu(folder, twin):
+def check_on_gpu(folder, twin, bound=BOUNDS["bfloat16"]):
     """Returns the log's line. The engine has its own process, with vLLM's real platform."""
     (folder / "prompts.json").write_text(json.dumps(PROMPTS))
     command = [sys.executable, Path(__file__).with_name("on_gpu.py"), folder]
@@ -272,7 +272,7 @@ def check_on_gpu(folder, twin):
     lines = (ran.stdout + ran.stderr).splitlines()
     assert ran.returncode == 0, "\n".join(lines[-60:])
     answers = pickle.loads((folder / "answers.pickle").read_bytes())
-    assert errors(twin, answers).median() < BOUNDS["bfloat16"]
+    assert errors(twin, answers).median() < bound
     return next(line for line in lines if " runs attention" in line)
 
 
@@ -423,3 +423,15 @@ def test_smollm2_picks_its_twins_tokens(tmp_path):
         "gemm": heads,
         "rms_norm": heads,
     }
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "scales"), [("qwen3_moe", "block"), ("llama", "channel")])
+@UNWATCHED
+def test_fp8_on_a_gpu(family, scales, tmp_path):
+    """Its prefill rounds the inputs, and its decode steps widen the weights."""
+    checkpoints.save(family, tmp_path)
+    line = check_on_gpu(
+        tmp_path, checkpoints.quantize(tmp_path, scales), 2 * torch.finfo(torch.float8_e4m3fn).eps
+    )
+    assert counts(line)["fused layer"] == 2
