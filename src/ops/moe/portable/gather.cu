@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
 /// then to hand out rows. One more CTA marks the choices that name no expert.
 __global__ void __launch_bounds__(32 * kSortWarps)
     sort_kernel(const __grid_constant__ GatherParams params) {
-  constexpr int kBatch = 16;  // Loads in flight for each thread.
+  constexpr int kBatch = 4;  // Loads in flight for each thread.
   __shared__ int lower_in[kSortWarps], own_in[kSortWarps];
   const GatherProblem& problem = params.problem;
   const int expert = static_cast<int>(blockIdx.x);
