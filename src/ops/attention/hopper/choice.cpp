@@ -155,11 +155,8 @@ double cost(const Kernel& kernel, const AttentionProblem& problem, const Target&
       masking * std::max(busy_rounds * time_of(average) * gathering, split_time);
   const double combining = decodes ? kCombineMicroseconds : 3 * kCombineMicroseconds;
   // In decode one warp of a CTA does all its softmax, and cannot keep up with fp8's fewer bytes.
-  const bool is_softmax_bound = decodes && config.reads_float8() && config.ctas_per_sm == 1;
-  // In long tiles, four small stages keep loads in flight more evenly than two large ones.
-  const bool streams_evenly = decodes && config.keys == 64 && config.stages >= 4 &&
-                              longest > 1024 && box_keys_of(config, problem) > 0;
-  const double reading = memory * (is_softmax_bound ? 1.4 : streams_evenly ? 0.99 : 1);
+  const double reading =
+      memory * (decodes && config.reads_float8() && config.ctas_per_sm == 1 ? 1.4 : 1);
   // A CTA takes such tiles one after another, at the pace of its loaders or of that one warp.
   const double key_time = box_keys_of(config, problem) == 0 ? 0.02
                           : problem.mask.data != nullptr    ? 0.016
