@@ -106,14 +106,14 @@ class Float8Mainloop {
           fetched = scales_.template take<Runs>();
         }
       } else {
-        TW_NO_UNROLL do {
+        TW_NO_UNROLL while (true) {
           const int nth = k_block & (kFetched - 1);
           run_k_block(scales_of, nth, [&](int slab) {
             if (slab == 0 && nth == 0) scales_.fetch(k_block + kFetched);
             if (slab == Slabs - 1 && nth == kFetched - 1) fetched = scales_.template take<Runs>();
           });
+          if (++k_block >= k_blocks) break;
         }
-        while (++k_block < k_blocks);
         scales_.open_next_tile();  // The epilogue hides its loads.
       }
     };
