@@ -96,7 +96,8 @@ class Float8Mainloop {
       auto fetched = scales_.template take<Runs>();
       const auto scales_of = [&](int nth) { return fetched.template of<Slabs>(nth); };
       int k_block = 0;
-      if constexpr (C.small()) {
+      // Scales that must be decoded leave too few registers to do that beside an MMA.
+      if constexpr (C.small() || C.narrow_scales()) {
         TW_NO_UNROLL while (true) {
           const int count = min(k_blocks - k_block, kFetched);
           k_block += kFetched;

@@ -40,6 +40,7 @@ class WgmmaScorer {
         head_tiles_(ceil_div(problem.heads, kTileHeads)),
         keys_(problem, share) {}
 
+  template <bool MayUnroll>
   TW_DEVICE void run() {
     const int tiles = uniform(share_.queries.size()) * head_tiles_;
     TW_NO_UNROLL for (int tile = 0; tile < tiles; ++tile) stage(tile);
@@ -61,7 +62,7 @@ class WgmmaScorer {
         query_end += head_tiles_;
         TW_UNROLL for (float& sum : sums) sum = 0.0F;
       };
-      if constexpr (Keys::kWidens) {  // Unrolled, it would spill.
+      if constexpr (Keys::kWidens || !MayUnroll) {  // Unrolled, it would spill.
         TW_NO_UNROLL for (int tile = 0; tile < tiles; ++tile) add_tile(tile);
       } else {
         TW_UNROLL for (int tile = 0; tile < kMostHeadTiles; ++tile) {
@@ -154,16 +155,18 @@ __global__ void __launch_bounds__(kMmaThreads, ctas_per_sm(Coded))
   pdl_prologue();
   const Range own = params.own_queries();
   // Returns the end of the queries that it has scored: those of one request.
-  const auto score_from = [&](int query) {
+  const auto score_from = [&]<bool IsFirst>(int query, std::bool_constant<IsFirst>) {
     const Share share(params, {.begin = query, .end = own.end});
     if (uniform(share.keys.size()) > 0) {
       using Scorer = WgmmaScorer<Element, Coded>;
-      Scorer(params.problem, share, *reinterpret_cast<Scorer::Storage*>(shared_memory)).run();
+      Scorer(params.problem, share, *reinterpret_cast<Scorer::Storage*>(shared_memory))
+          .template run</*MayUnroll=*/IsFirst>();
     }
     return uniform(share.queries.end);
   };
   // The first request is usually the only one. Outside the loop its code needs fewer registers.
-  TW_NO_UNROLL for (int query = score_from(own.begin); query < own.end;) query = score_from(query);
+  int query = score_from(own.begin, std::true_type());
+  TW_NO_UNROLL while (query < own.end) query = score_from(query, std::false_type());
 }
 
 }  // namespace tilewright::cuda::indexer
