@@ -1,9 +1,14 @@
 // index_top_k through the public C++ API, and the index arithmetic of its GPU kernels.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
+#include <limits>
+#include <random>
 #include <utility>
+#include <vector>
 
 #include "ops/index_top_k/portable/plan.h"
 #include "tilewright/tilewright.h"
@@ -11,8 +16,7 @@
 namespace tilewright {
 namespace {
 
-using cuda::indexer::Slab;
-using cuda::indexer::SlabPlan;
+using namespace cuda::indexer;
 using enum DType;
 
 TEST(IndexTopK, ATieGoesToTheLowerPosition) {
@@ -43,7 +47,7 @@ TEST(SlabPlan, SlabsCoverEveryScoreAndFitTheWorkspace) {
                                             {1000, 2048, 1'000'001},
                                             {3, kMaxTopK, kMaxLength}}) {
     const IndexProblem problem{.queries = queries, .top_k = top_k, .most_keys = keys};
-    const SlabPlan plan(problem);
+    const SlabPlan plan(problem, /*processors=*/132);
     EXPECT_LE(plan.workspace_bytes(), kMaxIndexWorkspace);
     int next_query = 0;
     int next_key = 0;
@@ -53,12 +57,43 @@ TEST(SlabPlan, SlabsCoverEveryScoreAndFitTheWorkspace) {
       EXPECT_LE(slab.carried, slab.keys.begin);
       if (plan.needs_scores()) {
         EXPECT_LE(slab.carried + slab.keys.size(), slab.pitch);
-        EXPECT_LE(sizeof(float) * slab.queries.size() * slab.pitch, plan.workspace_bytes());
+        const std::size_t rows = slab.queries.size();
+        EXPECT_LE(rows * header_bytes(splits_for(slab, 1, 100'000)), plan.rows_start());
+        EXPECT_LE(plan.rows_start() + (sizeof(Candidate) * rows * slab.pitch),
+                  plan.workspace_bytes());
       }
       next_key = slab.keys.end == keys ? 0 : slab.keys.end;
       if (next_key == 0) next_query = slab.queries.end;
     });
     EXPECT_EQ(next_query, queries);
+  }
+}
+
+// Otherwise a sieve could drop a score that beats some of those which it has counted.
+TEST(Bins, ABetterScoreNeverHasALowerOne) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::vector<float> scores{-kInfinity, 0, kInfinity};
+  std::normal_distribution<float> normal;
+  for (int i = 0; i < 5000; ++i) scores.push_back(normal(random) * std::exp2(12 * normal(random)));
+  std::ranges::sort(scores);
+  for (const float pivot : {-kInfinity, -3.0F, 0.0F, 1e-40F, 3e38F, kNan}) {
+    for (const float spread : {0.0F, 1.0F, 3e38F, kNan}) {
+      const Bins bins = Bins::around(pivot, spread);
+      EXPECT_NE(bins.word, 0);
+      EXPECT_TRUE(std::ranges::is_sorted(scores, {}, [&](float score) { return bins.of(score); }));
+      EXPECT_EQ(bins.of(-kInfinity), 0);
+      EXPECT_EQ(bins.of(-0.0F), bins.of(0.0F));
+      EXPECT_EQ(bins.of(-kNan), Bins::kCount - 1);
+    }
+  }
+}
+
+TEST(Bins, TellCloseScoresApartOnBothSidesOfZero) {
+  for (const float pivot : {-0.5F, 0.0F, 100.0F}) {
+    const Bins bins = Bins::around(pivot, 3);
+    EXPECT_LT(bins.of(pivot + 1), bins.of(pivot + 1.2F));
   }
 }
 

@@ -97,11 +97,31 @@ def test_a_row_of_ties_keeps_its_first_keys(device, layout):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("top_k", [1, 2048, 8192, 8193, 32768, 40000])
+@pytest.mark.parametrize("top_k", [1, 2048, 5120, 5121, 32768, 40000])
 def test_ties_across_the_chunks_that_the_selection_holds(top_k):
     tensors = problem(torch.device("cuda"), [[32768, 32769, 70000, 70000]], "indexer", pages=2)
     tensors[2][3] = 0
     verify_trial(index_trial(*tensors, top_k=top_k, layout="indexer"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("trend", ["rising", "falling", "one outlier", "narrow"])
+def test_no_order_of_scores_loses_a_key_that_is_dropped_early(trend, sign):
+    """A key's score is its size, which is spread over many octaves or over hardly any."""
+    count, device = 60_000, torch.device("cuda")
+    tensors = problem(device, [[count, count - 7, 30_000, 2100, 9]], heads=1)
+    steps = torch.linspace(-30, 30, count + 32, device=device)
+    sizes = {
+        "rising": steps.exp2(),
+        "falling": (-steps).exp2(),
+        "one outlier": steps.sin().index_fill(0, torch.arange(32, device=device), 1e20) + 2,
+        "narrow": 1 + steps.sin() / 64,
+    }[trend]
+    q, cache, weights, *_, table = tensors
+    q.zero_()[..., 0], weights[:] = 1, sign
+    cache[table[0].long(), :, 0, 0] = sizes.view(-1, 64).to(BF16)
+    verify_trial(index_trial(*tensors, top_k=2048))
 
 
 @pytest.mark.gpu

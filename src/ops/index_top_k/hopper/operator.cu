@@ -29,7 +29,7 @@ class WgmmaOperator final : public SlabOperator {
     return is_coded ? scorer<Half, true>(problem) : scorer<Half, false>(problem);
   }
 
-  /// In decode no two queries share keys, and two waves of long CTAs keep most loads in flight.
+  /// A CTA takes long to start and to close, so there are only two waves.
   template <class Element, bool Coded>
   static Kernel scorer(const IndexProblem& problem) {
     const int most = kMostHeadTiles / ceil_div(max(problem.heads, 1), kTileHeads);
@@ -38,7 +38,7 @@ class WgmmaOperator final : public SlabOperator {
             .threads = kMmaThreads,
             .tile_queries = queries,
             .shared_bytes = sizeof(typename WgmmaScorer<Element, Coded>::Storage),
-            .ctas_per_sm = queries == 1 ? 6 : 24};
+            .ctas_per_sm = 6};
   }
 };
 

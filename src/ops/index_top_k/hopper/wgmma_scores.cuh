@@ -14,17 +14,21 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/tile/warpgroup.cuh"
 #include "ops/index_top_k/portable/key_stream.cuh"
+#include "ops/index_top_k/portable/sieve.cuh"
 
 namespace tilewright::cuda::indexer {
 
 inline constexpr int kTileHeads = 64;
 inline constexpr int kMostHeadTiles = 4;  ///< In a CTA, over all its queries.
 
+using TileSieve = Sieve<kMostHeadTiles, kMmaWarps>;
+
 template <int Columns>
 struct HeadTiles {
   SharedTile<kTileHeads, Columns> queries[kMostHeadTiles];
   /// By lane of a quad, in the order of its columns.
   float4 weights[kMostHeadTiles][kTileHeads / 16][4];
+  TileSieve::Storage sieve;
 };
 
 template <class Element, bool Coded>
@@ -33,12 +37,13 @@ class WgmmaScorer {
   using Keys = KeyStream<Element, Coded>;
   using Storage = HeadTiles<Keys::kColumns>;
 
-  TW_DEVICE WgmmaScorer(const IndexProblem& problem, const Share& share, Storage& tiles)
-      : problem_(problem),
+  TW_DEVICE WgmmaScorer(const Params& params, const Share& share, Storage& tiles)
+      : problem_(params.problem),
         share_(share),
         tiles_(tiles),
-        head_tiles_(ceil_div(problem.heads, kTileHeads)),
-        keys_(problem, share) {}
+        head_tiles_(ceil_div(problem_.heads, kTileHeads)),
+        keys_(problem_, share, first_key_of_warp(share)),
+        sieve_(params, share, tiles.sieve) {}
 
   template <bool MayUnroll>
   TW_DEVICE void run() {
@@ -46,21 +51,22 @@ class WgmmaScorer {
     TW_NO_UNROLL for (int tile = 0; tile < tiles; ++tile) stage(tile);
     ptx::fence_async_proxy();
     __syncthreads();
-    const int end = uniform(share_.keys.end);
-    TW_NO_UNROLL for (int first = uniform(share_.keys.begin); first < end; first += kMmaThreads) {
-      const float scale = keys_.advance(first);
-      const int key = keys_.own_key(first);
-      Rank* to = share_.rank_of(share_.queries.begin, key);
+    const int steps = uniform(share_.steps(kMmaWarps));
+    int first = uniform(first_key_of_warp(share_));
+    TW_NO_UNROLL for (int step = 1; step <= steps; ++step, first += kStepKeys) {
+      const float scale = keys_.advance(first, step == steps);
       float sums[kOwnRows] = {};
+      int nth = 0;
       int query_end = head_tiles_;
-      const auto add_tile = [&](int tile) {
-        add_heads(tile, sums);
-        if (tile + 1 < query_end) return;
-        const Rank rank = routing::key_of(keys_.own_total(sums) * scale);
-        if (key < end) *to = rank;
-        to += share_.pitch();
+      const auto offer = [&] {
+        sieve_.offer(nth++, keys_.own_key(first), keys_.own_total(sums) * scale);
         query_end += head_tiles_;
         TW_UNROLL for (float& sum : sums) sum = 0.0F;
+      };
+      const auto add_tile = [&](int tile) {
+        add_heads(tile, sums, /*meanwhile=*/[&] {
+          if (tile > 0 && tile == query_end) offer();
+        });
       };
       if constexpr (Keys::kWidens || !MayUnroll) {  // Unrolled, it would spill.
         TW_NO_UNROLL for (int tile = 0; tile < tiles; ++tile) add_tile(tile);
@@ -70,8 +76,11 @@ class WgmmaScorer {
           add_tile(tile);
         }
       }
-      keys_.prefetch(first);
+      offer();
+      if (step + 2 <= steps) keys_.prefetch(first);
+      sieve_.after(step);
     }
+    sieve_.close();
     __syncthreads();
   }
 
@@ -105,7 +114,8 @@ class WgmmaScorer {
     }
   }
 
-  TW_DEVICE void add_heads(int tile, float (&sums)[kOwnRows]) {
+  template <class Meanwhile>
+  TW_DEVICE void add_heads(int tile, float (&sums)[kOwnRows], Meanwhile meanwhile) {
     const auto& heads = tiles_.queries[tile];
     const Descriptor right = heads.descriptor();
     alignas(float4) float weights[kTileHeads / 4];
@@ -124,6 +134,7 @@ class WgmmaScorer {
         ptx::wgmma_commit();
       }
       if (first == 0) {
+        meanwhile();
         TW_UNROLL for (int i = 0; i < kTileHeads / 16; ++i) {
           reinterpret_cast<float4*>(weights)[i] = tiles_.weights[tile][i][quad_lane()];
         }
@@ -144,6 +155,7 @@ class WgmmaScorer {
   Storage& tiles_;
   const int head_tiles_;
   Keys keys_;
+  TileSieve sieve_;
 };
 
 constexpr int ctas_per_sm(bool coded) { return coded ? 3 : 2; }
@@ -156,13 +168,16 @@ __global__ void __launch_bounds__(kMmaThreads, ctas_per_sm(Coded))
   const Range own = params.own_queries();
   // Returns the end of the queries that it has scored: those of one request.
   const auto score_from = [&]<bool IsFirst>(int query, std::bool_constant<IsFirst>) {
-    const Share share(params, {.begin = query, .end = own.end});
-    if (uniform(share.keys.size()) > 0) {
+    Share share(params, {.begin = query, .end = own.end});
+    for (int* value : {&share.request, &share.queries.end, &share.keys.begin, &share.keys.end}) {
+      *value = uniform(*value);  // There are no other registers to spare for them.
+    }
+    if (share.keys.size() > 0) {
       using Scorer = WgmmaScorer<Element, Coded>;
-      Scorer(params.problem, share, *reinterpret_cast<Scorer::Storage*>(shared_memory))
+      Scorer(params, share, *reinterpret_cast<Scorer::Storage*>(shared_memory))
           .template run</*MayUnroll=*/IsFirst>();
     }
-    return uniform(share.queries.end);
+    return share.queries.end;
   };
   // The first request is usually the only one. Outside the loop its code needs fewer registers.
   int query = score_from(own.begin, std::true_type());

@@ -4,7 +4,7 @@
 
 #include "cuda/pdl.cuh"
 #include "cuda/tile/fragment.cuh"
-#include "ops/index_top_k/portable/work.cuh"
+#include "ops/index_top_k/portable/sieve.cuh"
 #include "ops/sparse_cache/device_key.cuh"
 
 namespace tilewright::cuda::indexer {
@@ -16,8 +16,11 @@ static __global__ void __launch_bounds__(32 * kFmaWarps)
   __shared__ float keys[32][kMaxIndexDim + 1];  // An odd pitch gives each lane its own bank.
   __shared__ float heads[kFmaWarps][kMaxIndexDim];
   __shared__ float totals[kFmaWarps][32];
+  __shared__ Sieve<1, 1>::Storage sieve_storage;
   pdl_prologue();
   const Share share(params);
+  if (share.keys.size() == 0) return;
+  const Sieve<1, 1> sieve(params, share, sieve_storage);
   const IndexProblem& problem = params.problem;
   const int dim = problem.cache.dim;
   const auto warp = static_cast<int>(threadIdx.x / 32);
@@ -49,10 +52,13 @@ static __global__ void __launch_bounds__(32 * kFmaWarps)
     totals[warp][lane] = total;
     __syncthreads();
 
-    if (warp > 0) continue;
-    TW_UNROLL for (int other = 1; other < kFmaWarps; ++other) total += totals[other][lane];
-    share.store(share.queries.begin, first + lane, total);
+    if (warp == 0) {
+      TW_UNROLL for (int other = 1; other < kFmaWarps; ++other) total += totals[other][lane];
+      sieve.offer(0, first + lane, total);
+    }
+    sieve.after(1 + ((first - share.keys.begin) / 32));
   }
+  sieve.close();
 }
 
 }  // namespace tilewright::cuda::indexer

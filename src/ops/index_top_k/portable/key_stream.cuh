@@ -17,9 +17,15 @@
 
 namespace tilewright::cuda::indexer {
 
-inline constexpr int kMmaThreads = 128;
+inline constexpr int kMmaWarps = 4;
+inline constexpr int kMmaThreads = 32 * kMmaWarps;
+inline constexpr int kStepKeys = 32;
 inline constexpr int kOwnChunks = kMaxIndexDim / kChunkSize / 4;  ///< Four lanes share a row.
 inline constexpr int kOwnRows = 4;  ///< Keys of which a lane has a part.
+
+TW_DEVICE int first_key_of_warp(const Share& share) {
+  return share.first_key(static_cast<int>(threadIdx.x / 32), kMmaWarps);
+}
 
 TW_DEVICE int quad_lane() { return lane_index() % 4; }
 
@@ -33,18 +39,16 @@ class KeyStream {
   static constexpr int kChunkWords = Coded && !kWidens ? 2 : 4;
   static constexpr int kColumns = kMaxIndexDim * kChunkWords / 4;
 
-  /// Starts to load the first keys.
-  TW_DEVICE KeyStream(const IndexProblem& problem, const Share& share)
+  /// Starts to load the warp's keys, from `first` on.
+  TW_DEVICE KeyStream(const IndexProblem& problem, const Share& share, int first)
       : problem_(problem), share_(share) {
-    look_up(own_key(share.keys.begin));
-    fetch(own_key(share.keys.begin));
+    look_up(own_key(first));
+    fetch(own_key(first));
   }
 
-  /// Of the CTA's keys from `first`. Lanes 4g to 4g + 3 of a warp multiply its keys g, g + 8, g +
-  /// 16 and g + 24, and each finds and stores one.
-  static TW_DEVICE int own_key(int first) {
-    return first + static_cast<int>(threadIdx.x / 32 * 32) + (lane_index() / 4) + (8 * quad_lane());
-  }
+  /// Four neighbouring lanes multiply four keys together. Each finds one of them, and gets its
+  /// score.
+  static TW_DEVICE int own_key(int first) { return first + lane_index(); }
 
   /// Of the four lanes' sums for four keys, the total for the lane's own key.
   static TW_DEVICE float own_total(const float (&sums)[kOwnRows]) {
@@ -67,17 +71,15 @@ class KeyStream {
   }
 
   /// Puts the keys from `first` into `fragments`, and returns the scale of the lane's own.
-  TW_DEVICE float advance(int first) {
+  TW_DEVICE float advance(int first, bool is_last) {
     const float scale = take_keys();
-    if (__any_sync(kAllLanes, first + kMmaThreads < share_.keys.end))
-      fetch(own_key(first + kMmaThreads));
+    if (!is_last) fetch(own_key(first + kStepKeys));
     return scale;
   }
 
   /// Into L2: the keys that advance(first) has only looked up.
   TW_DEVICE void prefetch(int first) const {
-    const int key = own_key(first + (2 * kMmaThreads));
-    if (key >= share_.keys.end) return;
+    const int key = own_key(first + (2 * kStepKeys));
     const auto* start =
         static_cast<const std::byte*>(problem_.cache.tensor.data) + offset_of(place_of(key));
     TW_UNROLL for (int line = 0; line < (Coded ? 1 : 2); ++line)
@@ -139,7 +141,7 @@ class KeyStream {
                                          __shfl_sync(kAllLanes, offset, row, 4));
       TW_UNROLL for (int i = 0; i < kVectors; ++i) loaded_[row][i] = from[(4 * i) + quad_lane()];
     }
-    look_up(key + kMmaThreads);
+    look_up(key + kStepKeys);
   }
 
   /// Turns what has been loaded into A operands. Returns the scale of the lane's own key, which

@@ -7,6 +7,7 @@
 #include "cuda/pdl.cuh"
 #include "cuda/ptx/mma_sync.cuh"
 #include "ops/index_top_k/portable/key_stream.cuh"
+#include "ops/index_top_k/portable/sieve.cuh"
 
 namespace tilewright::cuda::indexer {
 
@@ -16,19 +17,27 @@ class MmaScorer {
   struct Storage {
     uint4 queries[kMaxIndexHeads / 8][kOwnChunks][32];  ///< As B operands, by lane.
     float2 weights[kMaxIndexHeads / 2];
+    Sieve<1, kMmaWarps>::Storage sieve;
   };
 
-  TW_DEVICE MmaScorer(const IndexProblem& problem, const Share& share, Storage& storage)
-      : problem_(problem), share_(share), storage_(storage), keys_(problem, share) {}
+  TW_DEVICE MmaScorer(const Params& params, const Share& share, Storage& storage)
+      : problem_(params.problem),
+        share_(share),
+        storage_(storage),
+        keys_(problem_, share, first_key_of_warp(share)),
+        sieve_(params, share, storage.sieve) {}
 
   TW_DEVICE void run() {
     stage_queries();
     __syncthreads();
-    TW_NO_UNROLL for (int first = share_.keys.begin; first < share_.keys.end;
-                      first += kMmaThreads) {
-      const float scale = keys_.advance(first);
-      share_.store(query(), keys_.own_key(first), score() * scale);
+    const int steps = share_.steps(kMmaWarps);
+    int first = first_key_of_warp(share_);
+    TW_NO_UNROLL for (int step = 1; step <= steps; ++step, first += kStepKeys) {
+      const float scale = keys_.advance(first, step == steps);
+      sieve_.offer(0, keys_.own_key(first), score() * scale);
+      sieve_.after(step);
     }
+    sieve_.close();
   }
 
  private:
@@ -83,6 +92,7 @@ class MmaScorer {
   const Share& share_;
   Storage& storage_;
   KeyStream<Element, Coded> keys_;
+  Sieve<1, kMmaWarps> sieve_;
 };
 
 template <class Element, bool Coded>
@@ -91,7 +101,7 @@ __global__ void __launch_bounds__(kMmaThreads, Coded ? 3 : 2)
   __shared__ typename MmaScorer<Element, Coded>::Storage storage;
   pdl_prologue();
   const Share share(params);
-  if (share.keys.size() > 0) MmaScorer<Element, Coded>(params.problem, share, storage).run();
+  if (share.keys.size() > 0) MmaScorer<Element, Coded>(params, share, storage).run();
 }
 
 }  // namespace tilewright::cuda::indexer

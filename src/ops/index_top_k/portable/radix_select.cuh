@@ -1,37 +1,26 @@
-// Finds the best of a run of scores, with one CTA. Three histograms find the k-th best score, and a
-// fourth pass lists what beats it and the first few that equal it. That pass keeps the run's order,
-// so positions come out ascending, and a tie goes to the lower one.
+// Finds the best of a row's candidates, with one CTA. Three histograms find the k-th best score,
+// and a fourth pass lists what beats it and the first few that equal it. That pass keeps the row's
+// order, so positions come out ascending, and a tie goes to the lower one.
 //
-// The CTA's registers hold a chunk of scores, so a run of up to that length is read once.
+// The CTA's registers hold a chunk of candidates, which is usually all that the sieves have left.
 #pragma once
-
-#include <cstdint>
 
 #include "cuda/tile/fragment.cuh"
 #include "ops/index_top_k/portable/work.cuh"
+#include "ops/route/scores.h"
 
 namespace tilewright::cuda::indexer {
 
-inline constexpr int kSelectThreads = 1024;
-
-/// Scores in a row of a slab: one after another, or in a shortlist at the start of each chunk.
-struct Scores {
-  Rank* row;
-  int count;
-  const Divisor* shortlist = nullptr;  ///< Its length.
-
-  [[nodiscard]] TW_DEVICE int place_of(int nth) const {
-    return shortlist == nullptr ? nth
-                                : nth + (nth / *shortlist * (kChunkKeys - shortlist->value()));
-  }
-};
+inline constexpr int kSelectThreads = 512;
 
 class RadixSelect {
+  using Rank = routing::Key;  ///< A score, as an integer in the same order.
+
   static constexpr int kDigitBits = 11;
   static constexpr int kBins = 1 << kDigitBits;
-  static_assert(kBins == 2 * kSelectThreads);
-  static constexpr int kHeld = kChunkKeys / kSelectThreads;  ///< Scores in a thread.
-  static_assert(kHeld == 32);
+  static constexpr int kOwn = 4;  ///< Bins of a thread, and segments.
+  static_assert(kBins == kOwn * kSelectThreads && kShareSegments * kMostSplits < kBins);
+  static constexpr int kMostHeld = 10;  ///< Candidates in a thread.
 
   /// The k-th best score, and how many that equal it are kept.
   struct Cut {
@@ -41,24 +30,44 @@ class RadixSelect {
 
  public:
   struct Storage {
-    union {
-      unsigned bins[kBins];
-      std::uint16_t kept[kChunkKeys];  ///< Places in a chunk.
-    };
+    alignas(16) unsigned bins[kBins];
+    /// By segment, of which the first is what was carried: the candidates before it, and what to
+    /// add to a candidate's number for its place.
+    int earlier[kBins], shifts[kBins];
     unsigned warp_totals[kSelectThreads / 32];
     Cut cut;
   };
 
-  /// Starts to load the first chunk.
-  TW_DEVICE RadixSelect(Scores scores, Storage& storage) : scores_(scores), storage_(storage) {
+  /// The query has scores.
+  TW_DEVICE RadixSelect(const Params& params, int query, Storage& storage)
+      : rows_(params.rows),
+        storage_(storage),
+        segments_(1 + (kShareSegments * params.splits.value())) {
+    Segment own[kOwn] = {};
+    unsigned count = 0;
+    TW_UNROLL for (int i = 0; i < kOwn; ++i) {
+      const int segment = (kOwn * thread()) + i;
+      if (segment == 0) own[i] = {.first = params.row_of(query), .count = params.slab.carried};
+      if (segment > 0 && segment < segments_) own[i] = params.segments_of(query)[segment - 1];
+      count += own[i].count;
+    }
+    auto [before, total] = scan(count);
+    TW_UNROLL for (int i = 0; i < kOwn; ++i) {
+      storage.earlier[(kOwn * thread()) + i] = static_cast<int>(before);
+      storage.shifts[(kOwn * thread()) + i] = own[i].first - static_cast<int>(before);
+      before += own[i].count;
+    }
+    __syncthreads();
+    count_ = static_cast<int>(total);
+    each_ = min(ceil_div(count_, kSelectThreads), kMostHeld);
     load(0);
   }
 
-  /// Calls keep(a chunk's first score, how many it keeps) for each chunk, with storage.kept filled.
-  /// There must be at least top_k scores.
+  /// Calls keep(nth, candidate) on the best top_k, or on all if there are fewer. It may overwrite
+  /// the row's nth place.
   template <class Keep>
   TW_DEVICE void run(int top_k, Keep keep) {
-    Cut cut{.rank = 0, .ties = top_k};
+    Cut cut{.rank = 0, .ties = min(top_k, count_)};
     Rank known = 0;  // The bits of cut.rank that have been found.
     TW_NO_UNROLL for (int rest = 32; rest > 0; rest -= kDigitBits) {
       const int shift = max(rest - kDigitBits, 0);
@@ -66,7 +75,8 @@ class RadixSelect {
       cut = refine(cut, shift);
       known |= Rank{kBins - 1} << shift;
     }
-    for_each_chunk([&](int first) { keep(first, list_kept(cut)); });
+    int kept = 0;
+    for_each_chunk([&] { list(cut, kept, keep); });
   }
 
  private:
@@ -75,26 +85,37 @@ class RadixSelect {
   };
 
   static TW_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
-  static TW_DEVICE int warp_start() { return thread() / 32 * 32 * kHeld; }
 
-  /// A warp holds one run of the chunk. Places past the end are below every score.
-  TW_DEVICE void load(int first) {
-    const int own = first + warp_start() + lane_index();
-    const auto fill = [&](auto place_of) {
-      TW_UNROLL for (int i = 0; i < kHeld; ++i) {
-        ranks_[i] =
-            32 * i < scores_.count - own ? scores_.row[place_of(own + (32 * i))] : routing::kOut;
-      }
-    };
-    scores_.shortlist == nullptr ? fill([](int nth) { return nth; })
-                                 : fill([&](int nth) { return scores_.place_of(nth); });
+  /// A thread holds a run of the chunk, and bisects for each candidate's segment. No load is behind
+  /// a branch, so they overlap. What the thread does not have is below every score.
+  TW_DEVICE void load(int chunk_start) {
+    const int first = chunk_start + (thread() * each_);
+    const int last = min(first + each_, count_) - 1;
+    int segments[kMostHeld] = {};
+    TW_NO_UNROLL for (int step = (1 << (31 - __clz(segments_))); step > 0; step /= 2) {
+      for_each_held([&](int i) {
+        if (storage_.earlier[segments[i] + step] <= min(first + i, last)) segments[i] += step;
+      });
+    }
+    for_each_held([&](int i) {
+      const Candidate candidate = rows_[storage_.shifts[segments[i]] + min(first + i, last)];
+      ranks_[i] = routing::key_of(candidate.score);
+      positions_[i] = candidate.position;
+    });
+    for_each_held([&](int i) { ranks_[i] = first + i <= last ? ranks_[i] : routing::kOut; });
+  }
+
+  template <class Visit>
+  static TW_DEVICE void for_each_held(Visit visit) {
+    TW_UNROLL for (int i = 0; i < kMostHeld; ++i) visit(i);
   }
 
   template <class Visit>
   TW_DEVICE void for_each_chunk(Visit visit) {
-    TW_NO_UNROLL for (int first = 0; first < scores_.count; first += kChunkKeys) {
-      if (scores_.count > kChunkKeys) load(first);
-      visit(first);
+    constexpr int kChunk = kMostHeld * kSelectThreads;
+    TW_NO_UNROLL for (int first = 0; first < count_; first += kChunk) {
+      if (count_ > kChunk) load(first);
+      visit();
     }
   }
 
@@ -107,7 +128,8 @@ class RadixSelect {
     }
     if (lane_index() == 31) storage_.warp_totals[thread() / 32] = through;
     __syncthreads();
-    const unsigned warp_total = storage_.warp_totals[lane_index()];
+    const unsigned warp_total =
+        lane_index() < kSelectThreads / 32 ? storage_.warp_totals[lane_index()] : 0U;
     __syncthreads();
     const unsigned earlier =
         __reduce_add_sync(kAllLanes, lane_index() < thread() / 32 ? warp_total : 0U);
@@ -116,63 +138,63 @@ class RadixSelect {
 
   /// A histogram of one digit, over the scores whose known bits match.
   TW_DEVICE void count_digits(Rank prefix, Rank known, int shift) {
-    storage_.bins[thread()] = storage_.bins[kSelectThreads + thread()] = 0;
+    reinterpret_cast<uint4*>(storage_.bins)[thread()] = {};
     __syncthreads();
-    for_each_chunk([&](int first) {
-      if (first + warp_start() >= scores_.count) return;
-      TW_UNROLL for (const Rank rank : ranks_) {
-        if ((rank & known) == prefix) atomicAdd(&storage_.bins[(rank >> shift) % kBins], 1U);
-      }
+    for_each_chunk([&] {
+      for_each_held([&](int i) {
+        const Rank rank = ranks_[i];
+        if ((rank & known) == prefix && rank != routing::kOut)
+          atomicAdd(&storage_.bins[(rank >> shift) % kBins], 1U);
+      });
     });
     __syncthreads();
   }
 
-  /// Adds the digit in whose bin the cut falls. Each thread has two bins, from the top down.
+  /// Adds the digit in whose bin the cut falls. Threads have their bins from the top down.
   [[nodiscard]] TW_DEVICE Cut refine(Cut cut, int shift) const {
-    const Rank upper_bin = kBins - 1 - (2 * thread());
-    const auto upper = static_cast<int>(storage_.bins[upper_bin]);
-    const auto lower = static_cast<int>(storage_.bins[upper_bin - 1]);
-    const int wanted = cut.ties - static_cast<int>(scan(upper + lower).before);
-    if (wanted > 0 && wanted <= upper) {
-      storage_.cut = {cut.rank | (upper_bin << shift), wanted};
-    } else if (wanted > upper && wanted <= upper + lower) {
-      storage_.cut = {cut.rank | ((upper_bin - 1) << shift), wanted - upper};
+    const int run = kSelectThreads - 1 - thread();
+    const uint4 own = reinterpret_cast<const uint4*>(storage_.bins)[run];
+    int wanted = cut.ties - static_cast<int>(scan(own.x + own.y + own.z + own.w).before);
+    Rank bin = kOwn * (run + 1);
+    for (const unsigned count : {own.w, own.z, own.y, own.x}) {
+      --bin;
+      if (wanted > 0 && wanted <= count) storage_.cut = {cut.rank | (bin << shift), wanted};
+      wanted -= static_cast<int>(count);
     }
     __syncthreads();
     return storage_.cut;
   }
 
-  /// Lists the places that the chunk keeps, and returns how many. Its ties are taken from `cut`.
-  TW_DEVICE int list_kept(Cut& cut) const {
-    unsigned better = 0;  // Ballots transpose the warp's run: a thread gets 32 neighbours' bits.
-    unsigned equal = 0;
-    TW_UNROLL for (int i = 0; i < kHeld; ++i) {
-      const unsigned above = __ballot_sync(kAllLanes, ranks_[i] > cut.rank);
-      const unsigned level = __ballot_sync(kAllLanes, ranks_[i] == cut.rank);
-      if (lane_index() == i) better = above, equal = level;
-    }
+  /// Hands on what the chunk keeps. Its ties are taken from `cut`.
+  template <class Keep>
+  TW_DEVICE void list(Cut& cut, int& kept, Keep keep) const {
     constexpr unsigned kOneTie = 1U << 16;  // Both counts share a scan.
-    const Scan sums = scan(__popc(better) + (__popc(equal) * kOneTie));
+    unsigned own = 0;
+    for_each_held([&](int i) {
+      own += ranks_[i] > cut.rank ? 1 : ranks_[i] == cut.rank ? kOneTie : 0;
+    });
+    const Scan sums = scan(own);
     const auto ties_among = [&](unsigned sum) {
       return min(static_cast<int>(sum / kOneTie), cut.ties);
     };
     int ties = ties_among(sums.before);
-    int place = static_cast<int>(sums.before % kOneTie) + ties;
-    for (unsigned left = better | equal; left != 0; left &= left - 1) {
-      const int bit = __ffs(static_cast<int>(left)) - 1;
-      if ((better >> bit & 1) != 0 || ties++ < cut.ties) {
-        storage_.kept[place++] = (kHeld * thread()) + bit;
-      }
-    }
-    __syncthreads();
+    int nth = kept + static_cast<int>(sums.before % kOneTie) + ties;
+    for_each_held([&](int i) {
+      const Rank rank = ranks_[i];
+      if (rank > cut.rank || (rank == cut.rank && ties++ < cut.ties))
+        keep(nth++, Candidate{routing::value_of(rank), positions_[i]});
+    });
     ties = ties_among(sums.total);
     cut.ties -= ties;
-    return static_cast<int>(sums.total % kOneTie) + ties;
+    kept += static_cast<int>(sums.total % kOneTie) + ties;
   }
 
-  Scores scores_;
+  const Candidate* rows_;
   Storage& storage_;
-  Rank ranks_[kHeld];
+  int segments_, count_;
+  int each_;  ///< Of a chunk's candidates, in a thread.
+  Rank ranks_[kMostHeld];
+  int positions_[kMostHeld];
 };
 
 }  // namespace tilewright::cuda::indexer

@@ -21,7 +21,7 @@ struct Kernel {
   int ctas_per_sm = 12;  ///< Several waves, so that requests of unequal length even out.
 };
 
-/// Scores a slab and selects from it, until no slab is left.
+/// Scores and sifts a slab, and chooses from what is left of it, until all slabs are done.
 class SlabOperator : public Operator<IndexProblem> {
  public:
   SlabOperator(std::string name, Backend backend, int keys, double macs_per_microsecond)
@@ -42,35 +42,31 @@ class SlabOperator : public Operator<IndexProblem> {
   }
 
   [[nodiscard]] std::size_t workspace_size(const IndexProblem& problem,
-                                           const Target& /*target*/) const final {
-    return SlabPlan(problem).workspace_bytes();
+                                           const Target& target) const final {
+    return SlabPlan(problem, target.processors).workspace_bytes();
   }
 
   void run(const IndexProblem& problem, const Launch& launch) const final {
-    const SlabPlan plan(problem);
+    const SlabPlan plan(problem, launch.target.processors);
     const Kernel scorer = scorer_for(problem);
+    auto* workspace = static_cast<std::byte*>(launch.workspace);
     Params params{.problem = problem,
-                  .top_k = Divisor(problem.top_k),
                   .tile_queries = scorer.tile_queries,
-                  .ranks = static_cast<Rank*>(launch.workspace)};
+                  .headers = workspace,
+                  .rows = reinterpret_cast<Candidate*>(workspace + plan.rows_start())};
     plan.for_each_slab([&](const Slab& slab) {
+      const int queries = slab.queries.size();
       params.slab = slab;
       if (plan.needs_scores()) {
-        const int tiles = ceil_div(slab.queries.size(), scorer.tile_queries);
+        const int tiles = ceil_div(queries, scorer.tile_queries);
         const int splits = splits_for(slab, tiles, scorer.ctas_per_sm * launch.target.processors);
         params.splits = Divisor(splits);
         LaunchShape shape = grid_of(tiles * splits, scorer.threads);
         shape.shared_bytes = scorer.shared_bytes;
+        launch_with_pdl(clear_header_kernel, grid_of(queries, kClearThreads), launch, params);
         launch_with_pdl(scorer.function, shape, launch, params);
       }
-      LaunchShape rows = grid_of(slab.queries.size(), kSelectThreads);
-      rows.shared_bytes = sizeof(RadixSelect::Storage);
-      if (slab.has_shortlists) {
-        LaunchShape chunks = rows;
-        chunks.grid.y = ceil_div(slab.carried + slab.keys.size(), kChunkKeys);
-        launch_with_pdl(shortlist_kernel, chunks, launch, params);
-      }
-      launch_with_pdl(select_kernel, rows, launch, params);
+      launch_with_pdl(select_kernel, grid_of(queries, kSelectThreads), launch, params);
     });
   }
 

@@ -1,35 +1,41 @@
 // What the indexer's kernels share: a CTA's query, and its row of the slab.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/divisor.h"
 #include "cuda/tile/damage.cuh"
 #include "cuda/tile/element.cuh"
 #include "ops/index_top_k/portable/plan.h"
-#include "ops/route/scores.h"
 
 namespace tilewright::cuda::indexer {
-
-/// A score, as an integer in the same order.
-using Rank = routing::Key;
 
 struct Params {
   IndexProblem problem;
   Slab slab;
-  Divisor top_k;
   Divisor splits;        ///< CTAs that score a row.
   int tile_queries = 1;  ///< That a CTA scores.
-  Rank* ranks;
+  std::byte* headers;
+  Candidate* rows;
 
   [[nodiscard]] TW_DEVICE Range own_queries() const {
     const int first = slab.queries.begin + (static_cast<int>(blockIdx.x) / splits * tile_queries);
     return {.begin = first, .end = min(first + tile_queries, slab.queries.end)};
   }
 
-  [[nodiscard]] TW_DEVICE Rank* row_of(int query) const {
-    return ranks + (std::int64_t{query - slab.queries.begin} * slab.pitch);
+  [[nodiscard]] TW_DEVICE Tally& tally_of(int query) const {
+    const int offset = (query - slab.queries.begin) * header_bytes(splits.value());
+    return *reinterpret_cast<Tally*>(headers + offset);
   }
+  [[nodiscard]] TW_DEVICE Segment* segments_of(int query) const {
+    return reinterpret_cast<Segment*>(&tally_of(query) + 1);
+  }
+  /// Where its candidates start in `rows`.
+  [[nodiscard]] TW_DEVICE int row_of(int query) const {
+    return (query - slab.queries.begin) * slab.pitch;
+  }
+  [[nodiscard]] TW_DEVICE int own_split() const { return static_cast<int>(blockIdx.x) % splits; }
 };
 
 /// A query that belongs to no request, or whose indices cannot be right, has no keys.
@@ -86,13 +92,11 @@ class Share {
     return page >= 0 && page < params_.problem.cache.pages ? page : 0;
   }
 
-  [[nodiscard]] TW_DEVICE Rank* rank_of(int query, int key) const {
-    return params_.row_of(query) + (params_.slab.carried + key - params_.slab.keys.begin);
-  }
-  [[nodiscard]] TW_DEVICE std::int64_t pitch() const { return params_.slab.pitch; }
-
-  TW_DEVICE void store(int query, int key, float score) const {
-    if (key < keys.end) *rank_of(query, key) = routing::key_of(score);
+  /// Each of so many warps takes a run of the keys, 32 at a time. All have the same number of
+  /// steps, so the last runs may lie past the share's end.
+  [[nodiscard]] TW_DEVICE int steps(int warps) const { return ceil_div(keys.size(), 32 * warps); }
+  [[nodiscard]] TW_DEVICE int first_key(int warp, int warps) const {
+    return keys.begin + (32 * warp * steps(warps));
   }
 
   int request = 0;
@@ -101,8 +105,7 @@ class Share {
  private:
   [[nodiscard]] TW_DEVICE Range own_part(int visible) const {
     if (visible <= params_.problem.top_k) return {};
-    const int split = static_cast<int>(blockIdx.x) % params_.splits;
-    return params_.slab.share(visible, split, params_.splits.value());
+    return params_.slab.share(visible, params_.own_split(), params_.splits.value());
   }
 
   const Params& params_;
