@@ -18,6 +18,7 @@
 #include "tilewright/context.h"
 #include "tilewright/export.h"
 #include "tilewright/gemm.h"
+#include "tilewright/gemm_quantize.h"
 #include "tilewright/rms_norm.h"
 #include "tilewright/rope.h"
 #include "tilewright/route.h"
@@ -33,7 +34,8 @@ using AnyArguments =
                  AppendAttentionArguments, WriteKvCacheArguments, MergeAttentionArguments,
                  GemmArguments, GroupedGemmArguments, MoeArguments, QuantizeArguments,
                  RmsNormArguments, RopeArguments, RouteArguments, RoutedMoeArguments,
-                 SparseAttentionArguments, WriteSparseCacheArguments, IndexTopKArguments>;
+                 SparseAttentionArguments, WriteSparseCacheArguments, IndexTopKArguments,
+                 GemmQuantizeArguments>;
 
 struct OperatorDescription {
   std::string name;      ///< The back end's name, a dot, and more.

@@ -15,6 +15,7 @@ __all__ = [
     "append_attention",
     "attention",
     "gemm",
+    "gemm_quantize",
     "grouped_gemm",
     "index_top_k",
     "load_tuning",
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from tilewright._native import load_tuning
     from tilewright._ops.append_attention import append_attention
     from tilewright._ops.attention import attention, paged_attention, varlen_attention
-    from tilewright._ops.gemm import gemm, grouped_gemm
+    from tilewright._ops.gemm import gemm, gemm_quantize, grouped_gemm
     from tilewright._ops.kv_cache import write_kv_cache
     from tilewright._ops.merge import merge_attention
     from tilewright._ops.moe import moe, routed_moe

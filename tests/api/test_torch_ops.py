@@ -82,6 +82,11 @@ def round_to_fp8(x):
     return scale, values.view(torch.uint8)
 
 
+def rounded_product(x, weight):
+    values, scale = tw.gemm_quantize(x, weight.T, gated=True, activation="silu")
+    return scale, values.view(torch.uint8)
+
+
 def arguments(function, rows, where="cpu"):
     generator = torch.Generator().manual_seed(rows)
 
@@ -106,6 +111,7 @@ def arguments(function, rows, where="cpu"):
         grouped: (x, weights, starts),
         experts: (x, weights, normal(3, 32, 24), ids, normal(rows, 2)),
         round_to_fp8: (normal(rows, 200),),
+        rounded_product: (x, normal(400, 32)),
         feed_forward: (x, weights[0].clone(), normal(32)),
         routed: (x, normal(rows, 3), weights, normal(3, 32, 24), normal(32)),
     }[function]
@@ -113,7 +119,8 @@ def arguments(function, rows, where="cpu"):
 
 
 ATTENTION = [dense, varlen, paged, merge, into_out]
-PRODUCTS = [linear, feed_forward, accumulate, grouped, experts, routed, round_to_fp8]
+PRODUCTS = [linear, feed_forward, accumulate, grouped, experts, routed]
+PRODUCTS += [round_to_fp8, rounded_product]
 each_function = pytest.mark.parametrize("function", [write, *ATTENTION, *PRODUCTS])
 
 

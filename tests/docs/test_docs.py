@@ -40,6 +40,7 @@ def test_the_examples_run(page):
     [
         *(tw.attention, tw.varlen_attention, tw.paged_attention, tw.write_kv_cache),
         *(tw.merge_attention, tw.gemm, tw.grouped_gemm, tw.moe, tw.quantize),
+        tw.gemm_quantize,
         *(tw.rms_norm, tw.rope, tw.append_attention, tw.route, tw.routed_moe),
         *(tw.sparse_attention, tw.write_sparse_cache, tw.index_top_k),
     ],

@@ -172,6 +172,7 @@ inline void call(const GemmArguments& a, const Context& c = {}) { gemm(a, c); }
 inline void call(const GroupedGemmArguments& a, const Context& c = {}) { grouped_gemm(a, c); }
 inline void call(const MoeArguments& a, const Context& c = {}) { moe(a, c); }
 inline void call(const RoutedMoeArguments& a, const Context& c = {}) { routed_moe(a, c); }
+inline void call(const GemmQuantizeArguments& a, const Context& c = {}) { gemm_quantize(a, c); }
 inline void call(const QuantizeArguments& a, const Context& c = {}) { quantize(a, c); }
 
 /// One for each instruction set that this processor has.

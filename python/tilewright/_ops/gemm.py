@@ -59,6 +59,29 @@ def gemm(
     """
 
 
+@operation(lower("a", "b"))
+def gemm_quantize(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    a_scale: Scale | None = None,
+    b_scale: Scale | None = None,
+    gated: bool = False,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """quantize(gemm(a, b)), to e4m3 in blocks of 1 x 128, with the options of `gemm`.
+
+    Args:
+        a: [M, K]. Before their rounding, values have its type, or bfloat16 if it has 8 bits.
+        b: [K, N].
+
+    Returns:
+        The values and their fp32 scales, which the next product takes as `a` and `a_scale`.
+    """
+
+
 @operation(lower("a", "b"), batch_of_one=True, added=("b_packed",))
 def grouped_gemm(
     a: Tensor,

@@ -1,5 +1,6 @@
 """Any call with its right answer, ready to be run on any operator in poisoned memory."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from tilewright.testing.oracle import Sample
 from tilewright.testing.problem import Problem, is_fp8
 from tilewright.testing.product_accuracy import ProductExpectation
 from tilewright.testing.product_oracle import quantized
-from tilewright.testing.products import AnyProduct
+from tilewright.testing.products import SCALE_BLOCK, AnyProduct, Product
 from tilewright.testing.route import RouteExpectation
 
 Outputs = dict[str, Tensor]
@@ -152,6 +153,26 @@ def quantize_trial(
         return faults[0] if all(faults) else None
 
     return Trial(PlainCall(tilewright.quantize, (x,), options), judge)
+
+
+def gemm_quantize_trial(product: Product) -> Trial:
+    """The results must be exactly the oracle's rounding of what some `gemm` operator gives."""
+    dtype = torch.bfloat16 if product.a.itemsize == 1 else product.a.dtype
+    product = product.with_options(out_dtype=dtype)
+    names = product.operators() + ["reference"] * product.a.is_cpu
+
+    @functools.cache
+    def wanted(name: str) -> Outputs:
+        rounded = quantized(product.run(backend=name), (1, SCALE_BLOCK), torch.float8_e4m3fn)
+        return dict(zip(("values", "scale"), rounded, strict=True))
+
+    def judge(*results: Tensor) -> str | None:
+        if any(_same_values(wanted(name), *results) is None for name in names):
+            return None
+        return _same_values(wanted(names[0]), *results)
+
+    options = {name: value for name, value in product.options.items() if name != "out_dtype"}
+    return Trial(PlainCall(tilewright.gemm_quantize, product.arguments, options), judge)
 
 
 def route_trial(logits: Tensor, top_k: int, **options: Any) -> Trial:

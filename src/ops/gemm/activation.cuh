@@ -1,6 +1,7 @@
 // The activations and gates of every GPU epilogue. They keep NaN, as PyTorch's do.
 #pragma once
 
+#include <cfloat>
 #include <numbers>
 
 #include "cuda/ptx/math.cuh"
@@ -52,13 +53,15 @@ TW_DEVICE void apply_gate(const GemmProblem& problem, float (&gates)[Count], flo
   const float limit = problem.gate.limit;
   round_step(problem.gate, gates);
   round_step(problem.gate, ups);
-  TW_UNROLL for (int i = 0; i < Count; ++i) gates[i] = gates[i] > limit ? limit : gates[i];
+  if (limit <= FLT_MAX) {
+    TW_UNROLL for (int i = 0; i < Count; ++i) {
+      gates[i] = gates[i] > limit ? limit : gates[i];
+      ups[i] = fabsf(ups[i]) > limit ? copysignf(limit, ups[i]) : ups[i];
+    }
+  }
   activate(problem, gates);
   round_step(problem.gate, gates);
-  TW_UNROLL for (int i = 0; i < Count; ++i) {
-    const float up = fabsf(ups[i]) > limit ? copysignf(limit, ups[i]) : ups[i];
-    gates[i] *= up + problem.gate.up_offset;
-  }
+  TW_UNROLL for (int i = 0; i < Count; ++i) gates[i] *= ups[i] + problem.gate.up_offset;
 }
 
 }  // namespace tilewright::cuda

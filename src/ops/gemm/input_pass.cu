@@ -95,6 +95,7 @@ class WithInputPass final : public Operator<GemmProblem> {
   [[nodiscard]] std::string_view refusal(const GemmProblem& problem,
                                          const Target& target) const override {
     if (!needs_pass(problem)) return gemm_->refusal(problem, target);
+    if (problem.a_rows != nullptr) return "gathers no rows that need a pass";
     return gemm_->refusal(Steps(problem).product, target);
   }
 

@@ -1,4 +1,4 @@
-// Dense, batched and grouped GEMM: two calls, and one problem for the kernels.
+// Dense, batched and grouped GEMM: three calls, and one problem for the kernels.
 #pragma once
 
 #include <tuple>
@@ -7,6 +7,7 @@
 #include "ops/gemm/activation.h"
 #include "ops/gemm/problem.h"
 #include "tilewright/gemm.h"
+#include "tilewright/gemm_quantize.h"
 
 namespace tilewright {
 
@@ -71,6 +72,29 @@ struct Op<GroupedGemmArguments> {
   }
 };
 
+template <>
+struct Op<GemmQuantizeArguments> {
+  static constexpr const char* kName = "gemm_quantize";
+  static constexpr auto kCall = gemm_quantize;
+
+  static void fields(auto& a, auto&& visit) {
+    const auto layout = [&](DType dtype, int columns_each) {
+      if (a.a.rank != 2 || a.b.rank != 2) return OutputLayout(dtype, a.a);
+      return OutputLayout(dtype, {{&a.a, 0}, {&a.b, 1, a.gated ? 2 * columns_each : columns_each}});
+    };
+    visit(kInput, "a", a.a);
+    visit(kInput, "b", a.b);
+    visit(kInput, "bias", a.bias);
+    visit(kInput, "activation", a.activation);
+    visit(kInput, "a_scale", a.a_scale);
+    visit(kInput, "b_scale", a.b_scale);
+    visit(kInput, "gated", a.gated);
+    visit(kOutput, "out", a.out, [&] { return layout(DType::kFloat8E4M3, 1); });
+    visit(kOutput, "scale", a.scale, [&] { return layout(DType::kFloat32, kScaleBlock); });
+  }
+};
+
+GemmProblem validate(const GemmQuantizeArguments& arguments, Purpose purpose = Purpose::kRun);
 GemmProblem validate(const GemmArguments& arguments, Purpose purpose = Purpose::kRun);
 GemmProblem validate(const GroupedGemmArguments& arguments, Purpose purpose = Purpose::kRun);
 
@@ -91,16 +115,23 @@ void add_operators(OperatorList<GemmProblem>& list);
 namespace cuda {
 void add_portable_operators(OperatorList<GemmProblem>& list);
 void add_portable_narrow_operators(OperatorList<GemmProblem>& list);
+void add_portable_skinny_operators(OperatorList<GemmProblem>& list);
 void add_hopper_operators(OperatorList<GemmProblem>& list);
+void add_hopper_wide_operators(OperatorList<GemmProblem>& list);
 void add_blackwell_operators(OperatorList<GemmProblem>& list);
 void add_skinny_operators(OperatorList<GemmProblem>& list);
+namespace hopper_gemm {
+/// Whether a wide tile's epilogue can apply the problem's rounding.
+bool fuses_rounding(const GemmProblem& problem);
+}  // namespace hopper_gemm
 namespace skinny_gemm {
 /// Whether the skinny kernel's mainloop can apply the problem's norm.
 bool fuses_norm(const GemmProblem& problem);
 }  // namespace skinny_gemm
 }  // namespace cuda
 
-// Each back end's whole list. The operators above know nothing of a norm; these all take one.
+// Each back end's whole list. It adds passes for a norm and a rounding to the operators that need
+// them.
 void list_cpu_gemms(OperatorList<GemmProblem>& list);
 void list_portable_gemms(OperatorList<GemmProblem>& list);
 void list_hopper_gemms(OperatorList<GemmProblem>& list);

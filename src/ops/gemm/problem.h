@@ -72,6 +72,15 @@ struct RowNorm {
   [[nodiscard]] TW_HOST_DEVICE bool exists() const { return weight.data != nullptr; }
 };
 
+/// Rounds an output of type `from` to e4m3, as a QuantizeProblem does in blocks of 1 x `block`.
+struct Rounding {
+  Matrix scale;  ///< Null if there is no rounding.
+  DType from = DType::kBFloat16;
+  int block = kScaleBlock;
+
+  [[nodiscard]] TW_HOST_DEVICE bool exists() const { return scale.data != nullptr; }
+};
+
 /// out = activation(alpha * scales * a b + bias + beta * c), or that through a gate.
 ///
 /// a and b are both fp16, both bf16, both fp32, each e4m3 or e5m2, or both int8. out is fp16, bf16,
@@ -98,11 +107,15 @@ struct GemmProblem {
   bool trusts_offsets = false;  ///< The library made them itself, so kernels skip the check.
   /// If not null, a factor for each row, bias included. Only in grouped GEMMs with no gate.
   const float* row_weights = nullptr;
+  /// If not null, where each row lies in a. Its scales stay in the GEMM's order. Only for grouped
+  /// GEMMs, and only Hopper's operators may be asked whether they take it.
+  const std::int32_t* a_rows = nullptr;
 
   float alpha = 1.0F, beta = 0.0F;
   Activation activation = Activation::kNone;
-  Gate gate;     ///< Never with c.
-  RowNorm norm;  ///< Only in dense GEMMs of fp16, bf16 or fp32.
+  Gate gate;          ///< Never with c.
+  RowNorm norm;       ///< Only in dense GEMMs of fp16, bf16 or fp32.
+  Rounding rounding;  ///< Never in a batch, and in groups only if their offsets are trusted.
 
   Packing packing;  ///< If b is packed. b then holds the codes, and its rows are bytes.
   std::uint8_t a_block = kScaleBlock, b_block = kScaleBlock;  ///< The sides of the scale blocks.

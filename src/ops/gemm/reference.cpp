@@ -2,12 +2,16 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <numbers>
+#include <vector>
 
 #include "core/floats.h"
 #include "core/matrix_elements.h"
 #include "ops/gemm/op.h"
+#include "ops/gemm/rounding_pass.h"
+#include "ops/quantize/op.h"
 
 namespace tilewright::reference {
 namespace {
@@ -91,9 +95,7 @@ double element(const GemmProblem& p, int batch, int row, int column) {
   return rounded(p.gate, activate(p, gate)) * (up + p.gate.up_offset);
 }
 
-}  // namespace
-
-void run(const GemmProblem& problem) {
+void multiply(const GemmProblem& problem) {
   const auto fill = [&](int batch, Range rows, auto value) {
     for (int row = rows.begin; row < rows.end; ++row) {
       for (int column = 0; column < problem.out_columns(); ++column) {
@@ -108,6 +110,19 @@ void run(const GemmProblem& problem) {
   }
   fill(0, {.begin = rows.end, .end = problem.rows},
        [](int /*row*/, int /*column*/) { return 0.0; });
+}
+
+}  // namespace
+
+void run(const GemmProblem& problem) {
+  if (!problem.rounding.exists()) {
+    multiply(problem);
+    return;
+  }
+  std::vector<std::byte> buffer(ProductThenRounding(problem).bytes);
+  const ProductThenRounding steps(problem, reinterpret_cast<std::uintptr_t>(buffer.data()));
+  multiply(steps.product);
+  run(steps.pass);
 }
 
 }  // namespace tilewright::reference

@@ -151,34 +151,8 @@ void stack_batch(GemmProblem& p) {
   p.rows = static_cast<int>(rows);
 }
 
-}  // namespace
-
-void require_weight_type(const Argument& weights, const Argument& input) {
-  const DType given = weights.dtype();
-  if (given == input.dtype()) return;
-  if (is_fp8(input.dtype())) {
-    weights.require_type(kFloat8Types, ", given a's dtype");
-    return;
-  }
-  const bool widens = size_of(input.dtype()) == 2;
-  if (widens && (is_fp8(given) || given == kInt8)) return;
-  reject(weights.name(), " has dtype ", given, ", but must be ", input.dtype(), ", as ",
-         input.name(), " is", widens ? ", or else float8_e4m3fn, float8_e5m2 or int8" : "",
-         given == kUInt8 ? ": 4-bit codes go through pack_weights" : "");
-}
-
-void require_same_or_apart(const Argument& out, const Argument& addend) {
-  const Matrix a = out.matrix();
-  const Matrix b = addend.matrix();
-  const bool same = a.data == b.data && a.dtype == b.dtype && a.batch == b.batch &&
-                    a.row == b.row && a.column == b.column;
-  if (!same) out.require_apart_from(addend);
-}
-
-GemmProblem validate(const GemmArguments& arguments, Purpose purpose) {
-  Call call("a", arguments.a, purpose);
+GemmProblem describe_dense(const Call& call, const Argument& out, const GemmArguments& arguments) {
   const Argument& a = call.first();
-  const Argument out = call.output("out", arguments.out);
   const WeightsArgument weights(call, kWeightNames, arguments.b, arguments.packed_b);
   const Argument& b = weights.tensor();
   require_matrices(a, "[M,K] or [L,M,K]");
@@ -211,6 +185,57 @@ GemmProblem validate(const GemmArguments& arguments, Purpose purpose) {
   }
   add_scales(problem, call, arguments.a_scale, arguments.b_scale, arguments.alpha);
   stack_batch(problem);
+  return problem;
+}
+
+}  // namespace
+
+void require_weight_type(const Argument& weights, const Argument& input) {
+  const DType given = weights.dtype();
+  if (given == input.dtype()) return;
+  if (is_fp8(input.dtype())) {
+    weights.require_type(kFloat8Types, ", given a's dtype");
+    return;
+  }
+  const bool widens = size_of(input.dtype()) == 2;
+  if (widens && (is_fp8(given) || given == kInt8)) return;
+  reject(weights.name(), " has dtype ", given, ", but must be ", input.dtype(), ", as ",
+         input.name(), " is", widens ? ", or else float8_e4m3fn, float8_e5m2 or int8" : "",
+         given == kUInt8 ? ": 4-bit codes go through pack_weights" : "");
+}
+
+void require_same_or_apart(const Argument& out, const Argument& addend) {
+  const Matrix a = out.matrix();
+  const Matrix b = addend.matrix();
+  const bool same = a.data == b.data && a.dtype == b.dtype && a.batch == b.batch &&
+                    a.row == b.row && a.column == b.column;
+  if (!same) out.require_apart_from(addend);
+}
+
+GemmProblem validate(const GemmArguments& arguments, Purpose purpose) {
+  Call call("a", arguments.a, purpose);
+  return describe_dense(call, call.output("out", arguments.out), arguments);
+}
+
+GemmProblem validate(const GemmQuantizeArguments& arguments, Purpose purpose) {
+  Call call("a", arguments.a, purpose);
+  const Argument& a = call.first();
+  const Argument out = call.output("out", arguments.out);
+  const Argument scale = call.output("scale", arguments.scale);
+  a.require_rank(2, "[M,K]");
+  call.input("b", arguments.b).require_rank(2, "[K,N]");
+  out.require_type(std::array{kFloat8E4M3});
+  GemmProblem problem = describe_dense(call, out,
+                                       {.b = arguments.b,
+                                        .bias = arguments.bias,
+                                        .activation = arguments.activation,
+                                        .a_scale = arguments.a_scale,
+                                        .b_scale = arguments.b_scale,
+                                        .gated = arguments.gated});
+  scale.require_shape({problem.rows, scale_blocks(problem.out_columns())}, "[M,blocks of 128]");
+  scale.require_type(std::array{kFloat32});
+  problem.rounding = {.scale = scale.matrix(),
+                      .from = size_of(a.dtype()) == 1 ? kBFloat16 : a.dtype()};
   return problem;
 }
 

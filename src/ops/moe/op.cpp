@@ -1,6 +1,8 @@
 #include "ops/moe/op.h"
 
 #include <algorithm>
+#include <optional>
+#include <string_view>
 
 #include "dispatch/discovery.h"
 #include "dispatch/recent_choices.h"
@@ -9,15 +11,75 @@
 
 namespace tilewright {
 
+namespace {
+
+/// The operator that runs a whole layer, if the setting allows it and it takes this one.
+const Operator<RoutedMoeProblem>* whole_layer([[maybe_unused]] const MoeProblem& problem,
+                                              [[maybe_unused]] const Setting& setting) {
+#if TILEWRIGHT_WITH_HOPPER
+  const Operator<RoutedMoeProblem>& few = cuda::few_tokens_operator();
+  if (setting.device.kind == Device::Kind::kCpu || !is_allowed(few.info(), setting.backend)) {
+    return nullptr;
+  }
+  std::string_view reason =
+      architecture_refusal(Backend::kHopper, setting.arch_specific ? setting.target.sm : 0);
+  if (reason.empty()) reason = few.refusal({.layer = problem}, setting.target);
+  if (reason.empty()) return &few;
+  if (setting.backend == few.info().name) {
+    reject_all({{&few.info(), reason}}, setting.backend, setting.device);
+  }
+#endif
+  return nullptr;
+}
+
+/// What a call of `moe` runs: the one operator, or the steps.
+class LayerPlan {
+ public:
+  LayerPlan(const MoeProblem& problem, const Setting& setting)
+      : problem_(problem), target_(setting.target), whole_(whole_layer(problem, setting)) {
+    if (whole_ != nullptr && setting.backend == whole_->info().name) return;
+    steps_.emplace(problem, setting);
+    if (whole_ == nullptr) return;
+    if (whole_->cost({.layer = problem}, target_) < steps_->cost(problem, target_)) steps_.reset();
+  }
+
+  [[nodiscard]] bool has_steps() const { return steps_.has_value(); }
+
+  [[nodiscard]] std::size_t workspace_size() const {
+    return steps_ ? steps_->workspace_size() : whole_->workspace_size({.layer = problem_}, target_);
+  }
+
+  void run(const Launch& launch) const {
+    steps_ ? steps_->run(problem_, launch) : whole_->run({.layer = problem_}, launch);
+  }
+
+ private:
+  const MoeProblem& problem_;
+  Target target_;
+  const Operator<RoutedMoeProblem>* whole_;
+  std::optional<MoePlan> steps_;
+};
+
+}  // namespace
+
 std::vector<OperatorDescription> list_operators(const MoeProblem& problem, const Setting& setting) {
+  const auto described = [&](const OperatorInfo& info) {
+    Setting forced = setting;
+    forced.backend = info.name;
+    return describe(info, LayerPlan(problem, forced).workspace_size());
+  };
+  const Operator<RoutedMoeProblem>* whole = whole_layer(problem, setting);
+  if (whole != nullptr && setting.backend == whole->info().name) return {described(whole->info())};
+
   const MoeSteps steps(problem, MoePlan::kStandIn);
   const auto for_down = Candidates(steps.down, setting).ranked();
   std::vector<OperatorDescription> found;
   for (const auto* candidate : Candidates(steps.up, setting).ranked()) {
-    if (std::ranges::count(for_down, candidate) == 0) continue;
-    Setting forced = setting;
-    forced.backend = candidate->info().name;
-    found.push_back(describe(candidate->info(), MoePlan(problem, forced).workspace_size()));
+    if (std::ranges::count(for_down, candidate) > 0) found.push_back(described(candidate->info()));
+  }
+  if (whole != nullptr) {
+    found.insert(LayerPlan(problem, setting).has_steps() ? found.end() : found.begin(),
+                 described(whole->info()));
   }
   return found;
 }
@@ -32,7 +94,17 @@ std::vector<std::string> list_refusals(const MoeProblem& problem, const Setting&
 }
 
 std::size_t workspace_bytes(const MoeProblem& problem, const Setting& setting) {
-  return MoePlan(problem, setting).workspace_size();
+  return LayerPlan(problem, setting).workspace_size();
+}
+
+void moe(const MoeArguments& arguments, const Context& context) {
+  const MoeProblem problem = validate(arguments);
+  const Setting setting = setting_for(arguments.x.device, context);
+  const LayerPlan plan(problem, setting);
+  DeviceScope scope(arguments.x.device, context);
+  plan.run({.target = setting.target,
+            .stream = context.stream,
+            .workspace = scope.allocate(plan.workspace_size())});
 }
 
 void routed_moe(const RoutedMoeArguments& arguments, const Context& context) {

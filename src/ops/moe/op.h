@@ -1,5 +1,5 @@
-// An expert layer. It runs as five steps: gather, GEMM, quantize, GEMM and combine.
-// routed_moe puts a norm and a routing before them.
+// An expert layer. It runs as four steps: gather, two GEMMs and combine. A few tokens need only the
+// GEMMs. routed_moe puts a norm and a routing before them.
 #pragma once
 
 #include <cstddef>
@@ -110,6 +110,8 @@ void add_portable_operators(OperatorList<RoutedMoeProblem>& list);
 void add_hopper_operators(OperatorList<RoutedMoeProblem>& list);
 void add_blackwell_operators(OperatorList<RoutedMoeProblem>& list);
 void add_few_tokens_operator(OperatorList<RoutedMoeProblem>& list);
+/// The same operator, which also takes the choices that `moe` is given.
+const Operator<RoutedMoeProblem>& few_tokens_operator();
 }  // namespace cuda
 
 template <>

@@ -31,10 +31,12 @@ class MoePlan {
   void run(const MoeProblem& problem, Launch launch) const;
 
  private:
+  [[nodiscard]] bool is_quicker_in_place(const MoeProblem& problem, const Target& target) const;
+
+  MoeSteps::Tokens tokens_ = MoeSteps::Tokens::kCopied;
   // Null for a step that has nothing to write.
   const Operator<GatherProblem>* gather_ = nullptr;
   const Operator<GemmProblem>*up_ = nullptr, *down_ = nullptr;
-  const Operator<QuantizeProblem>* quantize_ = nullptr;
   const Operator<CombineProblem>* combine_ = nullptr;
   std::size_t workspace_size_ = 0;
 };

@@ -9,6 +9,9 @@
 
 namespace tilewright {
 
+/// Up to here, a GPU counts anew for every choice, which costs less than a second launch.
+inline constexpr int kFewChoices = 512;
+
 /// Sorts the choices by expert, stably, and copies each one's token to its sorted row.
 struct GatherProblem {
   int tokens = 0, top_k = 0, experts = 0, hidden = 0;
@@ -23,6 +26,10 @@ struct GatherProblem {
   Matrix weights;                ///< Any float type, by (token, k).
   float* row_weights = nullptr;  ///< If not null, it receives the weights in the rows' order.
   int block = kScaleBlock;
+
+  /// Only on a GPU. If not null, it receives each row's token, and no token is copied to its rows:
+  /// `rows` is then null, or has one e4m3 row for each token. Scales still go to the sorted rows.
+  std::int32_t* token_of_row = nullptr;
 };
 
 inline Features features_of(const GatherProblem& p) {
@@ -50,6 +57,7 @@ struct MoeProblem {
 
 /// A layer that normalises and routes its own tokens. The choices and their weights have no memory
 /// yet, in `route` or in `layer`, and `layer.gather.x` is x before the norm.
+/// For `moe`, `route` has no logits, and `layer` has the caller's choices.
 struct RoutedMoeProblem {
   RouteProblem route;
   RowNorm norm;

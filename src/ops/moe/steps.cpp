@@ -40,7 +40,8 @@ OperandScale by_row(const Matrix& scales) {
 
 }  // namespace
 
-MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(problem) {
+MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base, Tokens where)
+    : MoeProblem(problem) {
   const auto take = [&](std::size_t size) {
     void* address = reinterpret_cast<void*>(base + bytes);
     bytes += round_up(size, kAlignment);
@@ -49,7 +50,7 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(
   const int rows = up.rows;
   const bool fp8 = is_fp8(up.a.dtype);
   const Buffer tokens{.rows = rows, .columns = up.k, .dtype = up.a.dtype};
-  const Buffer hidden{.rows = rows, .columns = down.k, .dtype = gather.x.dtype};
+  const Buffer hidden{.rows = rows, .columns = down.k, .dtype = down.a.dtype};
   const Buffer results{.rows = rows, .columns = down.columns, .dtype = combine.out.dtype};
 
   gather.offsets = static_cast<std::int32_t*>(take(gather.experts * sizeof(std::int32_t)));
@@ -62,6 +63,13 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(
   up.a = gather.rows = tokens.at(ends);
   down.a = up.out = hidden.at(take(hidden.bytes()));
   combine.rows = down.out = results.at(ends);
+  if (where == Tokens::kInPlace) {
+    up.a_rows = gather.token_of_row = static_cast<std::int32_t*>(take(rows * sizeof(std::int32_t)));
+    if (!fp8) {
+      gather.rows = {.dtype = gather.x.dtype};
+      up.a = gather.x;
+    }
+  }
 
   // An expert's result may overflow fp16 although its share does not, so it is weighted first.
   if (results.dtype == DType::kFloat16) {
@@ -70,22 +78,16 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base) : MoeProblem(
   }
   if (!fp8) return;
 
-  const Buffer rounded{.rows = rows, .columns = down.k, .dtype = DType::kFloat8E4M3};
   gather.block = up.a_block = up.b_block;
   down.a_block = down.b_block;
   const Buffer token_scales = scales_for(tokens, up.a_block);
-  const Buffer hidden_scales = scales_for(rounded, down.a_block);
-  void* scales = take(std::max(token_scales.bytes(), hidden_scales.bytes()));
-  gather.scales = token_scales.at(scales);
-  quantize = {.rows = rows,
-              .columns = down.k,
-              .block_columns = down.a_block,
-              .x = up.out,
-              .out = rounded.at(take(rounded.bytes())),
-              .scale = hidden_scales.at(scales)};
+  const Buffer hidden_scales = scales_for(hidden, down.a_block);
+  gather.scales = token_scales.at(take(token_scales.bytes()));
   up.a_scale = by_row(gather.scales);
-  down.a = quantize.out;
-  if (down.k > 0) down.a_scale = by_row(quantize.scale);
+  up.rounding = {.scale = hidden_scales.at(take(hidden_scales.bytes())),
+                 .from = gather.x.dtype,
+                 .block = down.a_block};
+  if (down.k > 0) down.a_scale = by_row(up.rounding.scale);
 }
 
 }  // namespace tilewright

@@ -5,18 +5,19 @@
 #include <cstdint>
 
 #include "ops/moe/problem.h"
-#include "ops/quantize/problem.h"
 
 namespace tilewright {
 
-/// Gather, up, quantize (if the GEMMs take fp8), down and combine, with every buffer in its place.
+/// Gather, up, down and combine, with every buffer in its place.
 struct MoeSteps : MoeProblem {
   static constexpr std::size_t kAlignment = 256;
 
-  /// The buffers start at `base`, a multiple of kAlignment. Nothing is read or written there.
-  MoeSteps(const MoeProblem& problem, std::uintptr_t base);
+  /// Whether the first GEMM reads sorted copies of the tokens, or finds each where it lies.
+  enum class Tokens : std::uint8_t { kCopied, kInPlace };
 
-  QuantizeProblem quantize;
+  /// The buffers start at `base`, a multiple of kAlignment. Nothing is read or written there.
+  MoeSteps(const MoeProblem& problem, std::uintptr_t base, Tokens where = Tokens::kCopied);
+
   std::size_t bytes = 0;  ///< Of all the buffers: a multiple of kAlignment.
 };
 

@@ -14,7 +14,8 @@ inline constexpr int kScaleBlockThreads = kScaleBlock / kChunkSize;
 
 TW_DEVICE float finite_magnitude(float x) { return fabsf(x) <= FLT_MAX ? fabsf(x) : 0.0F; }
 
-TW_DEVICE float largest_finite(const float (&values)[kChunkSize]) {
+template <int Count>
+TW_DEVICE float largest_finite(const float (&values)[Count]) {
   float largest = 0;
   TW_UNROLL for (const float value : values) largest = fmaxf(largest, fabsf(value));
   if (largest <= FLT_MAX) [[likely]]
@@ -41,7 +42,8 @@ TW_DEVICE float find_block_scale(const float (&values)[kChunkSize], DType float8
 
 /// Exactly values / scale, but that infinities become NaN. One reciprocal serves all of them: a
 /// product with it is corrected by its remainder, unless that could underflow.
-TW_DEVICE void divide(float (&values)[kChunkSize], float scale) {
+template <int Count>
+TW_DEVICE void divide(float (&values)[Count], float scale) {
   if (scale < 0x1p-60F) [[unlikely]] {
     TW_UNROLL for (float& value : values) value /= scale;
     return;

@@ -118,6 +118,18 @@ TEST_P(Gemms, QuantizedValuesAndTheirScalesFeedAGemm) {
                     {894, 21}));
 }
 
+TEST_P(Gemms, AGatedProductIsRoundedByRow) {
+  const TensorView scale = t.poisoned(kFloat32, {2, 1});
+  EXPECT_TRUE(gives(GemmQuantizeArguments{.a = t.of(kBFloat16, {2, 1}, {1, 2}),
+                                          .b = t.of(kBFloat16, {1, 4}, {7, 1, 128, -2}),
+                                          .out = t.poisoned(kFloat8E4M3, {2, 2}),
+                                          .scale = scale,
+                                          .activation = Activation::kRelu,
+                                          .gated = true},
+                    {448, -1, 448, -1}));
+  EXPECT_EQ(values_of(scale), (Values{2, 8}));
+}
+
 GroupedGemmArguments groups(Tensors& t, const Values& offsets) {
   return {.a = t.normal(kFloat16, {8, 16}),
           .b = t.normal(kFloat16, {2, 16, 8}),

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 #include <vector>
 
 #if TILEWRIGHT_WITH_HOPPER
@@ -41,6 +42,8 @@ void for_random_plans(bool grouped, Check check) {
     problem.batch = i % 3 == 0 ? size(3) : 1;
     problem.grouped = grouped;
     if (i % 5 == 0) problem.a = {.row = 1, .column = 4096, .dtype = problem.a.dtype};
+    static const float kScale = 1;
+    if (i % 4 == 1) problem.a_scale = {.data = &kScale, .mn = 1, .k = 1};  // For wide tiles.
     Target target = kH100;
     if (i % 4 == 0) target.processors = size(7);
     for (const Shape& shape : shapes()) {
@@ -55,12 +58,30 @@ void for_random_plans(bool grouped, Check check) {
   EXPECT_GT(checked, 1000);
 }
 
+struct Item {
+  int worker;
+  Tile tile;
+};
+
+/// All that the workers do, with a tile's splits in the order of K.
+std::vector<Item> items_of(const Plan& plan, const GemmProblem& problem) {
+  std::vector<Item> items;
+  for (int worker = 0; worker < plan.workers; ++worker) {
+    for (int item = worker;; item += plan.workers) {
+      const Tile tile = plan.order.at(plan.tiling, problem.rows, item);
+      if (tile.rows == 0) break;
+      items.push_back({worker, tile});
+    }
+  }
+  std::ranges::stable_sort(items, {}, [](const Item& item) { return item.tile.first_k_block; });
+  return items;
+}
+
 TEST(HopperGemmPlan, CoversEachRowOfEachColumnOfTilesOverAllOfK) {
   for_random_plans(false, [](const GemmProblem& problem, const Plan& plan, const Target&) {
     const Tiling& tiling = plan.tiling;
     std::vector<int> reached(std::size_t{1} * problem.batch * problem.rows * tiling.column_tiles);
-    for (int item = 0; item < plan.order.items(); ++item) {
-      const Tile tile = plan.order.at(tiling, problem.rows, item);
+    for (const auto& [worker, tile] : items_of(plan, problem)) {
       ASSERT_TRUE(tile.rows > 0 && tile.rows <= plan.shape.rows && tile.k_blocks > 0);
       const int tile_column = (tile.batch * tiling.column_tiles) + (tile.column / tiling.columns);
       for (int row = tile.row; row < tile.row + tile.rows; ++row) {
@@ -70,7 +91,6 @@ TEST(HopperGemmPlan, CoversEachRowOfEachColumnOfTilesOverAllOfK) {
       }
     }
     EXPECT_EQ(std::ranges::count(reached, tiling.k_blocks), std::ssize(reached));
-    EXPECT_EQ(plan.order.at(tiling, problem.rows, plan.order.items()).rows, 0);
   });
 }
 
@@ -78,9 +98,19 @@ TEST(HopperGemmPlan, PutsTheSplitsOfATileWhereTheReductionLooksForThem) {
   for_random_plans(false, [](const GemmProblem& problem, const Plan& plan, const Target& target) {
     const PersistentOrder& order = plan.order;
     ASSERT_LE(plan.workers * plan.shape.cluster, target.processors);
-    for (int item = order.whole_tiles; item < order.items(); ++item) {
-      const Tile tile = order.at(plan.tiling, problem.rows, item);
-      ASSERT_EQ(item % plan.workers / order.split_tiles, tile.split);
+    std::vector<Item> stored(order.partials());
+    for (const auto& [worker, tile] : items_of(plan, problem)) {
+      if (tile.split == Split::kNone) continue;
+      if (tile.split == Split::kStores) {
+        ASSERT_EQ(std::exchange(stored.at(tile.partial), {worker, tile}).tile.rows, 0);
+        continue;
+      }
+      for (int split = 0; split + 1 < order.splits; ++split) {
+        const auto& [helper, part] = stored.at(tile.partial + (split * order.split_tiles));
+        ASSERT_TRUE(part.batch == tile.batch && part.row == tile.row && part.rows == tile.rows &&
+                    part.column == tile.column);
+        ASSERT_LT(helper, worker);  // Or it might never start.
+      }
       ASSERT_GE(plan.partial_vectors * 4 * 128 * plan.shape.consumers(),
                 tile.rows * plan.shape.columns);
     }
@@ -124,8 +154,7 @@ int rows_copied(const Boxing& boxing, const Boxes& boxes) {
 TEST(HopperGemmPlan, AnnouncesTheRowsThatItsBoxesBring) {
   for_random_plans(false, [](const GemmProblem& problem, const Plan& plan, const Target&) {
     const int columns = plan.shape.columns;
-    for (int item = 0; item < plan.order.items(); ++item) {
-      const Tile tile = plan.order.at(plan.tiling, problem.rows, item);
+    for (const auto& [worker, tile] : items_of(plan, problem)) {
       int copied = 0;
       Boxes of_a;
       for (int rank = 0; rank < plan.shape.cluster; ++rank) {
@@ -151,11 +180,22 @@ TEST(HopperGemmPlan, FillsTheCardWithLowerOrNarrowerTiles) {
   EXPECT_EQ(make_plan(swap_ab, as_computed(swap_ab, linear(256, 6144, 4096)), kH100).workers, 64);
 }
 
+TEST(HopperGemmPlan, LetsIdleWorkersHelpSeveralTilesInTurn) {
+  const Plan plan = make_plan({.rows = 128, .splits = 2}, linear(256, 6144, 4096), kH100);
+  EXPECT_EQ(plan.order.split_tiles, 96);
+  EXPECT_EQ(plan.order.helpers, 32);
+  EXPECT_LT(plan.order.owner_k_blocks(plan.tiling), 0.85 * plan.tiling.k_blocks);
+}
+
 TEST(HopperGemmPlan, CopiesOnlyWhatTmaCannotRead) {
   GemmProblem problem = linear(100, 200, 4096);
   EXPECT_EQ(Operand::a(problem).copy_bytes() + Operand::b(problem).copy_bytes(), 0);
   problem.b = {.row = 200, .column = 1, .dtype = DType::kBFloat16};
   EXPECT_TRUE(Operand::b(problem).mn_major());
+  EXPECT_EQ(Operand::b(problem).copy_bytes(), 0);
+  problem.gate.layout = Gate::Layout::kHalves;
+  EXPECT_GT(Operand::b(problem).copy_bytes(), 0);  // Its ups start inside a vector.
+  problem.columns = 192;
   EXPECT_EQ(Operand::b(problem).copy_bytes(), 0);
   EXPECT_GE(Operand::b(linear(100, 200, 4097)).copy_bytes(), 200 * 4097 * 2);
 }

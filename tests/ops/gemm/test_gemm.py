@@ -301,7 +301,7 @@ def test_the_type_of_a_new_output(device, types):
 @pytest.mark.parametrize("layouts", ["kk", "kn"])
 def test_aligned_weights_are_not_copied(device, types, layouts):
     if device.type == "cuda" and (types, layouts) == ("e4m3-blocks", "kn"):
-        pytest.skip("tensor cores read fp8 only along K")
+        pytest.skip("wgmma reads fp8 only along K")
     side = sized(device, cpu=2048, gpu=12288)
     problem = gemm_problem(16, side, side, operands(device, types, layouts))
     choice = tw.supported_operators(tw.gemm, problem.a, problem.b, **problem.options)[0]

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 from cases import BF16, E4M3, E5M2, E8M0, FP16, FP32, FP64, label, sized
-from harness import each_operator
+from harness import each_operator, needs_cuda_build
 from product_cases import operands, operators_of, term, verify, with_scales_in
 
 import tilewright as tw
+from tilewright._discovery import Inquiry
 from tilewright.testing import expert_layer
 from tilewright.testing.memory import AWKWARD_LAYOUTS, bits, guarded
 from tilewright.testing.trials import exact_fault
@@ -61,6 +62,33 @@ def test_sizes(device, size, form):
 )
 def test_sizes_that_fill_a_gpu(size, form):
     verify(layer("cuda", size, form))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", ["bf16", "fp16", "fp8", "fp8-fp16"])
+@pytest.mark.parametrize("size", [(9000, 20, 8, 1040, 128), (3000, 300, 16, 2048, 256)], ids=label)
+def test_many_choices_whose_tokens_are_read_in_place(size, form):
+    problem = with_biases(layer("cuda", size, form, limit=3.0))
+    problem.expert_ids[::5, 1] = problem.expert_ids[7] = -1
+    problem.x[7] = torch.nan
+    verify(problem)
+
+
+@pytest.mark.parametrize("form", ["bf16", "fp16", "fp8", "fp8-fp16", "e5m2"])
+@pytest.mark.parametrize("tokens", [1, 5, 16])
+def test_a_few_tokens_some_of_whose_choices_name_no_expert(device, tokens, form):
+    """Token t has t + 1 experts, and the last of several has none. Expert 0 is never chosen."""
+    problem = layer(device, (tokens, 12, 7, 392, 264), form)
+    problem = with_biases(problem, problem.x.dtype)
+    ids = problem.expert_ids.clamp_(min=1)
+    for token in range(min(tokens, 6)):
+        ids[token, : 6 - token] = 12 if token % 2 else -1
+    if tokens > 1:
+        ids[-1], problem.x[-1] = -1, torch.nan
+    problem.expert_weights[(ids < 0) | (ids == 12)] = torch.nan
+    for tensor in (problem.w_gate_up, problem.w_down, *problem.options.values()):
+        bits(tensor)[0] = -1
+    verify(problem)
 
 
 @pytest.mark.parametrize("tokens", [1, 300])
@@ -204,6 +232,14 @@ def test_every_choice_is_one_expert_and_the_others_hold_nan(device, form):
 @pytest.mark.parametrize("size", [(0, 4, 2, 64, 32), (5, 4, 0, 64, 32), (5, 0, 0, 64, 32)], ids=str)
 def test_empty_tensors(device, size):
     verify(layer(device, size), known=0)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("form", MAIN_FORMS)
+def test_an_h100_gives_one_token_to_the_two_products_alone(form):
+    problem = layer("cpu", (1, 8, 8, 512, 256), form)
+    choices = Inquiry(tw.moe, *problem.arguments, **problem.options).operators("90a")
+    assert choices[0].name == "hopper.few_tokens"
 
 
 @pytest.mark.parametrize("form", MAIN_FORMS)

@@ -74,7 +74,8 @@ class BlockScales {
     const bool halves = problem.gate.layout == Gate::Layout::kHalves;
     a_ = start(problem.a_scale, tile.row);
     even_ = start(problem.b_scale, halves ? column / 2 : column);
-    odd_ = start(problem.b_scale, halves ? problem.up_column(column / 2) : column);
+    const int later = C.wide ? min(column + kScaleBlock, problem.columns - 1) : column;
+    odd_ = start(problem.b_scale, halves ? problem.up_column(column / 2) : later);
     ptx::pdl_wait();
     fetch(0);
   }
@@ -91,7 +92,9 @@ class BlockScales {
                                     : __shfl_sync(kAllLanes, next_.b,
                                                   (4 * four) + (ptx::fresh_lane_index() & 3));
       TW_UNROLL for (int row = 0; row < 2 * kSlabs; ++row) {
-        fetched.a[row / 2][row % 2][four] = next_.a[row / 2][row % 2][four] * b;
+        const bool is_later = C.wide && row >= 2;
+        fetched.a[row / 2][row % 2][four] =
+            next_.a[is_later ? 0 : row / 2][row % 2][four] * (is_later ? next_later_b_ : b);
       }
     }
     return fetched;
@@ -101,8 +104,10 @@ class BlockScales {
   TW_DEVICE void fetch(int first) {
     const GemmProblem& problem = params_.problem;
     const int lane = ptx::fresh_lane_index();
-    next_.b = load(problem.b_scale, lane < 16 ? even_ : odd_, 0, first + (lane & (kFetched - 1)));
-    TW_UNROLL for (int slab = 0; slab < kSlabs; ++slab) {
+    const int own_k_block = first + (lane & (kFetched - 1));
+    next_.b = load(problem.b_scale, C.wide || lane < 16 ? even_ : odd_, 0, own_k_block);
+    if constexpr (C.wide) next_later_b_ = load(problem.b_scale, odd_, 0, own_k_block);
+    TW_UNROLL for (int slab = 0; slab < (C.wide ? 1 : kSlabs); ++slab) {
       TW_UNROLL for (int half = 0; half < 2; ++half) {
         const int row = min(warp_tile_.warp_row(2 * slab, 0) + fragment_row(lane, half), last_row_);
         TW_UNROLL for (int four = 0; four < kFours; ++four) {
@@ -147,6 +152,7 @@ class BlockScales {
   int last_row_, last_k_block_;
   const std::byte *a_, *even_, *odd_;
   Fetched<2> next_;
+  float next_later_b_;  ///< In a wide tile, for its second 128 columns.
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -12,6 +12,7 @@ inline constexpr int kSubtile = 64;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpRowsBytes = kWarpRows * kSubtile * 2;  ///< Of their 16-bit output.
 inline constexpr int kMaxStages = 16;
+inline constexpr int kGatheredRows = 32;  ///< A Gatherer copies runs of so many.
 
 /// Block scales in bf16 or e8m0 have kernels of their own, so that they cost fp32 scales nothing.
 enum class Input : std::uint8_t { kFloat16, kBFloat16, kFloat8, kFloat8NarrowScales, kInt8 };
@@ -23,10 +24,17 @@ struct Config {
   /// Blackwell's: one more producer warp issues the MMAs, and consumers only run the epilogue.
   bool tcgen05 = false;
   bool narrow_weights = false;  ///< b has 4 or 8 bits, and is widened to a's 16.
+  /// An fp8 tile of 128 x 256. Under a gate, it has a whole scale block of outputs to round.
+  bool wide = false;
 
   [[nodiscard]] constexpr bool small() const { return subtiles == 1; }
   [[nodiscard]] constexpr bool tall() const { return subtiles == 5; }
   [[nodiscard]] constexpr bool splits_k() const { return !tall() && !tcgen05; }
+  /// The producer warps that load a, if its rows must be gathered.
+  [[nodiscard]] constexpr int gatherers() const {
+    if (tall() || integer() || tcgen05) return 0;
+    return small() ? 1 : 2;
+  }
   [[nodiscard]] constexpr bool narrow_scales() const { return input == Input::kFloat8NarrowScales; }
   [[nodiscard]] constexpr bool float8() const { return input == Input::kFloat8 || narrow_scales(); }
   /// Its accumulators hold the bits of int32 sums, until an epilogue needs them as floats.
@@ -59,7 +67,7 @@ struct Config {
 /// How one operator launches its kernel.
 struct Shape {
   int rows = 256;     ///< The most that a tile has.
-  int columns = 128;  ///< Of one CTA: a subtile for each consumer.
+  int columns = 128;  ///< Of one CTA: a subtile for each consumer, unless it is wide.
   int cluster = 1;    ///< CTAs side by side, which share their rows of a by multicast.
   int splits = 1;     ///< Split-K: the most workers that share a tile of the last wave.
   /// Swap-AB, ".turned" in an operator's name: it computes the transposed GEMM, so that it is the
@@ -70,7 +78,8 @@ struct Shape {
 
   [[nodiscard]] constexpr bool small() const { return rows <= kSubtile; }
   [[nodiscard]] constexpr bool tall() const { return rows > 4 * kSubtile; }
-  [[nodiscard]] constexpr int consumers() const { return columns / kSubtile; }
+  [[nodiscard]] constexpr bool wide() const { return columns > 2 * kSubtile; }
+  [[nodiscard]] constexpr int consumers() const { return columns > kSubtile ? 2 : 1; }
   /// Rows of tiles in a raster group. A wave of the largest tiles then covers a square of output.
   [[nodiscard]] constexpr int raster_height() const { return 2048 / rows; }
 };

@@ -8,6 +8,7 @@
 #include <initializer_list>
 
 #include "core/argument.h"
+#include "ops/gemm/hopper/operand.h"
 
 namespace tilewright::cuda::hopper_gemm {
 namespace {
@@ -39,11 +40,13 @@ constexpr double kValueReduced = 5.2e-5;
 
 constexpr double kByte = 3.2e-7;                  ///< From or to memory.
 constexpr double kByteInHalfTheStages = 3.37e-7;  ///< If half the shared memory is left free.
+constexpr double kByteCopied = 8e-7;              ///< Of an operand that TMA cannot read in place.
 constexpr double kUnprefetched = 1.0;  ///< With no early prefetch, memory starts so much later.
 
 // For one row of a stage: 128 bytes.
 constexpr double kRowToSm = 0.0011;
 constexpr double kRowToPair = 0.0014;
+constexpr double kRowGathered = 0.0044;
 constexpr double kRowFromL2 = 5.9e-6;
 constexpr double kRowEnergy = 6.0e-6;
 constexpr double kTallRows = 16;  ///< A tall tile reads b twice, for the energy of so many rows.
@@ -64,10 +67,12 @@ class Estimate {
   }
 
   [[nodiscard]] double k_block() const {
-    return soft_maximum({(paced_rows() + rates().extra_rows) * shape_.columns * rates().value,
-                         rates().k_block,
-                         (loaded_rows_ + b_rows()) * (paired() ? kRowToPair : kRowToSm),
-                         kLatency / plan_.shared.stages});
+    return soft_maximum(
+        {((paced_rows() * shape_.columns) + (rates().extra_rows * kSubtile * shape_.consumers())) *
+             rates().value,
+         rates().k_block, (loaded_rows_ + b_rows()) * (paired() ? kRowToPair : kRowToSm),
+         problem_.a_rows != nullptr ? loaded_rows_ * kRowGathered : 0,
+         kLatency / plan_.shared.stages});
   }
 
   [[nodiscard]] double total(const Target& target) const {
@@ -147,7 +152,9 @@ class Estimate {
     double waves = ceil_div(order.whole_tiles, plan_.workers);
     if (problem_.grouped) waves = tiles() > 0.9 * most_workers ? (tiles() / most_workers) + 1 : 1;
     const double full_waves = waves * (mainloop + epilogue());
-    return order.split_tiles > 0 ? full_waves + (mainloop / order.splits) : full_waves - epilogue();
+    if (order.split_tiles == 0) return full_waves - epilogue();
+    if (order.helpers == order.partials()) return full_waves + (mainloop / order.splits);
+    return full_waves + (order.owner_k_blocks(plan_.tiling) * k_block());
   }
 
   [[nodiscard]] double tail() const {
@@ -173,7 +180,9 @@ double k_block_microseconds(const Plan& plan, const GemmProblem& problem) {
 }
 
 double cost(const Plan& plan, const GemmProblem& problem, const Target& target) {
-  return Estimate(plan, problem).total(target);
+  const auto copied =
+      static_cast<double>(Operand::a(problem).copy_bytes() + Operand::b(problem).copy_bytes());
+  return (copied * kByteCopied) + Estimate(plan, problem).total(target);
 }
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -32,12 +32,14 @@ class DirectStore {
   /// Writes zeros, for rows that belong to no group.
   TW_DEVICE void clear(const Tile& tile) const {
     const int shift = params_.problem.gated() ? 1 : 0;
-    const int column = (first_column(params_, tile) >> shift) + (kRun * lane_index());
-    if (kRun * lane_index() >= params_.shape.columns >> shift) return;
-    TW_NO_UNROLL for (int row = (4 * warp_tile_.consumer) + warp_tile_.warp; row < tile.rows;
-                      row += 4 * params_.shape.consumers()) {
-      const float zeros[kRun] = {};
-      store(0, tile.row + row, column, zeros);
+    TW_UNROLL for (int half = 0; half < (C.wide ? 2 : 1); ++half) {
+      const int place = kRun * ((32 * half) + lane_index());
+      if (place >= params_.shape.columns >> shift) return;
+      TW_NO_UNROLL for (int row = (4 * warp_tile_.consumer) + warp_tile_.warp; row < tile.rows;
+                        row += 4 * params_.shape.consumers()) {
+        const float zeros[kRun] = {};
+        store(0, tile.row + row, (first_column(params_, tile) >> shift) + place, zeros);
+      }
     }
   }
 

@@ -106,6 +106,10 @@ class Epilogue {
     return tile.row + min(warp_tile_.row(subtile) + place, tile.rows - 1);
   }
   [[nodiscard]] TW_DEVICE int column_at(const Tile& tile, int subtile, int place) const {
+    if (C.wide && problem_.gated()) {
+      const int along = (first_column(params_, tile) / 2) + (subtile % 2 * kSubtile) + place;
+      return min(along + (subtile / 2 * problem_.out_columns()), problem_.columns - 1);
+    }
     const int first = first_column(params_, tile) + warp_tile_.column(subtile);
     const int shift = params_.sources[kB].mn_shift;
     if (C.transposes() && params_.gate_store) place = without_gate_runs(place);

@@ -17,10 +17,11 @@
 
 namespace tilewright::cuda::hopper_gemm {
 
-template <Input InputType, int Subtiles, bool Narrow = false>
+template <Input InputType, int Subtiles, bool Narrow = false, bool Wide = false>
 __global__ void __maxnreg__((Config{InputType, Subtiles}.registers()))
     gemm_kernel(const __grid_constant__ Params params) {
-  constexpr Config C{.input = InputType, .subtiles = Subtiles, .narrow_weights = Narrow};
+  constexpr Config C{
+      .input = InputType, .subtiles = Subtiles, .narrow_weights = Narrow, .wide = Wide};
   const int warpgroup = uniform(static_cast<int>(threadIdx.x / kWarpgroupThreads));
   const int warp = uniform(static_cast<int>(threadIdx.x / 32 % 4));
 

@@ -9,6 +9,7 @@ Kernel float16_kernel(int subtiles);
 Kernel bfloat16_kernel(int subtiles);
 Kernel float8_kernel(int subtiles);
 Kernel float8_narrow_scales_kernel(int subtiles);
+Kernel float8_wide_kernel();
 Kernel int8_kernel(int subtiles);
 Kernel narrow_float16_kernel();
 Kernel narrow_bfloat16_kernel();

@@ -109,10 +109,10 @@ void PersistentOperator::run(const GemmProblem& given, const Launch& launch) con
   params.partials = base + workspace.partials;
 
   launch_kernel(kernel_for(config),
-                {.grid = dim3(params.workers * shape_.cluster),
+                {.grid = dim3(params.workers * params.shape.cluster),
                  .threads = (128 * shape_.consumers()) + config.producer_threads(),
                  .shared_bytes = params.shared.bytes(),
-                 .cluster = shape_.cluster,
+                 .cluster = params.shape.cluster,
                  .spreads = params.spreads,
                  .pdl = true},
                 launch, params);

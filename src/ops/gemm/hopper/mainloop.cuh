@@ -43,6 +43,12 @@ class Mainloop {
  private:
   using Sum = std::conditional_t<C.integer(), std::uint32_t, float>;
 
+  /// A descriptor's upper word says how far apart eight rows lie, and the swizzle: 128 or 64 bytes.
+  static TW_DEVICE std::uint64_t with_rows_of(int bytes, Descriptor operand) {
+    const std::uint64_t upper = (8 * bytes >> 4) | (bytes == kPanelRowBytes ? 1U << 30 : 2U << 30);
+    return (upper << 32) | static_cast<std::uint32_t>(operand.at(0));
+  }
+
   /// Bisects for the least height that holds the rows, and runs that height's loop.
   template <bool MnMajorA, bool MnMajorB, int Above = 0, int UpTo = C.subtiles * kSubtile>
   TW_DEVICE void fit(int rows, int k_blocks, Sum* sums) {
@@ -61,7 +67,7 @@ class Mainloop {
   TW_DEVICE void loop(int k_blocks, Sum* sums) {
     // Bytes to the next wgmma's part of K: along a row of the stage, or if MN-major down 16 rows.
     constexpr int kStepOfA = MnMajorA ? 16 * kPanelRowBytes : 32;
-    constexpr int kStepOfB = MnMajorB ? 16 * kPanelRowBytes : 32;
+    const int b_row_bytes = params_.sources[kB].row_bytes;
     // One wgmma covers at most 256 rows, so a tall tile takes two. All of a kernel's loops must
     // divide the accumulators at the same place, or ptxas serialises the wgmmas.
     constexpr int kSeam = C.tall() && Rows > 128 ? 128 : 0;
@@ -75,7 +81,8 @@ class Mainloop {
       TW_UNROLL for (int step = 0; step < 4; ++step) {
         const auto issue = [&]<int From, int To>() {
           using Wgmma = ptx::Wgmma<To - From>;
-          const auto left = b.at(step * kStepOfB);
+          const auto left =
+              MnMajorB ? with_rows_of(b_row_bytes, b.nth(step, 16 * b_row_bytes)) : b.at(step * 32);
           const auto right = a.at((From * kPanelRowBytes) + (step * kStepOfA));
           const bool adds = step > 0 || k_block > 0;
           if constexpr (C.integer()) {

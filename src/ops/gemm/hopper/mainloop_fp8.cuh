@@ -28,6 +28,8 @@ class Float8Mainloop {
     if (warp_tile_.row(0) >= uniform(tile.rows)) {
       stand_by(uniform(tile.k_blocks));
       scales_.open_next_tile();
+    } else if constexpr (C.wide) {
+      loop<2, true, true>(tile, acc);
     } else if (a_is_e4m3) {
       b_is_e4m3 ? fit<true, true>(tile, acc) : fit<true, false>(tile, acc);
     } else {
@@ -36,7 +38,7 @@ class Float8Mainloop {
   }
 
  private:
-  /// Of a slab: the 64 rows that one wgmma covers.
+  /// Of a slab: the 64 rows that one wgmma covers. A wide tile's two lie side by side.
   static constexpr int kColumns = C.small() ? kSubtile : 2 * kSubtile;
 
   struct Operands {
@@ -119,7 +121,9 @@ class Float8Mainloop {
       }
     };
 
-    if (!has_block_scales(params_.problem)) {
+    if constexpr (C.wide) {
+      run_scaled_k_blocks.template operator()<1>();
+    } else if (!has_block_scales(params_.problem)) {
       run_k_blocks([](int) { return Scales<1>{.of_rows = {{1, 1}, {1, 1}}}; }, k_blocks);
     } else if (params_.problem.gate.layout == Gate::Layout::kHalves) {
       run_scaled_k_blocks.template operator()<2>();
@@ -160,7 +164,8 @@ class Float8Mainloop {
   }
 
   [[nodiscard]] TW_DEVICE Operands operands_of(int slab) const {
-    return {.a = stages_.a().nth(slab, 2 * kSubtileBytes), .b = stages_.b()};
+    return {.a = stages_.a().nth(C.wide ? 0 : slab, 2 * kSubtileBytes),
+            .b = stages_.b().nth(C.wide ? slab : 0, 2 * kSubtileBytes)};
   }
 
   template <bool AIsE4M3, bool BIsE4M3>

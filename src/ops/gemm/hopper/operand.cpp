@@ -43,10 +43,16 @@ Operand Operand::b(const GemmProblem& problem) {
             problem.packed() ? packed_row_bytes(problem.k) : problem.k);
   if (narrow_gemm::has_narrow_weights(problem)) {
     b.row_bytes_ = narrow_gemm::code_bytes(narrow_gemm::format_of(problem), Config{}.block_k());
-    if (b.mn_major()) b.layout_ = Layout::kUnreadable;
   }
   b.in_halves_ = problem.gate.layout == Gate::Layout::kHalves;
-  b.gate_run_ = gates_in_registers(problem) && !is_fp8(problem.a.dtype) ? 8 : kSubtile / 2;
+  const bool has_aligned_ups = !b.in_halves_ || tma_accepts(b.bytes(problem.out_columns()));
+  if (b.mn_major() && (size_of(problem.b.dtype) == 1 || !has_aligned_ups)) {
+    b.layout_ = Layout::kUnreadable;
+  }
+  if (b.mn_major() && b.in_halves_) b.row_bytes_ /= 2;
+  b.gate_run_ = problem.rounding.exists()                                 ? kScaleBlock
+                : gates_in_registers(problem) && !is_fp8(problem.a.dtype) ? 8
+                                                                          : kSubtile / 2;
   return b;
 }
 
@@ -60,7 +66,8 @@ std::size_t Operand::copy_bytes() const {
 }
 
 Boxing Operand::boxing(int box_mn, int tile_mn) const {
-  if (mn_major() || in_halves_) return {.box_mn = Divisor(kSubtile)};
+  if (mn_major() || in_halves_)
+    return {.box_mn = Divisor(in_halves_ ? max(kSubtile, 2 * gate_run_) : kSubtile)};
   if (tile_mn == 0) return {.box_mn = Divisor(box_mn)};
   return {.box_mn = Divisor(box_mn), .end = mn_, .last_mn = mn_ % tile_mn % box_mn};
 }
@@ -77,6 +84,7 @@ Source Operand::prepare(const Reading& reading, std::byte* room, const Launch& l
     std::array<TensorMapAxis, 4> axes{};
     if (mn_major()) {
       axes[0] = {.size = k_, .stride = bytes(matrix.column), .box = kSubtile};
+      if (in_halves_) axes[1] = {.size = 2, .stride = bytes(mn_ / 2), .box = 2};
     } else if (in_halves_) {
       axes[0] = {.size = mn_ / 2, .stride = bytes(matrix.row), .box = gate_run_};
       axes[1] = {.size = 2, .stride = bytes(matrix.row) * (mn_ / 2), .box = 2};
@@ -86,13 +94,17 @@ Source Operand::prepare(const Reading& reading, std::byte* room, const Launch& l
       axes[0] = {.size = mn_, .stride = bytes(matrix.row), .box = box_mn};
     }
     axes[2] = {.size = batch_, .stride = bytes(matrix.batch)};
-    return make_tensor_map(reinterpret_cast<std::uintptr_t>(matrix.data), mn_major() ? mn_ : k_,
+    return make_tensor_map(reinterpret_cast<std::uintptr_t>(matrix.data),
+                           !mn_major()  ? k_
+                           : in_halves_ ? mn_ / 2
+                                        : mn_,
                            axes, /*fetched_bytes=*/128, size_of(matrix.dtype),
                            {.bytes = row_bytes_});
   };
   Source source{reading};
   source.mn_shift = in_halves_ ? 1 : 0;
   source.mn_major = mn_major();
+  source.row_bytes = row_bytes_;
   source.batched = batch_ > 1;
   source.map = describe(reading.box_mn.value());
   if (reading.last_mn > 0) source.last_map = describe(reading.last_mn);

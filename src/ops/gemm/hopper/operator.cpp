@@ -23,6 +23,7 @@ class HopperOperator final : public PersistentOperator {
     if (config.narrow_weights) {
       return config.input == Input::kFloat16 ? narrow_float16_kernel() : narrow_bfloat16_kernel();
     }
+    if (config.wide) return float8_wide_kernel();
     if (config.integer()) return int8_kernel(config.subtiles);
     if (config.narrow_scales()) return float8_narrow_scales_kernel(config.subtiles);
     if (config.float8()) return float8_kernel(config.subtiles);
@@ -38,7 +39,13 @@ namespace tilewright::cuda {
 
 void add_hopper_operators(OperatorList<GemmProblem>& list) {
   for (const hopper_gemm::Shape& shape : hopper_gemm::shapes()) {
-    list.push_back(std::make_unique<hopper_gemm::HopperOperator>(shape));
+    if (!shape.wide()) list.push_back(std::make_unique<hopper_gemm::HopperOperator>(shape));
+  }
+}
+
+void add_hopper_wide_operators(OperatorList<GemmProblem>& list) {
+  for (const hopper_gemm::Shape& shape : hopper_gemm::shapes()) {
+    if (shape.wide()) list.push_back(std::make_unique<hopper_gemm::HopperOperator>(shape));
   }
 }
 

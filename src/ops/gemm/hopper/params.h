@@ -16,6 +16,7 @@
 namespace tilewright::cuda::hopper_gemm {
 
 using gemm_schedule::PersistentOrder;
+using gemm_schedule::Split;
 using gemm_schedule::Tile;
 using gemm_schedule::Tiling;
 
@@ -48,6 +49,7 @@ struct Source : Reading {
   int mn_shift = 0;       ///< 1 if half a box's columns are gates, and half their ups.
   bool mn_major = false;  ///< M or N is contiguous, and not K.
   bool batched = false;
+  int row_bytes = 128;  ///< In a stage. MN-major gates and ups lie apart, in rows of half that.
   CUtensorMap map, last_map;  ///< `last_map` has the shorter box of Boxing.
 };
 
@@ -86,7 +88,7 @@ struct Plan {
 
   /// Each warp of each split but the last has a flag, and room for its partial accumulators.
   [[nodiscard]] TW_HOST_DEVICE int split_k_flags() const {
-    return order.split_tiles * (order.splits - 1) * shape.cluster * shape.consumers() * 4;
+    return order.partials() * shape.cluster * shape.consumers() * 4;
   }
 };
 
@@ -99,6 +101,8 @@ struct Params : Plan {
   TileCounterWords* tile_counter = nullptr;  ///< Only for grouped GEMMs.
   std::uint64_t* flags = nullptr;            ///< Only for split-K, as are the partials.
   std::byte* partials = nullptr;
+
+  [[nodiscard]] TW_HOST_DEVICE bool gathers() const { return problem.a_rows != nullptr; }
 };
 
 using Kernel = void (*)(Params);

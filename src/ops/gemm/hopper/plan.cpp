@@ -18,6 +18,8 @@ constexpr int kReservedBytes = 1024;            ///< Of shared memory, by the sy
 constexpr int kRowsLostInATile = 48;            ///< A tile's fixed cost, in rows of work.
 constexpr double kLoadMicroseconds = 0.8;       ///< From memory to a stage, on an idle card.
 constexpr double kHeadStartMicroseconds = 0.8;  ///< What a split takes to store its partial.
+// A helper's pause between two tiles: a fixed part, and one for each value of its partial.
+constexpr double kTurnMicroseconds = 0.45, kValueStored = 7.5e-5;
 
 /// c is laid out as an aligned output is, and so can pass through the same staging area.
 bool has_c_like_output(const GemmProblem& problem) {
@@ -35,7 +37,7 @@ void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   plan.out_is_aligned = has_aligned_output(problem);
   if (problem.is_exact()) return;  // DirectStore adds its terms, as integers.
   plan.tma_store = plan.shape.swap_ab || has_tma_output(problem);
-  plan.gate_store = gates_in_registers(problem);
+  plan.gate_store = gates_in_registers(problem) && !Operand::b(problem).mn_major();
   const auto by_mn = [](const OperandScale& scale) {
     return is_for_epilogue(scale) && scale.mn != 0;
   };
@@ -93,7 +95,8 @@ void choose_boxes(const GemmProblem& problem, Plan& plan) {
   const int height = problem.grouped ? 0 : plan.tiling.height(problem.rows);
   const int rows = min(height, problem.rows);
   const int own_rows = plan.shape.cluster == 1 ? rows : round_up(ceil_div(rows, 2), 8);
-  const int box_rows = problem.grouped ? plan.shape.rows / 4 : own_rows;
+  const int grouped_rows = problem.a_rows != nullptr ? kGatheredRows : plan.shape.rows / 4;
+  const int box_rows = problem.grouped ? grouped_rows : own_rows;
   if (plan.shape.tcgen05) {  // Its verifier lets no MMA read stale data, so no box is cut short.
     plan.of_a = {Operand::a(problem).boxing(round_up(box_rows, kWarpRows), /*tile_mn=*/0)};
     plan.of_b = {Operand::b(problem).boxing(plan.shape.columns, /*tile_mn=*/0)};
@@ -143,12 +146,14 @@ SharedLayout lay_out(const Plan& plan, const GemmProblem& problem, const Target&
 
 /// A warp holds 16 x 64 values of each subtile, and stores only those that have rows of the tile.
 int partial_vectors(const Config& config, int height) {
+  if (config.wide) return 8 * config.subtiles;
   return config.transposes() ? height / 8 : 8 * (config.small() ? 1 : 2 * ceil_div(height, 128));
 }
 
 }  // namespace
 
-Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& target) {
+Plan make_plan(Shape shape, const GemmProblem& problem, const Target& target) {
+  if (problem.a_rows != nullptr) shape.cluster = 1;  // Gathered rows cannot be multicast.
   const Config config = config_for(shape, problem);
   const bool mn_major = Operand::a(problem).mn_major();
   const int columns = shape.columns * shape.cluster;
@@ -176,14 +181,17 @@ Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& tar
     plan.workers =
         gemm_schedule::grouped_workers(plan.tiling, problem.batch, problem.rows, most_workers);
   } else {
-    const auto [order, workers] =
-        gemm_schedule::plan_dense(plan.tiling, problem.batch, problem.rows,
-                                  {.workers = most_workers,
-                                   .splits = shape.splits,
-                                   .head_start = kHeadStartMicroseconds / k_block_time});
-    plan.order = order;
-    plan.workers = workers;
-    if (order.splits > 1) plan.partial_vectors = partial_vectors(config, order.first_raster.height);
+    const double turn =
+        kTurnMicroseconds + (kValueStored * shape.columns * plan.tiling.height(problem.rows));
+    plan.order = gemm_schedule::plan_dense(plan.tiling, problem.batch, problem.rows,
+                                           {.workers = most_workers,
+                                            .splits = shape.splits,
+                                            .head_start = kHeadStartMicroseconds / k_block_time,
+                                            .turn = turn / k_block_time});
+    plan.workers = plan.order.workers;
+    if (plan.order.splits > 1) {
+      plan.partial_vectors = partial_vectors(config, plan.order.first_raster.height);
+    }
     // CTAs in one GPC share its path to L2, which pays only if they ask for the same data.
     plan.spreads = plan.of_b.once && problem.rows <= shape.columns / 8;
   }

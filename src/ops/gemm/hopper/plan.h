@@ -8,6 +8,6 @@
 namespace tilewright::cuda::hopper_gemm {
 
 /// Cuts up a problem that the shape supports, and lays out its shared memory.
-Plan make_plan(const Shape& shape, const GemmProblem& problem, const Target& target);
+Plan make_plan(Shape shape, const GemmProblem& problem, const Target& target);
 
 }  // namespace tilewright::cuda::hopper_gemm

@@ -5,7 +5,9 @@
 #include "ops/gemm/hopper/direct_store.cuh"
 #include "ops/gemm/hopper/epilogue.cuh"
 #include "ops/gemm/hopper/gate_store.cuh"
+#include "ops/gemm/hopper/gatherer.cuh"
 #include "ops/gemm/hopper/loader.cuh"
+#include "ops/gemm/hopper/rounding_store.cuh"
 #include "ops/gemm/hopper/scheduler.cuh"
 #include "ops/gemm/hopper/split_k.cuh"
 #include "ops/gemm/hopper/tma_store.cuh"
@@ -32,10 +34,10 @@ TW_DEVICE void consume(const Params& params, WarpTile<C> warp_tile) {
       Accumulators<C> acc;
       mainloop.run(tile, acc);
       const SplitKReduction<C> split_k(params, tile, warp_tile);
-      if (C.splits_k() && uniform(tile.split + 1 < tile.splits)) [[unlikely]] {
+      if (C.splits_k() && uniform(tile.split == Split::kStores)) [[unlikely]] {
         split_k.store_partial(acc);
       } else {
-        if (C.splits_k() && uniform(tile.splits) > 1) [[unlikely]] {
+        if (C.splits_k() && uniform(tile.split == Split::kAdds)) [[unlikely]] {
           split_k.reduce(acc);
         }
         if (C.integer() && !params.problem.is_exact()) {
@@ -52,6 +54,8 @@ TW_DEVICE void consume(const Params& params, WarpTile<C> warp_tile) {
         }
         if (params.tma_store) [[likely]] {
           tma_store.run(tile, acc);
+        } else if constexpr (C.wide) {
+          RoundingStore<C>(params, warp_tile).run(tile, acc);
         } else if (!C.integer() && params.gate_store) {
           GateStore<C>(params, warp_tile).run(tile, acc);
         } else {
@@ -65,9 +69,12 @@ TW_DEVICE void consume(const Params& params, WarpTile<C> warp_tile) {
   ptx::tma_wait_for_sources();
 }
 
-/// Warps 0 and 1 load a and b, and warp 2 is the tile scheduler.
+/// Warps 0 and 1 load a and b, and warp 2 is the tile scheduler. Warp 3 only helps to gather.
 template <Config C>
 TW_DEVICE void produce(const Params& params, int warp) {
+  if constexpr (C.gatherers() > 0) {
+    if (warp % 3 == 0 && params.gathers()) return Gatherer<C>(params, warp / 3).run();
+  }
   if (warp < 2) return Loader<C>(params, static_cast<Side>(warp)).run();
   wait_for_barriers(params);
   if (warp == 2) params.problem.grouped ? schedule_groups<C>(params) : schedule_dense(params);

@@ -8,6 +8,7 @@
 #include "core/argument.h"
 #include "cuda/tensor_map.h"
 #include "ops/gemm/hopper/operand.h"
+#include "ops/gemm/op.h"
 #include "ops/gemm/scales.h"
 
 namespace tilewright::cuda::hopper_gemm {
@@ -32,6 +33,23 @@ std::string_view narrow_refusal(const Shape& shape, const GemmProblem& problem) 
   return narrow_gemm::hopper_refusal(problem);
 }
 
+std::string_view wide_refusal(const GemmProblem& problem) {
+  const bool is_e4m3 =
+      problem.a.dtype == DType::kFloat8E4M3 && problem.b.dtype == DType::kFloat8E4M3;
+  if (!is_e4m3 || !has_block_scales(problem) || input_of(problem) != Input::kFloat8) {
+    return "takes e4m3 operands with block scales in float32";
+  }
+  if (problem.rounding.exists() || has_tma_output(problem)) return {};
+  return "needs aligned 16-bit rows in the output, or a gate whose output it rounds";
+}
+
+bool can_gather(const GemmProblem& problem) {
+  const int bytes = size_of(problem.a.dtype);
+  const std::int64_t most = std::numeric_limits<int>::max() / bytes;
+  return problem.a.column == 1 && Operand::a(problem).copy_bytes() == 0 && problem.k <= most &&
+         problem.a.row <= most && tma_accepts(problem.k * bytes);
+}
+
 }  // namespace
 
 std::vector<Shape> shapes() {
@@ -50,6 +68,7 @@ std::vector<Shape> shapes() {
   for (const int rows : {64, 128, 192, 256}) {
     all.push_back({.rows = rows, .cluster = 2, .swap_ab = true});
   }
+  for (const int splits : {1, 2, 4}) all.push_back({.rows = 128, .columns = 256, .splits = splits});
   return all;
 }
 
@@ -91,12 +110,18 @@ bool gates_in_registers(const GemmProblem& problem) {
          problem.columns % kSubtile == 0;
 }
 
+bool fuses_rounding(const GemmProblem& problem) {
+  return problem.gate.layout == Gate::Layout::kHalves && problem.rounding.block == kScaleBlock &&
+         has_aligned_output(problem) && problem.out_columns() % kScaleBlock == 0;
+}
+
 Config config_for(const Shape& shape, const GemmProblem& problem) {
   return {.input = input_of(problem),
           .subtiles = shape.small()  ? 1
                       : shape.tall() ? 5
                                      : 4,
-          .narrow_weights = narrow_gemm::has_narrow_weights(problem)};
+          .narrow_weights = narrow_gemm::has_narrow_weights(problem),
+          .wide = shape.wide()};
 }
 
 std::string_view refusal(const Shape& shape, const GemmProblem& problem, const Target& target) {
@@ -113,9 +138,12 @@ std::string_view refusal(const Shape& shape, const GemmProblem& problem, const T
     return "takes dense 16-bit GEMMs whose output has aligned 16-bit rows";
   }
   const bool halves = problem.gate.layout == Gate::Layout::kHalves;
-  if (Operand::b(problem).mn_major()) {
-    if (bytes) return "needs 8-bit weights to have K contiguous";
-    if (halves) return "needs gated weights to be interleaved, or to have K contiguous";
+  if (shape.tcgen05 && halves && Operand::b(problem).mn_major()) {
+    return "needs gated weights to be interleaved, or to have K contiguous";
+  }
+  if (shape.wide() && !wide_refusal(problem).empty()) return wide_refusal(problem);
+  if (problem.a_rows != nullptr && (shape.rows > 4 * kGatheredRows || !can_gather(problem))) {
+    return "gathers only aligned rows, up to 128 for a tile";
   }
   if (halves && float8 && problem.b_scale.varies_with_k() &&
       problem.out_columns() % kSubtile != 0) {

@@ -16,27 +16,32 @@ class SplitKReduction {
   TW_DEVICE SplitKReduction(const Params& params, const Tile& tile, WarpTile<C> warp_tile)
       : params_(params),
         rows_(uniform(tile.rows)),
-        split_(uniform(tile.split)),
+        partial_(uniform(tile.partial)),
         warp_tile_(warp_tile) {}
 
   TW_DEVICE void store_partial(const Accumulators<C>& acc) const {
-    float4* to = vectors(split_);
+    float4* to = vectors(partial_);
     TW_UNROLL for (int i = 0; i < kVectors; ++i) {
       const float* values = acc.values + (4 * i);
       if (exists(i))
         __stcg(to + (32 * i), {values[kOdd], values[1 - kOdd], values[2 + kOdd], values[3 - kOdd]});
     }
+    // Raising a flag waits for the stores, and no owner looks before a helper's last turn.
+    const int helpers = params_.order.helpers;
+    if (partial_ + helpers < params_.order.partials()) return;
     __syncwarp();
-    if (lane_index() == 0) flag(split_).raise();
+    const int earlier = partial_ - (lane_index() * helpers);
+    if (earlier >= 0) flag(earlier).raise();
   }
 
   TW_DEVICE void reduce(Accumulators<C>& acc) const {
-    const Flag stored = flag(min(lane_index(), split_ - 1));
+    const int others = params_.order.splits - 1;
+    const Flag stored = flag(partial_of(min(lane_index(), others - 1)));
     stored.wait(/*pause_ns=*/20);
-    if (lane_index() < split_) stored.lower();
+    if (lane_index() < others) stored.lower();
     __syncwarp();
-    TW_NO_UNROLL for (int split = 0; split < split_; ++split) {
-      const float4* from = vectors(split);
+    TW_NO_UNROLL for (int split = 0; split < others; ++split) {
+      const float4* from = vectors(partial_of(split));
       TW_UNROLL for (int first = 0; first < kVectors; first += kInFlight) {
         float4 loaded[kInFlight] = {};
         TW_UNROLL for (int i = 0; i < kInFlight; ++i) {
@@ -68,22 +73,25 @@ class SplitKReduction {
     return warp_tile_.warp_row(vector / 8, vector % 8 / 2) < rows_;
   }
 
-  /// Into the flags and partials. A tile's splits lie `split_tiles` workers apart.
-  [[nodiscard]] TW_DEVICE int index(int split) const {
-    const int cta = static_cast<int>(blockIdx.x) -
-                    ((split_ - split) * params_.order.split_tiles * params_.shape.cluster);
+  [[nodiscard]] TW_DEVICE int partial_of(int split) const {
+    return partial_ + (split * params_.order.split_tiles);
+  }
+
+  /// Of the warp's flag and vectors.
+  [[nodiscard]] TW_DEVICE int index(int partial) const {
+    const int cta = (partial * params_.shape.cluster) + cta_rank(params_);
     return (((cta * params_.shape.consumers()) + warp_tile_.consumer) * 4) + warp_tile_.warp;
   }
-  [[nodiscard]] TW_DEVICE Flag flag(int split) const {
-    return {params_.flags[index(split)], params_.token};
+  [[nodiscard]] TW_DEVICE Flag flag(int partial) const {
+    return {params_.flags[index(partial)], params_.token};
   }
-  [[nodiscard]] TW_DEVICE float4* vectors(int split) const {
+  [[nodiscard]] TW_DEVICE float4* vectors(int partial) const {
     return reinterpret_cast<float4*>(params_.partials) +
-           (index(split) * params_.partial_vectors * 32) + ptx::fresh_lane_index();
+           (index(partial) * params_.partial_vectors * 32) + ptx::fresh_lane_index();
   }
 
   const Params& params_;
-  int rows_, split_;
+  int rows_, partial_;
   WarpTile<C> warp_tile_;
 };
 

@@ -56,8 +56,9 @@ class ConsumerStages : public Stages {
   template <Config C>
   TW_DEVICE ConsumerStages(const Params& params, WarpTile<C> warp_tile)
       : Stages(params),
-        a_(descriptor(warp_tile.row(0) * kPanelRowBytes)),
-        b_(descriptor(params.shared.a_bytes + (warp_tile.column(0) * kPanelRowBytes))),
+        a_(descriptor(warp_tile.row(0) * kPanelRowBytes, kSubtileBytes)),
+        b_(descriptor(params.shared.a_bytes + (warp_tile.column(0) * kPanelRowBytes),
+                      kSubtileBytes / 2)),
         empty_(
             uniform(ptx::address_in_cta(all().empty, warp_tile.warp & (params.shape.cluster - 1)))),
         arrives_(lane_index() == uniform(warp_tile.warp < params.shape.cluster ? 0 : -1)) {}
@@ -72,8 +73,9 @@ class ConsumerStages : public Stages {
   }
 
  private:
-  [[nodiscard]] TW_DEVICE Descriptor descriptor(int offset) const {
-    const Descriptor own(address() + offset, kSubtileBytes);
+  /// Only MN-major operands have several panels: a by subtiles, and b if it has gates and ups.
+  [[nodiscard]] TW_DEVICE Descriptor descriptor(int offset, int panel_bytes) const {
+    const Descriptor own(address() + offset, panel_bytes);
     return std::bit_cast<Descriptor>(uniform(std::bit_cast<int>(own)));
   }
 

@@ -37,14 +37,16 @@ struct Barriers {
     constexpr int kIssuers = C.tcgen05 ? 1 : 0;
     const int consumers = params.shape.consumers();
     const int cluster = params.shape.cluster;
+    const bool gathers = C.gatherers() > 0 && params.gathers();
     TW_UNROLL for (int first = 0; first < kMaxStages; first += 4) {
-      of_stages.full[first + warp].init(kLoaders);
+      of_stages.full[first + warp].init(gathers ? 1 + (32 * C.gatherers()) : kLoaders);
       of_stages.empty[first + warp].init((C.tcgen05 ? kIssuers : consumers) * cluster);
     }
     static_assert(kTiles == 4);
     of_tiles.full[warp].init(1);
-    of_tiles.empty[warp].init(((4 * consumers) + kLoaders + kIssuers) *
-                              (params.problem.grouped ? cluster : 1));
+    of_tiles.empty[warp].init(
+        ((4 * consumers) + (gathers ? 1 + C.gatherers() : kLoaders) + kIssuers) *
+        (params.problem.grouped ? cluster : 1));
     if (warp == 0) tile_wanted.init(1);
     ptx::fence_mbarrier_init();
   }

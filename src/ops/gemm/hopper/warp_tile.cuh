@@ -1,9 +1,9 @@
 // Which part of a tile a consumer's warp holds. A consumer accumulates up to five 64 x 64 subtiles:
 //
-//         16-bit, and small fp8                 large fp8
-//     +-------------+-------------+   +---------------------------+
-//     | consumer 0  | consumer 1  |   | consumer 0, subtiles 0, 1 |
-//     |  subtile 0  |  subtile 0  |   | consumer 1, subtiles 0, 1 |
+//         16-bit, and small fp8                 large fp8                   wide fp8
+//     +-------------+-------------+   +---------------------------+   +--------------------+
+//     | consumer 0  | consumer 1  |   | consumer 0, subtiles 0, 1 |   | consumer 0, 0 to 3 |
+//     |  subtile 0  |  subtile 0  |   | consumer 1, subtiles 0, 1 |   | consumer 1, 0 to 3 |
 //     |  subtile 1  |  subtile 1  |   | consumer 0, subtiles 2, 3 |
 //     |     ...     |     ...     |   | consumer 1, subtiles 2, 3 |
 #pragma once
@@ -33,9 +33,11 @@ struct WarpTile {
 
   /// Where a subtile starts, in the CTA's share of the tile.
   [[nodiscard]] TW_DEVICE int row(int subtile) const {
+    if constexpr (C.wide) return kSubtile * consumer;
     return kSubtile * (kSharesRows ? subtile : consumer + (subtile / 2 * 2));
   }
   [[nodiscard]] TW_DEVICE int column(int subtile) const {
+    if constexpr (C.wide) return kSubtile * subtile;
     return kSubtile * (kSharesRows ? consumer : subtile % 2);
   }
 

@@ -20,10 +20,13 @@ struct Config {
   int stages = 0;
   bool packed = false;        ///< In fp32: the loader writes the true values of 4-bit weights.
   bool small_blocks = false;  ///< In fp8: scale blocks may have a side of 32.
+  /// If not 1, each warp takes a part of every k-block, and the tile is narrower by as much.
+  int parts = 1;
 
   [[nodiscard]] TW_HOST_DEVICE constexpr int block_k() const {
-    return kPanelBytes / size_of(dtype);
+    return parts * kPanelBytes / size_of(dtype);
   }
+  [[nodiscard]] TW_HOST_DEVICE constexpr int columns() const { return kTileColumns / parts; }
 
   /// The four warps lie in a square in the tallest tile, and side by side in the others.
   [[nodiscard]] TW_HOST_DEVICE constexpr int warp_rows() const { return min(rows, 64); }
@@ -43,16 +46,18 @@ struct Config {
   }
 };
 
-/// A flat tile is for few rows, where the time goes into reading b.
-enum class Shape : std::uint8_t { kTall, kFlat };
+/// A flat tile is for few rows, where the time goes into reading b. A skinny one is also narrow, so
+/// that its CTAs fill the SMs without split-K. It is for 16-bit weights with K contiguous.
+enum class Shape : std::uint8_t { kTall, kFlat, kSkinny };
 
 TW_HOST_DEVICE constexpr Config config_for(DType dtype, Shape shape, Features features = 0) {
   const int tall_rows = Config{.dtype = dtype}.promotes() ? 64 : 128;
   return {.dtype = dtype,
-          .rows = shape == Shape::kFlat ? 16 : tall_rows,
-          .stages = shape == Shape::kFlat ? 4 : 3,
+          .rows = shape == Shape::kTall ? tall_rows : 16,
+          .stages = shape == Shape::kTall ? 3 : 4,
           .packed = features == kPackedWeights,
-          .small_blocks = features == kSmallScaleBlocks};
+          .small_blocks = features == kSmallScaleBlocks,
+          .parts = shape == Shape::kSkinny ? kThreads / 32 : 1};
 }
 
 }  // namespace tilewright::cuda::portable_gemm

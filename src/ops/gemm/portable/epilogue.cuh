@@ -149,6 +149,21 @@ class Epilogue {
   Results<Accum, Rows>& results_;
 };
 
+/// Where warps split K, the sums of each later part follow the tile's own columns. They are added
+/// in a fixed order.
+template <int Rows>
+TW_DEVICE void add_parts(Results<float, Rows>& results, int columns) {
+  if (columns == kTileColumns) return;
+  __syncthreads();
+  TW_NO_UNROLL for (auto i = static_cast<int>(threadIdx.x); i < Rows * columns;
+                    i += static_cast<int>(blockDim.x)) {
+    float* first = &results.acc[i / columns][i % columns];
+    TW_NO_UNROLL for (int part = columns; part < kTileColumns; part += columns) {
+      first[0] += first[part];
+    }
+  }
+}
+
 /// All that a CTA does. mainloop(tile) says whether it has left the tile's sums in `results`, which
 /// under split-K only one CTA does.
 template <class Accum, int Rows, class Mainloop>

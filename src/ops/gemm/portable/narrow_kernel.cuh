@@ -77,19 +77,6 @@ TW_DEVICE void consume(const NarrowPlan& plan, const Tile& tile, Results<float, 
   }
 }
 
-/// The sums of each later part of K follow the tile's own columns. They are added in a fixed order.
-template <int Rows>
-TW_DEVICE void add_parts(Results<float, Rows>& results, int columns) {
-  if (columns == kTileColumns) return;
-  __syncthreads();
-  TW_NO_UNROLL for (int i = static_cast<int>(threadIdx.x); i < Rows * columns;
-                    i += kNarrowThreads) {
-    float* first = &results.acc[i / columns][i % columns];
-    TW_NO_UNROLL for (int part = columns; part < kTileColumns; part += columns)* first +=
-        first[part];
-  }
-}
-
 template <class Element, int Rows>
 __global__ void __launch_bounds__(kNarrowThreads, Rows > 16 ? 1 : 2)
     narrow_kernel(const __grid_constant__ NarrowPlan plan) {

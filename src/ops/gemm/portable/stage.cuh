@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "cuda/ptx/cp_async.cuh"
+#include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/matrix.cuh"
 #include "ops/gemm/portable/layout.h"
 #include "ops/gemm/portable/packed_scale.cuh"
@@ -15,7 +16,7 @@ namespace tilewright::cuda::portable_gemm {
 
 template <Config C>
 struct alignas(kPanelBytes) Stage {
-  std::byte a[C.rows * kPanelBytes];
+  std::byte a[C.parts * C.rows * kPanelBytes];
   std::byte b[kTileColumns * kPanelBytes];
   /// The rows', and then the columns'.
   float scales[C.scales()][C.is_float8() ? C.rows + kTileColumns : 1];
@@ -28,19 +29,44 @@ class Loader {
       : plan_(plan), problem_(plan.problem), tile_(tile) {}
 
   TW_DEVICE void fetch(Stage<C>& stage, int k_block) const {
-    const int k = k_block * C.block_k();
+    TW_UNROLL for (int part = 0; part < C.parts; ++part) fetch_part(stage, k_block, part);
+  }
+
+  /// Into L2: a k-block of a K-major b, with a cache line for each thread.
+  TW_DEVICE void prefetch(int k_block) const {
+    const auto line = static_cast<int>(threadIdx.x);
+    const int k = (k_block * C.block_k()) + (line % C.parts * kPartK);
+    const std::int64_t offset =
+        problem_.b.offset(tile_.batch, k, plan_.column_of_b(tile_, line / C.parts));
+    if (k < problem_.k)
+      ptx::prefetch(static_cast<const std::byte*>(problem_.b.data) + (offset * kValueBytes));
+  }
+
+ private:
+  static constexpr int kHalf = C.columns() / 2;
+  static constexpr int kPartK = C.block_k() / C.parts;
+  static constexpr int kValueBytes = size_of(C.dtype);
+  static constexpr int kVectorValues = kVectorBytes / kValueBytes;
+  static constexpr int kRowThreads = kPanelBytes / kVectorBytes;
+  static constexpr int kPassRows = kThreads / kRowThreads;
+
+  static TW_DEVICE int own_vector() { return static_cast<int>(threadIdx.x % kRowThreads); }
+  static TW_DEVICE int own_value() { return own_vector() * kVectorValues; }
+
+  TW_DEVICE void fetch_part(Stage<C>& stage, int k_block, int part) const {
+    const int k = (k_block * C.block_k()) + (part * kPartK);
     const int own_k = k + own_value();
     const int values = problem_.k - own_k;
     const Matrix& a = problem_.a;
     const Matrix& b = problem_.b;
-    fetch_panel<C.rows>(stage.a, a, a.offset(tile_.batch, tile_.row, 0) + own_k, a.row, tile_.rows,
-                        values);
+    fetch_panel<C.rows>(stage.a + (part * C.rows * kPanelBytes), a,
+                        a.offset(tile_.batch, tile_.row, 0) + own_k, a.row, tile_.rows, values);
     if constexpr (C.packed) {
       dequantize(stage, k);
     } else if constexpr (KMajorB) {
-      TW_UNROLL for (int tile_column = 0; tile_column < kTileColumns; tile_column += kHalf) {
+      TW_UNROLL for (int tile_column = 0; tile_column < C.columns(); tile_column += kHalf) {
         const Range columns = plan_.columns_from(tile_, tile_column);
-        fetch_panel<kHalf>(stage.b + (tile_column * kPanelBytes), b,
+        fetch_panel<kHalf>(stage.b + (((part * C.columns()) + tile_column) * kPanelBytes), b,
                            b.offset(tile_.batch, 0, columns.begin) + own_k, b.column,
                            columns.size(), values);
       }
@@ -66,16 +92,6 @@ class Loader {
       }
     }
   }
-
- private:
-  static constexpr int kHalf = kTileColumns / 2;
-  static constexpr int kValueBytes = size_of(C.dtype);
-  static constexpr int kVectorValues = kVectorBytes / kValueBytes;
-  static constexpr int kRowThreads = kPanelBytes / kVectorBytes;
-  static constexpr int kPassRows = kThreads / kRowThreads;
-
-  static TW_DEVICE int own_vector() { return static_cast<int>(threadIdx.x % kRowThreads); }
-  static TW_DEVICE int own_value() { return own_vector() * kVectorValues; }
 
   /// `offset` is that of the thread's vector in the panel's first row, and `values` counts from it.
   template <int Rows>

@@ -81,9 +81,10 @@ class WarpTile {
   TW_DEVICE void add_slice(const Stage<C>& stage, int slice) {
     FragmentsA a;
     FragmentsB b;
+    const int first = C.parts > 1 ? first_column() / C.columns() * C.rows : first_row();
     TW_UNROLL for (int down = 0; down < kDown; ++down) {
       ptx::load_matrices(a[down], ptx::shared_address(stage.a) +
-                                      a_place(lane_index(), first_row() + (16 * down), slice));
+                                      a_place(lane_index(), first + (16 * down), slice));
     }
     TW_UNROLL for (int pair = 0; pair < kAcross / 2; ++pair) {
       load_b(b + (4 * pair), ptx::shared_address(stage.b), first_column() + (16 * pair), slice);

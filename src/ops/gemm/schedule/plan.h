@@ -5,20 +5,18 @@
 
 namespace tilewright::cuda::gemm_schedule {
 
+inline constexpr int kMostTurns = 32;  ///< A lane raises each flag.
+
 /// What the GPU and the kernel allow.
 struct Limits {
   int workers = 1;
   int splits = 1;
   double head_start = 0;  ///< The time that a split takes to store its partial, in k-blocks.
-};
-
-struct Schedule {
-  PersistentOrder order;
-  int workers = 0;
+  double turn = 0;        ///< What a helper loses between two of its tiles, likewise.
 };
 
 /// For a batch of dense GEMMs, each of `rows` rows.
-Schedule plan_dense(const Tiling& tiling, int batch, int rows, const Limits& limits);
+PersistentOrder plan_dense(const Tiling& tiling, int batch, int rows, const Limits& limits);
 
 /// For groups that have `rows` rows between them, however those fall.
 int grouped_workers(const Tiling& tiling, int groups, int rows, int most_workers);

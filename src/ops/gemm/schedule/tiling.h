@@ -10,6 +10,9 @@
 
 namespace tilewright::cuda::gemm_schedule {
 
+/// A tile's part in split-K. Its last split adds up the partials that the others store.
+enum class Split : int { kNone, kStores, kAdds };  // NOLINT(performance-enum-size): copied as words
+
 /// What a worker does next. With no rows it says that the work has ended, and with no k-blocks,
 /// that these rows belong to no group.
 struct alignas(16) Tile {
@@ -17,7 +20,8 @@ struct alignas(16) Tile {
   int row = 0, rows = 0;
   int column = 0;  ///< Of b, for the worker's first CTA.
   int first_k_block = 0, k_blocks = 0;
-  int split = 0, splits = 1;  ///< Of split-K. The last split adds up the others.
+  Split split = Split::kNone;
+  int partial = 0;  ///< The one that it stores, or the first that it adds.
 };
 
 /// Cuts one run of rows into tiles: a dense GEMM, or one group of a grouped GEMM.
@@ -58,16 +62,21 @@ struct Tiling {
   }
 };
 
-/// The static schedule of a dense GEMM: worker w takes items w, w + workers and so on. An item is a
-/// whole tile, or one split of a tile. Only the last wave is split along K, if it has too few tiles
-/// for the workers. Stream-K has the same aim, but lets a worker's k-blocks cross tiles.
+/// The static schedule of a dense GEMM: worker w takes items w, w + workers and so on, until one
+/// has no rows. Only the last wave is split along K, if it has too few tiles for the workers. Each
+/// of its tiles then has an owner, and the other workers are helpers, which take the first k-blocks
+/// off the owners' hands. If they are too few, each helps several tiles in turn, as in stream-K:
+///
+///     helper    | tile 0 | tile 1 | tile 2 |
+///     owner 0   |          tile 0          | adds the partial
 struct PersistentOrder {
+  int workers = 0;
   Divisor gemm_tiles;   ///< In each GEMM of a batch.
   int whole_tiles = 0;  ///< They come first, and are not split.
   int split_tiles = 0;
-  int splits = 1;  ///< Of each split tile.
-  /// But the last split takes more, as it works on while the others store their partials.
-  int k_blocks_per_split = 0;
+  int splits = 1;  ///< Of each split tile. A tile's partials lie `split_tiles` apart.
+  int helpers = 0;
+  int helper_k_blocks = 0;  ///< In each partial.
 
   /// The first raster group's whole tiles. Most workers start with one, and the first load waits
   /// for its coordinates, so they are found in a few instructions.
@@ -88,24 +97,34 @@ struct PersistentOrder {
             .k_blocks = tiling.k_blocks};
   }
 
-  [[nodiscard]] TW_HOST_DEVICE int items() const { return whole_tiles + (split_tiles * splits); }
+  [[nodiscard]] TW_HOST_DEVICE int partials() const { return split_tiles * (splits - 1); }
+  [[nodiscard]] TW_HOST_DEVICE int owner_k_blocks(const Tiling& tiling) const {
+    return tiling.k_blocks - ((splits - 1) * helper_k_blocks);
+  }
 
-  /// A tile's last split, which waits for the others, goes to a later worker than they do. CTAs
-  /// start in order, so it only waits for CTAs that are running, and cannot deadlock.
+  /// Owners wait for helpers, which are earlier workers. CTAs start in order, so one only waits for
+  /// CTAs that are running, and cannot deadlock.
   [[nodiscard]] TW_HOST_DEVICE Tile at(const Tiling& tiling, int rows, int item) const {
     if (in_first_raster(item)) return of_first_raster(tiling, item);
-    if (item >= items()) return {};
-    const int index =
-        item < whole_tiles ? item : whole_tiles + ((item - whole_tiles) % split_tiles);
-    Tile tile = tiling.tile(index / gemm_tiles, 0, rows, index % gemm_tiles);
-    if (item >= whole_tiles) {
-      tile.split = (item - whole_tiles) / split_tiles;
-      tile.splits = splits;
-      tile.first_k_block = tile.split * k_blocks_per_split;
-      tile.k_blocks =
-          tile.split + 1 < splits ? k_blocks_per_split : tiling.k_blocks - tile.first_k_block;
-    }
+    if (item < whole_tiles) return nth(tiling, rows, item);
+    if (split_tiles == 0) return {};
+    const int turn = (item - whole_tiles) / workers;
+    const int worker = item - whole_tiles - (turn * workers);
+    const bool helps = worker < helpers;
+    const int partial = helps ? worker + (turn * helpers) : worker - helpers;
+    if (helps ? partial >= partials() : turn > 0 || partial >= split_tiles) return {};
+
+    Tile tile = nth(tiling, rows, whole_tiles + (partial % split_tiles));
+    tile.split = helps ? Split::kStores : Split::kAdds;
+    tile.partial = partial;
+    tile.first_k_block = (helps ? partial / split_tiles : splits - 1) * helper_k_blocks;
+    tile.k_blocks = helps ? helper_k_blocks : owner_k_blocks(tiling);
     return tile;
+  }
+
+ private:
+  [[nodiscard]] TW_HOST_DEVICE Tile nth(const Tiling& tiling, int rows, int index) const {
+    return tiling.tile(index / gemm_tiles, 0, rows, index % gemm_tiles);
   }
 };
 

@@ -1,4 +1,4 @@
-// routed_moe for a few tokens, in two launches of the skinny GEMM. policies.cuh says how.
+// An expert layer for a few tokens, in two launches of the skinny GEMM. policies.cuh says how.
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -27,6 +27,7 @@ Matrix by_batch(Matrix matrix) {
 struct Step {
   GemmProblem problem;
   Operands operands;
+  int rounding_block = 0;
 
   [[nodiscard]] Plan plan(const Target& target) const {
     return make_plan(usual_shape(problem, target, operands), problem, target, operands);
@@ -45,6 +46,7 @@ struct Step {
   template <class Policy>
   void run(const Policy::Arguments& arguments, bool prefetches, const Launch& launch) const {
     Plan plan = this->plan(launch.target);
+    plan.rounding_block = rounding_block;
     if (!prefetches) plan.early_k_blocks = 0;
     launch_kernel(
         problem.a.dtype == DType::kFloat16 ? kernel<Half, Policy>() : kernel<BFloat16, Policy>(),
@@ -62,42 +64,44 @@ struct Step {
 struct Steps {
   explicit Steps(const RoutedMoeProblem& given, std::uintptr_t base = kAlignment)
       : choices(reinterpret_cast<Choice*>(base)), up{given.layer.up}, down{given.layer.down} {
-    const RouteProblem& route = given.route;
+    const GatherProblem& sizes = given.layer.gather;
     const Matrix& x = given.layer.gather.x;
     const int width = down.problem.k;
     Matrix hidden{
         .data = choices + (kMaxTokens * kMaxTopK), .batch = width, .column = 1, .dtype = x.dtype};
     bytes = round_up((sizeof(Choice) * kMaxTokens * kMaxTopK) +
-                         (std::size_t{2} * route.tokens * route.top_k * width),
+                         (std::size_t{2} * sizes.tokens * sizes.top_k * width),
                      kAlignment);
-    for (GemmProblem* gemm : {&up.problem, &down.problem}) {
-      gemm->grouped = false;
-      gemm->rows = 1;
+    for (Step* step : {&up, &down}) {
+      GemmProblem& gemm = step->problem;
+      if (is_fp8(gemm.a.dtype)) step->rounding_block = gemm.b_block;
+      gemm.grouped = false;
+      gemm.rows = 1;
     }
 
-    up.problem.batch = route.tokens * route.top_k;
+    up.problem.batch = sizes.tokens * sizes.top_k;
     up.problem.a = by_batch(x);
     up.problem.out = hidden;
     up.problem.norm = given.norm;
-    up.operands = {.a_matrices = route.tokens,
-                   .b_matrices = route.experts,
+    up.operands = {.a_matrices = sizes.tokens,
+                   .b_matrices = sizes.experts,
                    .policy_bytes = ExpertsUp::kSharedBytes};
-    if (given.norm.exists() && !fuses_norm(up.problem)) {
-      norm.emplace(given.norm, x, 1, route.tokens, up.problem.k, base + bytes);
+    if (given.norm.exists() && (up.rounding_block > 0 || !fuses_norm(up.problem))) {
+      norm.emplace(given.norm, x, 1, sizes.tokens, up.problem.k, base + bytes);
       bytes += norm->bytes();
       up.problem.a = by_batch(norm->problem().out);
       up.problem.norm = {};
     }
 
-    hidden.batch *= route.top_k;
-    down.problem.batch = route.tokens;
+    hidden.batch *= sizes.top_k;
+    down.problem.batch = sizes.tokens;
     down.problem.a = hidden;
     down.problem.out = by_batch(given.layer.combine.out);
     down.problem.c = by_batch(given.layer.combine.residual);
     down.problem.beta = 1;
-    down.operands = {.a_matrices = route.tokens,
-                     .b_matrices = route.experts,
-                     .segments = route.top_k,
+    down.operands = {.a_matrices = sizes.tokens,
+                     .b_matrices = sizes.experts,
+                     .segments = sizes.top_k,
                      .policy_bytes = ExpertsDown::kSharedBytes};
   }
 
@@ -115,14 +119,14 @@ class FewTokensOperator final : public Operator<RoutedMoeProblem> {
 
   [[nodiscard]] std::string_view refusal(const RoutedMoeProblem& problem,
                                          const Target& target) const override {
-    const RouteProblem& route = problem.route;
-    if (route.tokens > kMaxTokens || route.top_k > kMaxTopK) {
+    const GatherProblem& sizes = problem.layer.gather;
+    if (sizes.tokens == 0 || sizes.tokens > kMaxTokens || sizes.top_k > kMaxTopK) {
       return "takes at most 16 tokens, with 32 choices each";
     }
-    if (route.top_k == 0 || route.experts > kMaxExperts || route.groups > kMaxGroups) {
+    if (sizes.top_k == 0 || problem.route.experts > kMaxExperts ||
+        problem.route.groups > kMaxGroups) {
       return "takes 1 to 256 experts, in at most 32 groups";
     }
-    if (is_fp8(problem.layer.up.a.dtype)) return "does not round its inputs to float8";
     const Steps steps(problem);
     const std::string_view reason = steps.up.refusal(target);
     return reason.empty() ? steps.down.refusal(target) : reason;
@@ -144,10 +148,17 @@ class FewTokensOperator final : public Operator<RoutedMoeProblem> {
     const Steps steps(problem,
                       round_up(reinterpret_cast<std::uintptr_t>(launch.workspace), kAlignment));
     if (steps.norm) steps.norm->run(launch);
-    steps.up.run<ExpertsUp>({route, Divisor(route.group_size), Divisor(route.top_k), steps.choices},
+    const GatherProblem& sizes = problem.layer.gather;
+    const GivenChoices given{sizes.expert_ids, problem.layer.combine.weights, sizes.top_k,
+                             sizes.experts};
+    steps.up.run<ExpertsUp>({.given = given,
+                             .route = route,
+                             .group_size = Divisor(max(route.group_size, 1)),
+                             .top_k = Divisor(sizes.top_k),
+                             .saved = steps.choices,
+                             .weighs = steps.down.rounding_block == 0},
                             /*prefetches=*/false, launch);
-    steps.down.run<ExpertsDown>({steps.choices, route.top_k, route.experts},
-                                /*prefetches=*/true, launch);
+    steps.down.run<ExpertsDown>({given, steps.choices}, /*prefetches=*/true, launch);
   }
 };
 
@@ -158,6 +169,11 @@ namespace tilewright::cuda {
 
 void add_few_tokens_operator(OperatorList<RoutedMoeProblem>& list) {
   list.push_back(std::make_unique<skinny_gemm::FewTokensOperator>());
+}
+
+const Operator<RoutedMoeProblem>& few_tokens_operator() {
+  static const skinny_gemm::FewTokensOperator kOperator;
+  return kOperator;
 }
 
 }  // namespace tilewright::cuda

@@ -3,6 +3,7 @@
 // atomics and no workspace, and take any number of experts.
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 
 #include "core/divisor.h"
 #include "cuda/pdl.cuh"
@@ -15,8 +16,6 @@
 namespace tilewright::cuda {
 namespace {
 
-/// Up to here, counting anew for every choice costs less than a second launch.
-constexpr int kFewChoices = 512;
 constexpr int kSortWarps = 32;
 
 struct GatherParams {
@@ -27,8 +26,11 @@ struct GatherParams {
 
   /// A choice that does not exist, or names no expert, gets `experts` and so sorts last.
   [[nodiscard]] TW_DEVICE int expert_of(int choice) const {
-    const int existing = min(choice, choices - 1);  // Loads behind no branch can overlap.
-    const std::int64_t id = problem.expert_ids.at(existing / top_k, existing % top_k);
+    return expert_of(choice, [&](int i) { return problem.expert_ids.at(i / top_k, i % top_k); });
+  }
+  template <class Read>
+  [[nodiscard]] TW_DEVICE int expert_of(int choice, Read id_of) const {
+    const std::int64_t id = id_of(min(choice, choices - 1));  // Loads behind no branch can overlap.
     return choice < choices && id >= 0 && id < problem.experts ? static_cast<int>(id)
                                                                : problem.experts;
   }
@@ -36,6 +38,7 @@ struct GatherParams {
   /// Records the row of a choice that names an expert.
   TW_DEVICE void place(int choice, int row) const {
     problem.row_of_choice[choice] = row;
+    if (problem.token_of_row != nullptr) problem.token_of_row[row] = choice / top_k;
     if (problem.row_weights == nullptr) return;
     problem.row_weights[row] = weight_of(problem.weights, choice / top_k, choice % top_k);
   }
@@ -66,6 +69,17 @@ TW_DEVICE void copy_chunk(const GatherProblem& problem, std::int64_t token, std:
   const float scale = find_block_scale(values, DType::kFloat8E4M3, problem.block);
   divide(values, scale);
   const auto rounded = Chunk<Float8E4M3>::from(values);
+  if (problem.token_of_row != nullptr) {  // The threads of a scale block share out its copies.
+    rounded.store(rows, rows.offset(0, token, column), count);
+    const auto in_block = static_cast<int>(column) & (problem.block - 1);
+    if (column - in_block >= problem.hidden) return;
+    TW_NO_UNROLL for (int k = in_block / kChunkSize; k < problem.top_k;
+                      k += problem.block / kChunkSize) {
+      const int row = problem.row_of_choice[(token * problem.top_k) + k];
+      if (row >= 0) block_scale_at(problem.scales, 0, row, column, problem.block) = scale;
+    }
+    return;
+  }
   for_each_row([&](int row) {
     rounded.store(rows, rows.offset(0, row, column), count);
     if (starts_block(column, problem.hidden, problem.block)) {
@@ -115,23 +129,31 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
   }
 }
 
-/// A CTA places one expert's choices. Each warp reads its share of all the ids twice: to count, and
-/// then to hand out rows. One more CTA marks the choices that name no expert.
+/// A CTA places one expert's choices. Each warp counts through its share of all the ids, and
+/// then hands out rows. One more CTA marks the choices that name no expert.
+/// Every CTA reads every id, so contiguous ones of type `Id` have a kernel of their own.
+template <class Id = void>
 __global__ void __launch_bounds__(32 * kSortWarps)
     sort_kernel(const __grid_constant__ GatherParams params) {
-  constexpr int kBatch = 4;  // Loads in flight for each thread.
+  constexpr int kBatch = 8;  // Loads in flight for each thread.
   __shared__ int lower_in[kSortWarps], own_in[kSortWarps];
   const GatherProblem& problem = params.problem;
   const int expert = static_cast<int>(blockIdx.x);
   const int warp = static_cast<int>(threadIdx.x / 32);
   const int lane = lane_index();
   const int share = round_up(ceil_div(params.choices, kSortWarps), 32 * kBatch);
+  const int end = min((warp + 1) * share, params.choices);
   const auto for_each_choice = [&](auto visit) {
-    const int end = min((warp + 1) * share, params.choices);
     TW_NO_UNROLL for (int first = warp * share; first < end; first += 32 * kBatch) {
       int experts[kBatch];
       TW_UNROLL for (int i = 0; i < kBatch; ++i) {
-        experts[i] = params.expert_of(first + (32 * i) + lane);
+        const int choice = first + (32 * i) + lane;
+        if constexpr (std::is_void_v<Id>) {
+          experts[i] = params.expert_of(choice);
+        } else {
+          const auto* ids = static_cast<const Id*>(problem.expert_ids.data);
+          experts[i] = params.expert_of(choice, [&](int nth) { return ids[nth]; });
+        }
       }
       TW_UNROLL for (int i = 0; i < kBatch; ++i) visit(first + (32 * i) + lane, experts[i]);
     }
@@ -147,7 +169,9 @@ __global__ void __launch_bounds__(32 * kSortWarps)
 
   int lower = 0;
   int own = 0;
-  for_each_choice([&](int /*choice*/, int chosen) {
+  unsigned matches = 0;  // A bit for each of the thread's ids, unless it has too many.
+  for_each_choice([&](int choice, int chosen) {
+    matches |= (chosen == expert ? 1U : 0U) << ((choice - (warp * share)) / 32 % 32);
     lower += chosen < expert ? 1 : 0;
     own += chosen == expert ? 1 : 0;
   });
@@ -162,11 +186,18 @@ __global__ void __launch_bounds__(32 * kSortWarps)
   int row = __reduce_add_sync(kAllLanes, lower_in[lane] + (lane < warp ? own_in[lane] : 0));
   if (warp == kSortWarps - 1 && lane == 0) problem.offsets[expert] = row + own;
   if (own == 0) return;
-  for_each_choice([&](int choice, int chosen) {
-    const unsigned takers = __ballot_sync(kAllLanes, chosen == expert);
-    if (chosen == expert) params.place(choice, row + __popc(takers & ((1U << lane) - 1)));
+  const auto hand_out = [&](int choice, bool takes) {
+    const unsigned takers = __ballot_sync(kAllLanes, takes);
+    if (takes) params.place(choice, row + __popc(takers & ((1U << lane) - 1)));
     row += __popc(takers);
-  });
+  };
+  if (share > 32 * 32) {
+    return for_each_choice([&](int choice, int chosen) { hand_out(choice, chosen == expert); });
+  }
+  for (unsigned left = __reduce_or_sync(kAllLanes, matches); left != 0; left &= left - 1) {
+    const int nth = __ffs(static_cast<int>(left)) - 1;
+    hand_out((warp * share) + (32 * nth) + lane, ((matches >> nth) & 1) != 0);
+  }
 }
 
 /// After sort_kernel: reads each token once, and writes it to the rows of all its choices.
@@ -202,7 +233,13 @@ void gather(const GatherProblem& problem, const Launch& launch) {
                     grid_of(params.choices + problem.experts, RowWalk::kThreads), launch, params);
     return;
   }
-  launch_with_pdl(sort_kernel, grid_of(problem.experts + 1, 32 * kSortWarps), launch, params);
+  const Indices& ids = problem.expert_ids;
+  const bool is_dense = ids.row == problem.top_k && (ids.column == 1 || problem.top_k == 1);
+  launch_with_pdl(!is_dense  ? sort_kernel<>
+                  : ids.wide ? sort_kernel<std::int64_t>
+                             : sort_kernel<std::int32_t>,
+                  grid_of(problem.experts + 1, 32 * kSortWarps), launch, params);
+  if (problem.rows.data == nullptr) return;
   launch_with_pdl(spread_kernel<Element>, params.walk.shape(), launch, params);
 }
 
@@ -214,7 +251,9 @@ class GatherOperator final : public RowOperator<GatherProblem> {
                      .features = kSmallScaleBlocks}) {}
 
   [[nodiscard]] double cost(const GatherProblem& problem, const Target& /*target*/) const override {
-    const double copies = static_cast<double>(problem.top_k) * size_of(problem.rows.dtype);
+    if (problem.rows.data == nullptr) return microseconds_to_move(0);
+    const double copies =
+        (problem.token_of_row != nullptr ? 1.0 : problem.top_k) * size_of(problem.rows.dtype);
     return microseconds_to_move((size_of(problem.x.dtype) + copies) * problem.tokens *
                                 problem.hidden);
   }

@@ -81,7 +81,7 @@ class Epilogue {
   TW_DEVICE void load_bias(const Policy& policy, int warp) {
     const int columns[2] = {tile_.column_of_b(params_, warp, 0),
                             tile_.column_of_b(params_, warp, 1)};
-    TW_NO_UNROLL for (int segment = lane_index() % 4; segment < params_.segments; segment += 4) {
+    TW_NO_UNROLL for (int segment = lane_index() % 4; segment < tile_.segments; segment += 4) {
       const Element* bias = static_cast<const Element*>(problem_.bias.data) +
                             (policy.matrix_of_b(segment) * problem_.bias.batch);
       TW_UNROLL for (int run = 0; run < 2; ++run) {

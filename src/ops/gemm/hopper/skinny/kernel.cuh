@@ -10,6 +10,9 @@
 //
 //     Policy(arguments, tile)   `Arguments` is its part of the launch's parameters.
 //     kTakesGroups              Whether the problem may be a grouped GEMM, of narrow weights.
+//     kMakesChoices             Whether it has the next two, and may ask for a's rounding.
+//     admit(params, tile)       For every warp. It may drop segments, or with false the whole tile.
+//     input_weight(segment)     What a RoundingLoader multiplies a by.
 //     choose(threads)           For b's loader, as a whole warp, before its first load.
 //     wait_for_choice(threads)  For the consumers. Both count the threads of the two roles.
 //     matrix_of_a()
@@ -25,6 +28,7 @@
 #include "ops/gemm/hopper/skinny/narrow_mainloop.cuh"
 #include "ops/gemm/hopper/skinny/norm_loader.cuh"
 #include "ops/gemm/hopper/skinny/producers.cuh"
+#include "ops/gemm/hopper/skinny/rounding_loader.cuh"
 
 namespace tilewright::cuda::skinny_gemm {
 
@@ -37,7 +41,9 @@ template <class Element, Config C, class Policy>
 TW_DEVICE void consume(const Params& params, const Tile& tile, const Policy& policy, int warp) {
   Sums<C.rows> sums;
   const auto mainloop = [&] {
-    if constexpr (C.narrow) {
+    if (Policy::kMakesChoices && tile.k_blocks.size() == 0) [[unlikely]] {
+      sums = {};
+    } else if constexpr (C.narrow) {
       NarrowMainloop<Element, C.rows, Policy>(params, tile, policy, warp).run(sums.products);
     } else {
       Mainloop<Element, C>(params, sums).run(tile.k_blocks.size());
@@ -74,6 +80,9 @@ __global__ void __maxnreg__(registers_for(Rows, Narrow))
     if (!find_in_groups(params, tile)) return;
   }
   const Policy policy(params.arguments, tile);
+  if constexpr (Policy::kMakesChoices) {
+    if (!policy.admit(params, tile)) return;
+  }
   params.splits == 1 ? ptx::cta_sync() : ptx::cluster_sync_after_init();
 
   if (warp < loader_of_b) {
@@ -86,6 +95,10 @@ __global__ void __maxnreg__(registers_for(Rows, Narrow))
   } else if (warp == loader_of_a) {
     if (Narrow && ptx::elect()) prefetch_b<C>(params, tile, policy);
     __syncwarp();
+    if constexpr (Narrow && Policy::kMakesChoices) {
+      if (params.rounding_block > 0)
+        return RoundingLoader<Element, Policy>(params, tile, policy).run();
+    }
     if (Narrow && Rows == 8 && !kIsHalf<Element> && params.problem.norm.exists()) {
       NormLoader(params, tile, policy.matrix_of_a()).run();
     } else if (ptx::elect()) {

@@ -9,6 +9,7 @@ class OneMatrix {
  public:
   struct Arguments {};
   static constexpr bool kTakesGroups = true;
+  static constexpr bool kMakesChoices = false;
 
   TW_DEVICE OneMatrix(const Arguments& /*arguments*/, const Tile& tile) : group_(tile.batch) {}
 

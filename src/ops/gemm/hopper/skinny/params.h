@@ -69,6 +69,7 @@ struct Plan : Shape {
   int block_k = kBlockK;
   int segments = 1;  ///< A tile sums so many products, each with a matrix of its own.
   Divisor segment_k_blocks;
+  int rounding_block = 0;  ///< If not 0, a is rounded to e4m3 in blocks so wide.
 
   SharedLayout shared;
   narrow_gemm::Layout weights;  ///< If they are narrow.

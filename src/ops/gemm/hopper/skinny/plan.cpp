@@ -192,6 +192,7 @@ std::string_view layout_refusal(const GemmProblem& problem, const Operands& oper
   const DType dtype = problem.a.dtype;
   const bool is_narrow = narrow_gemm::has_narrow_weights(problem);
   if (dtype != DType::kFloat16 && dtype != DType::kBFloat16) return "takes float16 or bfloat16";
+  if (problem.a_rows != nullptr) return "gathers no rows";
   if (problem.a_scale.data != nullptr || (problem.b_scale.data != nullptr && !is_narrow)) {
     return "takes scales only for narrow weights";
   }

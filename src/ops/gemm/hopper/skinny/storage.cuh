@@ -79,13 +79,21 @@ struct Tile {
   int first_row = 0, rows;
   int first_column;  ///< Of the output.
   Range k_blocks;    ///< This split's, counted through all the segments.
+  int segments;
 
   explicit TW_DEVICE Tile(const Params& params)
       : batch(tile_index() / params.column_tiles), rows(params.rows) {
-    const int shift = __ffs(params.splits) - 1;
     first_column = tile_index() % params.column_tiles * out_columns(params);
-    k_blocks = {.begin = (split_index() * params.k_blocks()) >> shift,
-                .end = ((split_index() + 1) * params.k_blocks()) >> shift};
+    take_segments(params, params.segments);
+  }
+
+  /// A Policy may leave out the last ones. A split may then have no k-block.
+  TW_DEVICE void take_segments(const Params& params, int count) {
+    const int shift = __ffs(params.splits) - 1;
+    const int all = count * params.segment_k_blocks.value();
+    segments = count;
+    k_blocks = {.begin = (split_index() * all) >> shift,
+                .end = ((split_index() + 1) * all) >> shift};
   }
 
   static TW_DEVICE int out_columns(const Params& params) {
