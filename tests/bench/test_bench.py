@@ -423,6 +423,12 @@ def test_the_int4_peer_solves_the_same_problem(bench, weights):
     assert (peer["refusal"], peer["fault"]) == (None, None)
 
 
+def test_a_quantized_product_races_the_two_calls(bench):
+    status, _, results = bench("gemm", "--shape", "m=4,n=256,k=128,dtype=e4m3,quantized=true")
+    found = [(each["name"], each["fault"]) for each in results["rows"][0]["contenders"]]
+    assert (status, found) == (0, [("tilewright", None), ("separate", None)])
+
+
 def test_an_int4_peer_that_cannot_run_is_refused():
     problem = gemm_problem(2, 64, 128, Operands(scheme=Scheme()))
     assert "CPU" in int4_peers.contender("torch-int4", [problem]).refusal

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch.nn import functional
 
+import tilewright
 from tilewright.bench import int4_peers
-from tilewright.bench.product_common import ProductShape, by_row, case_of
-from tilewright.bench.suite import Call, Case, Contender, Lineup, Suite
+from tilewright.bench.product_common import PACKED_SCHEMES, ProductShape, by_row, case_of
+from tilewright.bench.suite import Call, Case, Contender, Lineup, PairCase, Suite
 from tilewright.testing import Product, gemm_problem
+from tilewright.testing.trials import Trial, gemm_quantize_trial
 
 _ROWS_TO_CHECK = 256
 
@@ -40,12 +43,19 @@ _INT4_MICROSECONDS = {
 @dataclass(frozen=True, kw_only=True)
 class GemmShape(ProductShape):
     m: int
+    quantized: bool = False  # Under SwiGLU, and rounded to e4m3 for the next product.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quantized and (self.n % 2 or self.weights in PACKED_SCHEMES):
+            raise ValueError("quantized needs an even n, and weights of 8 bits or more")
 
     def flops(self) -> float:
         return 2.0 * self.m * self.n * self.k
 
     def traffic(self) -> float:
-        return self.bytes_of(self.m, 1)
+        spared = 1.5 * self.m * self.n if self.quantized else 0
+        return self.bytes_of(self.m, 1) - spared
 
 
 def _as_cublas_reads(scales: torch.Tensor, multiple: int = 1) -> torch.Tensor:
@@ -77,25 +87,53 @@ def _by_torch(name: str, shape: GemmShape, problems: list[Product]) -> Contender
     return Contender(name, [_scaled_by_torch(problem, shape.scale_kind) for problem in problems])
 
 
+@dataclass(frozen=True)
+class _RoundingJudge:
+    trial: Trial
+
+    def fault(self, out: Any, /, *, strict: bool) -> str | None:
+        return self.trial.judge(*out)
+
+
+def _in_two_calls(problem: Product) -> tuple[torch.Tensor, torch.Tensor]:
+    return tilewright.quantize(problem.run())
+
+
+def _quantized_case(plain: list[Product], lineup: Lineup) -> Case:
+    problems = [problem.with_options(gated=True, activation="silu") for problem in plain]
+    trials = [gemm_quantize_trial(problem) for problem in problems]
+    contenders = lineup.ours([trial.problem for trial in trials])
+    if "separate" in lineup.peers:
+        contenders.append(Contender("separate", [partial(_in_two_calls, p) for p in problems]))
+    return PairCase(contenders, lambda: _RoundingJudge(trials[0]))
+
+
 def _prepare(shape: GemmShape, lineup: Lineup, sets: int) -> Case:
     problems = [
         gemm_problem(shape.m, shape.n, shape.k, shape.operands(lineup.device, seed))
         for seed in range(sets)
     ]
+    if shape.quantized:
+        return _quantized_case(problems, lineup)
     contenders = lineup.ours(problems)
     for peer in lineup.peers:
-        if peer not in int4_peers.PEERS and not shape.weights:
+        if peer in ("torch", "cublas") and not shape.weights:
             contenders.append(_by_torch(peer, shape, problems))
         elif peer in int4_peers.PEERS and shape.weights in ("int4", "int4-zeros"):
             contenders.append(int4_peers.contender(peer, problems))
     return case_of(problems[0], contenders, _ROWS_TO_CHECK)
 
 
+def _peers(device: torch.device) -> list[str]:
+    others = ["torch"] if device.type == "cpu" else ["cublas", *int4_peers.installed()]
+    return [*others, "separate"]
+
+
 SUITE = Suite(
     name="gemm",
     shape_type=GemmShape,
     prepare=_prepare,
-    peers=lambda device: ["torch"] if device.type == "cpu" else ["cublas", *int4_peers.installed()],
+    peers=_peers,
     probes={
         "cpu": GemmShape(name="probe", m=1, n=8, k=8),
         "cuda": GemmShape(name="probe", m=16, n=1024, k=1024),

@@ -13,7 +13,7 @@ from tilewright.testing.problem import is_fp8
 
 _SCALES = ("block", "line", "tensor")
 _ORDERS = {"row": "contiguous", "column": "column_major"}
-_SCHEMES = {
+PACKED_SCHEMES = {
     "int4": Scheme("int4"),
     "int4-zeros": Scheme("int4", zeros=True),
     "mxfp4": Scheme("mxfp4"),
@@ -26,19 +26,19 @@ def check_weights(weights: str | None, dtype: torch.dtype, *depths: int) -> None
     """For the key `weights`, which names narrow ones under inputs of `dtype`."""
     if weights is None:
         return
-    if weights not in (allowed := _SCHEMES | _BYTE_WEIGHTS):
+    if weights not in (allowed := PACKED_SCHEMES | _BYTE_WEIGHTS):
         raise ValueError(f"weights is {weights!r}, but must be one of {', '.join(allowed)}")
     if dtype.itemsize != 2:
         raise ValueError("weights is only for a dtype of fp16 or bf16")
     for k in depths:
-        if weights in _SCHEMES and k % (group := _SCHEMES[weights].group_size(k)):
+        if weights in PACKED_SCHEMES and k % (group := PACKED_SCHEMES[weights].group_size(k)):
             raise ValueError(f"{weights} has groups of {group}, which do not divide {k}")
 
 
 def weight_bytes(weights: str | None, dtype: torch.dtype, n: int, k: int) -> float:
     """Of one matrix. Only the scales of 4-bit weights are worth counting."""
-    if weights in _SCHEMES:
-        return _SCHEMES[weights].bytes_for(n, k)
+    if weights in PACKED_SCHEMES:
+        return PACKED_SCHEMES[weights].bytes_for(n, k)
     return n * k * (1 if weights else dtype.itemsize)
 
 
@@ -48,7 +48,7 @@ def with_weights(operands: Operands, weights: str | None) -> Operands:
     if weights is None:
         return operands
     # As in a served model, int4's scales have the inputs' type.
-    return replace(operands, scheme=replace(_SCHEMES[weights], scale_dtype=operands.dtype))
+    return replace(operands, scheme=replace(PACKED_SCHEMES[weights], scale_dtype=operands.dtype))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import tilewright
-from tilewright.bench.suite import Case, Contender, Lineup, Shape, Suite
+from tilewright.bench.suite import Case, Contender, Lineup, PairCase, Shape, Suite
 from tilewright.testing.invocation import PlainCall
 from tilewright.testing.route import RouteExpectation, scores_of
 
@@ -40,11 +40,6 @@ class _Judge:
         return self.expectation.fault(*out)
 
 
-class _PairCase(Case):
-    def fault(self, contender: Contender, out: Any) -> str | None:
-        return self.expectation().fault(out, strict=True)
-
-
 def _by_torch(logits: Tensor, shape: RouteShape, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     scores = scores_of(logits.float(), shape.scoring)
     merits = scores if bias is None else scores + bias
@@ -68,7 +63,7 @@ def _prepare(shape: RouteShape, lineup: Lineup, sets: int) -> Case:
     contenders = lineup.ours([PlainCall(tilewright.route, (x,), options) for x in logits])
     if lineup.peers:
         contenders.append(Contender("torch", [partial(_by_torch, x, shape, bias) for x in logits]))
-    return _PairCase(contenders, lambda: _Judge(RouteExpectation(logits[0], **options)))
+    return PairCase(contenders, lambda: _Judge(RouteExpectation(logits[0], **options)))
 
 
 _PROBE = RouteShape(name="probe", tokens=1, experts=8, top_k=2)

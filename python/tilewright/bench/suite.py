@@ -92,6 +92,13 @@ class Case:
         return wrong or (None if out.isfinite().all() else "out holds NaN or infinity")
 
 
+class PairCase(Case):
+    """For a call with two results. Its judge sees both, and all of each."""
+
+    def fault(self, contender: Contender, out: Any) -> str | None:
+        return self.expectation().fault(out, strict=True)
+
+
 @dataclass(frozen=True)
 class Lineup:
     """Who takes part, and where."""

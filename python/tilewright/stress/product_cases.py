@@ -13,7 +13,7 @@ from tilewright.testing.memory import AWKWARD_LAYOUTS, PITCHED_LAYOUTS, guarded
 from tilewright.testing.problem import is_fp8
 from tilewright.testing.product_builders import SCALES
 from tilewright.testing.product_oracle import ACTIVATIONS
-from tilewright.testing.trials import Trial, product_trial, quantize_trial
+from tilewright.testing.trials import Trial, gemm_quantize_trial, product_trial, quantize_trial
 
 _ANY_LAYOUT = ("contiguous", *PITCHED_LAYOUTS, *AWKWARD_LAYOUTS)
 _OUTPUT_TYPES = (*FLOATS * 2, E4M3, E5M2)
@@ -87,6 +87,18 @@ def gemm(dice: Dice) -> Trial:
     if n % 2 == 0 and "c" not in options and dice.chance(0.5):
         options["gated"] = True
     return product_trial(problem.with_options(**options), out_layout(dice))
+
+
+def gemm_quantize(dice: Dice) -> Trial:
+    """Half of them are the first product of an fp8 model's MLP."""
+    operands = _operands(dice)
+    m, width, k = (extent(dice, most) for most in dice.sized(cpu=(70, 200, 300), gpu=(700,) * 3))
+    options = some_of(dice, {"gated": True}, {"activation": dice.pick(*ACTIVATIONS)})
+    if dice.chance(0.5):
+        operands = replace(operands, dtype=E4M3, b_dtype=E4M3, scales=("block", "block"))
+        width, options["gated"] = 128 * (1 + width // 128), True
+    options |= some_of(dice, {"bias": term(dice, dice.pick([2 * width], [m, 1]))})
+    return gemm_quantize_trial(gemm_problem(m, 2 * width, k, operands, **options))
 
 
 def _layer_term(dice: Dice, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -217,4 +229,4 @@ def quantize(dice: Dice, sides: Sequence[int] = (1, 128, -1)) -> Trial:
 
 INDEXED = (grouped, moe)
 # The calls with the most kernels come up twice.
-DRAWS = (*INDEXED, gemm, quantize, gemm, grouped, linear, routed_moe)
+DRAWS = (*INDEXED, gemm, quantize, gemm, grouped, linear, routed_moe, gemm_quantize)

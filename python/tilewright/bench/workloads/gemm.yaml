@@ -33,6 +33,10 @@
 - {name: qkv-1100-fp8, group: fp8, m: 1100, n: 6144, k: 4096, dtype: e4m3}
 - {name: up-4096-fp8, group: fp8, m: 4096, n: 28672, k: 4096, dtype: e4m3}
 
+# gemm_quantize: the first product of an MLP in fp8.
+- {name: mlp-256-fp8, group: quantized, m: 256, n: 28672, k: 4096, dtype: e4m3, quantized: true}
+- {name: mlp-4096-fp8, group: quantized, m: 4096, n: 28672, k: 4096, dtype: e4m3, quantized: true}
+
 # Exact, with an int32 output.
 - {name: square-4k-int8, group: int8, m: 4096, n: 4096, k: 4096, dtype: int8}
 - {name: down-64-int8, group: int8, m: 64, n: 4096, k: 14336, dtype: int8}
