@@ -73,7 +73,9 @@ def test_fp8_checkpoints(family, scales, tmp_path):
     with engine(tmp_path, dtype="bfloat16") as running:
         found = errors(model, running.generate(PROMPTS))
         assert found.median() < 2 * E4M3  # A rounded input may change a token's experts.
-        assert {"quantize", "append_attention"} <= set(running.kernels())
+        kernels = set(running.kernels())
+        assert {"quantize", "append_attention"} <= kernels
+        assert ("gemm_quantize" in kernels) == (scales == "block")
         assert "vLLM keeps" not in running.log[0]
 
 

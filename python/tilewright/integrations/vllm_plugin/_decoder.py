@@ -48,6 +48,14 @@ def _gated_half(mlp: Any, norm: Any, h: Tensor) -> Tensor:
     return _onto_residual(mlp.down_proj, _after_norm(mlp.gate_up_proj, norm, h, gated=True), h)
 
 
+def _block_fp8_half(mlp: Any, norm: Any, h: Tensor) -> Tensor:
+    first, last = mlp.gate_up_proj, mlp.down_proj
+    (_, gate_up), (_, down) = (each.quant_method.weights(each) for each in (first, last))
+    residual = h if last.tp_rank == 0 else None
+    out = _operators.block_fp8_mlp(h, gate_up, down, residual, norm.weight, norm.variance_epsilon)
+    return tensor_model_parallel_all_reduce(out) if last.tp_size > 1 else out
+
+
 def _expert_half(mlp: Any, norm: Any, h: Tensor) -> Tensor:
     experts = mlp.experts.routed_experts
     form, gate_up, down = experts.quant_method.weights(experts)
@@ -154,6 +162,9 @@ def _second_half(mlp: Any, config: Any) -> Any:
     if _name(mlp) in _versions.GATED_MLPS and getattr(mlp, "expert_gate", None) is None:
         activation = getattr(mlp.act_fn, "act", mlp.act_fn)  # It may be wrapped with a quantiser.
         if type(activation) is SiluAndMul and _has_our_products(mlp, "gate_up_proj", "down_proj"):
+            linears = mlp.gate_up_proj, mlp.down_proj
+            if all(_linear.is_block_fp8(each) and each.bias is None for each in linears):
+                return _block_fp8_half
             return _gated_half
     if _name(mlp) == _versions.EXPERT_BLOCK and mlp.shared_expert is None:
         experts = mlp.experts.routed_experts

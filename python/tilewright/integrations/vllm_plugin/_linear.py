@@ -46,13 +46,13 @@ class Float8Linear(_Product, LinearMethodBase):
     form = _forms.FP8
 
     def __init__(self, stock: Any, scale_name: str, by_block: bool) -> None:
-        self._stock, self._scale_name, self._by_block = stock, scale_name, by_block
+        self._stock, self._scale_name, self.by_block = stock, scale_name, by_block
 
     def create_weights(self, *arguments: Any, **keywords: Any) -> None:
         self._stock.create_weights(*arguments, **keywords)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if not self._by_block:
+        if not self.by_block:
             scale = getattr(layer, self._scale_name)
             scale.data = _readers.fp8_scales(scale.data, layer.logical_widths)
 
@@ -83,6 +83,10 @@ def _widths(layer: Any) -> list[int]:
 
 def is_ours(layer: nn.Module) -> bool:
     return isinstance(getattr(layer, "quant_method", None), _Product)
+
+
+def is_block_fp8(layer: Any) -> bool:
+    return isinstance(layer.quant_method, Float8Linear) and layer.quant_method.by_block
 
 
 def has_own_kernels(layer: nn.Module) -> bool:

@@ -101,6 +101,23 @@ def linear(
 
 
 @_operator(_like_first)
+def block_fp8_mlp(
+    x: Tensor, gate_up: Tensors, down: Tensors, residual: Tensor | None, norm: Tensor, eps: float
+) -> Tensor:
+    """residual + a SwiGLU MLP of rms_norm(x), whose hidden values go to memory only as fp8."""
+    if _widens_weights(x, _FEW_ROWS):
+        hidden = linear(x, _forms.FP8, gate_up, True, None, None, norm, eps)
+        return linear(hidden, _forms.FP8, down, False, None, residual, None, 0.0)
+    rows, scale = tw.quantize(x, norm_weight=norm, norm_eps=eps)
+    b, b_scale = _forms.right_operand(_forms.FP8, gate_up, x.shape[1])
+    assert isinstance(b, Tensor)
+    options: dict[str, Any] = {"a_scale": scale, "b_scale": b_scale, "activation": "silu"}
+    rows, scale = tw.gemm_quantize(rows, b, gated=True, **options)
+    b, b_scale = _forms.right_operand(_forms.FP8, down, rows.shape[1])
+    return tw.gemm(rows, b, c=residual, a_scale=scale, b_scale=b_scale, out_dtype=x.dtype)
+
+
+@_operator(_like_first)
 def routed_experts(
     x: Tensor,
     w_router: Tensor,

@@ -8,7 +8,7 @@ import tilewright as tw
 from tilewright import _torch_ops
 
 WATCHED = (
-    *("gemm", "quantize", "rms_norm", "rope", "route", "moe", "routed_moe"),
+    *("gemm", "gemm_quantize", "quantize", "rms_norm", "rope", "route", "moe", "routed_moe"),
     *("append_attention", "paged_attention", "varlen_attention", "write_kv_cache"),
     *("sparse_attention", "index_top_k", "write_sparse_cache"),
 )
