@@ -60,6 +60,20 @@ def quantized(
     return rounded(x.float().where(x.isfinite(), torch.nan) / _spread(scale, x.shape), dtype), scale
 
 
+def could_round_to(sums: Tensor, through: torch.dtype, values: Tensor, scale: Tensor) -> bool:
+    """Whether `quantize` could make these of fp32 sums, had they been added in another order."""
+    slack = sums.abs().amax(-1, keepdim=True) * 2**-20
+    least, most = (
+        quantized((sums.abs() + by).clamp(min=0).to(through))[1] for by in (-slack, slack)
+    )
+    low, high = (
+        rounded((sums + by).to(through).float() / _spread(scale, sums.shape), values.dtype).float()
+        for by in (-slack, slack)
+    )
+    between = (low <= values.float()) & (values.float() <= high)
+    return bool(between.all() and ((scale == least) | (scale == most)).all())
+
+
 def _block_side(blocks: int, extent: int) -> int:
     """Where both sides give this many, there is one block, and they mean the same."""
     return SCALE_BLOCK if blocks == -(-extent // SCALE_BLOCK) else SMALL_SCALE_BLOCK

@@ -16,7 +16,7 @@ from tilewright.testing.memory import bits, guards_intact, poisoned, poisoned_al
 from tilewright.testing.oracle import Sample
 from tilewright.testing.problem import Problem, is_fp8
 from tilewright.testing.product_accuracy import ProductExpectation
-from tilewright.testing.product_oracle import quantized
+from tilewright.testing.product_oracle import could_round_to, quantized
 from tilewright.testing.products import SCALE_BLOCK, AnyProduct, Product
 from tilewright.testing.route import RouteExpectation
 
@@ -156,7 +156,10 @@ def quantize_trial(
 
 
 def gemm_quantize_trial(product: Product) -> Trial:
-    """The results must be exactly the oracle's rounding of what some `gemm` operator gives."""
+    """The results must be exactly the oracle's rounding of what some `gemm` operator gives.
+
+    An operator that splits K as no other does may settle a tie the other way.
+    """
     dtype = torch.bfloat16 if product.a.itemsize == 1 else product.a.dtype
     product = product.with_options(out_dtype=dtype)
     names = product.operators() + ["reference"] * product.a.is_cpu
@@ -168,6 +171,9 @@ def gemm_quantize_trial(product: Product) -> Trial:
 
     def judge(*results: Tensor) -> str | None:
         if any(_same_values(wanted(name), *results) is None for name in names):
+            return None
+        sums = product.with_options(out_dtype=torch.float32).run()
+        if could_round_to(sums, dtype, *results):
             return None
         return _same_values(wanted(names[0]), *results)
 

@@ -12,6 +12,7 @@ import tilewright as tw
 from tilewright._discovery import Inquiry
 from tilewright.testing import gemm_problem
 from tilewright.testing.memory import bits
+from tilewright.testing.product_oracle import could_round_to
 from tilewright.testing.trials import gemm_quantize_trial
 
 GATED = {"gated": True, "activation": "silu"}
@@ -40,6 +41,17 @@ def test_the_check_sees_one_wrong_value_or_scale():
     assert trial.judge(values, scale)
 
 
+@pytest.mark.parametrize(("above", "is_tie"), [(0, True), (2**-8, False)])
+def test_the_check_lets_only_a_tie_round_either_way(above, is_tie):
+    """bf16 has 17 and 17.125, which e4m3 rounds to 16 and 18."""
+    sums, scale = torch.tensor([[448, 17.0625 + above]]), torch.ones(1, 1)
+    verdicts = [
+        could_round_to(sums, BF16, torch.tensor([[448, value]]).to(E4M3), scale)
+        for value in (15, 16, 18, 20)
+    ]
+    assert verdicts == [False, is_tie, True, False]
+
+
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("types", TYPES)
 def test_types(device, types, gated):
@@ -51,6 +63,12 @@ def test_types(device, types, gated):
 @pytest.mark.parametrize(("width", "k"), [(128, 256), (384, 720)])
 def test_an_mlp(device, rows, width, k):
     verify_trial(gemm_quantize_trial(mlp(device, rows, width, k)))
+
+
+@pytest.mark.parametrize("scales", ["tensor", "line"])
+def test_scales_that_the_epilogue_applies(device, scales):
+    fp8 = operands(device, "e4m3", scales=(scales, scales))
+    verify_trial(gemm_quantize_trial(gemm_problem(130, 768, 400, fp8, **GATED)))
 
 
 def test_many_tiles(device):

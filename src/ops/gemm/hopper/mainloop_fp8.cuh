@@ -121,11 +121,9 @@ class Float8Mainloop {
       }
     };
 
-    if constexpr (C.wide) {
-      run_scaled_k_blocks.template operator()<1>();
-    } else if (!has_block_scales(params_.problem)) {
+    if (!has_block_scales(params_.problem)) {
       run_k_blocks([](int) { return Scales<1>{.of_rows = {{1, 1}, {1, 1}}}; }, k_blocks);
-    } else if (params_.problem.gate.layout == Gate::Layout::kHalves) {
+    } else if (!C.wide && params_.problem.gate.layout == Gate::Layout::kHalves) {
       run_scaled_k_blocks.template operator()<2>();
     } else {
       run_scaled_k_blocks.template operator()<1>();

@@ -36,8 +36,8 @@ std::string_view narrow_refusal(const Shape& shape, const GemmProblem& problem) 
 std::string_view wide_refusal(const GemmProblem& problem) {
   const bool is_e4m3 =
       problem.a.dtype == DType::kFloat8E4M3 && problem.b.dtype == DType::kFloat8E4M3;
-  if (!is_e4m3 || !has_block_scales(problem) || input_of(problem) != Input::kFloat8) {
-    return "takes e4m3 operands with block scales in float32";
+  if (!is_e4m3 || input_of(problem) != Input::kFloat8) {
+    return "takes e4m3 operands, and block scales only in float32";
   }
   if (problem.rounding.exists() || has_tma_output(problem)) return {};
   return "needs aligned 16-bit rows in the output, or a gate whose output it rounds";
