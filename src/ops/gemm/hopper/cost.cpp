@@ -1,6 +1,6 @@
 // The cost model. Between its start and its tail, a GEMM takes about as long as the worst of four
 // things: one SM's chain of tiles, L2, memory, and the energy that the power limit allows. The
-// constants are microseconds, fitted to every operator's time on some 170 problems on an H100.
+// constants are microseconds, fitted to every operator's time on some 750 problems on an H100.
 #include "ops/gemm/hopper/cost.h"
 
 #include <algorithm>
@@ -21,35 +21,55 @@ struct Rates {
   double k_block;     ///< The least that a k-block takes.
 };
 
-constexpr Rates kHalf{.value = 1.9e-5, .extra_rows = 7, .energy = 1.0e-7, .k_block = 0.14};
-constexpr Rates kNarrow{.value = 1.9e-5, .extra_rows = 22, .energy = 1.0e-7, .k_block = 0.31};
-constexpr Rates kFloat8{.value = 1.65e-5, .extra_rows = 43, .energy = 1.13e-7, .k_block = 0.21};
-constexpr Rates kScaledFloat8{.value = 1.9e-5, .extra_rows = 43, .energy = 1.3e-7, .k_block = 0.21};
+constexpr Rates kHalf{.value = 2.19e-5, .extra_rows = 11.1, .energy = 1.04e-7, .k_block = 0.148};
+constexpr Rates kNarrow{.value = 1.98e-5, .extra_rows = 29.7, .energy = 1.13e-7, .k_block = 0.336};
+constexpr Rates kFloat8{.value = 2.00e-5, .extra_rows = 68.4, .energy = 1.01e-7, .k_block = 0.198};
+constexpr Rates kScaledFloat8{
+    .value = 2.34e-5, .extra_rows = 48.4, .energy = 1.25e-7, .k_block = 0.226};
+constexpr Rates kSmallFloat8{
+    .value = 2.15e-5, .extra_rows = 54, .energy = 1.46e-7, .k_block = 0.171};
+constexpr Rates kWideFloat8{
+    .value = 1.84e-5, .extra_rows = 38.1, .energy = 1.15e-7, .k_block = 0.21};
 
-constexpr double kStart = 0.4;
-constexpr double kLateStart = 0.15;  ///< If its CTAs do not fit beside those of a like launch.
-constexpr double kPairStart = 0.25;
-constexpr double kGroupedStart = 1.5;
-constexpr double kLatency = 1.4;  ///< From a stage's being empty until it is full again.
-constexpr double kSmallTileEnd = 0.77, kLargeTileEnd = 1.0;
-constexpr double kRaggedEnd = 0.26;  ///< Of a swap-AB tile whose last subtile TMA cannot store.
-constexpr double kValueStored = 4.4e-5;
-constexpr double kReduction = 1.0;
-constexpr double kSmallPartial = 0.31, kLargePartial = 0.52;
-constexpr double kValueReduced = 5.2e-5;
+constexpr double kLoneConsumerRows = 2.3;  ///< Nothing fills its gaps, worth so many rows.
+constexpr double kIdleSlab = 0.288;  ///< What a consumer's empty turn costs, of a full one's time.
 
-constexpr double kByte = 3.2e-7;                  ///< From or to memory.
-constexpr double kByteInHalfTheStages = 3.37e-7;  ///< If half the shared memory is left free.
-constexpr double kByteCopied = 8e-7;              ///< Of an operand that TMA cannot read in place.
-constexpr double kUnprefetched = 1.0;  ///< With no early prefetch, memory starts so much later.
+constexpr double kStart = 0.0377;
+constexpr double kLateStart = 0.0766;  ///< If its CTAs do not fit beside those of a like launch.
+constexpr double kPairStart = 0.425;
+constexpr double kGroupedStart = 2.1;
+constexpr double kGroupedTail = 0.898;  ///< In waves: tiles of unequal height end at unequal times.
+constexpr double kLatency = 1.33;       ///< From a stage's being empty until it is full again.
+constexpr double kPrefetchedLatency = 1.13;
+constexpr double kSmallTileEnd = 0.767, kLargeTileEnd = 0.789;
+constexpr double kRaggedEnd = 0.0895;  ///< Of a swap-AB tile whose last subtile TMA cannot store.
+constexpr double kValueStored = 3.80e-5;
+constexpr double kValueScaled = 4.69e-5;   ///< By its row or column, or given a bias.
+constexpr double kValueDrained = 9.38e-8;  ///< Of the last wave, whose stores all come at once.
+
+// Split-K.
+constexpr double kSmallReduction = 0.96, kLargeReduction = 1.54;
+constexpr double kSmallPartial = 0.177, kLargePartial = 0.198;
+constexpr double kValueReduced = 6.83e-5;
+constexpr double kHelperTurn = 0.222;  ///< Owners wait so long for each tile that a helper serves.
+
+constexpr double kByte = 3.38e-7;                 ///< From or to memory.
+constexpr double kByteInHalfTheStages = 3.56e-7;  ///< If half the shared memory is left free.
+constexpr double kByteInWideTiles = 3.52e-7;      ///< They have only four stages.
+constexpr double kByteCopied = 8.00e-7;           ///< Of an operand that TMA cannot read in place.
+constexpr double kUnsharedA = 0.2;      ///< The extra cost of an a that several lone SMs read.
+constexpr double kUnprefetched = 1.67;  ///< With no early prefetch, memory starts so much later.
 
 // For one row of a stage: 128 bytes.
-constexpr double kRowToSm = 0.0011;
-constexpr double kRowToPair = 0.0014;
+constexpr double kRowToSm = 0.00116;
+constexpr double kRowToPair = 0.00144;
 constexpr double kRowGathered = 0.0044;
-constexpr double kRowFromL2 = 5.9e-6;
-constexpr double kRowEnergy = 6.0e-6;
-constexpr double kTallRows = 16;  ///< A tall tile reads b twice, for the energy of so many rows.
+constexpr double kRowFromL2 = 8.59e-6;
+constexpr double kRowEnergy = 6.00e-6;
+constexpr double kRowAtStart = 5.92e-5;  ///< The first stage is waited for.
+constexpr double kStraddling = 0.232;    ///< The extra cost of a row that lies in two cache lines.
+constexpr double kTallRows = 13;    ///< A tall tile reads b twice, for the energy of so many rows.
+constexpr double kTallPace = 6.18;  ///< The same, for its time.
 
 /// Limits that lie close together get in each other's way, so this is a little above the greatest.
 double soft_maximum(std::initializer_list<double> limits) {
@@ -67,17 +87,20 @@ class Estimate {
   }
 
   [[nodiscard]] double k_block() const {
+    const double rows = paced_rows() + rates().extra_rows + (shape_.tall() ? kTallPace : 0) +
+                        (shape_.consumers() == 1 ? kLoneConsumerRows : 0);
+    const bool streams = plan_.of_a.once || plan_.of_b.once;
     return soft_maximum(
-        {((paced_rows() * shape_.columns) + (rates().extra_rows * kSubtile * shape_.consumers())) *
-             rates().value,
-         rates().k_block, (loaded_rows_ + b_rows()) * (paired() ? kRowToPair : kRowToSm),
+        {rows * shape_.columns * rates().value, rates().k_block,
+         (loaded_rows_ + b_rows()) * row_weight() * (paired() ? kRowToPair : kRowToSm),
          problem_.a_rows != nullptr ? loaded_rows_ * kRowGathered : 0,
-         kLatency / plan_.shared.stages});
+         (streams ? kPrefetchedLatency : kLatency) / plan_.shared.stages});
   }
 
   [[nodiscard]] double total(const Target& target) const {
     const double k_blocks = tiles() * shape_.cluster * plan_.tiling.k_blocks;
-    const double stage_rows = k_blocks * ((loaded_rows_ / shape_.cluster) + b_rows());
+    const double stage_rows =
+        k_blocks * row_weight() * ((loaded_rows_ / shape_.cluster) + b_rows());
     const double charged_rows = rows_ + (shape_.tall() ? kTallRows : 0);
     const double energy =
         (k_blocks * charged_rows * shape_.columns * rates().energy) + (stage_rows * kRowEnergy);
@@ -85,10 +108,13 @@ class Estimate {
     const double workers = problem_.grouped ? tiles() : plan_.workers;
     const bool leaves_half = shape_.small() && 2 * plan_.shared.bytes() < target.shared_memory;
     const bool prefetches = plan_.of_a.early_k_blocks + plan_.of_b.early_k_blocks > 0;
-    const double memory =
-        (bytes() * (leaves_half ? kByteInHalfTheStages : kByte)) + (prefetches ? 0 : kUnprefetched);
+    const double byte = shape_.wide() ? kByteInWideTiles
+                        : leaves_half ? kByteInHalfTheStages
+                                      : kByte;
+    const double memory = (bytes() * byte) + (prefetches ? 0 : kUnprefetched);
     const double start = kStart + (leaves_half || 2 * workers <= most_workers ? 0 : kLateStart) +
-                         (paired() ? kPairStart : 0) + (problem_.grouped ? kGroupedStart : 0);
+                         (paired() ? kPairStart : 0) + (problem_.grouped ? kGroupedStart : 0) +
+                         ((loaded_rows_ + b_rows()) * kRowAtStart);
     return start + soft_maximum({chain(most_workers), stage_rows * kRowFromL2, memory, energy}) +
            tail();
   }
@@ -117,24 +143,31 @@ class Estimate {
 
   [[nodiscard]] const Rates& rates() const {
     if (!float8_) return narrow_gemm::has_narrow_weights(problem_) ? kNarrow : kHalf;
+    if (shape_.wide()) return kWideFloat8;
+    if (shape_.small()) return kSmallFloat8;
     return has_block_scales(problem_) ? kScaledFloat8 : kFloat8;
   }
   /// b's part of a stage, in rows of 128 bytes.
   [[nodiscard]] double b_rows() const {
     return (plan_.shared.stage_bytes - plan_.shared.a_bytes) / 128.0;
   }
+  [[nodiscard]] double row_weight() const {
+    return problem_.k % (128 / size_of(problem_.a.dtype)) == 0 ? 1 : 1 + kStraddling;
+  }
   [[nodiscard]] bool paired() const { return shape_.cluster > 1; }
   [[nodiscard]] double tiles() const { return row_tiles_ * plan_.tiling.column_tiles; }
 
-  /// Large fp8 tiles give their consumers 64 rows in turn, and gain only half from an odd number.
+  /// Large fp8 tiles give their consumers 64 rows in turn, and gain only in part from an odd
+  /// number.
   [[nodiscard]] double paced_rows() const {
     if (!float8_ || shape_.small()) return rows_;
-    return std::max(128.0, (rows_ + (std::ceil(rows_ / 128) * 128)) / 2);
+    return std::max(128.0, std::lerp(rows_, std::ceil(rows_ / 128) * 128, kIdleSlab));
   }
 
   [[nodiscard]] double bytes() const {
     const double rows = 1.0 * problem_.rows * (problem_.grouped ? 1 : problem_.batch);
-    return (rows * problem_.k * size_of(problem_.a.dtype)) +
+    const double a_weight = !paired() && plan_.tiling.column_tiles > 1 ? 1 + kUnsharedA : 1;
+    return (a_weight * rows * problem_.k * size_of(problem_.a.dtype)) +
            (matrices_ * problem_.columns * narrow_gemm::column_bytes(problem_)) +
            (rows * problem_.out_columns() * size_of(problem_.out.dtype));
   }
@@ -142,7 +175,8 @@ class Estimate {
   [[nodiscard]] double epilogue() const {
     const bool ragged = shape_.swap_ab && static_cast<int>(rows_) % kSubtile != 0;
     return (shape_.small() ? kSmallTileEnd : kLargeTileEnd) + (ragged ? kRaggedEnd : 0) +
-           (paced_rows() * shape_.columns * kValueStored);
+           (paced_rows() * shape_.columns *
+            (kValueStored + (plan_.has_broadcasts ? kValueScaled : 0)));
   }
 
   /// One worker's tiles, up to the end of its last mainloop.
@@ -150,18 +184,24 @@ class Estimate {
     const double mainloop = plan_.tiling.k_blocks * k_block();
     const PersistentOrder& order = plan_.order;
     double waves = ceil_div(order.whole_tiles, plan_.workers);
-    if (problem_.grouped) waves = tiles() > 0.9 * most_workers ? (tiles() / most_workers) + 1 : 1;
+    if (problem_.grouped) {
+      waves = tiles() > 0.9 * most_workers ? (tiles() / most_workers) + kGroupedTail : 1;
+    }
     const double full_waves = waves * (mainloop + epilogue());
     if (order.split_tiles == 0) return full_waves - epilogue();
     if (order.helpers == order.partials()) return full_waves + (mainloop / order.splits);
-    return full_waves + (order.owner_k_blocks(plan_.tiling) * k_block());
+    const int turns = ceil_div(order.partials(), order.helpers);
+    return full_waves + (order.owner_k_blocks(plan_.tiling) * k_block()) + (turns * kHelperTurn);
   }
 
   [[nodiscard]] double tail() const {
     const double partial = (shape_.small() ? kSmallPartial : kLargePartial) +
                            (paced_rows() * shape_.columns * kValueReduced);
     const int others = plan_.order.splits - 1;
-    return epilogue() + (others > 0 ? kReduction + (others * partial) : 0);
+    const double reduction =
+        (shape_.small() ? kSmallReduction : kLargeReduction) + (others * partial);
+    const double last_values = rows_ * shape_.columns * shape_.cluster * plan_.workers;
+    return epilogue() + (last_values * kValueDrained) + (others > 0 ? reduction : 0);
   }
 
   const Plan& plan_;
