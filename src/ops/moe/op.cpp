@@ -13,7 +13,7 @@ namespace tilewright {
 
 namespace {
 
-/// The operator that runs a whole layer, if the setting allows it and it takes this one.
+/// The operator that runs a whole layer, if the setting allows it and it takes a token of this one.
 const Operator<RoutedMoeProblem>* whole_layer([[maybe_unused]] const MoeProblem& problem,
                                               [[maybe_unused]] const Setting& setting) {
 #if TILEWRIGHT_WITH_HOPPER
@@ -23,7 +23,9 @@ const Operator<RoutedMoeProblem>* whole_layer([[maybe_unused]] const MoeProblem&
   }
   std::string_view reason =
       architecture_refusal(Backend::kHopper, setting.arch_specific ? setting.target.sm : 0);
-  if (reason.empty()) reason = few.refusal({.layer = problem}, setting.target);
+  RoutedMoeProblem one_token{.layer = problem};
+  one_token.layer.gather.tokens = 1;
+  if (reason.empty()) reason = few.refusal(one_token, setting.target);
   if (reason.empty()) return &few;
   if (setting.backend == few.info().name) {
     reject_all({{&few.info(), reason}}, setting.backend, setting.device);
@@ -32,14 +34,17 @@ const Operator<RoutedMoeProblem>* whole_layer([[maybe_unused]] const MoeProblem&
   return nullptr;
 }
 
-/// What a call of `moe` runs: the one operator, or the steps.
+/// What a call of `moe` runs: the one operator, or the steps. Support must not depend on the number
+/// of tokens, so the steps also stand in where that operator is named for too many.
 class LayerPlan {
  public:
   LayerPlan(const MoeProblem& problem, const Setting& setting)
       : problem_(problem), target_(setting.target), whole_(whole_layer(problem, setting)) {
-    if (whole_ != nullptr && setting.backend == whole_->info().name) return;
-    steps_.emplace(problem, setting);
-    if (whole_ == nullptr) return;
+    const bool is_named = whole_ != nullptr && setting.backend == whole_->info().name;
+    const bool fits = whole_ != nullptr && whole_->refusal({.layer = problem}, target_).empty();
+    if (is_named && fits) return;
+    steps_.emplace(problem, is_named ? MoePlan::for_other_steps(setting) : setting);
+    if (!fits) return;
     if (whole_->cost({.layer = problem}, target_) < steps_->cost(problem, target_)) steps_.reset();
   }
 

@@ -242,6 +242,14 @@ def test_an_h100_gives_one_token_to_the_two_products_alone(form):
     assert choices[0].name == "hopper.few_tokens"
 
 
+@needs_cuda_build
+@pytest.mark.parametrize("form", MAIN_FORMS)
+def test_their_operator_comes_last_for_many_tokens(form):
+    problem = layer("cpu", (17, 8, 8, 512, 256), form)
+    choices = Inquiry(tw.moe, *problem.arguments, **problem.options).operators("90a")
+    assert choices[-1].name == "hopper.few_tokens"
+
+
 @pytest.mark.parametrize("form", MAIN_FORMS)
 def test_workspace_is_linear_in_the_tokens_and_holds_no_weights(device, form):
     def workspace(tokens, experts):

@@ -29,22 +29,22 @@ class SkinnyOperator final : public Operator<GemmProblem> {
                                          const Target& target) const override {
     if (target.sm < 80) return "needs a GPU of compute capability 8.0 or later";
     if (size_of(problem.a.dtype) != 2) return "needs float16 or bfloat16 operands";
-    if (problem.rows > std::int64_t{kSkinny.rows} * (problem.grouped ? problem.batch : 1)) {
-      return "takes only a few rows for each matrix of b";
-    }
     return Operands(problem).b_k_major() ? "" : "needs weights with K contiguous";
   }
 
-  /// On the scale of the other portable operators.
+  /// On the scale of the other portable operators. Each row of tiles reads its weights anew.
   [[nodiscard]] double cost(const GemmProblem& problem, const Target& target) const override {
     constexpr double kOverhead = 5.5, kTileOverhead = 1;
     constexpr double kKBlock = 0.5;  // With two CTAs on each SM.
     constexpr double kByteCopied = 8e-7, kByteOfB = 4.12e-7;
-    const int matrices = problem.grouped ? min(problem.batch, problem.rows) : problem.batch;
-    const std::int64_t tiles =
-        std::int64_t{matrices} * ceil_div(problem.columns, kSkinny.columns());
+    const int groups = min(problem.batch, problem.rows);
+    const std::int64_t down = ceil_div(problem.rows, kSkinny.rows);
+    const std::int64_t row_tiles =
+        problem.grouped ? max<std::int64_t>(groups, down + (groups / 2)) : problem.batch * down;
+    const std::int64_t tiles = row_tiles * ceil_div(problem.columns, kSkinny.columns());
     const double tile = kTileOverhead + (ceil_div(problem.k, kSkinny.block_k()) * kKBlock);
-    const double memory = 2.0 * matrices * problem.columns * problem.k * kByteOfB;
+    const double memory =
+        2.0 * static_cast<double>(row_tiles) * problem.columns * problem.k * kByteOfB;
     const auto waves = static_cast<double>(ceil_div<std::int64_t>(tiles, 2 * target.processors));
     return kOverhead + (kByteCopied * static_cast<double>(workspace_size(problem, target))) +
            max(waves * tile, memory);
