@@ -43,7 +43,7 @@ _INT4_MICROSECONDS = {
 @dataclass(frozen=True, kw_only=True)
 class GemmShape(ProductShape):
     m: int
-    quantized: bool = False  # Under SwiGLU, and rounded to e4m3 for the next product.
+    quantized: bool | None = None  # Under SwiGLU, and rounded to e4m3 for the next product.
 
     def __post_init__(self) -> None:
         super().__post_init__()
