@@ -4,9 +4,9 @@
 #include "dispatch/recent_choices.h"
 #include "dispatch/tuned_choices.h"
 #include "ops/gemm/input_pass.h"
-#include "ops/gemm/norm.h"
 #include "ops/gemm/rounding_pass.h"
-#include "ops/gemm/with_norm_pass.h"
+#include "ops/rms_norm/pass.h"
+#include "ops/rms_norm/with_pass.h"
 
 namespace tilewright {
 namespace {

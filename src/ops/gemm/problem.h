@@ -13,6 +13,7 @@
 #include "core/operator.h"
 #include "core/strided.h"
 #include "ops/gemm/packed/layout.h"
+#include "ops/rms_norm/problem.h"
 #include "tilewright/gemm.h"
 #include "tilewright/tensor.h"
 
@@ -61,15 +62,6 @@ struct Gate {
   float limit = std::numeric_limits<float>::infinity();
   float silu_alpha = 1.0F;
   float up_offset = 0.0F;
-};
-
-/// An RMS norm of an input's rows. See RmsNormArguments.
-struct RowNorm {
-  Matrix weight;  ///< By column. Null if there is no norm.
-  float eps = 0.0F;
-  float weight_offset = 0.0F;
-
-  [[nodiscard]] TW_HOST_DEVICE bool exists() const { return weight.data != nullptr; }
 };
 
 /// Rounds an output of type `from` to e4m3, as a QuantizeProblem does in blocks of 1 x `block`.

@@ -12,10 +12,10 @@
 #include "core/reject.h"
 #include "dispatch/device_scope.h"
 #include "ops/gemm/activation.h"
-#include "ops/gemm/norm.h"
 #include "ops/gemm/op.h"
 #include "ops/gemm/packed/argument.h"
 #include "ops/gemm/scales.h"
+#include "ops/rms_norm/pass.h"
 
 namespace tilewright {
 namespace {

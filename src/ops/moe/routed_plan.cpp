@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "dispatch/dispatch.h"
-#include "ops/gemm/norm.h"
 #include "ops/moe/op.h"
 #include "ops/moe/plan.h"
 #include "ops/rms_norm/op.h"
+#include "ops/rms_norm/pass.h"
 
 namespace tilewright {
 namespace {

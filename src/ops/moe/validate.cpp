@@ -9,11 +9,11 @@
 #include "core/argument.h"
 #include "core/reject.h"
 #include "ops/gemm/activation.h"
-#include "ops/gemm/norm.h"
 #include "ops/gemm/packed/argument.h"
 #include "ops/gemm/scales.h"
 #include "ops/gemm/validate.h"
 #include "ops/moe/op.h"
+#include "ops/rms_norm/pass.h"
 #include "ops/route/validate.h"
 
 namespace tilewright {

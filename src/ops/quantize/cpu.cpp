@@ -8,9 +8,9 @@
 #include "core/host_device.h"
 #include "cpu/operator.h"
 #include "cpu/rows.h"
-#include "ops/gemm/with_norm_pass.h"
 #include "ops/quantize/cpu.h"
 #include "ops/quantize/op.h"
+#include "ops/rms_norm/with_pass.h"
 
 namespace tilewright::cpu {
 namespace {

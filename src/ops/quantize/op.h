@@ -5,8 +5,8 @@
 #include <tuple>
 
 #include "core/declaration.h"
-#include "ops/gemm/norm.h"
 #include "ops/quantize/problem.h"
+#include "ops/rms_norm/pass.h"
 #include "tilewright/gemm.h"
 
 namespace tilewright {

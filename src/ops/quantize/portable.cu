@@ -8,10 +8,10 @@
 #include "core/divisor.h"
 #include "cuda/pdl.cuh"
 #include "cuda/tile/row_walk.cuh"
-#include "ops/gemm/with_norm_pass.h"
 #include "ops/quantize/block_scale.cuh"
 #include "ops/quantize/op.h"
 #include "ops/rms_norm/row_part.cuh"
+#include "ops/rms_norm/with_pass.h"
 
 namespace tilewright::cuda {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "core/operator.h"
 #include "core/strided.h"
-#include "ops/gemm/problem.h"
+#include "ops/rms_norm/problem.h"
 
 namespace tilewright {
 

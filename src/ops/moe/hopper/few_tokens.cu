@@ -7,9 +7,9 @@
 #include "core/argument.h"
 #include "ops/gemm/hopper/skinny/kernel.cuh"
 #include "ops/gemm/hopper/skinny/plan.h"
-#include "ops/gemm/norm.h"
 #include "ops/moe/hopper/policies.cuh"
 #include "ops/moe/op.h"
+#include "ops/rms_norm/pass.h"
 
 namespace tilewright::cuda::skinny_gemm {
 namespace {

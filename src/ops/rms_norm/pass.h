@@ -8,7 +8,6 @@
 
 #include "core/argument.h"
 #include "core/operator.h"
-#include "ops/gemm/problem.h"
 #include "ops/rms_norm/problem.h"
 
 namespace tilewright {

@@ -1,4 +1,4 @@
-#include "ops/gemm/norm.h"
+#include "ops/rms_norm/pass.h"
 
 #include "core/reject.h"
 #include "dispatch/dispatch.h"

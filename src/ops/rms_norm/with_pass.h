@@ -9,7 +9,7 @@
 
 #include "core/host_device.h"
 #include "core/operator.h"
-#include "ops/gemm/norm.h"
+#include "ops/rms_norm/pass.h"
 
 namespace tilewright {
 
