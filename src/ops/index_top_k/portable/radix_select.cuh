@@ -158,7 +158,8 @@ class RadixSelect {
     Rank bin = kOwn * (run + 1);
     for (const unsigned count : {own.w, own.z, own.y, own.x}) {
       --bin;
-      if (wanted > 0 && wanted <= count) storage_.cut = {cut.rank | (bin << shift), wanted};
+      const auto rest = static_cast<unsigned>(wanted);
+      if (wanted > 0 && rest <= count) storage_.cut = {cut.rank | (bin << shift), wanted};
       wanted -= static_cast<int>(count);
     }
     __syncthreads();
