@@ -66,7 +66,7 @@ def test_other_models_get_each_kernel_that_applies(family, kernels, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "scales"),
-    [("qwen3_moe", "block"), ("llama", "block"), ("llama", "channel"), ("qwen3", "tensor")],
+    [("qwen3_moe", "block"), ("mistral", "block"), ("llama", "channel"), ("qwen3", "tensor")],
 )
 def test_fp8_checkpoints(family, scales, tmp_path):
     checkpoints.save(family, tmp_path)
@@ -76,7 +76,7 @@ def test_fp8_checkpoints(family, scales, tmp_path):
         assert found.median() < 2 * E4M3  # A rounded input may change a token's experts.
         kernels = set(running.kernels())
         assert {"quantize", "append_attention"} <= kernels
-        assert ("gemm_quantize" in kernels) == ((family, scales) == ("llama", "block"))
+        assert ("gemm_quantize" in kernels) == ((family, scales) == ("mistral", "block"))
         assert "vLLM keeps" not in running.log[0]
 
 
