@@ -1,12 +1,9 @@
-// a's loader, where an index names its rows. TMA cannot gather, so whole warps copy by cp.async,
-// eight lanes to a row. An expert layer's tokens then come from L2, and no sorted copy exists.
+// a's loader, where an index names its rows. An expert layer's tokens then come from L2, and no
+// sorted copy exists.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
-#include "cuda/ptx/cp_async.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/tile/row_gather.cuh"
 #include "cuda/tile/warpgroup.cuh"
 #include "ops/gemm/hopper/stages.cuh"
 
@@ -17,7 +14,7 @@ class Gatherer {
  public:
   /// Its warps take the runs of rows in turn.
   TW_DEVICE Gatherer(const Params& params, int turn)
-      : params_(params), stages_(params), first_(kGatheredRows * turn) {}
+      : params_(params), stages_(params), turn_(turn) {}
 
   TW_DEVICE void run() {
     wait_for_barriers(params_);
@@ -34,41 +31,18 @@ class Gatherer {
   }
 
  private:
-  static constexpr int kPitch = kGatheredRows * C.gatherers();  ///< Between a warp's runs.
-  static constexpr int kRuns = 2;
-  static constexpr int kCopies = kGatheredRows / 4;  ///< Of each lane, for a run.
-
   TW_DEVICE void load(int first_row, int rows, int k_blocks) {
     if (k_blocks == 0) return;
     const GemmProblem& problem = params_.problem;
-    const int lane = lane_index();
-    unsigned own_rows[kRuns];  // Eight lanes look up the eight rows of a run that they copy.
-    TW_UNROLL for (int run = 0; run < kRuns; ++run) {
-      const int row = first_ + (kPitch * run) + (4 * (lane % 8)) + (lane / 8);
-      own_rows[run] = problem.a_rows[first_row + min(row, rows - 1)];
-    }
-    const auto row_bytes = static_cast<unsigned>(problem.a.row) * C.element_bytes();
-    const int place = SharedTile<8, kPanelColumns>::offset(first_ + (lane / 8), lane % 8 * 8);
-    const auto* from = static_cast<const std::byte*>(problem.a.data) + (lane % 8 * 16);
-    int left = (problem.k * C.element_bytes()) - (lane % 8 * 16);
-
-    TW_NO_UNROLL for (; k_blocks > 0; --k_blocks, from += kPanelRowBytes, left -= kPanelRowBytes) {
-      const std::uint32_t to = stages_.address() + place;
+    using Gather = RowGather<C.gatherers(), /*Runs=*/2>;
+    static_assert(Gather::kRunRows == kGatheredRows);
+    Gather gather({.data = problem.a.data,
+                   .pitch = static_cast<unsigned>(problem.a.row) * C.element_bytes(),
+                   .length = problem.k * C.element_bytes()},
+                  turn_, rows, [&](int row) { return problem.a_rows[first_row + row]; });
+    TW_NO_UNROLL for (; k_blocks > 0; --k_blocks) {
       stages_.wait_until_empty();
-      TW_UNROLL for (int run = 0; run < kRuns; ++run) {
-        if (first_ + (kPitch * run) >= rows) break;
-        // A copy holds on to its address for many cycles, so each has registers of its own.
-        const std::byte* sources[kCopies];
-        TW_UNROLL for (int i = 0; i < kCopies; ++i) {
-          sources[i] =
-              from + (std::uint64_t{__shfl_sync(kAllLanes, own_rows[run], i, 8)} * row_bytes);
-        }
-        __syncwarp();
-        TW_UNROLL for (int i = 0; i < kCopies; ++i) {
-          ptx::copy_async<16>((to ^ (i % 2 * 64)) + (((kPitch * run) + (4 * i)) * kPanelRowBytes),
-                              sources[i], left > 0);
-        }
-      }
+      gather.copy_next(stages_.address());
       stages_.full().arrive_after_copies();
       stages_.advance();
     }
@@ -76,7 +50,7 @@ class Gatherer {
 
   const Params& params_;
   Stages stages_;
-  int first_;
+  int turn_;
 };
 
 }  // namespace tilewright::cuda::hopper_gemm
