@@ -43,6 +43,7 @@ struct Config {
   /// are then wgmma's N, which we take in steps of 16 and not 64. fp8 cannot: each thread would
   /// need the scales of 64 rows, not of 2.
   [[nodiscard]] constexpr bool transposes() const { return !float8(); }
+  [[nodiscard]] constexpr bool stores_words() const { return transposes() && !tcgen05; }
   /// Narrow weights have a loop for each format at each height, and so half as many heights.
   [[nodiscard]] constexpr int row_step() const {
     if (!transposes()) return kSubtile;

@@ -64,12 +64,15 @@ class DirectStore {
     }
   }
 
-  /// Eight lanes share a row, and each takes two runs: neighbours, or gates and their ups.
+  /// Eight lanes share a row, and each takes a run from either half of it, so that their stores
+  /// fill whole sectors. Only interleaved gates need two neighbouring runs.
   TW_DEVICE void finish(const Tile& tile, int subtile) const {
     const GemmProblem& problem = params_.problem;
     const bool halves = problem.gate.layout == Gate::Layout::kHalves;
     const int lane = ptx::fresh_lane_index();
-    const int in_subtile = lane % 8 * (halves ? kRun : 2 * kRun);
+    const bool interleaved = problem.gate.layout == Gate::Layout::kInterleaved;
+    const int in_subtile = lane % 8 * (interleaved ? 2 * kRun : kRun);
+    const int apart = interleaved ? kRun : kSubtile / 2;
     const int column = (staging_.column(tile, subtile) >> (halves ? 1 : 0)) + in_subtile;
     const int first_row = staging_.row(tile, subtile);
     const int rows = min(tile.row + tile.rows - first_row, kWarpRows);
@@ -77,13 +80,13 @@ class DirectStore {
     TW_NO_UNROLL for (int r = lane / 8; r < rows; r += 4) {
       alignas(16) float runs[2][kRun];
       TW_UNROLL for (int run = 0; run < 2; ++run) {
-        const float* from =
-            staged(warp_tile_.warp, r, in_subtile + (run * (halves ? kSubtile / 2 : kRun)));
+        const float* from = staged(warp_tile_.warp, r, in_subtile + (run * apart));
         *reinterpret_cast<float4*>(runs[run]) = *reinterpret_cast<const float4*>(from);
       }
-      if (is_exact() && has_terms()) {
+      if (C.integer() && has_exact_terms(problem)) {
         TW_UNROLL for (int i = 0; i < 2 * kRun; ++i) {
-          finish_exactly(runs[i / kRun][i % kRun], tile.batch, first_row + r, column + i);
+          finish_exactly(runs[i / kRun][i % kRun], tile.batch, first_row + r,
+                         column + (i / kRun * apart) + (i % kRun));
         }
       }
       if (problem.gated()) {
@@ -96,7 +99,7 @@ class DirectStore {
         store(tile.batch, first_row + r, halves ? column : column / 2, gates);
       } else {
         store(tile.batch, first_row + r, column, runs[0]);
-        store(tile.batch, first_row + r, column + kRun, runs[1]);
+        store(tile.batch, first_row + r, column + apart, runs[1]);
       }
     }
   }
@@ -104,11 +107,6 @@ class DirectStore {
   /// The staged values are then the bits of int32 sums, which no epilogue has touched.
   [[nodiscard]] TW_DEVICE bool is_exact() const {
     return C.integer() && params_.problem.is_exact();
-  }
-  [[nodiscard]] TW_DEVICE bool has_terms() const {
-    const GemmProblem& problem = params_.problem;
-    return problem.bias.data != nullptr || problem.c.data != nullptr ||
-           problem.activation == Activation::kRelu;
   }
 
   TW_DEVICE void finish_exactly(float& bits, int batch, int row, int column) const {

@@ -98,7 +98,7 @@ Source Operand::prepare(const Reading& reading, std::byte* room, const Launch& l
                            !mn_major()  ? k_
                            : in_halves_ ? mn_ / 2
                                         : mn_,
-                           axes, /*fetched_bytes=*/128, size_of(matrix.dtype),
+                           axes, reading.fetched_bytes, size_of(matrix.dtype),
                            {.bytes = row_bytes_});
   };
   Source source{reading};

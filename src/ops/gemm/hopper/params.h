@@ -40,8 +40,9 @@ struct SharedLayout {
 
 /// How an operand travels to the stages.
 struct Reading : Boxing {
-  bool once = false;       ///< No other tile needs it, so L2 may evict it first.
-  int early_k_blocks = 0;  ///< Prefetched into L2 while the previous kernel still runs (PDL).
+  bool once = false;        ///< No other tile needs it, so L2 may evict it first.
+  int fetched_bytes = 128;  ///< Of a row, by a miss in L2.
+  int early_k_blocks = 0;   ///< Prefetched into L2 while the previous kernel still runs (PDL).
 };
 
 /// All that one loader needs.
@@ -64,6 +65,12 @@ TW_HOST_DEVICE bool is_for_epilogue(const OperandScale& scale) {
   return scale.data != nullptr && !scale.varies_with_k();
 }
 
+/// Whether int32 sums get a bias, c or ReLU, which must not pass through floats.
+TW_HOST_DEVICE bool has_exact_terms(const GemmProblem& problem) {
+  return problem.is_exact() && (problem.bias.data != nullptr || problem.c.data != nullptr ||
+                                problem.activation == Activation::kRelu);
+}
+
 /// The part of a launch that can be settled without a GPU, and that the cost model reads.
 struct Plan {
   Shape shape;
@@ -77,7 +84,8 @@ struct Plan {
   bool spreads = false;  ///< CTAs go to the GPCs in turn, for the L2 bandwidth of them all.
   bool out_is_aligned = false;
   bool tma_store = false;         ///< Tiles leave by TmaStore,
-  bool gate_store = false;        ///< or by GateStore, or else by DirectStore.
+  bool gate_store = false;        ///< or by GateStore,
+  bool word_store = false;        ///< or by store_words(), or else by DirectStore.
   bool stages_c = false;          ///< TmaStore adds c.
   bool has_tensor_scale = false;  ///< alpha or scales, and each is one number for a whole GEMM.
   /// Scales, weights or a bias by row or column, and alpha with them.

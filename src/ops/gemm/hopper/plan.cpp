@@ -35,6 +35,8 @@ bool has_c_like_output(const GemmProblem& problem) {
 
 void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   plan.out_is_aligned = has_aligned_output(problem);
+  plan.word_store = plan.out_is_aligned && size_of(problem.out.dtype) == 4 && !problem.gated() &&
+                    !has_exact_terms(problem);
   if (problem.is_exact()) return;  // DirectStore adds its terms, as integers.
   plan.tma_store = plan.shape.swap_ab || has_tma_output(problem);
   plan.gate_store = gates_in_registers(problem) && !Operand::b(problem).mn_major();
@@ -71,6 +73,14 @@ int most_rows(const Shape& shape, const GemmProblem& problem, const Tiling& tili
   return best;
 }
 
+/// Whether two k-blocks of a column of b are an aligned 256 bytes. Memory is quicker with such
+/// runs.
+bool has_paired_lines(const GemmProblem& problem) {
+  const Matrix& b = problem.b;
+  return !narrow_gemm::has_narrow_weights(problem) && b.row == 1 &&
+         b.column * size_of(b.dtype) % 256 == 0;
+}
+
 /// A prefetch under PDL pays where few workers ask for the same data, or where a grouped GEMM has
 /// yet to read its offsets. Too long a one holds up the first loads.
 void choose_prefetches(const GemmProblem& problem, Plan& plan) {
@@ -78,6 +88,7 @@ void choose_prefetches(const GemmProblem& problem, Plan& plan) {
   if (problem.grouped) {
     plan.of_a.early_k_blocks = plan.tiling.column_tiles == 1 ? early_k_blocks : 0;
     plan.of_b.once = problem.rows / problem.batch < kWarpRows;
+    if (plan.of_b.once && has_paired_lines(problem)) plan.of_b.fetched_bytes = 256;
     plan.of_b.early_k_blocks = problem.rows / problem.batch < kSubtile ? early_k_blocks : 4;
     return;
   }

@@ -11,6 +11,7 @@
 #include "ops/gemm/hopper/scheduler.cuh"
 #include "ops/gemm/hopper/split_k.cuh"
 #include "ops/gemm/hopper/tma_store.cuh"
+#include "ops/gemm/hopper/word_store.cuh"
 
 namespace tilewright::cuda::hopper_gemm {
 
@@ -58,6 +59,8 @@ TW_DEVICE void consume(const Params& params, WarpTile<C> warp_tile) {
           RoundingStore<C>(params, warp_tile).run(tile, acc);
         } else if (!C.integer() && params.gate_store) {
           GateStore<C>(params, warp_tile).run(tile, acc);
+        } else if (C.stores_words() && params.word_store) {
+          store_words(params, warp_tile, tile, acc);
         } else {
           direct_store.run(tile, acc);
         }
