@@ -48,8 +48,26 @@ def test_a_prefill_or_a_wide_table_is_planned_on_the_device(requests, queries, k
     assert attention_for(requests, queries, keys, 128) != "hopper.decode"
 
 
-@pytest.mark.parametrize(("tokens", "name"), [(1, "hopper.few_tokens"), (16, "hopper.steps")])
+@pytest.mark.parametrize(
+    ("tokens", "name"),
+    [(1, "hopper.few_tokens"), *((tokens, "hopper.fused") for tokens in (8, 32, 512, 4096))],
+)
 def test_experts_are_sorted_only_when_tokens_share_them(tokens, name):
     x, weights = tensor(tokens, 2048), (tensor(128, 1536, 2048), tensor(128, 2048, 768))
     options = {"norm_weight": tensor(2048), "residual": x}
     assert chosen(tw.routed_moe, x, tensor(tokens, 128), *weights, 8, **options) == name
+
+
+@pytest.mark.parametrize(
+    ("tokens", "name"),
+    [(1, "few_tokens"), (8, "fused"), (128, "fused"), (1024, "fused"), (4096, "steps")],
+)
+def test_fp8_experts_are_one_launch_while_memory_sets_the_pace(tokens, name):
+    shapes = {"gate_up": (128, 1536, 2048), "down": (128, 2048, 768)}
+    weights = [tensor(*shape, dtype=torch.float8_e4m3fn) for shape in shapes.values()]
+    scales = {
+        f"{key}_scale": tensor(experts, n // 128, k // 128, dtype=torch.float32)
+        for key, (experts, n, k) in shapes.items()
+    }
+    x, logits = tensor(tokens, 2048), tensor(tokens, 128)
+    assert chosen(tw.routed_moe, x, logits, *weights, 8, **scales) == f"hopper.{name}"

@@ -159,7 +159,7 @@ def _experts(dice: Dice, experts: int, hidden: int, width: int) -> tuple[Operand
     operands = Operands(
         dtype=dice.pick(BF16, BF16, FP16, FP32),
         device=dice.device,
-        layouts=layouts(dice),
+        layouts=("pitched", "pitched_columns") if dice.chance(0.5) else layouts(dice),
         index_dtype=dice.index_dtype(),
         seed=dice.seed(),
     )
@@ -185,7 +185,9 @@ def moe(dice: Dice) -> Trial:
     tokens = extent(dice, dice.pick(4, dice.sized(cpu=40, gpu=600)))
     experts = dice.between(1, dice.sized(cpu=6, gpu=20))
     # The rule compares two largest errors, which says little unless there are many values.
-    hidden, width = (63 + extent(dice, dice.sized(cpu=200, gpu=500)) for _ in range(2))
+    sizes = (63 + extent(dice, dice.sized(cpu=200, gpu=500)) for _ in range(2))
+    step = dice.pick(1, 8, 128)  # The fused kernel takes only such multiples.
+    hidden, width = (max(size // step, 1) * step for size in sizes)
     operands, options = _experts(dice, experts, hidden, width)
     top_k = dice.between(1, min(experts, 8))
     layer = expert_layer(tokens, experts, top_k, hidden, width, operands, **options)

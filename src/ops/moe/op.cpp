@@ -13,55 +13,82 @@ namespace tilewright {
 
 namespace {
 
-/// The operator that runs a whole layer, if the setting allows it and it takes a token of this one.
-const Operator<RoutedMoeProblem>* whole_layer([[maybe_unused]] const MoeProblem& problem,
-                                              [[maybe_unused]] const Setting& setting) {
+using WholeLayer = Operator<RoutedMoeProblem>;
+
+const OperatorList<RoutedMoeProblem>& whole_layers() {
+  static const auto kOperators = [] {
+    OperatorList<RoutedMoeProblem> list;
 #if TILEWRIGHT_WITH_HOPPER
-  const Operator<RoutedMoeProblem>& few = cuda::few_tokens_operator();
-  if (setting.device.kind == Device::Kind::kCpu || !is_allowed(few.info(), setting.backend)) {
-    return nullptr;
-  }
-  std::string_view reason =
-      architecture_refusal(Backend::kHopper, setting.arch_specific ? setting.target.sm : 0);
-  RoutedMoeProblem one_token{.layer = problem};
-  one_token.layer.gather.tokens = 1;
-  if (reason.empty()) reason = few.refusal(one_token, setting.target);
-  if (reason.empty()) return &few;
-  if (setting.backend == few.info().name) {
-    reject_all({{&few.info(), reason}}, setting.backend, setting.device);
-  }
+    cuda::add_fused_operator(list);
+    cuda::add_few_tokens_operator(list);
 #endif
-  return nullptr;
+    return list;
+  }();
+  return kOperators;
 }
 
-/// What a call of `moe` runs: the one operator, or the steps. Support must not depend on the number
-/// of tokens, so the steps also stand in where that operator is named for too many.
+/// Whether the setting allows the operator, and it takes one token of the layer: support must not
+/// depend on their number. Throws if it is named and does not.
+bool supports(const WholeLayer& whole, const MoeProblem& problem, const Setting& setting) {
+  if (setting.device.kind == Device::Kind::kCpu || !is_allowed(whole.info(), setting.backend)) {
+    return false;
+  }
+  std::string_view reason =
+      architecture_refusal(whole.info().backend, setting.arch_specific ? setting.target.sm : 0);
+  RoutedMoeProblem one_token{.layer = problem};
+  one_token.layer.gather.tokens = 1;
+  if (reason.empty()) reason = whole.refusal(one_token, setting.target);
+  if (!reason.empty() && setting.backend == whole.info().name) {
+    reject_all({{&whole.info(), reason}}, setting.backend, setting.device);
+  }
+  return reason.empty();
+}
+
+/// What a call of `moe` runs: an operator for the whole layer, or the steps. If the one that is
+/// named cannot take so many tokens, the choice is open again.
 class LayerPlan {
  public:
-  LayerPlan(const MoeProblem& problem, const Setting& setting)
-      : problem_(problem), target_(setting.target), whole_(whole_layer(problem, setting)) {
-    const bool is_named = whole_ != nullptr && setting.backend == whole_->info().name;
-    const bool fits = whole_ != nullptr && whole_->refusal({.layer = problem}, target_).empty();
-    if (is_named && fits) return;
-    steps_.emplace(problem, is_named ? MoePlan::for_other_steps(setting) : setting);
-    if (!fits) return;
-    if (whole_->cost({.layer = problem}, target_) < steps_->cost(problem, target_)) steps_.reset();
+  LayerPlan(const MoeProblem& problem, Setting setting)
+      : problem_{.layer = problem}, target_(setting.target) {
+    for (const auto& whole : whole_layers()) {
+      if (setting.backend != whole->info().name || !supports(*whole, problem, setting)) continue;
+      if (fits(*whole)) {
+        whole_ = whole.get();
+        return;
+      }
+      setting.backend = {};
+    }
+    steps_.emplace(problem, setting);
+    std::optional<double> least;
+    for (const auto& whole : whole_layers()) {
+      if (!supports(*whole, problem, setting) || !fits(*whole)) continue;
+      if (!least) least = steps_->cost(problem, target_);
+      if (const double cost = whole->cost(problem_, target_); cost < *least) {
+        whole_ = whole.get();
+        least = cost;
+      }
+    }
   }
 
-  [[nodiscard]] bool has_steps() const { return steps_.has_value(); }
+  /// Null if the steps run.
+  [[nodiscard]] const WholeLayer* whole() const { return whole_; }
 
   [[nodiscard]] std::size_t workspace_size() const {
-    return steps_ ? steps_->workspace_size() : whole_->workspace_size({.layer = problem_}, target_);
+    return whole_ != nullptr ? whole_->workspace_size(problem_, target_) : steps_->workspace_size();
   }
 
   void run(const Launch& launch) const {
-    steps_ ? steps_->run(problem_, launch) : whole_->run({.layer = problem_}, launch);
+    whole_ != nullptr ? whole_->run(problem_, launch) : steps_->run(problem_.layer, launch);
   }
 
  private:
-  const MoeProblem& problem_;
+  [[nodiscard]] bool fits(const WholeLayer& whole) const {
+    return !has_empty_output(problem_) && whole.refusal(problem_, target_).empty();
+  }
+
+  RoutedMoeProblem problem_;
   Target target_;
-  const Operator<RoutedMoeProblem>* whole_;
+  const WholeLayer* whole_ = nullptr;
   std::optional<MoePlan> steps_;
 };
 
@@ -73,8 +100,12 @@ std::vector<OperatorDescription> list_operators(const MoeProblem& problem, const
     forced.backend = info.name;
     return describe(info, LayerPlan(problem, forced).workspace_size());
   };
-  const Operator<RoutedMoeProblem>* whole = whole_layer(problem, setting);
-  if (whole != nullptr && setting.backend == whole->info().name) return {described(whole->info())};
+  std::vector<const WholeLayer*> wholes;
+  for (const auto& whole : whole_layers()) {
+    if (!supports(*whole, problem, setting)) continue;
+    if (setting.backend == whole->info().name) return {described(whole->info())};
+    wholes.push_back(whole.get());
+  }
 
   const MoeSteps steps(problem, MoePlan::kStandIn);
   const auto for_down = Candidates(steps.down, setting).ranked();
@@ -82,9 +113,9 @@ std::vector<OperatorDescription> list_operators(const MoeProblem& problem, const
   for (const auto* candidate : Candidates(steps.up, setting).ranked()) {
     if (std::ranges::count(for_down, candidate) > 0) found.push_back(described(candidate->info()));
   }
-  if (whole != nullptr) {
-    found.insert(LayerPlan(problem, setting).has_steps() ? found.end() : found.begin(),
-                 described(whole->info()));
+  for (const WholeLayer* whole : wholes) {
+    const bool is_chosen = LayerPlan(problem, setting).whole() == whole;
+    found.insert(is_chosen ? found.begin() : found.end(), described(whole->info()));
   }
   return found;
 }
@@ -133,6 +164,7 @@ void cuda::add_blackwell_operators(OperatorList<RoutedMoeProblem>& list) {
 #if TILEWRIGHT_WITH_HOPPER
 void cuda::add_hopper_operators(OperatorList<RoutedMoeProblem>& list) {
   add_steps_operator(list, Backend::kHopper);
+  add_fused_operator(list);
   add_few_tokens_operator(list);
 }
 #endif

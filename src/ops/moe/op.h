@@ -1,5 +1,5 @@
-// An expert layer. It runs as four steps: gather, two GEMMs and combine. A few tokens need only the
-// GEMMs. routed_moe puts a norm and a routing before them.
+// An expert layer. It runs as four steps, gather, two GEMMs and combine, unless one of Hopper's
+// operators takes it whole. routed_moe puts a norm and a routing before it.
 #pragma once
 
 #include <cstddef>
@@ -109,9 +109,9 @@ void add_portable_operators(OperatorList<CombineProblem>& list);
 void add_portable_operators(OperatorList<RoutedMoeProblem>& list);
 void add_hopper_operators(OperatorList<RoutedMoeProblem>& list);
 void add_blackwell_operators(OperatorList<RoutedMoeProblem>& list);
+// These two run a whole layer, and also take the choices that `moe` is given.
+void add_fused_operator(OperatorList<RoutedMoeProblem>& list);
 void add_few_tokens_operator(OperatorList<RoutedMoeProblem>& list);
-/// The same operator, which also takes the choices that `moe` is given.
-const Operator<RoutedMoeProblem>& few_tokens_operator();
 }  // namespace cuda
 
 template <>

@@ -37,7 +37,7 @@ inline Features features_of(const GatherProblem& p) {
 }
 
 /// out[token] = the sum of weight * rows[row_of_choice], in fp32 and in the order of k, and then
-/// the residual. A choice with no row adds nothing, whatever its weight.
+/// the residual. A choice with no row adds nothing, whatever its weight. The rows are used up.
 struct CombineProblem {
   int tokens = 0, top_k = 0, hidden = 0;
   const std::int32_t* row_of_choice = nullptr;

@@ -9,14 +9,13 @@
 namespace tilewright {
 namespace {
 
-/// A matrix with a row for each choice, before it has an address.
+/// A matrix with a row for each choice, before it has an address. Rows are aligned to 16 bytes.
 struct Buffer {
   int rows, columns;
   DType dtype;
-  std::int64_t row_alignment = 16;  ///< In bytes.
 
   [[nodiscard]] std::int64_t row_bytes() const {
-    return round_up(std::int64_t{columns} * size_of(dtype), row_alignment);
+    return round_up(std::int64_t{columns} * size_of(dtype), std::int64_t{16});
   }
   [[nodiscard]] std::size_t bytes() const { return rows * row_bytes(); }
   [[nodiscard]] Matrix at(void* address) const {
@@ -30,8 +29,7 @@ struct Buffer {
 Buffer scales_for(const Buffer& values, int block) {
   return {.rows = values.rows,
           .columns = scale_blocks(values.columns, block),
-          .dtype = DType::kFloat32,
-          .row_alignment = 1};
+          .dtype = DType::kFloat32};
 }
 
 OperandScale by_row(const Matrix& scales) {
@@ -58,17 +56,18 @@ MoeSteps::MoeSteps(const MoeProblem& problem, std::uintptr_t base, Tokens where)
   combine.row_of_choice = gather.row_of_choice =
       static_cast<std::int32_t*>(take(rows * sizeof(std::int32_t)));
 
-  // The first GEMM is done with the tokens before the second writes its results.
-  void* ends = take(std::max(tokens.bytes(), results.bytes()));
-  up.a = gather.rows = tokens.at(ends);
   down.a = up.out = hidden.at(take(hidden.bytes()));
-  combine.rows = down.out = results.at(ends);
-  if (where == Tokens::kInPlace) {
+  if (where == Tokens::kCopied) {
+    // The first GEMM is done with the tokens before the second writes its results.
+    void* ends = take(std::max(tokens.bytes(), results.bytes()));
+    up.a = gather.rows = tokens.at(ends);
+    combine.rows = down.out = results.at(ends);
+  } else {
+    combine.rows = down.out = results.at(take(results.bytes()));
     up.a_rows = gather.token_of_row = static_cast<std::int32_t*>(take(rows * sizeof(std::int32_t)));
-    if (!fp8) {
-      gather.rows = {.dtype = gather.x.dtype};
-      up.a = gather.x;
-    }
+    gather.rows =
+        fp8 ? tokens.at(take(gather.tokens * tokens.row_bytes())) : Matrix{.dtype = gather.x.dtype};
+    up.a = fp8 ? gather.rows : gather.x;
   }
 
   // An expert's result may overflow fp16 although its share does not, so it is weighted first.

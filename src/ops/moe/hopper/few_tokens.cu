@@ -133,8 +133,10 @@ class FewTokensOperator final : public Operator<RoutedMoeProblem> {
   }
 
   [[nodiscard]] double cost(const RoutedMoeProblem& problem, const Target& target) const override {
+    constexpr double kRounded = 8;  // What an fp8 layer takes beyond its two reads.
     const Steps steps(problem);
-    return skinny_gemm::cost(steps.up.plan(target), steps.up.problem, target) +
+    return (steps.up.rounding_block > 0 ? kRounded : 0) +
+           skinny_gemm::cost(steps.up.plan(target), steps.up.problem, target) +
            skinny_gemm::cost(steps.down.plan(target), steps.down.problem, target);
   }
 
@@ -169,11 +171,6 @@ namespace tilewright::cuda {
 
 void add_few_tokens_operator(OperatorList<RoutedMoeProblem>& list) {
   list.push_back(std::make_unique<skinny_gemm::FewTokensOperator>());
-}
-
-const Operator<RoutedMoeProblem>& few_tokens_operator() {
-  static const skinny_gemm::FewTokensOperator kOperator;
-  return kOperator;
 }
 
 }  // namespace tilewright::cuda

@@ -1,62 +1,47 @@
 // Sums each token's results by weight: the last step of an expert layer.
-#include <cstdint>
 #include <memory>
 
 #include "cuda/pdl.cuh"
 #include "cuda/tile/row_walk.cuh"
 #include "ops/moe/op.h"
-#include "ops/moe/portable/routing_weight.cuh"
+#include "ops/moe/portable/span_sum.cuh"
 
 namespace tilewright::cuda {
 namespace {
 
-/// The choices whose rows a thread has in flight at once.
-constexpr int kBatch = 8;
+constexpr int kWarps = 4;
 
 struct CombineParams {
   CombineProblem problem;
-  RowWalk walk;
+  int first_cached_row;
 };
 
-template <class Element>
-__global__ void __launch_bounds__(RowWalk::kThreads)
+/// The grid's first axis has the tokens, and its second shares out each one's spans.
+template <class Element, bool Ragged>
+__global__ void __launch_bounds__(32 * kWarps)
     combine_kernel(const __grid_constant__ CombineParams params) {
   const CombineProblem& problem = params.problem;
+  const auto token = static_cast<int>(blockIdx.x);
   pdl_prologue();
-  params.walk.for_each_row([&](std::int64_t token) {
-    const std::int32_t* own_rows = problem.row_of_choice + (token * problem.top_k);
-    params.walk.for_each_chunk(problem.hidden, [&](std::int64_t column) {
-      const auto count = static_cast<int>(problem.hidden - column);
-      float sums[kChunkSize] = {};
-      TW_NO_UNROLL for (int first = 0; first < problem.top_k; first += kBatch) {
-        int rows[kBatch];
-        TW_UNROLL for (int k = 0; k < kBatch; ++k) {
-          rows[k] = first + k < problem.top_k ? own_rows[first + k] : -1;
-        }
-        float weights[kBatch];
-        load_weights(weights, problem.weights, token, first, problem.top_k);
-        Chunk<Element> chunks[kBatch];
-        TW_UNROLL for (int k = 0; k < kBatch; ++k) {
-          if (rows[k] < 0) continue;
-          chunks[k] =
-              Chunk<Element>::load(problem.rows, problem.rows.offset(0, rows[k], column), count);
-        }
-        TW_UNROLL for (int k = 0; k < kBatch; ++k) {
-          if (rows[k] < 0) continue;
-          float terms[kChunkSize];
-          chunks[k].to(terms);
-          TW_UNROLL for (int i = 0; i < kChunkSize; ++i) sums[i] =
-              fmaf(weights[k], terms[i], sums[i]);
-        }
-      }
-      if (problem.residual.data != nullptr) {
-        float terms[kChunkSize];
-        load_floats(terms, problem.residual, problem.residual.offset(0, token, column), count);
-        TW_UNROLL for (int i = 0; i < kChunkSize; ++i) sums[i] += terms[i];
-      }
-      Chunk<Element>::from(sums).store(problem.out, problem.out.offset(0, token, column), count);
-    });
-  });
+  TW_NO_UNROLL for (auto start =
+                        static_cast<int>((blockIdx.y * kWarps) + (threadIdx.x / 32)) * kSpanColumns;
+                    start < problem.hidden;
+                    start += static_cast<int>(gridDim.y) * kWarps * kSpanColumns) {
+    SpanSum<Element, Ragged> sum(problem, start);
+    TW_NO_UNROLL for (int first = 0; first < problem.top_k; first += 32) {
+      const LaneChoice own = LaneChoice::load(problem, token, first);
+      const int count = min(problem.top_k - first, 32);
+      sum.add(own, count, [] {});
+      sum.discard(own, count, params.first_cached_row);
+    }
+    sum.store(token);
+  }
+}
+
+template <class Element>
+auto kernel_for(const CombineProblem& problem) {
+  return problem.hidden % kChunkSize != 0 ? combine_kernel<Element, true>
+                                          : combine_kernel<Element, false>;
 }
 
 class CombineOperator final : public RowOperator<CombineProblem> {
@@ -70,11 +55,12 @@ class CombineOperator final : public RowOperator<CombineProblem> {
   }
 
   void run(const CombineProblem& problem, const Launch& launch) const override {
-    const CombineParams params{.problem = problem, .walk = RowWalk(problem.tokens, problem.hidden)};
-    auto* kernel = combine_kernel<float>;
-    if (problem.out.dtype == DType::kFloat16) kernel = combine_kernel<Half>;
-    if (problem.out.dtype == DType::kBFloat16) kernel = combine_kernel<BFloat16>;
-    launch_with_pdl(kernel, params.walk.shape(), launch, params);
+    auto* kernel = kernel_for<float>(problem);
+    if (problem.out.dtype == DType::kFloat16) kernel = kernel_for<Half>(problem);
+    if (problem.out.dtype == DType::kBFloat16) kernel = kernel_for<BFloat16>(problem);
+    const int across = min(ceil_div(problem.hidden, kWarps * kSpanColumns), 64);
+    launch_with_pdl(kernel, {.grid = dim3(problem.tokens, across), .threads = 32 * kWarps}, launch,
+                    {.problem = problem, .first_cached_row = first_cached_row(problem)});
   }
 };
 

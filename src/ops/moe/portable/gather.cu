@@ -3,14 +3,12 @@
 // atomics and no workspace, and take any number of experts.
 #include <cstdint>
 #include <memory>
-#include <type_traits>
 
-#include "core/divisor.h"
 #include "cuda/pdl.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/row_walk.cuh"
 #include "ops/moe/op.h"
-#include "ops/moe/portable/routing_weight.cuh"
+#include "ops/moe/portable/choices.cuh"
 #include "ops/quantize/block_scale.cuh"
 
 namespace tilewright::cuda {
@@ -18,30 +16,8 @@ namespace {
 
 constexpr int kSortWarps = 32;
 
-struct GatherParams {
-  GatherProblem problem;
-  Divisor top_k;
-  int choices;
+struct GatherParams : Choices {
   RowWalk walk;  ///< Over the tokens.
-
-  /// A choice that does not exist, or names no expert, gets `experts` and so sorts last.
-  [[nodiscard]] TW_DEVICE int expert_of(int choice) const {
-    return expert_of(choice, [&](int i) { return problem.expert_ids.at(i / top_k, i % top_k); });
-  }
-  template <class Read>
-  [[nodiscard]] TW_DEVICE int expert_of(int choice, Read id_of) const {
-    const std::int64_t id = id_of(min(choice, choices - 1));  // Loads behind no branch can overlap.
-    return choice < choices && id >= 0 && id < problem.experts ? static_cast<int>(id)
-                                                               : problem.experts;
-  }
-
-  /// Records the row of a choice that names an expert.
-  TW_DEVICE void place(int choice, int row) const {
-    problem.row_of_choice[choice] = row;
-    if (problem.token_of_row != nullptr) problem.token_of_row[row] = choice / top_k;
-    if (problem.row_weights == nullptr) return;
-    problem.row_weights[row] = weight_of(problem.weights, choice / top_k, choice % top_k);
-  }
 
   /// Choices that name no expert have the last rows, which no GEMM needs. But rows that end inside
   /// a 16-byte vector may be repacked, all of them, and none should be read unwritten.
@@ -131,8 +107,6 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
 
 /// A CTA places one expert's choices. Each warp counts through its share of all the ids, and
 /// then hands out rows. One more CTA marks the choices that name no expert.
-/// Every CTA reads every id, so contiguous ones of type `Id` have a kernel of their own.
-template <class Id = void>
 __global__ void __launch_bounds__(32 * kSortWarps)
     sort_kernel(const __grid_constant__ GatherParams params) {
   constexpr int kBatch = 8;  // Loads in flight for each thread.
@@ -146,15 +120,7 @@ __global__ void __launch_bounds__(32 * kSortWarps)
   const auto for_each_choice = [&](auto visit) {
     TW_NO_UNROLL for (int first = warp * share; first < end; first += 32 * kBatch) {
       int experts[kBatch];
-      TW_UNROLL for (int i = 0; i < kBatch; ++i) {
-        const int choice = first + (32 * i) + lane;
-        if constexpr (std::is_void_v<Id>) {
-          experts[i] = params.expert_of(choice);
-        } else {
-          const auto* ids = static_cast<const Id*>(problem.expert_ids.data);
-          experts[i] = params.expert_of(choice, [&](int nth) { return ids[nth]; });
-        }
-      }
+      params.experts_of(first + lane, 32, experts);
       TW_UNROLL for (int i = 0; i < kBatch; ++i) visit(first + (32 * i) + lane, experts[i]);
     }
   };
@@ -224,21 +190,14 @@ __global__ void __launch_bounds__(RowWalk::kThreads)
 
 template <class Element>
 void gather(const GatherProblem& problem, const Launch& launch) {
-  const GatherParams params{.problem = problem,
-                            .top_k = Divisor(problem.top_k),
-                            .choices = problem.tokens * problem.top_k,
-                            .walk = RowWalk(problem.tokens, round_up(problem.hidden, kScaleBlock))};
+  const GatherParams params{Choices(problem),
+                            RowWalk(problem.tokens, round_up(problem.hidden, kScaleBlock))};
   if (params.choices <= kFewChoices) {
     launch_with_pdl(gather_few_kernel<Element>,
                     grid_of(params.choices + problem.experts, RowWalk::kThreads), launch, params);
     return;
   }
-  const Indices& ids = problem.expert_ids;
-  const bool is_dense = ids.row == problem.top_k && (ids.column == 1 || problem.top_k == 1);
-  launch_with_pdl(!is_dense  ? sort_kernel<>
-                  : ids.wide ? sort_kernel<std::int64_t>
-                             : sort_kernel<std::int32_t>,
-                  grid_of(problem.experts + 1, 32 * kSortWarps), launch, params);
+  launch_with_pdl(sort_kernel, grid_of(problem.experts + 1, 32 * kSortWarps), launch, params);
   if (problem.rows.data == nullptr) return;
   launch_with_pdl(spread_kernel<Element>, params.walk.shape(), launch, params);
 }

@@ -21,23 +21,4 @@ TW_DEVICE float weight_of(const Matrix& weights, std::int64_t token, int k) {
   return load_float(weights, offset);
 }
 
-/// Those from `first` on. The usual types are told apart once, so that their loads overlap.
-template <int Count>
-TW_DEVICE void load_weights(float (&values)[Count], const Matrix& weights, std::int64_t token,
-                            int first, int top_k) {
-  const auto load = [&](auto one) {
-    TW_UNROLL for (int i = 0; i < Count; ++i) values[i] = one(min(first + i, top_k - 1));
-  };
-  const auto load_from = [&](const auto* data) {
-    load([&](int k) { return static_cast<float>(data[weights.offset(0, token, k)]); });
-  };
-  if (weights.data != nullptr && weights.dtype == DType::kFloat32) {
-    load_from(static_cast<const float*>(weights.data));
-  } else if (weights.data != nullptr && weights.dtype == DType::kBFloat16) {
-    load_from(static_cast<const BFloat16*>(weights.data));
-  } else {
-    load([&](int k) { return weight_of(weights, token, k); });
-  }
-}
-
 }  // namespace tilewright::cuda
