@@ -55,7 +55,10 @@ class BlockScales {
   };
 
   TW_DEVICE BlockScales(const Params& params, WarpTile<C> warp_tile)
-      : params_(params), warp_tile_(warp_tile) {
+      : params_(params),
+        warp_tile_(warp_tile),
+        a_step_(uniform(static_cast<int>(params.problem.a_scale.k))),
+        b_step_(uniform(static_cast<int>(params.problem.b_scale.k))) {
     open_next_tile();
   }
 
@@ -64,95 +67,96 @@ class BlockScales {
     const GemmProblem& problem = params_.problem;
     if (!has_block_scales(problem)) return;
     const Tile& tile = barriers().wait_for_tile(tiles_++);
-    last_row_ = uniform(tile.rows) - 1;
-    last_k_block_ = uniform(tile.k_blocks) - 1;
-    if (last_k_block_ < 0) return;
-    const auto start = [&](const OperandScale& scale, int mn) {
-      return scale.address(uniform(tile.batch), uniform(mn), uniform(tile.first_k_block));
-    };
+    const int k_blocks = uniform(tile.k_blocks);
+    if (k_blocks == 0) return;
+    const int lane = ptx::fresh_lane_index();
+    const int own_of_a = lane & 3;
+    const int own_of_b = lane & (kFetched - 1);
+    TW_UNROLL for (int i = 0; i < kRows; ++i) {
+      const int row = warp_tile_.warp_row(i / 2 * 2, 0) + fragment_row(lane, i % 2);
+      rows_[i] = problem.a_scale.address(tile.batch, tile.row + min(row, tile.rows - 1),
+                                         tile.first_k_block + own_of_a);
+    }
     const int column = min(first_column(params_, tile), problem.columns - 1);
     const bool halves = problem.gate.layout == Gate::Layout::kHalves;
-    a_ = start(problem.a_scale, tile.row);
-    even_ = start(problem.b_scale, halves ? column / 2 : column);
-    const int later = C.wide ? min(column + kScaleBlock, problem.columns - 1) : column;
-    odd_ = start(problem.b_scale, halves ? problem.up_column(column / 2) : later);
+    const int next_block = C.wide ? min(column + kScaleBlock, problem.columns - 1) : column;
+    TW_UNROLL for (int i = 0; i < kColumns; ++i) {
+      const bool is_later = C.wide ? i == 1 : lane >= 16;
+      const int own = halves ? (is_later ? problem.up_column(column / 2) : column / 2)
+                             : (is_later ? next_block : column);
+      columns_[i] = problem.b_scale.address(tile.batch, own, tile.first_k_block + own_of_b);
+    }
+    // A scale that does not vary with K is left to the epilogue, and reads as 1.
+    left_of_a_ = problem.a_scale.varies_with_k() ? k_blocks - own_of_a : 0;
+    left_of_b_ = problem.b_scale.varies_with_k() ? k_blocks - own_of_b : 0;
     ptx::pdl_wait();
-    fetch(0);
+    fetch();
   }
 
   /// The scales that were last fetched.
   template <int Runs>
   TW_DEVICE Fetched<Runs> take() {
     if constexpr (C.narrow_scales()) decode();
-    Fetched<Runs> fetched{.b = next_.b};
+    Fetched<Runs> fetched{.b = of_columns_[0]};
     TW_UNROLL for (int four = 0; four < kFours; ++four) {
-      // Each lane of a large kernel has fetched the very scale of b that it needs.
-      const float b = Runs > 1      ? 1.0F
-                      : kFours == 1 ? next_.b
-                                    : __shfl_sync(kAllLanes, next_.b,
-                                                  (4 * four) + (ptx::fresh_lane_index() & 3));
       TW_UNROLL for (int row = 0; row < 2 * kSlabs; ++row) {
-        const bool is_later = C.wide && row >= 2;
-        fetched.a[row / 2][row % 2][four] =
-            next_.a[is_later ? 0 : row / 2][row % 2][four] * (is_later ? next_later_b_ : b);
+        // Each lane of a large kernel has fetched the very scale of b that it needs.
+        float b = Runs > 1 ? 1.0F : of_columns_[C.wide ? row / 2 : 0];
+        if (Runs == 1 && kFours > 1)
+          b = __shfl_sync(kAllLanes, b, (4 * four) + (ptx::fresh_lane_index() & 3));
+        fetched.a[row / 2][row % 2][four] = of_rows_[row % kRows][four] * b;
       }
     }
     return fetched;
   }
 
-  /// Starts to load the scales of the kFetched k-blocks from `first` on.
-  TW_DEVICE void fetch(int first) {
+  /// Starts to load the scales of the tile's next kFetched k-blocks.
+  TW_DEVICE void fetch() {
     const GemmProblem& problem = params_.problem;
-    const int lane = ptx::fresh_lane_index();
-    const int own_k_block = first + (lane & (kFetched - 1));
-    next_.b = load(problem.b_scale, C.wide || lane < 16 ? even_ : odd_, 0, own_k_block);
-    if constexpr (C.wide) next_later_b_ = load(problem.b_scale, odd_, 0, own_k_block);
-    TW_UNROLL for (int slab = 0; slab < (C.wide ? 1 : kSlabs); ++slab) {
-      TW_UNROLL for (int half = 0; half < 2; ++half) {
-        const int row = min(warp_tile_.warp_row(2 * slab, 0) + fragment_row(lane, half), last_row_);
-        TW_UNROLL for (int four = 0; four < kFours; ++four) {
-          next_.a[slab][half][four] =
-              load(problem.a_scale, a_, row, first + (4 * four) + (lane & 3));
-        }
+    TW_UNROLL for (int i = 0; i < kColumns; ++i) {
+      of_columns_[i] = load(problem.b_scale, columns_[i], kFetched * b_step_, left_of_b_ > 0);
+    }
+    left_of_b_ -= kFetched;
+    TW_UNROLL for (int four = 0; four < kFours; ++four, left_of_a_ -= 4) {
+      TW_UNROLL for (int i = 0; i < kRows; ++i) {
+        of_rows_[i][four] = load(problem.a_scale, rows_[i], 4 * a_step_, left_of_a_ > 0);
       }
     }
   }
 
  private:
-  /// 0 for a scale that does not vary with K: that is left to the epilogue, and reads as 1.
-  static TW_DEVICE int bytes_of(const OperandScale& scale) {
-    return static_cast<int>(scale.k) != 0 ? scale.bytes : 0;
-  }
+  /// A thread's. A wide tile's slabs have the same rows, but other scale blocks of b.
+  static constexpr int kRows = C.wide ? 2 : 2 * kSlabs;
+  static constexpr int kColumns = C.wide ? 2 : 1;
 
-  /// The bits as they are stored. The host has made sure that offsets within a tile fit 32 bits.
-  [[nodiscard]] TW_DEVICE float load(const OperandScale& scale, const std::byte* start, int mn,
-                                     int k_block) const {
-    const auto k = static_cast<int>(scale.k);
-    const int offset = (mn * static_cast<int>(scale.mn)) + (min(k_block, last_k_block_) * k);
-    if constexpr (C.narrow_scales()) {
-      return ptx::load_bits_or(start + (std::int64_t{offset} * scale.bytes), bytes_of(scale), 1.0F);
-    }
-    return ptx::load_or(reinterpret_cast<const float*>(start) + offset, k != 0, 1.0F);
+  /// The bits as they are stored, or 1. It moves the address on by so many values.
+  static TW_DEVICE float load(const OperandScale& scale, const std::byte*& address, int step,
+                              bool exists) {
+    const std::byte* from = address;
+    address += std::int64_t{step} * (C.narrow_scales() ? scale.bytes : 4);
+    if constexpr (C.narrow_scales()) return ptx::load_bits_or(from, exists ? scale.bytes : 0, 1.0F);
+    return ptx::load_or(reinterpret_cast<const float*>(from), exists, 1.0F);
   }
 
   /// Widens bf16 or e8m0. It is apart from the loads, so that nothing waits for them too early.
   TW_DEVICE void decode() {
     const auto widen = [](float& value, const OperandScale& scale) {
-      value = decode_scale(__float_as_uint(value), bytes_of(scale));
+      value = decode_scale(__float_as_uint(value), scale.varies_with_k() ? scale.bytes : 0);
     };
-    widen(next_.b, params_.problem.b_scale);
-    TW_UNROLL for (int i = 0; i < kSlabs * 2 * kFours; ++i) {
-      widen(next_.a[i / kFours / 2][i / kFours % 2][i % kFours], params_.problem.a_scale);
+    widen(of_columns_[0], params_.problem.b_scale);
+    TW_UNROLL for (int i = 0; i < kRows * kFours; ++i) {
+      widen(of_rows_[i / kFours][i % kFours], params_.problem.a_scale);
     }
   }
 
   const Params& params_;
   WarpTile<C> warp_tile_;
+  int a_step_, b_step_;  ///< From one k-block's scales to the next's.
   unsigned tiles_ = 0;
-  int last_row_, last_k_block_;
-  const std::byte *a_, *even_, *odd_;
-  Fetched<2> next_;
-  float next_later_b_;  ///< In a wide tile, for its second 128 columns.
+  // The lane's next scales, and the k-blocks from theirs to the tile's end.
+  const std::byte *rows_[kRows], *columns_[kColumns];
+  int left_of_a_, left_of_b_;
+  float of_rows_[kRows][kFours], of_columns_[kColumns];  ///< As they were fetched.
 };
 
 }  // namespace tilewright::cuda::hopper_gemm

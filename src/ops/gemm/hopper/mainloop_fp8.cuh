@@ -60,17 +60,18 @@ class Float8Mainloop {
     const int k_blocks = uniform(tile.k_blocks);
     Operands operands = operands_of(0);
     bool is_full = false;
+    Accumulator<kColumns> partial;
+    ptx::discard(partial.values);
 
     // Whatever stands between one MMA's end and the next one's start idles the tensor cores. So
     // scales are traded and fetched, and the next stage is tested, while an MMA runs.
     const auto run_k_block = [&](auto scales_of, int nth, auto meanwhile) {
       decltype(scales_of(0)) scales;
       TW_UNROLL for (int slab = 0; slab < Slabs; ++slab) {
-        // The second slab's wait ends at once. Its branch keeps ptxas from starting that slab's MMA
-        // before it has promoted the first's partial: there are no registers for both.
-        if (slab > 0 || !is_full) [[unlikely]]
+        if (slab == 0 && !is_full) [[unlikely]]
           stages_.wait_until_full();
-        Accumulator<kColumns> partial;
+        // There are no registers for two partials, so the MMA must seem to need the last one.
+        C.small() ? ptx::discard(partial.values) : ptx::pin(partial.values);
         start<AIsE4M3, BIsE4M3>(operands, partial);
         const int slot = stages_.slot();
         if (slab == Slabs - 1) stages_.advance();
@@ -103,19 +104,21 @@ class Float8Mainloop {
         TW_NO_UNROLL while (true) {
           const int count = min(k_blocks - k_block, kFetched);
           k_block += kFetched;
-          k_block < k_blocks ? scales_.fetch(k_block) : scales_.open_next_tile();
+          k_block < k_blocks ? scales_.fetch() : scales_.open_next_tile();
           run_k_blocks(scales_of, count);
           if (k_block >= k_blocks) break;
           fetched = scales_.template take<Runs>();
         }
       } else {
-        TW_NO_UNROLL while (true) {
-          const int nth = k_block & (kFetched - 1);
-          run_k_block(scales_of, nth, [&](int slab) {
-            if (slab == 0 && nth == 0) scales_.fetch(k_block + kFetched);
-            if (slab == Slabs - 1 && nth == kFetched - 1) fetched = scales_.template take<Runs>();
-          });
-          if (++k_block >= k_blocks) break;
+        // Unrolled, so that no k-block has to ask which of the four it is.
+        TW_NO_UNROLL for (; k_block < k_blocks; k_block += kFetched) {
+          TW_UNROLL for (int nth = 0; nth < kFetched; ++nth) {
+            run_k_block(scales_of, nth, [&](int slab) {
+              if (slab == Slabs - 1 && nth == 0) scales_.fetch();
+              if (slab == Slabs - 1 && nth == kFetched - 1) fetched = scales_.template take<Runs>();
+            });
+            if (k_block + nth + 1 >= k_blocks) break;
+          }
         }
         scales_.open_next_tile();  // The epilogue hides its loads.
       }
@@ -138,6 +141,7 @@ class Float8Mainloop {
     TW_UNROLL for (int i = 0; i < 2; ++i) {
       const Operands operands = operands_of(0);
       stages_.wait_until_full();
+      ptx::discard(partials[i].values);
       start<AIsE4M3, BIsE4M3>(operands, partials[i]);
       slots[i] = stages_.slot();
       stages_.advance();
@@ -146,7 +150,6 @@ class Float8Mainloop {
     finish<1>(partials[0]);
     stages_.release(slots[0]);
     promote(partials[0], first, 0, acc);
-    ptx::pin(acc.values);
     const auto second = scales_of(nth + 1);
     finish<0>(partials[1]);
     stages_.release(slots[1]);
@@ -159,6 +162,7 @@ class Float8Mainloop {
     partial.for_each([&](float value, int half, int i) {
       acc.at(half, (slab * partial.kPerRow) + i) += value * scales.at(slab, half, i);
     });
+    ptx::pin(reinterpret_cast<float (&)[kColumns / 2]>(acc.values[slab * kColumns / 2]));
   }
 
   [[nodiscard]] TW_DEVICE Operands operands_of(int slab) const {
@@ -168,7 +172,6 @@ class Float8Mainloop {
 
   template <bool AIsE4M3, bool BIsE4M3>
   static TW_DEVICE void start(const Operands& of, Accumulator<kColumns>& partial) {
-    ptx::discard(partial.values);
     ptx::wgmma_fence();
     TW_UNROLL for (int step = 0; step < 4; ++step) {
       ptx::Wgmma<kColumns>::template issue_float8<AIsE4M3, BIsE4M3>(
