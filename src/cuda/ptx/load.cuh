@@ -20,6 +20,19 @@ TW_DEVICE float load_or(const float* address, bool condition, float otherwise) {
   return otherwise;
 }
 
+/// The same for a pair.
+TW_DEVICE float2 load_or(const float2* address, bool condition, float2 otherwise) {
+  asm volatile(
+      "{\n"
+      ".reg .pred condition;\n"
+      "setp.ne.b32 condition, %3, 0;\n"
+      "@condition ld.global.v2.f32 {%0, %1}, [%2];\n"
+      "}"
+      : "+f"(otherwise.x), "+f"(otherwise.y)
+      : "l"(address), "r"(static_cast<int>(condition)));
+  return otherwise;
+}
+
 /// The same for 1, 2 or 4 bytes, which become the low bits of the result. With 0 it loads nothing.
 TW_DEVICE float load_bits_or(const void* address, int bytes, float otherwise) {
   std::uint32_t bits = __float_as_uint(otherwise);

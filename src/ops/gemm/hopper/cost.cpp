@@ -44,7 +44,8 @@ constexpr double kPrefetchedLatency = 1.13;
 constexpr double kSmallTileEnd = 0.767, kLargeTileEnd = 0.789;
 constexpr double kRaggedEnd = 0.0895;  ///< Of a swap-AB tile whose last subtile TMA cannot store.
 constexpr double kValueStored = 3.80e-5;
-constexpr double kValueScaled = 4.69e-5;   ///< By its row or column, or given a bias.
+constexpr double kValueScaled = 4.69e-5;  ///< By its row or column, or given a bias.
+constexpr double kValueScaledInPairs = 2.00e-5;
 constexpr double kValueDrained = 9.38e-8;  ///< Of the last wave, whose stores all come at once.
 
 // Split-K.
@@ -173,10 +174,10 @@ class Estimate {
   }
 
   [[nodiscard]] double epilogue() const {
+    const double scaled = plan_.has_line_scales ? kValueScaledInPairs : kValueScaled;
     const bool ragged = shape_.swap_ab && static_cast<int>(rows_) % kSubtile != 0;
     return (shape_.small() ? kSmallTileEnd : kLargeTileEnd) + (ragged ? kRaggedEnd : 0) +
-           (paced_rows() * shape_.columns *
-            (kValueStored + (plan_.has_broadcasts ? kValueScaled : 0)));
+           (paced_rows() * shape_.columns * (kValueStored + (plan_.has_broadcasts ? scaled : 0)));
   }
 
   /// One worker's tiles, up to the end of its last mainloop.

@@ -75,6 +75,33 @@ class Epilogue {
     if (problem_.row_weights != nullptr) apply_row_weights(tile, acc);
   }
 
+  /// The same for most fp8 models, in half the instructions: each thread loads its own pairs of b's
+  /// scales, which lie side by side.
+  TW_DEVICE void apply_line_scales(const Tile tile, Accumulators<C>& acc) const {
+    const auto of = [&](const OperandScale& scale) {
+      return static_cast<const float*>(scale.data) + (tile.batch * scale.batch);
+    };
+    const Broadcast of_rows = gather</*Across=*/false>(
+        tile, [&](int row) { return of(problem_.a_scale)[row * problem_.a_scale.mn]; });
+    const int first = first_column(params_, tile) + warp_tile_.column(0) +
+                      fragment_column(ptx::fresh_lane_index(), 0);
+    const auto* pairs = reinterpret_cast<const float2*>(of(problem_.b_scale) + first);
+    const int left = problem_.columns - first;
+    constexpr int kOwn = Subtile::kPerRow * (C.wide || C.small() ? C.subtiles : 2);
+    float of_columns[kOwn];
+    TW_UNROLL for (int i = 0; i < kOwn; i += 2) {
+      const int column = fragment_column(0, i);
+      const float2 pair = ptx::load_or(pairs + (column / 2), column < left, {});
+      of_columns[i] = pair.x;
+      of_columns[i + 1] = pair.y;
+    }
+    __syncwarp();  // So that the tile waits for memory once.
+    acc.for_each([&](float& value, int half, int i) {
+      value =
+          value * of_columns[i % kOwn] * (problem_.alpha * of_rows.of[i / Subtile::kPerRow][half]);
+    });
+  }
+
   /// c and the activation. A loop cannot index registers, so the subtiles rotate, and each is
   /// worked on while it is at the front.
   TW_DEVICE void apply_elementwise(const Tile tile, Accumulators<C>& acc) const {

@@ -90,6 +90,7 @@ struct Plan {
   bool has_tensor_scale = false;  ///< alpha or scales, and each is one number for a whole GEMM.
   /// Scales, weights or a bias by row or column, and alpha with them.
   bool has_broadcasts = false;
+  bool has_line_scales = false;    ///< Those are only fp32 scales, and b's are aligned pairs.
   bool has_elementwise = false;    ///< Any other c, or an activation.
   bool has_narrow_scales = false;  ///< In bf16 or e8m0.
   int partial_vectors = 0;  ///< The 16-byte vectors that a thread stores of a split's partial.

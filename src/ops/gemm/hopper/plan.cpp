@@ -33,6 +33,17 @@ bool has_c_like_output(const GemmProblem& problem) {
          is_alike(c.row, out.row) && is_alike(c.column, out.column);
 }
 
+bool has_only_line_scales(const GemmProblem& problem) {
+  const auto is_plain = [](const OperandScale& scale) {
+    return is_for_epilogue(scale) && scale.bytes == 4 && scale.mn_shift == 0;
+  };
+  const OperandScale& b = problem.b_scale;
+  const bool has_pairs = b.mn == 1 && b.batch % 2 == 0 && problem.columns % 2 == 0 &&
+                         reinterpret_cast<std::uintptr_t>(b.data) % 8 == 0;
+  return is_fp8(problem.a.dtype) && is_plain(problem.a_scale) && is_plain(b) && has_pairs &&
+         !problem.gated() && problem.bias.data == nullptr && problem.row_weights == nullptr;
+}
+
 void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   plan.out_is_aligned = has_aligned_output(problem);
   plan.word_store = plan.out_is_aligned && size_of(problem.out.dtype) == 4 && !problem.gated() &&
@@ -45,6 +56,7 @@ void choose_epilogue(const GemmProblem& problem, Plan& plan) {
   };
   plan.has_broadcasts = by_mn(problem.a_scale) || by_mn(problem.b_scale) ||
                         problem.bias.data != nullptr || problem.row_weights != nullptr;
+  plan.has_line_scales = has_only_line_scales(problem);
   plan.has_narrow_scales = problem.a_scale.bytes < 4 || problem.b_scale.bytes < 4;
   plan.has_tensor_scale =
       !plan.has_broadcasts &&

@@ -48,7 +48,8 @@ TW_DEVICE void consume(const Params& params, WarpTile<C> warp_tile) {
           epilogue.apply_tensor_scale(tile, acc);
         }
         if (params.has_broadcasts) [[unlikely]] {
-          epilogue.apply_broadcasts(tile, acc);
+          C.float8() && params.has_line_scales ? epilogue.apply_line_scales(tile, acc)
+                                               : epilogue.apply_broadcasts(tile, acc);
         }
         if (params.has_elementwise) [[unlikely]] {
           epilogue.apply_elementwise(tile, acc);
