@@ -39,7 +39,8 @@ class WeightLoader {
   }
 
  private:
-  /// In k-blocks. Two keep memory busy. More only lengthen its queues, which makes it slower.
+  /// In k-blocks. Two keep memory busy, if every worker has a tile. More only lengthen its queues,
+  /// which makes it slower.
   static constexpr int kInFlight = 2;
   /// Memory delivers so many while the choices are sorted. Those that no stage holds wait in L2.
   static constexpr int kOpening = 7;
@@ -66,10 +67,11 @@ class WeightLoader {
     const int k_blocks = params_.tilings[tile.product].k_blocks;
     const auto policy = tile.rows == experts_.rows(tile.expert) ? ptx::CachePolicy::kEvictFirst
                                                                 : ptx::CachePolicy::kNormal;
+    const int in_flight = experts_.all_tiles(kUp) < params_.workers ? 2 * kInFlight : kInFlight;
     int next = 0;
     TW_NO_UNROLL for (int k_block = 0; k_block < k_blocks; ++k_block) {
       if (k_block == max(k_blocks - kInFlight, 0)) next = draw();
-      stages_.wait_for_earlier_weights(kInFlight);
+      stages_.wait_for_earlier_weights(in_flight);
       if (is_first && k_block == params_.shared.stages) prefetch(tile, {k_block, kOpening});
       stages_.wait_until_empty();
       stages_.weights_full().arrive_expecting(kSlabs * kSlabBytes);
