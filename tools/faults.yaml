@@ -93,10 +93,10 @@
   right: column, column, params.columns)
   wrong: column, column, params.columns - BROKEN)
   tests: ops/gemm/test_gemm_faults.py -k odd_sizes
-- name: Gather of few choices, the last expert's dropped
-  file: ops/moe/portable/gather.cu
-  right: id < problem.experts ?
-  wrong: id + BROKEN < problem.experts ?
+- name: Sort, the last expert's choices dropped
+  file: ops/moe/portable/choices.cuh
+  right: (id < problem.experts);
+  wrong: (id + BROKEN < problem.experts);
   tests: ops/moe/test_moe.py -k test_types
 - name: Sort of many choices, offsets off by one
   file: ops/moe/portable/gather.cu
@@ -104,9 +104,9 @@
   wrong: = row + own - BROKEN;
   tests: ops/moe/test_moe.py -k "test_sizes and 171"
 - name: Combine, the last choice dropped
-  file: ops/moe/portable/combine.cu
-  right: first + k < problem.top_k
-  wrong: first + k + BROKEN < problem.top_k
+  file: ops/moe/portable/span_sum.cuh
+  right: problem.top_k - 1);
+  wrong: problem.top_k - 1 - BROKEN);
   tests: ops/moe/test_moe.py -k test_types
 - name: Quantize in one pass, the last column dropped
   file: ops/quantize/portable.cu

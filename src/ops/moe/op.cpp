@@ -68,17 +68,18 @@ class LayerPlan {
         least = cost;
       }
     }
+    if (whole_ != nullptr) steps_.reset();
   }
 
   /// Null if the steps run.
   [[nodiscard]] const WholeLayer* whole() const { return whole_; }
 
   [[nodiscard]] std::size_t workspace_size() const {
-    return whole_ != nullptr ? whole_->workspace_size(problem_, target_) : steps_->workspace_size();
+    return steps_ ? steps_->workspace_size() : whole_->workspace_size(problem_, target_);
   }
 
   void run(const Launch& launch) const {
-    whole_ != nullptr ? whole_->run(problem_, launch) : steps_->run(problem_.layer, launch);
+    steps_ ? steps_->run(problem_.layer, launch) : whole_->run(problem_, launch);
   }
 
  private:

@@ -29,6 +29,7 @@ struct GatherProblem {
 
   /// Only on a GPU. If not null, it receives each row's token, and no token is copied to its rows:
   /// `rows` is then null, or has one e4m3 row for each token. Scales still go to the sorted rows.
+  /// The fused kernel keeps them by token.
   std::int32_t* token_of_row = nullptr;
 };
 

@@ -19,9 +19,7 @@ namespace {
 constexpr std::size_t kAlignment = MoeSteps::kAlignment;
 
 Setting setting_of(const RoutedMoeProblem& problem, const Target& target, Backend backend) {
-  Setting setting = setting_of(problem, target);
-  setting.backend = name_of(backend);
-  return setting;
+  return setting_of(problem.gpu, target, name_of(backend));
 }
 
 /// `moe`'s own choice is tuned and remembered, so it is taken whenever the back end allows.
@@ -36,12 +34,12 @@ class RoutedPlan {
  public:
   RoutedPlan(const RoutedMoeProblem& problem, const Setting& setting)
       : problem_(problem),
-        routing_(MoePlan::for_other_steps(setting)),
+        routing_backend_(MoePlan::for_other_steps(setting).backend),
         steps_(problem),
         layer_(plan_layer(steps_.layer, setting)) {}
 
   [[nodiscard]] double cost(const Target& target) const {
-    return steps_.cost(routing_) + layer_.cost(steps_.layer, target);
+    return steps_.cost(target, routing_backend_) + layer_.cost(steps_.layer, target);
   }
 
   [[nodiscard]] std::size_t workspace_size() const {
@@ -52,13 +50,13 @@ class RoutedPlan {
     const auto base = round_up(reinterpret_cast<std::uintptr_t>(launch.workspace), kAlignment);
     const RoutingSteps steps(problem_, base);
     launch.workspace = reinterpret_cast<void*>(base + steps.bytes);
-    steps.run(routing_, launch);
+    steps.run(launch, routing_backend_);
     layer_.run(steps.layer, launch);
   }
 
  private:
   const RoutedMoeProblem& problem_;
-  Setting routing_;
+  std::string_view routing_backend_;
   RoutingSteps steps_;
   MoePlan layer_;
 };

@@ -1,5 +1,6 @@
 #include "ops/moe/routing_steps.h"
 
+#include "dispatch/dispatch.h"
 #include "ops/rms_norm/op.h"
 #include "ops/rms_norm/pass.h"
 #include "ops/route/op.h"
@@ -20,7 +21,7 @@ void for_each_step(const RoutingSteps& steps, const Setting& setting, Visit visi
 }  // namespace
 
 RoutingSteps::RoutingSteps(const RoutedMoeProblem& problem, std::uintptr_t base)
-    : route(problem.route), layer(problem.layer) {
+    : gpu(problem.gpu), route(problem.route), layer(problem.layer) {
   GatherProblem& gather = layer.gather;
   if (problem.norm.exists()) {
     const NormPass pass(problem.norm, gather.x, 1, gather.tokens, gather.hidden, base);
@@ -43,21 +44,22 @@ RoutingSteps::RoutingSteps(const RoutedMoeProblem& problem, std::uintptr_t base)
   layer.combine.weights = route.weights = take_choices(DType::kFloat32);
 }
 
-double RoutingSteps::cost(const Setting& setting) const {
+double RoutingSteps::cost(const Target& target, std::string_view backend) const {
   double sum = 0;
-  for_each_step(*this, setting, [&](const auto& chosen, const auto& step) {
-    sum += chosen.cost(step, setting.target);
-  });
+  for_each_step(*this, setting_of(gpu, target, backend),
+                [&](const auto& chosen, const auto& step) { sum += chosen.cost(step, target); });
   return sum;
 }
 
-void RoutingSteps::run(const Setting& setting, const Launch& launch) const {
-  for_each_step(*this, setting,
+void RoutingSteps::run(const Launch& launch, std::string_view backend) const {
+  for_each_step(*this, setting_of(gpu, launch.target, backend),
                 [&](const auto& chosen, const auto& step) { chosen.run(step, launch); });
 }
 
-Setting setting_of(const RoutedMoeProblem& problem, const Target& target) {
-  return {.device = target.sm == 0 ? Device::cpu() : Device::cuda(problem.gpu), .target = target};
+Setting setting_of(int gpu, const Target& target, std::string_view backend) {
+  return {.device = target.sm == 0 ? Device::cpu() : Device::cuda(gpu),
+          .target = target,
+          .backend = backend};
 }
 
 }  // namespace tilewright

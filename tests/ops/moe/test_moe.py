@@ -48,7 +48,14 @@ def test_types(device, form):
 @pytest.mark.parametrize("form", MAIN_FORMS)
 @pytest.mark.parametrize(
     "size",
-    [(1, 16, 8, 256, 128), (32, 8, 1, 128, 256), (3, 1, 1, 64, 8), (70, 1100, 3, 32, 16), *SORTS],
+    [
+        (1, 16, 8, 256, 128),
+        (32, 8, 1, 128, 256),
+        (3, 1, 1, 64, 8),
+        (70, 1100, 3, 32, 16),
+        *SORTS,
+        (5, 41, 37, 2120, 8),
+    ],
     ids=label,
 )
 def test_sizes(device, size, form):

@@ -104,7 +104,8 @@ class Epilogue {
       const bool exists = first + own < tile_.rows && column < product_.out_columns();
       const auto chunk = std::bit_cast<Chunk<Value>>(staged_.chunk(own, in_tile));
       if (C::kFloat8 && tile_.product == kUp) {
-        store_rounded(chunk, out, product_.rounding.scale, row, column, exists);
+        store_rounded(chunk, out, product_.rounding.scale, row, column, product_.out_columns(),
+                      exists);
       } else if (exists) {
         chunk_at<Value>(out, row, column) = chunk;
       }

@@ -80,7 +80,7 @@ class FusedOperator final : public Operator<RoutedMoeProblem> {
   }
 
   [[nodiscard]] double cost(const RoutedMoeProblem& problem, const Target& target) const override {
-    return RoutingSteps(problem).cost(setting_of(problem, target)) +
+    return RoutingSteps(problem).cost(target) +
            fused_moe::cost(make_plan(problem.layer, target), problem.layer);
   }
 
@@ -93,7 +93,7 @@ class FusedOperator final : public Operator<RoutedMoeProblem> {
     const Steps steps(problem, round_up(reinterpret_cast<std::uintptr_t>(launch.workspace),
                                         MoeSteps::kAlignment));
     const MoeSteps& layer = steps.layer;
-    steps.routing.run(setting_of(problem, launch.target), launch);
+    steps.routing.run(launch);
     const Params params = make_params(steps, launch);
     const bool is_half = layer.gather.x.dtype == DType::kFloat16;
     launch_kernel(is_half ? kernel_for<Half>(layer) : kernel_for<BFloat16>(layer),

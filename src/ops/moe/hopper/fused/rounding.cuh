@@ -17,7 +17,7 @@ TW_DEVICE Chunk<Element>& chunk_at(const Matrix& matrix, int row, int column) {
 /// find_block_scale() would not let them: the mainloop would lose its uniform registers.
 template <class Value>
 TW_DEVICE void store_rounded(Chunk<Value> chunk, const Matrix& codes, const Matrix& scales, int row,
-                             int column, bool exists) {
+                             int column, int columns, bool exists) {
   float values[kChunkSize];
   chunk.to(values);
   float largest = largest_finite(values);
@@ -27,9 +27,12 @@ TW_DEVICE void store_rounded(Chunk<Value> chunk, const Matrix& codes, const Matr
   const float scale = scale_for(largest, DType::kFloat8E4M3);
   divide(values, scale);
   if (exists) chunk_at<Float8E4M3>(codes, row, column) = Chunk<Float8E4M3>::from(values);
-  if (exists && column % kScaleBlock == 0) {
-    block_scale_at(scales, 0, row, column, kScaleBlock) = scale;
-  }
+  // Scales are read in fours, so a row's last one is repeated in its padding.
+  const int block = column / kScaleBlock;
+  const int copies = (block + 1) * kScaleBlock == columns ? 4 - (block % 4) : 1;
+  const int copy = lane_index() % kScaleBlockThreads;
+  if (exists && copy < copies)
+    static_cast<float*>(scales.data)[(row * scales.row) + block + copy] = scale;
 }
 
 }  // namespace tilewright::cuda::fused_moe

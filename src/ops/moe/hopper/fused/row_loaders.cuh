@@ -1,5 +1,5 @@
 // The warps that bring a tile's rows: its tokens, or its hidden values. Other workers write those,
-// so these are the only warps that wait for them.
+// so these warps may have to wait for them.
 #pragma once
 
 #include "cuda/tile/row_gather.cuh"
@@ -60,8 +60,9 @@ TW_DEVICE void load_factors(const Params& params) {
                                  ? product.up_column(tile.column)
                                  : min(tile.column + kSlabColumns, product.columns - 1);
     int rows[kRuns];
-    TW_UNROLL for (int run = 0; run < kRuns; ++run) rows[run] =
-        row_of(min((32 * run) + lane, tile.rows - 1));
+    TW_UNROLL for (int run = 0; run < kRuns; ++run) {
+      rows[run] = row_of(min((32 * run) + lane, tile.rows - 1));
+    }
 
     float4 of_rows[kRuns] = {};  // The next four k-blocks'.
     float of_slabs = 0;          // Each half of the warp has 16 k-blocks' of one.

@@ -54,8 +54,9 @@ class Sorter {
       TW_NO_UNROLL for (int turn = 0; turn < min(ceil_div(choices.end - first, 32), kConsumerWarps);
                         ++turn) {
         sync_consumers();
-        if (turn == warp_ && has_row && rank == 0)
+        if (turn == warp_ && has_row && rank == 0) {
           row = atomicAdd(&experts_.cursor(expert), __popc(alike));
+        }
       }
       row = __shfl_sync(kAllLanes, row, __ffs(static_cast<int>(alike)) - 1) + rank;
       if (has_row) params_.sort.place(choice, row);
@@ -81,7 +82,7 @@ class Sorter {
         TW_NO_UNROLL for (int token = first; token < min(first + kBatch, tokens.end); token += 2) {
           TW_UNROLL for (int i = 0; i < 2; ++i) {
             store_rounded(chunks[i], problem_.rows, problem_.scales, token + i, column,
-                          count > 0 && token + i < tokens.end);
+                          problem_.hidden, count > 0 && token + i < tokens.end);
           }
           TW_UNROLL for (int i = 2; i < kBatch; ++i) chunks[i - 2] = chunks[i];
         }
