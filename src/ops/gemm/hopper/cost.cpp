@@ -21,55 +21,56 @@ struct Rates {
   double k_block;     ///< The least that a k-block takes.
 };
 
-constexpr Rates kHalf{.value = 2.09e-5, .extra_rows = 14.2, .energy = 1.14e-7, .k_block = 0.142};
-constexpr Rates kNarrow{.value = 1.98e-5, .extra_rows = 33.1, .energy = 9.91e-8, .k_block = 0.331};
-constexpr Rates kFloat8{.value = 1.86e-5, .extra_rows = 60.8, .energy = 1.26e-7, .k_block = 0.198};
+constexpr Rates kHalf{.value = 2.19e-5, .extra_rows = 11.1, .energy = 1.04e-7, .k_block = 0.148};
+constexpr Rates kNarrow{.value = 1.98e-5, .extra_rows = 29.7, .energy = 1.13e-7, .k_block = 0.336};
+constexpr Rates kFloat8{.value = 1.83e-5, .extra_rows = 68.9, .energy = 1.24e-7, .k_block = 0.198};
 constexpr Rates kScaledFloat8{
-    .value = 2.39e-5, .extra_rows = 9.07, .energy = 1.43e-7, .k_block = 0.195};
+    .value = 2.39e-5, .extra_rows = 7.41, .energy = 1.43e-7, .k_block = 0.195};
 constexpr Rates kSmallFloat8{
-    .value = 2.04e-5, .extra_rows = 45.2, .energy = 1.87e-7, .k_block = 0.169};
-constexpr Rates kWideFloat8{.value = 1.79e-5, .extra_rows = 31, .energy = 8.11e-8, .k_block = 0.21};
+    .value = 1.95e-5, .extra_rows = 46, .energy = 1.88e-7, .k_block = 0.172};
+constexpr Rates kWideFloat8{
+    .value = 1.81e-5, .extra_rows = 33.3, .energy = 8.28e-8, .k_block = 0.21};
 
-constexpr double kLoneConsumerRows = 1.88;  ///< Nothing fills its gaps, worth so many rows.
-constexpr double kIdleSlab = 0.495;  ///< What a consumer's empty turn costs, of a full one's time.
+constexpr double kLoneConsumerRows = 2.3;  ///< Nothing fills its gaps, worth so many rows.
+constexpr double kIdleSlab = 0.583;  ///< What a consumer's empty turn costs, of a full one's time.
 
-constexpr double kStart = 0.026;
-constexpr double kLateStart = 0.067;  ///< If its CTAs do not fit beside those of a like launch.
-constexpr double kPairStart = 0.491;
-constexpr double kGroupedStart = 2.05;
-constexpr double kGroupedTail = 1.26;  ///< In waves: tiles of unequal height end at unequal times.
-constexpr double kLatency = 1.3;       ///< From a stage's being empty until it is full again.
-constexpr double kPrefetchedLatency = 1.1;
-constexpr double kSmallTileEnd = 0.846, kLargeTileEnd = 0.794;
-constexpr double kRaggedEnd = 0.077;  ///< Of a swap-AB tile whose last subtile TMA cannot store.
-constexpr double kValueStored = 5.25e-5;
+constexpr double kStart = 0.0377;
+constexpr double kLateStart = 0.0766;  ///< If its CTAs do not fit beside those of a like launch.
+constexpr double kPairStart = 0.425;
+constexpr double kGroupedStart = 2.1;
+constexpr double kGroupedTail = 0.898;  ///< In waves: tiles of unequal height end at unequal times.
+constexpr double kLatency = 1.33;       ///< From a stage's being empty until it is full again.
+constexpr double kPrefetchedLatency = 1.13;
+constexpr double kSmallTileEnd = 0.767, kLargeTileEnd = 0.789;
+constexpr double kRaggedEnd = 0.0895;  ///< Of a swap-AB tile whose last subtile TMA cannot store.
+constexpr double kValueStored = 3.80e-5;
 constexpr double kValueScaled = 4.69e-5;         ///< By its row or column, or given a bias.
-constexpr double kValueScaledInPairs = 1.07e-5;  ///< By apply_line_scales().
-constexpr double kValueDrained = 7.53e-8;  ///< Of the last wave, whose stores all come at once.
+constexpr double kValueScaledInPairs = 1.18e-5;  ///< By apply_line_scales().
+constexpr double kValueDrained = 9.38e-8;  ///< Of the last wave, whose stores all come at once.
 
 // Split-K.
-constexpr double kSmallReduction = 0.952, kLargeReduction = 1.55;
-constexpr double kSmallPartial = 0.155, kLargePartial = 0.161;
-constexpr double kValueReduced = 6.86e-5;
-constexpr double kHelperTurn = 0.619;  ///< Owners wait so long for each tile that a helper serves.
+constexpr double kSmallReduction = 0.96, kLargeReduction = 1.54;
+constexpr double kSmallPartial = 0.177, kLargePartial = 0.198;
+constexpr double kValueReduced = 6.83e-5;
+constexpr double kHelperTurn = 0.222;  ///< Owners wait so long for each tile that a helper serves.
 
 constexpr double kByte = 3.38e-7;                 ///< From or to memory.
 constexpr double kByteInHalfTheStages = 3.56e-7;  ///< If half the shared memory is left free.
-constexpr double kByteInWideTiles = 3.46e-7;      ///< They have only four stages.
+constexpr double kByteInWideTiles = 3.47e-7;      ///< They have only four stages.
 constexpr double kByteCopied = 8.00e-7;           ///< Of an operand that TMA cannot read in place.
-constexpr double kUnsharedA = 0.299;    ///< The extra cost of an a that several lone SMs read.
-constexpr double kUnprefetched = 1.62;  ///< With no early prefetch, memory starts so much later.
+constexpr double kUnsharedA = 0.2;      ///< The extra cost of an a that several lone SMs read.
+constexpr double kUnprefetched = 1.67;  ///< With no early prefetch, memory starts so much later.
 
 // For one row of a stage: 128 bytes.
-constexpr double kRowToSm = 0.00118;
-constexpr double kRowToPair = 0.00139;
+constexpr double kRowToSm = 0.00116;
+constexpr double kRowToPair = 0.00144;
 constexpr double kRowGathered = 0.0044;
-constexpr double kRowFromL2 = 6.63e-6;
-constexpr double kRowEnergy = 5.01e-6;
-constexpr double kRowAtStart = 5.37e-5;  ///< The first stage is waited for.
-constexpr double kStraddling = 0.278;    ///< The extra cost of a row that lies in two cache lines.
-constexpr double kTallRows = 11.7;  ///< A tall tile reads b twice, for the energy of so many rows.
-constexpr double kTallPace = 7.78;  ///< The same, for its time.
+constexpr double kRowFromL2 = 8.59e-6;
+constexpr double kRowEnergy = 6.00e-6;
+constexpr double kRowAtStart = 5.92e-5;  ///< The first stage is waited for.
+constexpr double kStraddling = 0.232;    ///< The extra cost of a row that lies in two cache lines.
+constexpr double kTallRows = 13;    ///< A tall tile reads b twice, for the energy of so many rows.
+constexpr double kTallPace = 6.18;  ///< The same, for its time.
 
 /// Limits that lie close together get in each other's way, so this is a little above the greatest.
 double soft_maximum(std::initializer_list<double> limits) {
