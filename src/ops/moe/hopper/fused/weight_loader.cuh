@@ -35,7 +35,8 @@ class WeightLoader {
     }
     // Each worker draws one number too many, so the last of those comes after all have joined.
     if (tile.column == params_.workers - 1) open_flag(params_).lower();
-    ptx::pdl_launch_dependents();
+    // The next kernel's CTAs would crowd onto the SMs that do not sum, and stay there.
+    if (4 * params_.sum.workers <= params_.workers) ptx::pdl_launch_dependents();
   }
 
  private:
