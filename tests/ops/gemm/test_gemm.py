@@ -320,3 +320,11 @@ def test_hopper_takes_16_bit_and_fp8_products_by_default():
         for case in cases
     }
     assert {case: name for case, name in chosen.items() if not name.startswith("hopper.")} == {}
+
+
+@pytest.mark.gpu
+def test_fp32_keeps_small_terms_that_follow_a_large_one():
+    """One chain of fp32 additions would lose every 1."""
+    a, b = torch.ones(1, 128, device="cuda"), torch.ones(128, 8, device="cuda")
+    a[0, 0], a[0, 1:32] = 2**24, 0
+    assert (tw.gemm(a, b) == 2**24 + 96).all()

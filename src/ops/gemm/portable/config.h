@@ -39,8 +39,8 @@ struct Config {
   /// Of each row and column, in a stage.
   [[nodiscard]] TW_HOST_DEVICE constexpr int scales() const { return small_blocks ? 4 : 1; }
 
-  /// Whether each 128 of K is summed apart and then promoted: in fp8 for its block scales, in fp32
-  /// for accuracy. That takes a second set of accumulators, and so a lower tile.
+  /// Whether parts of K are summed apart and then promoted: in fp8 each scale block, and in fp32
+  /// each k-block, for accuracy. That takes a second set of accumulators, and so a lower tile.
   [[nodiscard]] TW_HOST_DEVICE constexpr bool promotes() const {
     return is_float8() || dtype == DType::kFloat32;
   }

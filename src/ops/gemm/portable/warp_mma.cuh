@@ -31,8 +31,8 @@ class WarpTile {
       TW_UNROLL for (int slice = 0; slice < kSlices; ++slice) add_slice(stage, slice);
     }
     if constexpr (C.promotes() && !C.small_blocks) {
-      if ((k_block + 1) * C.block_k() % kScaleBlock == 0 || k_block + 1 == end)
-        promote(stage.scales[0]);
+      const bool ends_block = (k_block + 1) * C.block_k() % kScaleBlock == 0 || k_block + 1 == end;
+      if (!C.is_float8() || ends_block) promote(stage.scales[0]);
     }
   }
 
